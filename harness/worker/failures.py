@@ -1,0 +1,65 @@
+"""Turn an exception into a status and a one-line reason."""
+
+import re
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|cannot allocate memory|failed to allocate"
+    r"|bad_alloc|bad allocation|not enough memory|E_OUTOFMEMORY|ALLOC_FAILED",
+    re.IGNORECASE,
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_NOISE = re.compile(
+    r"Exception from \S+|Check '.*?' failed at \S+"  # OpenVINO's chain of source locations
+    r"|\[ONNXRuntimeError\] : \d+ : \w+ :"
+    r"|\S+\.(?:cc|h|cpp|cu):\d+ .*?\)(?: const)? (?=\[with|[A-Za-z(])(?:\[with .*?\] )?"
+)
+_LONGEST_REASON = 400
+
+
+class RefusalError(Exception):
+    """A cause that we understand, in words meant for the user."""
+
+    status = "failed"
+
+    def __init__(self, reason: str, remedy: str | None = None) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+
+class UnavailableError(RefusalError):
+    status = "unavailable"
+
+
+class UnsupportedError(RefusalError):
+    status = "unsupported"
+
+
+class InvalidError(RefusalError):
+    """The user's input is wrong. `key` leads from the model's entry to the setting at fault."""
+
+    status = "invalid"
+
+    def __init__(self, reason: str, *key: str) -> None:
+        super().__init__(reason)
+        self.key = key
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(_NOISE.sub("", _COLOUR.sub("", str(error))).split())
+    if len(text) <= _LONGEST_REASON:
+        return text
+    half = _LONGEST_REASON // 2
+    return f"{text[:half]} ... {text[-half:]}"  # the cause is as often last as first
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def describe(error: Exception) -> dict[str, object]:
+    if isinstance(error, InvalidError):
+        return {"status": error.status, "reason": str(error), "key": error.key}
+    if isinstance(error, RefusalError):
+        return {"status": error.status, "reason": str(error), "remedy": error.remedy}
+    reason = f"{type(error).__name__}: {one_line(error)}".removesuffix(": ")
+    return {"status": "out_of_memory" if is_out_of_memory(error) else "failed", "reason": reason}

@@ -1,0 +1,70 @@
+"""The timing loop: the one place where Python reads a clock around an inference."""
+
+from array import array
+from collections.abc import Iterator
+from time import perf_counter_ns
+from typing import Any
+
+from harness.worker.backends.base import Backend
+from harness.worker.tensors import Array, Inputs
+
+
+class Loop:
+    """Times cycles: one run of each group of inputs, in order. Most jobs have one group."""
+
+    def __init__(self, backend: Backend, groups: list[Inputs]) -> None:
+        self._backend = backend
+        self._groups = groups
+        self._full = not backend.job.inference_only
+        self._refill = self._full or len(groups) > 1
+        self._outputs: Any = None
+        self._next = 0
+        # Allocated up front, so that no run pays for growing them.
+        self.total_ns = array("q", bytes(8 * backend.job.runs * len(groups)))
+        self.execute_ns = array("q", self.total_ns)
+        if not self._refill:
+            backend.set_inputs(groups[0])
+
+    def run(self, cycles: int, settle_ns: int) -> None:
+        """Run untimed for `settle_ns`, then time `cycles` cycles with no pause in between."""
+        backend, full, refill, clock = self._backend, self._full, self._refill, perf_counter_ns
+        set_inputs, execute, get_outputs = backend.set_inputs, backend.execute, backend.get_outputs
+        groups, total_ns, execute_ns = self._groups, self.total_ns, self.execute_ns
+        slot, outputs, self._outputs = self._next, None, None
+        last = slot + cycles * len(groups)
+        settled = clock() + settle_ns if settle_ns else 0
+        while slot < last:
+            settling = clock() < settled
+            for inputs in groups:
+                outputs = None
+                start = clock()
+                if refill:
+                    set_inputs(inputs)
+                filled = clock()
+                execute()
+                executed = end = clock()
+                if full:
+                    outputs = get_outputs()
+                    end = clock()
+                execute_ns[slot] = executed - filled
+                total_ns[slot] = end - (start if full else filled)
+                slot += 1
+            if settling:  # same code, so equally warm; the next cycle overwrites these samples
+                slot -= len(groups)
+        self._next, self._outputs = slot, outputs
+
+    def repeat_first_cycle(self) -> None:
+        self._next = 0
+        self.run(1, 0)
+
+    def last_cycle_ns(self) -> int:
+        return sum(self.total_ns[self._next - len(self._groups) : self._next])
+
+    def outputs(self) -> Iterator[tuple[int, list[tuple[str, Array]]]]:
+        """Each group's outputs. Runtimes reuse buffers, so all but the last are computed again."""
+        backend, last = self._backend, len(self._groups) - 1
+        yield last, backend.named(self._outputs if self._full else backend.get_outputs())
+        for number in range(last):
+            backend.set_inputs(self._groups[number])
+            backend.execute()
+            yield number, backend.named(backend.get_outputs())

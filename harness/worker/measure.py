@@ -1,0 +1,80 @@
+"""The `measure` task: load and prepare a model, then run it as the orchestrator commands."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from harness.worker.backends import load_backend
+from harness.worker.backends.base import Backend
+from harness.worker.channel import Channel
+from harness.worker.job import Job
+from harness.worker.loop import Loop
+from harness.worker.memory import resident
+from harness.worker.serving import Clients
+from harness.worker.tensors import read_group, write
+
+
+def perform(job: Job, channel: Channel) -> None:
+    rss: dict[str, int] = {}
+    with channel.timed("import"):
+        backend = load_backend(job.runtime)(job)
+    rss["baseline"] = resident()[0]
+    with backend.explaining(), backend.thread_context():
+        for phase, step in (("load", backend.load), ("prepare", backend.prepare)):
+            with channel.timed(phase):
+                step()
+            rss[phase] = resident()[0]
+        groups = [read_group(group) for group in job.groups]
+        loop = Loop(backend, groups)
+        channel.announce("first_run")
+        loop.run(1, 0)
+        channel.phases_ns["first_run"] = loop.total_ns[0]
+        channel.send("ready", cycle_ns=loop.last_cycle_ns())
+
+        channel.announce("execute")
+        clients = None
+        for command, *numbers in channel.commands():
+            if command == "finish":
+                break
+            if command == "serve":
+                clients = Clients(backend, groups)
+                clients.serve(*map(int, numbers))
+            else:
+                loop.run(*map(int, numbers))
+            channel.send("turn", cycle_ns=loop.last_cycle_ns(), rss=resident()[0])
+        else:
+            return  # the orchestrator is gone
+        rss["execute"], rss["peak"] = resident()
+
+        channel.announce("finish")
+        (job.folder / "samples.bin").write_bytes((clients or loop).total_ns)
+        if not clients and "io" not in backend.combined:
+            (job.folder / "execute.bin").write_bytes(loop.execute_ns)
+        channel.send(
+            "result",
+            phases_ns=channel.phases_ns,
+            rss_bytes=rss,
+            requests_per_s=clients.requests_per_s if clients else None,
+            outputs=_write_outputs(clients.loops[-1] if clients else loop, job.folder),
+            **_read_back(backend),
+        )
+        next(channel.commands(), None)  # stay, so that the orchestrator can inspect this process
+
+
+def _write_outputs(loop: Loop, folder: Path) -> list[list[dict[str, Any]]]:
+    written = {
+        group: [
+            write(name, array, folder / f"output-{group}-{number}.bin")
+            for number, (name, array) in enumerate(outputs)
+        ]
+        for group, outputs in loop.outputs()
+    }
+    return [written[group] for group in sorted(written)]
+
+
+def _read_back(backend: Backend) -> dict[str, Any]:
+    return {
+        "actual": {**asdict(backend.actual()), "host": "python", "version": backend.version()},
+        "combined": backend.combined,
+        "device_memory_bytes": backend.device_memory(),
+    }

@@ -1,0 +1,50 @@
+"""Tensors on disk: raw little-endian numbers in row-major order, or a JSON list of strings."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Inputs = dict[str, Array]
+
+
+def read(tensor: Mapping[str, Any]) -> Array:
+    path = Path(tensor["file"])
+    if tensor["dtype"] == "string":
+        strings = json.loads(path.read_text(encoding="utf-8"))
+        return np.array(strings, dtype=object).reshape(tensor["shape"])
+    # NumPy has no bfloat16: such a tensor travels as its bits, and the backend names the type.
+    stored = "uint16" if tensor["dtype"] == "bfloat16" else tensor["dtype"]
+    return np.fromfile(path, np.dtype(stored).newbyteorder("<")).reshape(tensor["shape"])
+
+
+def read_group(group: list[dict[str, Any]]) -> Inputs:
+    return {tensor["name"]: read(tensor) for tensor in group}
+
+
+def write(name: str, array: Array, path: Path) -> dict[str, Any]:
+    """Returns the tensor's description, whose `file` is relative to the folder it lies in."""
+    if array.dtype.kind in "OUS":
+        dtype = "string"
+        path.write_text(json.dumps(array.astype(str).ravel().tolist()), encoding="utf-8")
+    else:
+        dtype = array.dtype.name
+        array.tofile(path)
+    return {"name": name, "dtype": dtype, "shape": list(array.shape), "file": path.name}
+
+
+def widen_bfloat16(bits: Array) -> Array:
+    return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Flatten nested tuples, lists and dicts in order, leaving out None."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{name}.{key}" if name else str(key))
+    elif value is not None:
+        yield name or "output", value

@@ -1,0 +1,126 @@
+"""Build a PyTorch module from its source. The exporter and the workers share this one recipe."""
+
+import importlib
+import importlib.util
+import random
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.worker.failures import InvalidError, UnavailableError
+from harness.worker.tensors import Array, leaves
+
+Source = Mapping[str, Any]
+Builder = Callable[[], Any]
+
+
+def builder(source: Source) -> Builder:
+    """Import what the source needs now, and return the function that builds the module."""
+    construct = _CONSTRUCTORS[source["kind"]](source)
+
+    def build() -> Any:
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(source["seed"])
+        module = construct()
+        if not isinstance(module, torch.nn.Module):
+            kind = type(module).__name__
+            raise InvalidError(f"{source['name']}() returned {kind}, not a torch.nn.Module")
+        if source.get("weights"):
+            module.load_state_dict(read_weights(Path(source["weights"])))
+        return module if source["kind"] == "pt2" else module.eval()  # eval() raises on a pt2
+
+    return build
+
+
+def caller(module: Any, source: Source) -> Callable[..., Any]:
+    """The module as a function of its inputs, in order."""
+    call: Callable[..., Any] = module
+    if keywords := source.get("keywords"):
+
+        def call(*inputs: Any) -> Any:
+            positional = len(inputs) - len(keywords)
+            named = dict(zip(keywords, inputs[positional:], strict=True))
+            return module(*inputs[:positional], **named)
+
+    if source.get("writes_to_inputs"):  # or each run would see what the last one left
+        return lambda *inputs: call(*map(torch.clone, inputs))
+    return call
+
+
+def arrays(outputs: Any) -> list[tuple[str, Array]]:
+    return [
+        (name, (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
+        for name, tensor in leaves(outputs)
+        if torch.is_tensor(tensor)
+    ]
+
+
+def read_weights(path: Path) -> Any:
+    if path.suffix == ".safetensors":
+        return library("safetensors.torch", "safetensors").load_file(path)
+    state = torch.load(path, map_location="cpu", weights_only=True)
+    return state.get("state_dict", state)
+
+
+def library(name: str, package: str | None = None) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        remedy = f"pip install {package or name}"
+        raise UnavailableError(f"{error.name} is not installed", remedy) from error
+
+
+def _torchvision(source: Source) -> Builder:
+    models = library("torchvision").models
+    return lambda: models.get_model(source["name"], **source["arguments"])
+
+
+def _python(source: Source) -> Builder:
+    path = Path(source["path"])
+    sys.path.insert(0, str(path.parent))  # as when the file is run: its neighbours can be imported
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_factory"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise InvalidError(f"{path.name} is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    factory: Builder | None = getattr(module, source["name"], None)
+    if factory is None:
+        own = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == name]
+        raise InvalidError(f"{path.name} has no {source['name']}; it defines: {', '.join(own)}")
+    return factory
+
+
+def _pt2(source: Source) -> Builder:
+    return lambda: torch.export.load(source["path"]).module()
+
+
+def _timm(source: Source) -> Builder:
+    timm = library("timm")
+    return lambda: timm.create_model(f"local-dir:{source['path']}", pretrained=True)
+
+
+def _huggingface(source: Source) -> Builder:
+    architecture = getattr(library("transformers"), source["name"])
+
+    def construct() -> Any:
+        module = architecture.from_pretrained(
+            source["path"], use_safetensors=True, local_files_only=True, dtype=torch.float32
+        )
+        module.config.use_cache = False
+        return module
+
+    return construct
+
+
+_CONSTRUCTORS = {
+    "torchvision": _torchvision,
+    "python": _python,
+    "pt2": _pt2,
+    "timm": _timm,
+    "huggingface": _huggingface,
+}
