@@ -1,0 +1,1 @@
+"""Model sources to ONNX and other formats, and input tensors. Runs in its own process."""

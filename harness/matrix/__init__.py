@@ -1,0 +1,1 @@
+"""Read and validate a matrix, and expand it into cells."""

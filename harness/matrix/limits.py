@@ -1,0 +1,10 @@
+"""Limits on a matrix, far above real use. docs/matrix.md lists them."""
+
+FILE_BYTES = 2 * 2**20
+NESTING = 32
+VALUES = 200_000  # after aliases are expanded
+CELLS = 50_000
+RUNS = 1_000_000
+TRIALS = 1_000
+TENSOR_ELEMENTS = 2**36
+RANK = 16

@@ -1,0 +1,191 @@
+"""A model entry of the matrix, and the settings of its inputs."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from harness.matrix import limits
+from harness.matrix.spelling import (
+    Count,
+    Counts,
+    Dtype,
+    ExistingPath,
+    Listed,
+    Real,
+    Shape,
+    Text,
+    choice,
+    existing,
+    folder_of,
+)
+
+# A source's key, and the format in which it is first available.
+SOURCES = {
+    "torchvision": "torch", "python": "torch", "pt2": "torch", "timm": "torch",
+    "huggingface": "torch", "onnx": "onnx", "op": "onnx", "openvino": "openvino",
+    "circle": "circle",
+}  # fmt: skip
+SUFFIXES = {".onnx": "onnx", ".xml": "openvino", ".pt2": "pt2", ".circle": "circle"}
+
+Layout = Literal["nchw", "nhwc"]
+
+
+class InputSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    shape: Shape | None = None
+    dtype: Dtype | None = None
+    range: tuple[int | Real, int | Real] | None = None
+    value: Any = None
+    file: ExistingPath | None = None
+    images: ExistingPath | None = None
+    mean: Listed[Real] | None = None
+    scale: Listed[Real] | None = None
+    layout: Annotated[Layout, choice(Layout, "layout")] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_shape(cls, value: Any) -> Any:
+        return {"shape": value} if isinstance(value, list | str) else value or {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        given = [key for key in ("range", "value", "file", "images") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}")
+        if self.range and self.range[0] >= self.range[1]:
+            raise ValueError("a range is [low, high) with low below high; for one value use `value`")
+        if not self.images and (self.mean or self.scale or self.layout):
+            raise ValueError("mean, scale and layout go with `images`")
+        if 0 in (self.scale or []):
+            raise ValueError("pixels are divided by `scale`, so it cannot be 0")
+        if math.prod(n for n in self.shape or [] if isinstance(n, int)) > limits.TENSOR_ELEMENTS:
+            raise ValueError(f"a tensor may hold at most {limits.TENSOR_ELEMENTS:,} elements")
+        return self
+
+
+class ShapeGroup(BaseModel):
+    """One entry of `data_shapes`: sizes by axis name, and its share of the traffic."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+    __pydantic_extra__: dict[str, Count]
+
+    weight: Annotated[Real, Field(gt=0)] = 1.0
+
+    @property
+    def dims(self) -> dict[str, int]:
+        return dict(self.__pydantic_extra__)
+
+
+def _factory(value: Any, info: ValidationInfo) -> tuple[Path, str]:
+    if isinstance(value, list | tuple):
+        value = ":".join(map(str, value))
+    file, _, function = str(value).rpartition(":")
+    if not file or not function.isidentifier():
+        raise ValueError(f"expected file.py:function, not '{value}'")
+    return existing(file, folder_of(info)), function
+
+
+class ModelSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: Text | None = None
+    torchvision: Text | None = None
+    onnx: ExistingPath | None = None
+    python: Annotated[tuple[Path, str], BeforeValidator(_factory)] | None = None
+    pt2: ExistingPath | None = None
+    timm: Text | None = None
+    huggingface: Text | None = None
+    openvino: ExistingPath | None = None
+    circle: ExistingPath | None = None
+    op: Text | None = None
+    weights: str | Path | None = None  # "random", "pretrained", a torchvision weights name, or a file
+    inputs: dict[Text, InputSpec] = {}
+    dims: dict[Text, Counts] = {}  # after expansion, each list holds one size
+    data_shapes: Listed[ShapeGroup] | None = None
+    batch_sizes: Counts | None = None
+    tolerance: Annotated[Real, Field(ge=0)] | None = None
+    opset: Count | None = None
+    attributes: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            if ".py:" in value:
+                return {"python": value}
+            suffix = Path(value).suffix.lower()
+            if suffix and suffix not in SUFFIXES:
+                raise ValueError(
+                    f"'{value}' is not a {', '.join(SUFFIXES)} file; for another source, "
+                    "name its key, as in {timm: resnet18.a1_in1k} or {python: model.py:build}"
+                )
+            return {SUFFIXES.get(suffix, "torchvision"): value}
+        if isinstance(value, dict) and "name" in value and not SOURCES.keys() & value.keys():
+            return {**value, "torchvision": value["name"]}
+        return value
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _weights(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None or (isinstance(value, str) and value.isidentifier()):
+            return value
+        return existing(value, folder_of(info))
+
+    @field_validator("data_shapes")
+    @classmethod
+    def _alike(cls, groups: list[ShapeGroup] | None) -> list[ShapeGroup] | None:
+        if groups and len({frozenset(group.dims) for group in groups}) > 1:
+            raise ValueError("every group must size the same axes")
+        if groups and len({frozenset(group.dims.items()) for group in groups}) < len(groups):
+            raise ValueError("a group is listed twice; give it a `weight` instead")
+        return groups
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        given = [key for key in SOURCES if getattr(self, key) is not None]
+        if len(given) != 1:
+            raise ValueError(f"give exactly one source, of: {', '.join(given or SOURCES)}")
+        if self.attributes and not self.op:
+            raise ValueError("`attributes` go with `op`")
+        if self.weights and self.source not in ("torchvision", "python", "timm"):
+            raise ValueError(f"`weights` do not apply to `{self.source}`")
+        if self.opset and self.format != "torch" and not self.op:
+            raise ValueError("`opset` applies to exported models, and this one is a file already")
+        if self.python and not (self.inputs and all(map(_is_sized, self.inputs.values()))):
+            raise ValueError("a factory needs its inputs' shapes: inputs: {x: {shape: [batch, 16]}}")
+        if self.data_shapes and (both := self.dims.keys() & self.data_shapes[0].dims.keys()):
+            raise ValueError(f"{min(both)} is sized by both `dims` and `data_shapes`")
+        return self
+
+    @property
+    def source(self) -> str:
+        return next(key for key in SOURCES if getattr(self, key) is not None)
+
+    @property
+    def format(self) -> str:
+        return SOURCES[self.source]
+
+    @property
+    def label(self) -> str:
+        value = getattr(self, self.source)
+        default = value[1] if self.python else value.stem if isinstance(value, Path) else value
+        return self.name or default
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: sizes[0] for name, sizes in self.dims.items()}
+
+
+def _is_sized(spec: InputSpec) -> bool:
+    return spec.shape is not None or spec.file is not None or spec.value is not None

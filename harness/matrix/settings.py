@@ -1,0 +1,42 @@
+"""The matrix's top-level settings: how every cell is measured."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from harness.matrix import limits
+from harness.matrix.spelling import Count, Real, Seconds, choice
+
+Mode = Literal["full", "inference_only"]
+Schedule = Literal["turns", "solo"]
+
+
+def _trials(value: Any) -> Any:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return text
+    if text.isdecimal() and 1 <= int(text) <= limits.TRIALS:
+        return int(text)
+    raise ValueError(f"expected auto or a number from 1 to {limits.TRIALS}, not '{value}'")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    runs: Annotated[Count, Field(le=limits.RUNS)] = 20
+    average_last: Count = 10
+    trials: Annotated[int | Literal["auto"], BeforeValidator(_trials)] = "auto"
+    budget: Annotated[Real, Field(ge=0)] = 60
+    timeout: Seconds = 600
+    duration: Seconds = 5  # of one trial under serving load
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    mode: Annotated[Mode, choice(Mode, "mode")] = "full"
+    schedule: Annotated[Schedule, choice(Schedule, "schedule")] = "turns"
+
+    @model_validator(mode="after")
+    def _keep_at_most_all(self) -> Self:
+        """Fewer than 10 runs with `average_last` left out keep their later half."""
+        if "average_last" in self.model_fields_set or self.average_last <= self.runs:
+            return self
+        self.__dict__["average_last"] = max(1, self.runs // 2)
+        return self

@@ -1,0 +1,122 @@
+"""Field types that take values as people type them."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from harness.errors import suggest
+from harness.matrix import limits
+
+T = TypeVar("T")
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _split(value: Any) -> Any:
+    """`1, 4` without brackets is one string to YAML. "1,024" might be a number, so it stays."""
+    if isinstance(value, str) and not re.fullmatch(r"\d{1,3}(,0\d\d)+", value):
+        return [part.strip() for part in value.split(",")]
+    return listed(value)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def canonical(value: Any, names: tuple[str, ...], aliases: Mapping[str, str], what: str) -> str:
+    word = str(value).strip().lower()
+    word = aliases.get(word, word)
+    for spelling in (word, word.replace("-", "_").replace(" ", "_")):
+        if spelling in names:
+            return spelling
+    raise ValueError(f"unknown {what} '{value}'; {suggest(word, names)}")
+
+
+def choice(literal: Any, what: str, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
+    """Accept a Literal's values in any letter case, and under their usual other names."""
+    return BeforeValidator(lambda value: canonical(value, get_args(literal), aliases or {}, what))
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, str):
+        text = value.strip("[]() ")
+        # In 1x3x224x224 and batchx3, x separates; in max_length it does not.
+        separator = r"\s*[,×*]\s*|\s+x\s+|(?<=\d)[xX]|[xX](?=\d)"
+        value = re.split(separator, text) if text else []
+    return [_axis(axis) for axis in listed(value)]
+
+
+def _axis(axis: Any) -> int | str:
+    text = str(axis).strip()
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    if isinstance(axis, str) and re.match(r"[^\W\d]", text):
+        return "batch" if text.lower() in ("batch", "batch_size") else text
+    raise ValueError(f"an axis is a positive whole number or a name such as batch, not '{axis}'")
+
+
+def locate(value: Any, folder: Path) -> Path:
+    """An absolute path: `~` expanded, relative to `folder`, with either kind of slash."""
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise ValueError("expected a path")
+    path = folder / Path(str(value).replace("\\", "/")).expanduser()
+    return Path(os.path.normpath(path.absolute()))
+
+
+def folder_of(info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", "."))
+
+
+def existing(value: Any, folder: Path) -> Path:
+    path = locate(value, folder)
+    try:
+        if path.exists():
+            return path
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    except OSError as error:
+        raise ValueError(f"cannot read {value}: {error.strerror}") from None
+    hint = suggest(path.name, neighbours)
+    raise ValueError(f"no such file: {value}" + (f"; {hint}" if hint.endswith("?") else ""))
+
+
+def _existing(value: Any, info: ValidationInfo) -> Path:
+    return existing(value, folder_of(info))
+
+
+def _distinct(values: list[int]) -> list[int]:
+    return list(dict.fromkeys(values))
+
+
+Listed = Annotated[list[T], BeforeValidator(listed), Field(min_length=1)]
+Text = Annotated[str, BeforeValidator(_text), Field(min_length=1, max_length=200)]
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1, le=2**31)]
+Counts = Annotated[
+    list[Count], BeforeValidator(_split), Field(min_length=1), AfterValidator(_distinct)
+]
+Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Seconds = Annotated[Real, Field(gt=0, le=1e6)]
+Shape = Annotated[list[int | str], BeforeValidator(_shape), Field(max_length=limits.RANK)]
+ExistingPath = Annotated[Path, BeforeValidator(_existing)]
+
+_DtypeName = Literal[
+    "float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64",
+    "uint8", "uint16", "uint32", "uint64", "bool", "string",
+]  # fmt: skip
+_DTYPES = {
+    "float": "float32", "fp32": "float32", "f32": "float32", "half": "float16", "fp16": "float16",
+    "f16": "float16", "bf16": "bfloat16", "double": "float64", "fp64": "float64", "long": "int64",
+    "i64": "int64", "i32": "int32", "u8": "uint8", "str": "string", "boolean": "bool",
+}  # fmt: skip
+Dtype = Annotated[_DtypeName, choice(_DtypeName, "dtype", _DTYPES)]

@@ -1,0 +1,1 @@
+"""Everything that people read: the grid, CSV, HTML, recommendations and comparisons."""

@@ -1,0 +1,204 @@
+"""The journal's records: facts as measured, with no statistics. This is format 1."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from harness.matrix.settings import Settings
+
+FORMAT = 1
+
+Status = Literal[
+    "ok", "mismatch", "unavailable", "unsupported", "skipped",
+    "failed", "crashed", "timeout", "out_of_memory",
+]  # fmt: skip
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Doubt(Model):
+    """A warning: something that a reader of the figure should know."""
+
+    code: str
+    message: str
+    remedy: str
+
+
+class Failure(Model):
+    """Why a cell has no figure."""
+
+    status: Status
+    reason: str
+    phase: str | None = None
+    remedy: str | None = None
+    log: str | None = None  # relative to the results folder
+
+
+class Gpu(Model):
+    name: str
+    driver: str | None = None
+    memory_bytes: int | None = None
+
+
+class Machine(Model):
+    id: str  # stable for one machine, and tells nothing about it
+    name: str
+    cpu: str
+    cores: int | None  # physical
+    usable_cpus: int  # logical, after affinity and cgroups
+    memory_bytes: int
+    gpus: list[Gpu]
+    os: str
+    python: str
+
+
+class TargetInfo(Model):
+    """What a cell asked for."""
+
+    runtime: str
+    device: str  # with its index, where it has one
+    device_name: str | None = None
+    host: str = "python"
+    precision: str = "fp32"  # the file's own, where that is quantised or fp16
+    threads: int | None = None
+    concurrency: int | None = None
+    options: dict[str, Any] = {}
+    packages: list[str] = []
+    version: str | None = None  # of the runtime, as probed
+    installed_bytes: int | None = None  # of the runtime's packages
+
+
+class Actual(Model):
+    """What the runtime says that it used."""
+
+    device: str | None = None
+    precision: str | None = None
+    threads: int | None = None
+    host: str | None = None
+    version: str | None = None
+    device_name: str | None = None
+    compute_precision: str | None = None  # differs from `precision` for a low-precision file
+    default_precision: str | None = None  # what the runtime would have chosen by itself
+    cpu_operators: dict[str, int] = {}  # by type: those that an accelerator left on the CPU
+
+
+class InputInfo(Model):
+    name: str
+    dtype: str
+    shape: list[int | str]  # names stand for the axes that differ between groups
+    origin: str
+
+
+class GroupInfo(Model):
+    dims: dict[str, int]  # what sets this group apart; empty where it is the only one
+    weight: float = 1.0
+    items: int = 1  # its batch size
+
+
+class Check(Model):
+    """A trial's outputs against the reference: the worst of all outputs and groups."""
+
+    error: float | None = None  # relative L2; None where unchecked or not comparable
+    cosine: float | None = None
+    top1_agreement: float | None = None
+    tolerance: float | None = None
+    mismatch: str | None = None  # what is wrong, in one line
+    unchecked: str | None = None  # why the reference proves nothing
+
+
+class CellRecord(Model):
+    machine: str
+    model: str
+    batch_size: int | None  # None where `data_shapes` varies it
+    target: str
+
+    @property
+    def key(self) -> tuple[str, str, int | None, str]:
+        return self.machine, self.model, self.batch_size, self.target
+
+
+class Header(Model):
+    """The first line."""
+
+    type: Literal["header"] = "header"
+    format: int = FORMAT
+    harness: str
+    run: str  # a random id
+    started: str  # ISO 8601, UTC
+    command: str  # one that repeats the run from inside the results folder
+    matrix: str  # YAML, as saved beside the journal
+    settings: Settings
+    fingerprint: dict[str, str]  # what must not change before `--resume`, by name
+
+
+class MachineRecord(Model):
+    type: Literal["machine"] = "machine"
+    machine: Machine
+
+
+class Planned(CellRecord):
+    """A cell of the grid, in display order. With nothing more on record, it was not reached."""
+
+    type: Literal["cell"] = "cell"
+    spec: TargetInfo
+
+
+class Workload(Model):
+    """What a column's cells were given."""
+
+    type: Literal["workload"] = "workload"
+    machine: str
+    model: str
+    batch_size: int | None
+    identity: str  # equal where model, weights and inputs are, on any machine
+    source: str  # the matrix key: "torchvision", "onnx", "op", ...
+    weights: str
+    random_weights: bool = False
+    precision: str = "fp32"
+    size_bytes: int | None = None
+    inputs: list[InputInfo]
+    groups: list[GroupInfo]
+    reference: str | None = None  # the target that computed it
+    flops: int | None = None  # of one run, for single operators
+    moved_bytes: int | None = None  # read and written by one run in the model's own precision
+    notes: list[str] = []
+
+
+class Trial(CellRecord):
+    type: Literal["trial"] = "trial"
+    id: str  # random: the same trial given twice counts once
+    round: int
+    block: str | None  # shared by the trials that took turns; None for one that ran alone
+    pid: int
+    # Every run in order. With G groups, sample i belongs to group i % G. Under serving load:
+    # request latencies, none of them warm-up, thinned evenly to at most 20,000.
+    samples_ns: list[int]
+    execute_ns: list[int] | None = None  # the part of each that is not I/O, where that is known
+    requests_per_s: float | None = None  # under serving load
+    phases_ms: dict[str, float | None]  # import, load, prepare, first_run
+    combined: list[str] = []  # "prepare" is inside load, "io" inside execute, "compile" in first_run
+    cold_start_ms: float | None = None
+    rss_bytes: dict[str, int | None]  # baseline, load, prepare, execute, peak
+    rss_trace: list[int] = []  # after each turn
+    device_memory_bytes: int | None = None
+    other_load: float | None = None  # CPUs that other programs kept busy meanwhile
+    power_saving: str | None = None  # "on battery", or the low-power mode's name
+    actual: Actual
+    check: Check
+    notes: list[str] = []
+    seconds: float = 0  # of wall time that it cost, which `budget` counts
+    log: str | None = None
+
+
+class Stopped(CellRecord):
+    """The cell has no figure, whatever trials came before."""
+
+    type: Literal["stopped"] = "stopped"
+    failure: Failure
+
+
+Record = Annotated[
+    Header | MachineRecord | Planned | Workload | Trial | Stopped, Field(discriminator="type")
+]

@@ -1,0 +1,1 @@
+"""The orchestrator: probing, preparing, scheduling and processes. It imports no runtime."""
