@@ -1,0 +1,192 @@
+"""Results as typed records. Dumped as JSON, they are `results.json`. What is unknown is None."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from harness.matrix.settings import Settings
+from harness.results.records import (
+    FORMAT,
+    Actual,
+    Doubt,
+    Machine,
+    Model,
+    Status,
+    TargetInfo,
+    Workload,
+)
+
+Interval = tuple[float, float]
+# Against the fastest cell of the column. "fastest" alone does not say that the lead is proven.
+Standing = Literal["fastest", "tied", "undecided", "slower"]
+
+
+class Run(Model):
+    """One `harness run`, with its resumptions."""
+
+    id: str
+    harness: str
+    started: str
+    command: str
+    matrix: str
+    settings: Settings
+
+
+class TrialResult(Model):
+    """One process. With G shapes, sample i belongs to shape i % G."""
+
+    id: str
+    round: int
+    block: str | None  # shared by the trials that took turns
+    pid: int
+    mean_ms: float
+    kept: int  # how many of the last samples count
+    samples_ns: list[int]
+    requests_per_s: float | None
+    phases_ms: dict[str, float | None]
+    cold_start_ms: float | None
+    rss_bytes: dict[str, int | None]  # as measured: baseline, load, prepare, execute, peak
+    device_memory_bytes: int | None
+    log: str | None
+
+
+class Shape(Model):
+    """The figure of one group of `data_shapes`, or of one image size."""
+
+    dims: dict[str, int]
+    weight: float
+    mean_ms: float
+    interval_ms: Interval | None
+
+
+class Cell(Model):
+    """A model, a batch size and a target, on one machine."""
+
+    machine: str  # a Machine's id
+    model: str
+    batch_size: int | None  # None where `data_shapes` varies it
+    target: str
+    run: str  # a Run's id
+    spec: TargetInfo
+
+    status: Status
+    reason: str | None = None
+    phase: str | None = None
+    remedy: str | None = None
+    log: str | None = None
+
+    mean_ms: float | None = None
+    interval_ms: Interval | None = None
+    median_ms: float | None = None
+    min_ms: float | None = None
+    stdev_ms: float | None = None
+    percentiles_ms: dict[str, float] = {}  # p50, p90, p95, p99: those with enough samples
+    items_per_s: float | None = None
+    items_per_s_interval: Interval | None = None
+    gflop_per_s: float | None = None
+    gb_per_s: float | None = None
+
+    # Among the column's `ok` cells of equal concurrency. Under load: by items a second.
+    rank: int | None = None
+    standing: Standing | None = None
+    ratio: float | None = None  # to the fastest, so at least 1
+    ratio_interval: Interval | None = None
+
+    error: float | None = None
+    cosine: float | None = None
+    top1_agreement: float | None = None
+    tolerance: float | None = None
+
+    # Means over the trials.
+    execute_ms: float | None = None
+    io_ms: float | None = None
+    phases_ms: dict[str, float | None] = {}  # import, load, prepare, first_run
+    combined: list[str] = []  # as in the journal's Trial
+    cold_start_ms: float | None = None
+    net_rss_bytes: dict[str, int | None] = {}  # load, prepare, execute, peak, less the baseline
+    peak_rss_bytes: int | None = None  # of the whole process
+    device_memory_bytes: int | None = None
+
+    actual: Actual = Actual()
+    warnings: list[Doubt] = []
+    notes: list[str] = []
+    shapes: list[Shape] = []  # empty where there is one shape
+    trials: list[TrialResult] = []
+
+
+class Column(Model):
+    """The cells that are ranked against each other, and those that would have been."""
+
+    machine: str
+    model: str
+    batch_size: int | None
+    concurrency: int | None
+    cells: list[Cell]
+
+    @property
+    def fastest(self) -> Cell | None:
+        return next((cell for cell in self.cells if cell.standing == "fastest"), None)
+
+
+class Results(Model):
+    format: int = FORMAT
+    runs: list[Run]
+    machines: list[Machine]
+    workloads: list[Workload]
+    cells: list[Cell]
+
+    def cell(
+        self,
+        model: str | None = None,
+        batch_size: int | None = None,
+        target: str | None = None,
+        machine: str | None = None,
+    ) -> Cell:
+        """The one cell that fits what is given."""
+        found = [
+            cell
+            for cell in self.cells
+            if model in (None, cell.model)
+            and batch_size in (None, cell.batch_size)
+            and target in (None, cell.target)
+            and (machine is None or machine in (cell.machine, self.machine_of(cell).name))
+        ]
+        if len(found) != 1:
+            raise LookupError(f"{len(found)} cells fit {model=}, {batch_size=}, {target=}")
+        return found[0]
+
+    def columns(self) -> list[Column]:
+        return columns_of(self.cells)
+
+    def machine_of(self, cell: Cell | Column) -> Machine:
+        return next(machine for machine in self.machines if machine.id == cell.machine)
+
+    def run_of(self, cell: Cell) -> Run:
+        return next(run for run in self.runs if run.id == cell.run)
+
+    def workload_of(self, cell: Cell | Column) -> Workload | None:
+        """None where the column was never prepared."""
+        wanted = cell.machine, cell.model, cell.batch_size
+        return next(
+            (
+                each
+                for each in self.workloads
+                if (each.machine, each.model, each.batch_size) == wanted
+            ),
+            None,
+        )
+
+    def exit_code(self, strict: bool = False) -> int:
+        harmless = {"ok", "skipped"} if strict else {"ok", "skipped", "unavailable", "unsupported"}
+        statuses = {cell.status for cell in self.cells}
+        return 0 if "ok" in statuses and statuses <= harmless else 1
+
+
+def columns_of(cells: Iterable[Cell]) -> list[Column]:
+    grouped: dict[tuple[str, str, int | None, int | None], list[Cell]] = {}
+    for cell in cells:
+        key = cell.machine, cell.model, cell.batch_size, cell.spec.concurrency
+        grouped.setdefault(key, []).append(cell)
+    return [
+        Column(machine=machine, model=model, batch_size=batch, concurrency=load, cells=members)
+        for (machine, model, batch, load), members in grouped.items()
+    ]
