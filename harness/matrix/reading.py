@@ -1,0 +1,262 @@
+"""From a document to a Matrix: expand the axes, and gather every problem at once."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from harness.errors import BadInputError, suggest
+from harness.matrix import limits
+from harness.matrix.document import Document, Key, read_document
+from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
+from harness.matrix.models import SUFFIXES, InputSpec, ModelSpec
+from harness.matrix.settings import Settings
+from harness.matrix.spelling import Counts, listed
+from harness.matrix.targets import DEFAULT_TARGETS, RUNTIMES, Target, parse_shorthand
+
+M = TypeVar("M", bound=BaseModel)
+
+_SECTIONS = ("models", "targets", "batch_sizes", "exclude")
+_AXES = ("runtime", "device", "host", "precision", "threads", "concurrency", "python")
+_MOST_PROBLEMS = 50
+
+
+class _Batches(BaseModel):
+    model_config = ConfigDict(extra="ignore")
+    batch_sizes: Counts | None = None
+
+
+def load_matrix(
+    source: Path | Mapping[str, Any],
+    *,
+    settings: Mapping[str, Any] | None = None,
+    model: Mapping[str, Any] | None = None,
+    only: list[str] | None = None,
+) -> Matrix:
+    """Read a matrix file or mapping, or make the matrix that measures one model file.
+
+    `settings` replace top-level keys, and `model` adds keys to every model.
+    """
+    folder = Path.cwd()
+    if isinstance(source, Mapping):
+        document = Document("matrix", dict(source))
+    elif kind := SUFFIXES.get(source.suffix.lower()):
+        document = Document(source.name, _single_model(kind, source))
+    else:
+        document, folder = read_document(source), source.absolute().parent
+    if not isinstance(document.data, dict):
+        raise BadInputError(f"{document.name}: expected a matrix, such as `models: [resnet18]`")
+    return _Reader(document, folder, settings or {}, model or {}).matrix(only or [])
+
+
+def _single_model(kind: str, path: Path) -> dict[str, Any]:
+    formats = {"pt2": ("torch", "onnx")}.get(kind, (kind,))
+    targets = [
+        name
+        for name in (*DEFAULT_TARGETS, *(["onert-cpu"] if kind == "circle" else []))
+        if set(formats) & set(RUNTIMES[name.split("-")[0]].formats)
+    ]
+    return {"models": [{kind: str(path)}], "targets": targets}
+
+
+class _Reader:
+    def __init__(
+        self, document: Document, folder: Path, settings: Mapping[str, Any], model: Mapping[str, Any]
+    ) -> None:
+        self._document, self._folder = document, folder
+        self._overrides, self._model_overrides = settings, model
+        # An `x-` key is a place to keep anchors, and `$schema` is for editors.
+        given = {k: v for k, v in document.data.items() if not k.startswith(("x-", "$schema"))}
+        self._data = {**given, **settings}
+        self._problems = dict.fromkeys(document.problems)
+        self._keys: dict[tuple[str, str], Key] = {}
+
+    def matrix(self, only: list[str]) -> Matrix:
+        plain = {key: value for key, value in self._data.items() if key not in _SECTIONS}
+        settings = self._validate(Settings, plain, [])
+        self._check_runs(plain)
+        batches = self._validate(_Batches, self._data, [])
+        models = self._named("models", self._models())
+        targets = self._named("targets", self._targets())
+        exclude = [self._validate(Exclusion, rule, key) for key, rule in self._entries("exclude")]
+        self._raise_problems()
+        assert settings and batches
+        rules = [rule for rule in exclude if rule]
+        matrix = Matrix(
+            settings, models, targets, batches.batch_sizes, rules,
+            self._document, self._folder, self._keys, only,
+        )  # fmt: skip
+        self._check_cells(matrix)
+        self._raise_problems()
+        return matrix
+
+    def _problem(self, key: Key, message: str) -> None:
+        if key and key[0] in self._overrides:
+            self._problems[f"--{str(key[0]).replace('_', '-')}: {message}"] = None
+        else:
+            self._problems[self._document.locate(key, message)] = None
+        if len(self._problems) >= _MOST_PROBLEMS:
+            self._raise_problems()
+
+    def _raise_problems(self) -> None:
+        def line(problem: str) -> int:
+            found = re.match(r":(\d+):", problem.removeprefix(self._document.name))
+            return int(found[1]) if found else 0
+
+        if self._problems:
+            raise BadInputError(*sorted(self._problems, key=line))
+
+    def _validate(self, kind: type[M], value: Any, key: Key) -> M | None:
+        try:
+            return kind.model_validate(value, context={"folder": self._folder})
+        except ValidationError as invalid:
+            for error in invalid.errors():
+                # A union adds the name of each alternative to the location.
+                where = [p for p in error["loc"] if p not in ("int", "float", "str", "bool")]
+                where = [p for p in where if not re.search(r"^(function|constrained)-|\[", str(p))]
+                self._problem([*key, *where], _in_words(error, kind))
+            return None
+
+    def _check_runs(self, plain: dict[str, Any]) -> None:
+        runs, kept = str(plain.get("runs", Settings().runs)), str(plain.get("average_last"))
+        if runs.isdecimal() and kept.isdecimal() and int(kept) > int(runs) > 0:
+            self._problem(["average_last"], f"{kept} is more than the {runs} `runs` that are made")
+
+    def _entries(self, section: str) -> list[tuple[Key, Any]]:
+        value = self._data.get(section)
+        if isinstance(value, str) and section == "targets":
+            value = value.split(",")
+        entries = [] if value is None else listed(value)
+        if not entries and (section == "models" or (section == "targets" and section in self._data)):
+            example = {"models": "resnet18", "targets": "ort-cpu"}[section]
+            self._problem([section], f"expected at least one, as in `{section}: [{example}]`")
+        return [([section, number], entry) for number, entry in enumerate(entries)]
+
+    def _named(self, section: str, entries: Iterator[tuple[Key, Any]]) -> list[Any]:
+        found: dict[str, Any] = {}
+        for key, entry in entries:
+            if entry.label.lower() in found:
+                self._problem(key, f"two {section} are named {entry.label}; set `name` on one")
+            found[entry.label.lower()] = entry
+            self._keys[section, entry.label] = key
+            self._within_limit(len(found), key)
+        return list(found.values())
+
+    def _within_limit(self, cells: int, key: Key) -> None:
+        if cells > limits.CELLS:
+            self._problem(key, f"this makes {cells:,} cells or more; the limit is {limits.CELLS:,}")
+            self._raise_problems()
+
+    def _models(self) -> Iterator[tuple[Key, ModelSpec]]:
+        for key, entry in self._entries("models"):
+            if self._model_overrides and (model := self._validate(ModelSpec, entry, key)):
+                entry = _merged(model.model_dump(exclude_unset=True), self._model_overrides)
+            if not (model := self._validate(ModelSpec, entry, key)):
+                continue
+            self._within_limit(math.prod(map(len, model.dims.values())), [*key, "dims"])
+            for sizes in itertools.product(*model.dims.values()):
+                chosen = dict(zip(model.dims, sizes, strict=True))
+                varied = [f"{name}={n}" for name, n in chosen.items() if len(model.dims[name]) > 1]
+                label = f"{model.label}[{','.join(varied)}]" if varied else model.label
+                dims = {name: [size] for name, size in chosen.items()}
+                yield key, model.model_copy(update={"name": label, "dims": dims})
+
+    def _targets(self) -> Iterator[tuple[Key, Target]]:
+        self._data.setdefault("targets", list(DEFAULT_TARGETS))
+        for key, entry in self._entries("targets"):
+            try:
+                entry = parse_shorthand(entry) if isinstance(entry, str) else entry
+            except ValueError as error:
+                self._problem(key, str(error))
+                continue
+            points = self._points(entry, key) if isinstance(entry, dict) else [entry]
+            targets = [each for point in points if (each := self._validate(Target, point, key))]
+            for target in _told_apart(targets):
+                yield key, target
+
+    def _points(self, entry: dict[str, Any], key: Key) -> list[dict[str, Any]]:
+        axes = {name: listed(entry[name]) for name in _AXES if name in entry}
+        if "options" in entry:
+            axes["options"] = [
+                point
+                for options in listed(entry["options"] or {})
+                for point in (
+                    self._product(options, [*key, "options"])
+                    if isinstance(options, dict)
+                    else [options]
+                )
+            ]
+        return [{**entry, **point} for point in self._product(axes, key)]
+
+    def _product(self, axes: dict[str, Any], key: Key) -> list[dict[str, Any]]:
+        values = [listed(value) for value in axes.values()]
+        for name in (name for name in axes if axes[name] == []):
+            self._problem([*key, name], "an empty list gives no target")
+        self._within_limit(math.prod(map(len, values)), key)
+        return [dict(zip(axes, point, strict=True)) for point in itertools.product(*values)]
+
+    def _check_cells(self, matrix: Matrix) -> None:
+        columns = sum(len(matrix.batch_sizes_of(model) or [1]) for model in matrix.models)
+        self._within_limit(columns * len(matrix.targets), ["models"])
+        # A misspelt exclusion would quietly run the very cell that it was to prevent.
+        known: dict[str, set[object]] = {"runtime": set(RUNTIMES), "target": set(DEFAULT_TARGETS)}
+        known["device"] = {device for runtime in RUNTIMES.values() for device in runtime.devices}
+        for target in matrix.targets:
+            known["target"].update(facts_of("", None, target)["target"])
+        known["model"] = {name for m in matrix.models for name in (m.label, m.label.split("[")[0])}
+        for number, rule in enumerate(matrix.exclude):
+            for key, names in known.items():
+                patterns = [re.sub(r":\d+", "", each) for each in getattr(rule, key) or []]
+                exempt = not patterns or (key == "target" and "targets" in self._overrides)
+                if not exempt and not any(matches(name, patterns) for name in names):
+                    hint = suggest(patterns[0], sorted(map(str, names)))
+                    self._problem(["exclude", number, key], f"'{patterns[0]}' matches none; {hint}")
+            if not all(re.fullmatch(r"[\d*?\[\]!-]+", size) for size in rule.batch_size or []):
+                self._problem(["exclude", number, "batch_size"], "expected a number or a glob")
+        if self._problems:
+            return
+        if all(matrix.why_skipped(m.label, size, target) for m, size, target in matrix.cells()):
+            labels = [each.label for each in (*matrix.models, *matrix.targets)]
+            if matrix.only:
+                raise BadInputError(f"--only leaves no cell; {suggest(matrix.only[0], labels)}")
+            self._problem(["exclude"], "every cell is excluded")
+
+
+def _merged(base: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: _merged(base[key], value) if isinstance(base.get(key), dict) else value
+        for key, value in extra.items()
+    }
+
+
+def _told_apart(targets: list[Target]) -> list[Target]:
+    """One `name` over several points gains what differs between them."""
+    if len(targets) < 2 or not targets[0].name:
+        return targets
+    parts = [{"runtime": t.runtime, "device": t.device, **t.differences()} for t in targets]
+    shared = set.intersection(*(set(each.items()) for each in parts))
+    return [
+        target.model_copy(
+            update={"name": "-".join([target.label, *(v for k, v in own.items() if (k, v) not in shared)])}
+        )
+        for target, own in zip(targets, parts, strict=True)
+    ]
+
+
+def _in_words(error: Mapping[str, Any], kind: type[BaseModel]) -> str:
+    if error["type"] == "extra_forbidden":
+        fields = list((InputSpec if error["loc"][:-2] == ("inputs",) else kind).model_fields)
+        keys = [*_SECTIONS, *fields] if kind is Settings else fields
+        return f"unknown key; {suggest(str(error['loc'][-1]), keys)}"
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] == "missing":
+        return "this is missing"
+    message = error["msg"].replace("Input should be", "expected").replace("a valid ", "")
+    message = re.sub(r", unable to parse.*|, got a number.*| or instance of \w+", "", message)
+    message = message.replace("expected dictionary", "expected keys and values")
+    return f"{message[0].lower()}{message[1:]}, not {str(error['input'])[:60]!r}"

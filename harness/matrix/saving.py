@@ -1,0 +1,63 @@
+"""Write a matrix back as YAML that repeats the run, with no absolute path or secret in it."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.matrix.matrix import Matrix
+
+
+def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
+    """The matrix with its axes expanded, and each path written by `spell`."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, tuple) and isinstance(value[0], Path):
+            return f"{spell(value[0])}:{value[1]}"
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, str):
+            return re.sub(r"(?<=://)[^/@\s]+@", "", value)  # credentials in a URL
+        return spell(value) if isinstance(value, Path) else value
+
+    targets = [
+        {"name": target.label, "device": target.device, **target.model_dump(exclude_defaults=True)}
+        for target in matrix.targets
+    ]
+    data = {
+        "models": [model.model_dump(exclude_defaults=True) for model in matrix.models],
+        "batch_sizes": matrix.batch_sizes,
+        "targets": [_shortest(target) for target in targets],
+        "exclude": [rule.model_dump(exclude_none=True) for rule in matrix.exclude] or None,
+        **matrix.settings.model_dump(),
+    }
+    return {key: plain(value) for key, value in data.items() if value is not None}
+
+
+def as_yaml(matrix: Matrix, folder: Path) -> str:
+    """For a file that will lie in `folder`."""
+    data = as_data(matrix, lambda path: portable(path, folder))
+    return yaml.safe_dump(data, sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
+def portable(path: Path, folder: Path) -> str:
+    folder, home = folder.resolve(), Path.home()
+    if path.is_relative_to(home) and not folder.is_relative_to(home):
+        return f"~/{path.relative_to(home).as_posix()}"  # a relative path would name the user
+    try:
+        relative = Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:  # another drive
+        relative = path.name
+    return relative if "/" in relative else f"./{relative}"
+
+
+def _shortest(target: dict[str, Any]) -> str | dict[str, Any]:
+    shorthand = f"{target['runtime']}-{target['device']}"
+    if target.keys() == {"name", "runtime", "device"} and target["name"] == shorthand:
+        return shorthand
+    return {key: target[key] for key in ("name", "runtime", "device")} | target

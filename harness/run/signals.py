@@ -1,0 +1,66 @@
+"""Ctrl-Z and SIGTERM. Workers are in sessions of their own, so the terminal reaches only us."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+
+class Suspendable(Protocol):
+    suspended: bool
+
+    def suspend(self) -> None: ...
+    def resume(self) -> None: ...
+
+
+children: set[Suspendable] = set()
+_pauses = 0
+
+
+def pauses() -> int:
+    """How often this process has been stopped and continued. Time across a change means nothing."""
+    return _pauses
+
+
+@contextmanager
+def handled() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, and take the workers along on Ctrl-Z."""
+    handlers: dict[int, Callable[..., None]] = {signal.SIGTERM: _interrupt}
+    if sys.platform != "win32":
+        handlers |= {signal.SIGHUP: _interrupt, signal.SIGTSTP: _stop, signal.SIGCONT: _count}
+    if threading.current_thread() is not threading.main_thread():
+        handlers = {}
+    previous = {
+        number: signal.signal(number, handler)
+        for number, handler in handlers.items()
+        if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
+    }
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
+def _count(*_: object) -> None:
+    global _pauses
+    _pauses += 1
+
+
+def _stop(number: int, _: object) -> None:
+    running = [child for child in list(children) if not child.suspended]
+    for child in running:
+        child.suspend()
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)  # returns on `fg`
+    signal.signal(number, _stop)
+    _count()
+    for child in running:
+        child.resume()
