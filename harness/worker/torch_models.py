@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.worker.failures import InvalidError, UnavailableError
+from harness.worker.failures import InvalidError, UnavailableError, one_line
 from harness.worker.tensors import Array, leaves
 
 Source = Mapping[str, Any]
@@ -28,9 +28,11 @@ def builder(source: Source) -> Builder:
         module = construct()
         if not isinstance(module, torch.nn.Module):
             kind = type(module).__name__
-            raise InvalidError(f"{source['name']}() returned {kind}, not a torch.nn.Module")
+            raise InvalidError(
+                f"{source['name']}() returned {kind}, not a torch.nn.Module", "python"
+            )
         if source.get("weights"):
-            module.load_state_dict(read_weights(Path(source["weights"])))
+            _load_weights(module, Path(source["weights"]))
         return module if source["kind"] == "pt2" else module.eval()  # eval() raises on a pt2
 
     return build
@@ -46,9 +48,19 @@ def caller(module: Any, source: Source) -> Callable[..., Any]:
             named = dict(zip(keywords, inputs[positional:], strict=True))
             return module(*inputs[:positional], **named)
 
+    if source.get("bfloat16"):  # such inputs travel as their bits
+        call = _with_inputs(call, _from_bits)
     if source.get("writes_to_inputs"):  # or each run would see what the last one left
-        return lambda *inputs: call(*map(torch.clone, inputs))
+        call = _with_inputs(call, torch.clone)
     return call
+
+
+def _with_inputs(call: Callable[..., Any], change: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda *inputs: call(*map(change, inputs))
+
+
+def _from_bits(tensor: Any) -> Any:
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
 
 
 def arrays(outputs: Any) -> list[tuple[str, Array]]:
@@ -60,10 +72,25 @@ def arrays(outputs: Any) -> list[tuple[str, Array]]:
 
 
 def read_weights(path: Path) -> Any:
-    if path.suffix == ".safetensors":
-        return library("safetensors.torch", "safetensors").load_file(path)
-    state = torch.load(path, map_location="cpu", weights_only=True)
-    return state.get("state_dict", state)
+    if path.suffix.lower() == ".safetensors":
+        state = library("safetensors.torch", "safetensors").load_file(path)
+    else:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    for key in ("state_dict", "model_state_dict", "model"):  # a training checkpoint
+        if isinstance(state.get(key), Mapping):
+            return state[key]
+    return state
+
+
+def _load_weights(module: Any, path: Path) -> None:
+    state = read_weights(path)
+    if not any(key.startswith("module.") for key in module.state_dict()):  # from DataParallel
+        torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "module.")
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        problem = f"{path.name} does not fit this model: {one_line(error)}"
+        raise InvalidError(problem, "weights") from error
 
 
 def library(name: str, package: str | None = None) -> Any:
@@ -85,13 +112,15 @@ def _python(source: Source) -> Builder:
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_factory"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
-        raise InvalidError(f"{path.name} is not a Python file")
+        raise InvalidError(f"{path.name} is not a Python file", "python")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     factory: Builder | None = getattr(module, source["name"], None)
     if factory is None:
         own = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == name]
-        raise InvalidError(f"{path.name} has no {source['name']}; it defines: {', '.join(own)}")
+        raise InvalidError(
+            f"{path.name} has no {source['name']}; it defines: {', '.join(own)}", "python"
+        )
     return factory
 
 
@@ -101,6 +130,8 @@ def _pt2(source: Source) -> Builder:
 
 def _timm(source: Source) -> Builder:
     timm = library("timm")
+    if not source.get("path"):
+        return lambda: timm.create_model(source["name"], **source["arguments"])
     return lambda: timm.create_model(f"local-dir:{source['path']}", pretrained=True)
 
 

@@ -1,0 +1,46 @@
+"""What a graph tells about its inputs and its precision, whether it is ONNX or OpenVINO IR."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+_PRECISIONS = {"float16": "fp16", "bfloat16": "bf16"}
+
+
+@dataclass
+class Lookups:
+    """Where a graph's values end up as indices."""
+
+    _rows: dict[Hashable, list[int]] = field(default_factory=lambda: defaultdict(list))
+    _flows: dict[Hashable, list[tuple[Hashable, int]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+
+    def add_table(self, indices: Hashable, rows: int | None) -> None:
+        if rows:
+            self._rows[indices].append(rows)
+
+    def add_flow(self, source: Hashable, result: Hashable, offset: int = 0) -> None:
+        """`result` holds elements of `source`, each at most `offset` larger."""
+        self._flows[source].append((result, offset))
+
+    def bound(self, start: Hashable) -> int | None:
+        """Values below this fit every table that they reach."""
+        bounds: list[int] = []
+        seen, pending = set(), [(start, 0)]
+        while pending:
+            value, offset = pending.pop()
+            if value not in seen:
+                seen.add(value)
+                bounds += [rows - offset for rows in self._rows[value]]
+                pending += [(result, offset + more) for result, more in self._flows[value]]
+        return max(1, min(bounds)) if bounds else None
+
+
+def float_precision(tensors: Iterable[tuple[str, int]]) -> str:
+    """The precision of most floating-point elements, given each tensor's type and size."""
+    elements: Counter[str] = Counter()
+    for dtype, size in tensors:
+        if "float" in dtype:
+            elements[_PRECISIONS.get(dtype, "fp32")] += size
+    return elements.most_common(1)[0][0] if elements else "fp32"
