@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from pydantic import BaseModel
+
 from harness.matrix.settings import Settings
 from harness.results.records import (
     FORMAT,
     Actual,
     Doubt,
     Machine,
-    Model,
     Status,
     TargetInfo,
     Workload,
@@ -20,7 +21,7 @@ Interval = tuple[float, float]
 Standing = Literal["fastest", "tied", "undecided", "slower"]
 
 
-class Run(Model):
+class Run(BaseModel, frozen=True):
     """One `harness run`, with its resumptions."""
 
     id: str
@@ -31,7 +32,7 @@ class Run(Model):
     settings: Settings
 
 
-class TrialResult(Model):
+class TrialResult(BaseModel, frozen=True):
     """One process. With G shapes, sample i belongs to shape i % G."""
 
     id: str
@@ -49,7 +50,7 @@ class TrialResult(Model):
     log: str | None
 
 
-class Shape(Model):
+class Shape(BaseModel, frozen=True):
     """The figure of one group of `data_shapes`, or of one image size."""
 
     dims: dict[str, int]
@@ -58,7 +59,7 @@ class Shape(Model):
     interval_ms: Interval | None
 
 
-class Cell(Model):
+class Cell(BaseModel, frozen=True):
     """A model, a batch size and a target, on one machine."""
 
     machine: str  # a Machine's id
@@ -113,7 +114,7 @@ class Cell(Model):
     trials: list[TrialResult] = []
 
 
-class Column(Model):
+class Column(BaseModel, frozen=True):
     """The cells that are ranked against each other, and those that would have been."""
 
     machine: str
@@ -127,7 +128,7 @@ class Column(Model):
         return next((cell for cell in self.cells if cell.standing == "fastest"), None)
 
 
-class Results(Model):
+class Results(BaseModel, frozen=True):
     format: int = FORMAT
     runs: list[Run]
     machines: list[Machine]

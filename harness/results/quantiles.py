@@ -42,5 +42,6 @@ def _range_exceeds(means: int) -> NDArray[np.float64]:
     lowest = np.arange(0, 1600, every)  # the index of the smallest value
     others_within = below[lowest + np.arange(len(_RANGES))[:, None]] - below[lowest]
     density = np.exp(-(points[lowest] ** 2) / 2) / math.sqrt(2 * math.pi)
-    within: NDArray[np.float64] = (others_within ** (means - 1) * density).sum(axis=1)
-    return 1 - means * within * step * every
+    within = (others_within ** (means - 1) * density).sum(axis=1)
+    exceeds: NDArray[np.float64] = 1 - means * within * step * every
+    return exceeds

@@ -1,0 +1,113 @@
+"""The tables below a model's grid: one row for each measured cell."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from harness.report import wording
+from harness.report.blocks import Block, Items, Table
+from harness.report.wording import UNKNOWN, figure, megabytes
+from harness.results.cells import Cell
+
+_Columns = dict[str, Callable[[Cell], str]]
+
+_COMBINED = {
+    "prepare": "prepare is part of load",
+    "io": "I/O is part of execute",
+    "compile": "compiling is part of the first run",
+}
+
+
+def tables(cells: list[Cell], by_phase: bool) -> Iterator[Block]:
+    if shaped := [cell for cell in cells if cell.shapes]:
+        yield _shapes(shaped)
+    if serving := [cell for cell in cells if cell.spec.concurrency]:
+        yield _table("Latency under load, in milliseconds", serving, _LATENCY)
+    if rated := [cell for cell in cells if cell.gb_per_s or cell.gflop_per_s]:
+        yield _table("Rates, from the model's own bytes and operations", rated, _RATES)
+    if cells:
+        yield _table("What ran, and its output against the reference", cells, _OUTPUT)
+    if cells and by_phase:
+        yield _table("Start-up and the parts of a run, in milliseconds", cells, _PHASES)
+        if combined := _combined(cells):
+            yield Items(combined)
+        yield _table("Memory in MB: net of the baseline by phase, then in all", cells, _MEMORY)
+
+
+def _key(cell: Cell) -> list[str]:
+    return [cell.target, str(cell.batch_size or "mixed")]
+
+
+def _table(caption: str, cells: list[Cell], columns: _Columns) -> Table:
+    rows = [[*_key(cell), *(entry(cell) for entry in columns.values())] for cell in cells]
+    return Table(caption, ["target", "batch", *columns], rows, keys=2).without_unknown_columns()
+
+
+def _shapes(cells: list[Cell]) -> Table:
+    rows = [
+        [
+            *_key(cell),
+            wording.dims(shape.dims),
+            f"{shape.weight:g}",
+            wording.estimate(shape.mean_ms, shape.interval_ms),
+        ]
+        for cell in cells
+        for shape in cell.shapes
+    ]
+    return Table("Milliseconds by shape", ["target", "batch", "shape", "weight", "ms"], rows, 3)
+
+
+def _combined(cells: list[Cell]) -> list[tuple[str, str]]:
+    targets: dict[str, dict[str, None]] = {}
+    for cell in cells:
+        if text := "; ".join(_COMBINED.get(step, step) for step in cell.combined):
+            targets.setdefault(text, {})[cell.target] = None
+    return [(f"{', '.join(names)}:", text) for text, names in targets.items()]
+
+
+def _percentile(name: str, cell: Cell) -> str:
+    return figure(cell.percentiles_ms.get(name))
+
+
+def _phase(name: str, cell: Cell) -> str:
+    return UNKNOWN if name in cell.combined else figure(cell.phases_ms.get(name))
+
+
+def _net_memory(name: str, cell: Cell) -> str:
+    return megabytes(cell.net_rss_bytes.get(name))
+
+
+def _top1(cell: Cell) -> str:
+    return UNKNOWN if cell.top1_agreement is None else f"{cell.top1_agreement:.0%}"
+
+
+_LATENCY: _Columns = {
+    "mean": lambda cell: figure(cell.mean_ms),
+    "median": lambda cell: figure(cell.median_ms),
+    **{name: partial(_percentile, name) for name in ("p90", "p95", "p99")},
+}
+_RATES: _Columns = {
+    "ms": lambda cell: figure(cell.mean_ms),
+    "GB/s": lambda cell: figure(cell.gb_per_s),
+    "GFLOP/s": lambda cell: figure(cell.gflop_per_s),
+}
+_OUTPUT: _Columns = {
+    "ms": lambda cell: figure(cell.mean_ms),
+    "error": lambda cell: wording.error(cell.error),
+    "cosine": lambda cell: UNKNOWN if cell.cosine is None else f"{cell.cosine:.4f}",
+    "top-1": _top1,
+    "as": lambda cell: cell.actual.precision or UNKNOWN,
+    "threads": lambda cell: str(cell.actual.threads or UNKNOWN),
+    "trials": lambda cell: str(len(cell.trials)),
+}
+_PHASES: _Columns = {
+    **{name: partial(_phase, name) for name in ("import", "load", "prepare")},
+    "first": partial(_phase, "first_run"),
+    "cold": lambda cell: figure(cell.cold_start_ms),
+    "execute": lambda cell: figure(cell.execute_ms),
+    "I/O": lambda cell: figure(cell.io_ms),
+}
+_MEMORY: _Columns = {
+    **{name: partial(_net_memory, name) for name in ("load", "prepare", "execute", "peak")},
+    "process": lambda cell: megabytes(cell.peak_rss_bytes),
+    "device": lambda cell: megabytes(cell.device_memory_bytes),
+}

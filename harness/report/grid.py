@@ -1,0 +1,162 @@
+"""The comparison grid, for the terminal and as Markdown."""
+
+from collections.abc import Iterator
+
+from rich.console import Console
+
+from harness.report import details, wording
+from harness.report.blocks import Block, Heading, Items, Table, markdown, print_blocks
+from harness.results.cells import Cell, Results
+from harness.results.records import Workload
+
+_MARKS = {
+    "unavailable": "n/a", "unsupported": "unsup.", "skipped": "skip", "failed": "FAIL",
+    "crashed": "CRASH", "timeout": "TIMEOUT", "out_of_memory": "OOM",
+}  # fmt: skip
+_HARMLESS = ("unavailable", "unsupported", "skipped")
+_STANDINGS = {"tied": " =", "undecided": " ?"}
+_LEGEND = (
+    "(95% interval), then the ratio to the fastest: = tied with it, ? undecided. Ratios of cells "
+    "that took turns are surer than their intervals suggest."
+)
+_DETAILED_CELLS = 16  # with more, a terminal leaves start-up and memory to grid.md
+
+
+def print_grid(results: Results, console: Console) -> None:
+    measured = sum(cell.mean_ms is not None for cell in results.cells)
+    print_blocks(_blocks(results, by_phase=measured <= _DETAILED_CELLS), console)
+
+
+def grid_markdown(results: Results) -> str:
+    return "# Comparison grid\n\n" + markdown(_blocks(results, by_phase=True))
+
+
+def _blocks(results: Results, by_phase: bool) -> Iterator[Block]:
+    names = {machine.id: machine.name for machine in results.machines}
+    models: dict[tuple[str, str], list[Cell]] = {}
+    workloads: dict[tuple[str, str], list[Workload]] = {}
+    for cell in results.cells:
+        models.setdefault((cell.machine, cell.model), []).append(cell)
+    for workload in results.workloads:
+        workloads.setdefault((workload.machine, workload.model), []).append(workload)
+    titles = {
+        (machine, model): f"{model} on {names[machine]}" if len(names) > 1 else model
+        for machine, model in models
+    }
+
+    yield _preamble(results, by_phase)
+    for key, cells in models.items():
+        yield Heading(titles[key])
+        yield from _model(cells, workloads.get(key, []), by_phase)
+    if verdicts := wording.verdicts(results):
+        yield Heading("Verdict")
+        yield Items([(f"{titles[key]}:", line) for key, line in verdicts.items()])
+
+
+def _preamble(results: Results, by_phase: bool) -> Items:
+    items = []
+    for machine in results.machines:
+        items.append((f"{machine.name}:", wording.system(machine)))
+        if versions := wording.versions(c for c in results.cells if c.machine == machine.id):
+            items.append(("Runtimes:", ", ".join(versions)))
+    methods = dict.fromkeys(wording.method(run.settings) for run in results.runs)
+    items += [("Method:", method) for method in methods]
+    items.append(("Figures:", _LEGEND))
+    if not by_phase:
+        items.append(("More:", "grid.md has start-up and memory by phase."))
+    return Items(items)
+
+
+def _model(cells: list[Cell], workloads: list[Workload], by_phase: bool) -> Iterator[Block]:
+    if workloads:
+        yield _workload(workloads)
+    footnotes: dict[str, str] = {}
+    for load in sorted({cell.spec.concurrency or 0 for cell in cells}):
+        rivals = [cell for cell in cells if (cell.spec.concurrency or 0) == load]
+        yield _grid(rivals, load, footnotes)
+    if remarks := [(mark, text) for text, mark in footnotes.items()] + _notes(cells):
+        yield Items(remarks)
+    yield from details.tables([cell for cell in cells if cell.mean_ms is not None], by_phase)
+
+
+def _workload(workloads: list[Workload]) -> Items:
+    first = workloads[0]
+    inputs = [
+        f"{each.name} {each.dtype} [{', '.join(map(str, each.shape))}] ({each.origin})"
+        for each in first.inputs
+    ]
+    stored = f", stored as {first.precision}" if first.precision != "fp32" else ""
+    at = f" at {wording.batch(first.batch_size)}" if len(workloads) > 1 else ""
+    notes = dict.fromkeys(note for workload in workloads for note in workload.notes)
+    return Items(
+        [
+            ("Weights:", first.weights + stored),
+            (f"Inputs{at}:", "; ".join(inputs) or "none"),
+            *(("Note:", note) for note in notes),
+        ]
+    )
+
+
+def _grid(cells: list[Cell], load: int, footnotes: dict[str, str]) -> Table:
+    targets = {name: row for row, name in enumerate(dict.fromkeys(c.target for c in cells))}
+    batches = list(dict.fromkeys(cell.batch_size for cell in cells))
+    rows = [[target, *[""] * len(batches)] for target in targets]
+    styles = {}
+    for at, size in enumerate(batches, 1):
+        column = [cell for cell in cells if cell.batch_size == size]
+        parts = [_figure_parts(cell) for cell in column]
+        widths = [max(map(len, each)) for each in zip(*parts, strict=True)]
+        for cell, (value, interval, ratio) in zip(column, parts, strict=True):
+            aligned = value.rjust(widths[0]), interval.ljust(widths[1]), ratio.ljust(widths[2])
+            entry = " ".join(filter(None, aligned)) if value else _MARKS[cell.status]
+            marks = "".join(
+                footnotes.setdefault(text, f"[{len(footnotes) + 1}]") for text in _remarks(cell)
+            )
+            rows[targets[cell.target]][at] = f"{entry} {marks}".rstrip()
+            styles[targets[cell.target], at] = _style(cell)
+    caption = f"Items a second with {load} in flight" if load else "Milliseconds a run"
+    header = ["target", *map(wording.batch, batches)]
+    return Table(caption, header, rows, numeric=False, styles=styles)
+
+
+def _figure_parts(cell: Cell) -> tuple[str, str, str]:
+    if cell.mean_ms is None:
+        return "", "", ""
+    if cell.ratio is None:
+        ratio = "WRONG"
+    elif cell.standing == "fastest":
+        ratio = "fastest"
+    else:
+        ratio = wording.times(cell.ratio) + _STANDINGS.get(cell.standing or "", "")
+    if cell.spec.concurrency:
+        return wording.figure(cell.items_per_s), wording.bounds(cell.items_per_s_interval), ratio
+    return wording.figure(cell.mean_ms), wording.bounds(cell.interval_ms), ratio
+
+
+def _style(cell: Cell) -> str:
+    if cell.status == "ok":
+        return "bold green" if cell.standing == "fastest" else ""
+    return "dim" if cell.status in _HARMLESS else "red"
+
+
+def _remarks(cell: Cell) -> Iterator[str]:
+    if cell.status != "ok":
+        yield (
+            cell.status
+            + (f" in {cell.phase}" if cell.phase and cell.status not in _HARMLESS else "")
+            + f": {cell.reason}"
+            + (f"; {cell.remedy}" if cell.remedy else "")
+            + (f" (see {cell.log})" if cell.log and cell.status not in _HARMLESS else "")
+        )
+    for warning in cell.warnings:
+        yield f"{warning.code}: {warning.message}; {warning.remedy}"
+
+
+def _notes(cells: list[Cell]) -> list[tuple[str, str]]:
+    targets: dict[str, dict[str, None]] = {}
+    for cell in cells:
+        device = cell.actual.device_name or cell.spec.device_name
+        named = [f"the device is {device}"] if device and cell.spec.device != "cpu" else []
+        for note in named + cell.notes:
+            targets.setdefault(note, {})[cell.target] = None
+    return [(f"{', '.join(names)}:", note) for note, names in targets.items()]

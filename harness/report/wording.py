@@ -1,0 +1,143 @@
+"""Figures and verdicts in words, the same in every output. Our own text is ASCII."""
+
+import math
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from harness.matrix.settings import Settings
+from harness.matrix.targets import RUNTIMES
+from harness.results.cells import Cell, Column, Interval, Results
+from harness.results.records import Machine
+
+UNKNOWN = "-"
+_BIDI_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def plain(text: str) -> str:
+    """One line that cannot move a terminal's cursor or reorder its neighbours."""
+    if text.isprintable():
+        return text
+    return "".join(
+        " "
+        if character in _BIDI_CONTROLS or unicodedata.category(character) in ("Cc", "Zl", "Zp")
+        else character
+        for character in text
+    )
+
+
+def figure(value: float | None) -> str:
+    """Three significant figures, with no exponent."""
+    if value is None:
+        return UNKNOWN
+    rounded = float(f"{value:.3g}")
+    decimals = max(0, 2 - math.floor(math.log10(abs(rounded)))) if rounded else 0
+    return f"{rounded:.{decimals}f}"
+
+
+def bounds(interval: Interval | None) -> str:
+    return f"({figure(interval[0])}-{figure(interval[1])})" if interval else ""
+
+
+def estimate(value: float | None, interval: Interval | None, unit: str = "") -> str:
+    return " ".join(part for part in (figure(value), unit, bounds(interval)) if part)
+
+
+def times(ratio: float) -> str:
+    return f"{figure(ratio)}x"
+
+
+def megabytes(size: float | None) -> str:
+    if size is None:
+        return UNKNOWN
+    return f"{size / 1e6:.1f}" if size < 1e7 else f"{size / 1e6:.0f}"
+
+
+def error(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.1e}" if value else "0"
+
+
+def listing(names: Sequence[str], most: int = 4) -> str:
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1} more"]
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def batch(size: int | None) -> str:
+    return "mixed batches" if size is None else f"batch {size}"
+
+
+def dims(sizes: dict[str, int]) -> str:
+    return " ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def system(machine: Machine) -> str:
+    cores = f"{machine.cores} cores, " if machine.cores else ""
+    gpus = [
+        gpu.name
+        + (f", {gpu.memory_bytes / 2**30:.0f} GiB" if gpu.memory_bytes else "")
+        + (f", driver {gpu.driver}" if gpu.driver else "")
+        for gpu in machine.gpus
+    ]
+    return "; ".join(
+        [
+            f"{machine.cpu}, {cores}{machine.usable_cpus} usable CPUs",
+            f"{machine.memory_bytes / 2**30:.1f} GiB",
+            *(gpus or ["no GPU"]),
+            machine.os,
+            f"Python {machine.python}",
+        ]
+    )
+
+
+def versions(cells: Iterable[Cell]) -> list[str]:
+    found = ((cell.spec.runtime, cell.actual.version or cell.spec.version) for cell in cells)
+    return [
+        f"{RUNTIMES[name].title if name in RUNTIMES else name} {version}"
+        for name, version in dict.fromkeys(found)
+        if version
+    ]
+
+
+def method(settings: Settings) -> str:
+    return (
+        f"mean of the last {settings.average_last} of {settings.runs} runs; "
+        f"trials {settings.trials}; mode {settings.mode}; schedule {settings.schedule}; "
+        f"seed {settings.seed}"
+    )
+
+
+def conclusion(column: Column) -> str | None:
+    """What a column shows, and no more than that. None where nothing was ranked."""
+    if (fastest := column.fastest) is None:
+        return None
+    rivals = [cell for cell in column.cells if cell.standing and cell is not fastest]
+    level = [cell for cell in rivals if cell.standing != "slower"]
+    names = listing([cell.target for cell in (fastest, *level)])
+    if not rivals:
+        return f"only {fastest.target} has a valid figure"
+    if fastest.rank is None:
+        return f"{fastest.target} leads, but one trial gives no verdict"
+    if not level:
+        return f"{fastest.target} is fastest"
+    if all(cell.standing == "tied" for cell in level):
+        return f"{names} are tied"
+    return f"undecided between {names}"
+
+
+def verdicts(results: Results) -> dict[tuple[str, str], str]:
+    """One line for each machine id and model, which does not name either."""
+    found: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for column in results.columns():
+        conclusions = found.setdefault((column.machine, column.model), {})
+        if (text := conclusion(column)) and (best := column.fastest):
+            where = batch(column.batch_size)
+            if column.concurrency:
+                where += f", {column.concurrency} in flight: {figure(best.items_per_s)} items/s"
+            else:
+                where += f": {figure(best.mean_ms)} ms"
+            conclusions.setdefault(text, []).append(where)
+    return {
+        key: "; ".join(f"{text} ({'; '.join(where)})" for text, where in conclusions.items())
+        or "no target has a valid figure"
+        for key, conclusions in found.items()
+    }

@@ -1,0 +1,144 @@
+"""A measured cell's figures, from its trials."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from harness.results.cells import Shape, TrialResult
+from harness.results.records import GroupInfo, Trial, Workload
+from harness.results.samples import ONE_GROUP, Kept
+from harness.results.statistics import interval
+
+Fields = dict[str, Any]  # of a Cell
+
+# A percentile needs ten samples above it.
+_SAMPLES_FOR = {"p50": 20, "p90": 100, "p95": 200, "p99": 1000}
+_PHASES = ("import", "load", "prepare", "first_run")
+_MEMORY_PHASES = ("load", "prepare", "execute", "peak")
+
+
+def figures(kept: Sequence[Kept], workload: Workload | None) -> Fields:
+    trials = [each.trial for each in kept]
+    groups = (workload.groups if workload else None) or ONE_GROUP
+    return {
+        **_latency(kept),
+        **_throughput(kept, groups, workload),
+        **_accuracy(trials),
+        **_phases(kept),
+        **_memory(trials),
+        "actual": trials[-1].actual,
+        "shapes": _shapes(kept, groups) if len(groups) > 1 else [],
+        "trials": [_trial(each) for each in kept],
+    }
+
+
+def items_a_run(groups: Sequence[GroupInfo], under_load: bool) -> float:
+    """Under load the groups are sent equally often, whatever their weights."""
+    weights = None if under_load else [group.weight for group in groups]
+    return fmean([group.items for group in groups], weights)
+
+
+def _latency(kept: Sequence[Kept]) -> Fields:
+    means = [each.mean_ms for each in kept]
+    table = np.concatenate([each.total for each in kept])
+    runs, shares = table.ravel(), np.tile(kept[0].shares, len(table))
+    names = ["p50", *(name for name, least in _SAMPLES_FOR.items() if runs.size >= least)]
+    levels = [int(name[1:]) for name in names]
+    if np.ptp(shares):
+        middle, *values = np.percentile(runs, levels, weights=shares, method="inverted_cdf")
+    else:
+        middle, *values = np.percentile(runs, levels)
+    return {
+        "mean_ms": fmean(means),
+        "interval_ms": interval(means),
+        "median_ms": middle,
+        "min_ms": runs.min(),
+        "stdev_ms": np.sqrt(np.cov(runs, aweights=shares)) if len(table) > 1 else None,
+        "percentiles_ms": dict(zip(names[1:], values, strict=True)),
+    }
+
+
+def _throughput(
+    kept: Sequence[Kept], groups: Sequence[GroupInfo], workload: Workload | None
+) -> Fields:
+    served = [each.trial.requests_per_s for each in kept if each.trial.requests_per_s]
+    if served:
+        runs_per_s, bounds = fmean(served), interval(served)
+    else:
+        means = [each.mean_ms for each in kept]
+        runs_per_s, times = 1000 / fmean(means), interval(means)
+        bounds = times and (1000 / times[1], 1000 / times[0])
+    items = items_a_run(groups, bool(served))
+    flops, moved = (workload.flops, workload.moved_bytes) if workload else (None, None)
+    return {
+        "items_per_s": items * runs_per_s,
+        "items_per_s_interval": bounds and (items * bounds[0], items * bounds[1]),
+        "gflop_per_s": flops * runs_per_s / 1e9 if flops else None,
+        "gb_per_s": moved * runs_per_s / 1e9 if moved else None,
+    }
+
+
+def _accuracy(trials: Sequence[Trial]) -> Fields:
+    """The worst of all trials."""
+    checks = [trial.check for trial in trials]
+    mismatch = next((check.mismatch for check in checks if check.mismatch), None)
+    return {
+        "status": "mismatch" if mismatch else "ok",
+        "reason": mismatch,
+        "error": max(_known(check.error for check in checks), default=None),
+        "cosine": min(_known(check.cosine for check in checks), default=None),
+        "top1_agreement": min(_known(check.top1_agreement for check in checks), default=None),
+        "tolerance": checks[-1].tolerance,
+    }
+
+
+def _phases(kept: Sequence[Kept]) -> Fields:
+    trials = [each.trial for each in kept]
+    split = [(each.mean_ms, execute) for each in kept if (execute := each.execute_ms) is not None]
+    return {
+        "execute_ms": _mean(execute for _, execute in split),
+        "io_ms": _mean(max(0, total - execute) for total, execute in split),
+        "phases_ms": {name: _mean(t.phases_ms.get(name) for t in trials) for name in _PHASES},
+        "combined": trials[-1].combined,
+        "cold_start_ms": _mean(trial.cold_start_ms for trial in trials),
+    }
+
+
+def _memory(trials: Sequence[Trial]) -> Fields:
+    def net(trial: Trial, phase: str) -> int | None:
+        used, baseline = trial.rss_bytes.get(phase), trial.rss_bytes.get("baseline")
+        return None if used is None or baseline is None else max(0, used - baseline)
+
+    return {
+        "net_rss_bytes": {name: _bytes(net(t, name) for t in trials) for name in _MEMORY_PHASES},
+        "peak_rss_bytes": _bytes(trial.rss_bytes.get("peak") for trial in trials),
+        "device_memory_bytes": _bytes(trial.device_memory_bytes for trial in trials),
+    }
+
+
+def _shapes(kept: Sequence[Kept], groups: Sequence[GroupInfo]) -> list[Shape]:
+    by_group = np.array([each.total.mean(axis=0) for each in kept]).T.tolist()
+    return [
+        Shape(dims=group.dims, weight=group.weight, mean_ms=fmean(own), interval_ms=interval(own))
+        for group, own in zip(groups, by_group, strict=True)
+    ]
+
+
+def _trial(kept: Kept) -> TrialResult:
+    copied = TrialResult.model_fields.keys() & Trial.model_fields.keys()
+    fields = {name: getattr(kept.trial, name) for name in copied}
+    return TrialResult(**fields, mean_ms=kept.mean_ms, kept=kept.total.size)
+
+
+def _known(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None and np.isfinite(value)]
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    return fmean(known) if (known := _known(values)) else None
+
+
+def _bytes(values: Iterable[int | None]) -> int | None:
+    return None if (mean := _mean(values)) is None else round(mean)

@@ -1,0 +1,136 @@
+"""Intervals and comparisons, on the logarithms of trials' figures. See docs/verdicts.md."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from statistics import fmean
+from typing import Literal
+
+from harness.results.cells import Interval
+from harness.results.quantiles import student, tukey
+
+ALPHA = 0.05
+MARGIN = 1.03  # a smaller ratio is not worth a verdict
+_OBVIOUS = 1.6  # no search through many pairs finds such a gap by chance
+# A pair's error borrows this many degrees of freedom from the rest of its column. With more,
+# quiet cells lend their certainty to noisy ones, which then win by chance.
+_BORROWED = 2
+
+Verdict = Literal["different", "tied", "undecided"]
+
+
+@dataclass(frozen=True)
+class Series:
+    """One cell's cost, trial by trial. Lower is better."""
+
+    shown: float  # the cell's figure as displayed
+    logs: list[float]
+    by_block: dict[str, float]  # the logs of the trials that took turns
+
+    @classmethod
+    def of(
+        cls, costs: Sequence[float], blocks: Sequence[str | None] = (), shown: float | None = None
+    ) -> "Series":
+        logs = [math.log(cost) for cost in costs]
+        by_block = {block: log for block, log in zip(blocks, logs, strict=False) if block}
+        return cls(shown or fmean(costs), logs, by_block)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ratio: float
+    interval: Interval | None  # None from a single trial
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.interval is None:
+            return "undecided"
+        low, high = self.interval
+        if (low > 1 and self.ratio > MARGIN) or (high < 1 and self.ratio < 1 / MARGIN):
+            return "different"
+        return "tied" if low >= 1 / MARGIN and high <= MARGIN else "undecided"
+
+
+def interval(figures: Sequence[float]) -> Interval | None:
+    """The 95% interval of the mean of some trials' figures."""
+    if len(figures) < 2 or min(figures) <= 0:
+        return None
+    logs = [math.log(figure) for figure in figures]
+    reach = student(ALPHA, len(logs) - 1) * math.sqrt(variance(logs) / len(logs))
+    return around(fmean(figures), reach)
+
+
+def around(centre: float, reach: float) -> Interval:
+    factor = math.exp(min(reach, 50))
+    return centre / factor, centre * factor
+
+
+def variance(values: Sequence[float]) -> float:
+    mean = sum(values) / len(values)
+    return sum((value - mean) ** 2 for value in values) / (len(values) - 1)
+
+
+def welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float]:
+    """The variance of the difference of two independent means, and its degrees of freedom."""
+    of_a, of_b = variance(a) / len(a), variance(b) / len(b)
+    spread = of_a**2 / (len(a) - 1) + of_b**2 / (len(b) - 1)
+    df = (of_a + of_b) ** 2 / spread if spread else len(a) + len(b) - 2
+    return of_a + of_b, math.floor(df * 8 + 1e-6) / 8  # few distinct values, few quantiles
+
+
+class Comparisons:
+    """Every pair of a column's cells, with intervals that hold for all pairs at once."""
+
+    def __init__(self, cells: Sequence[Series], alpha: float = ALPHA) -> None:
+        self._cells = cells
+        self._alpha = alpha
+        pairs = [gaps for a, b in combinations(cells, 2) if (gaps := _paired_gaps(a, b))]
+        # For complete blocks this is twice the residual variance of the two-way layout.
+        weights = sum(len(gaps) - 1 for gaps in pairs)
+        self._pooled = sum(variance(gaps) * (len(gaps) - 1) for gaps in pairs) / (weights or 1)
+        self._pooled_df = _residual_df(cells)
+
+    def between(self, a: Series, b: Series) -> Comparison:
+        """The cost of `a` over that of `b`."""
+        ratio = a.shown / b.shown
+        if min(len(a.logs), len(b.logs)) < 2:
+            return Comparison(ratio, None)
+        if gaps := _paired_gaps(a, b):
+            gap, (error, df) = fmean(gaps), self._paired_error(gaps)
+        else:
+            gap, (error, df) = fmean(a.logs) - fmean(b.logs), welch(a.logs, b.logs)
+        if abs(gap) >= math.log(_OBVIOUS):
+            critical = student(ALPHA, df)
+        else:
+            critical = tukey(self._alpha, len(self._cells), df)
+        low, high = around(math.exp(gap), critical * math.sqrt(error))
+        # The displayed ratio also counts trials that have no partner.
+        return Comparison(ratio, (min(low, ratio), max(high, ratio)))
+
+    def _paired_error(self, gaps: list[float]) -> tuple[float, float]:
+        own_df, own = len(gaps) - 1, variance(gaps)
+        rest_df = self._pooled_df - own_df
+        if rest_df <= 0:
+            return own / len(gaps), own_df
+        rest = max(0, self._pooled * self._pooled_df - own * own_df) / rest_df
+        borrowed = min(rest_df, _BORROWED)
+        df = own_df + borrowed
+        return (own * own_df + rest * borrowed) / df / len(gaps), df
+
+
+def _paired_gaps(a: Series, b: Series) -> list[float]:
+    """The differences within shared blocks, or none where too few trials have a partner."""
+    gaps = [log - b.by_block[block] for block, log in a.by_block.items() if block in b.by_block]
+    return gaps if len(gaps) >= max(2, min(len(a.logs), len(b.logs)) / 2) else []
+
+
+def _residual_df(cells: Sequence[Series]) -> int:
+    """Trials, less a mean for each cell and each block, plus one for each set that blocks link."""
+    linked: list[set[str]] = []
+    for cell in cells:
+        if blocks := set(cell.by_block):
+            apart = [other for other in linked if blocks.isdisjoint(other)]
+            linked = [*apart, blocks.union(*(other for other in linked if other not in apart))]
+    trials_less_cells = sum(len(cell.by_block) - 1 for cell in cells if cell.by_block)
+    return trials_less_cells - sum(len(blocks) - 1 for blocks in linked)

@@ -1,0 +1,150 @@
+"""From records to results: the one place where statistics are computed."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from harness.errors import BadInputError
+from harness.matrix.settings import Settings
+from harness.results import doubts, journal
+from harness.results.cells import Cell, Results, Run, columns_of
+from harness.results.figures import figures
+from harness.results.ranking import alpha_for, places, speed
+from harness.results.records import Failure, Machine, Record, TargetInfo, Workload
+from harness.results.replay import CellKey, CellState, RunState, replay
+from harness.results.samples import Kept
+
+_NOT_REACHED = Failure(status="skipped", reason="not reached")
+
+
+def load(*folders: Path | str) -> Results:
+    """The results in one or more folders, computed from their journals."""
+    return summarise(record for folder in folders for record in journal.read(Path(folder)))
+
+
+def summarise(records: Iterable[Record]) -> Results:
+    """Takes one journal's records, or several journals' one after another."""
+    runs = replay(records)
+    machines = {key: machine for run in runs for key, machine in run.machines.items()}
+    cells: list[Cell] = []
+    workloads: list[Workload] = []
+    for study in _studies(runs):
+        machine = machines[study.machine]
+        own = [_cell(study, key, attempts, machine) for key, attempts in study.cells.items()]
+        cells += _ranked(own, study.alpha)
+        workloads += [w.model_copy(update={"model": study.name}) for w in study.workloads.values()]
+    return Results(
+        runs=[Run(id=run.header.run, **dict(run.header)) for run in runs],
+        machines=list(machines.values()),
+        workloads=workloads,
+        cells=cells,
+    )
+
+
+@dataclass
+class _Study:
+    """One model on one machine, from the runs that measured it in the same way."""
+
+    machine: str
+    model: str
+    name: str  # the model's, numbered where an earlier run meant something else by it
+    settings: Settings
+    alpha: float = 1
+    workloads: dict[int | None, Workload] = field(default_factory=dict)
+    cells: dict[tuple[int | None, str], list[tuple[str, CellState]]] = field(default_factory=dict)
+
+    def accepts(self, run: RunState, keys: list[CellKey]) -> bool:
+        def same_workload(key: CellKey) -> bool:
+            ours, theirs = self.workloads.get(key[2]), run.workloads.get(key[:3])
+            if ours is None or theirs is None:
+                return True
+            return (ours.identity, ours.groups) == (theirs.identity, theirs.groups)
+
+        return _method(run.header.settings) == _method(self.settings) and all(
+            map(same_workload, keys)
+        )
+
+    def add(self, run: RunState, keys: list[CellKey]) -> None:
+        self.alpha = min(self.alpha, alpha_for(run.header.settings))
+        for key in keys:
+            _, _, batch_size, target = key
+            if workload := run.workloads.get(key[:3]):
+                self.workloads[batch_size] = workload
+            state, name, number = run.cells[key], target, 1
+            while not all(_poolable(state, s) for _, s in self.cells.get((batch_size, name), [])):
+                number += 1
+                name = f"{target} ({number})"
+            self.cells.setdefault((batch_size, name), []).append((run.header.run, state))
+
+
+def _method(settings: Settings) -> object:
+    """The settings that change what a trial's figure means."""
+    return settings.model_dump(exclude={"trials", "budget", "timeout", "schedule"})
+
+
+def _poolable(a: CellState, b: CellState) -> bool:
+    def stack(spec: TargetInfo) -> object:
+        return spec.model_dump(exclude={"installed_bytes"})
+
+    return not (a.measured and b.measured) or stack(a.spec) == stack(b.spec)
+
+
+def _studies(runs: list[RunState]) -> list[_Study]:
+    studies: dict[tuple[str, str], list[_Study]] = {}
+    for run in runs:
+        by_model: dict[tuple[str, str], list[CellKey]] = {}
+        for key in run.cells:
+            by_model.setdefault(key[:2], []).append(key)
+        for (machine, model), keys in by_model.items():
+            namesakes = studies.setdefault((machine, model), [])
+            study = next((study for study in namesakes if study.accepts(run, keys)), None)
+            if study is None:
+                name = f"{model} ({len(namesakes) + 1})" if namesakes else model
+                namesakes.append(study := _Study(machine, model, name, run.header.settings))
+            study.add(run, keys)
+    return [study for namesakes in studies.values() for study in namesakes]
+
+
+def _cell(
+    study: _Study,
+    key: tuple[int | None, str],
+    attempts: list[tuple[str, CellState]],
+    machine: Machine,
+) -> Cell:
+    batch_size, target = key
+    # The latest of the attempts that got furthest.
+    run, state = max(reversed(attempts), key=lambda each: (each[1].measured, each[1].reached))
+    names = {"machine": study.machine, "model": study.name, "batch_size": batch_size}
+    common = {**names, "target": target, "run": run, "spec": state.spec}
+    if not state.measured:
+        return Cell.model_validate({**common, **dict(state.failure or _NOT_REACHED)})
+
+    workload = study.workloads.get(batch_size)
+    by_id = {id_: t for _, each in attempts if each.measured for id_, t in each.trials.items()}
+    trials = list(by_id.values())
+    kept = [Kept.of(trial, workload.groups if workload else [], study.settings) for trial in trials]
+    if not all(each.total.size for each in kept):
+        raise BadInputError(f"the journal is damaged: a trial of {target} has too few samples")
+    notes = doubts.notes(trials, state.spec, workload)
+    if study.name != study.model:
+        notes.append(f"kept apart from {study.model}: the model, inputs or settings differ")
+    if target != trials[0].target:
+        notes.append(f"kept apart from {trials[0].target}: the version or settings differ")
+    notes += [
+        f"in another run it was {each.failure.status}: {each.failure.reason}"
+        for _, each in attempts
+        if each.failure and each.reached
+    ]
+    warnings = doubts.warnings(kept, state.spec, workload, machine)
+    return Cell.model_validate(
+        {**common, **figures(kept, workload), "warnings": warnings, "notes": notes}
+    )
+
+
+def _ranked(cells: list[Cell], alpha: float) -> list[Cell]:
+    ranked = {}
+    for column in columns_of(cell for cell in cells if cell.status == "ok"):
+        found = places([speed(cell) for cell in column.cells], alpha)
+        for cell, place in zip(column.cells, found, strict=True):
+            ranked[cell.batch_size, cell.target] = cell.model_copy(update=asdict(place))
+    return [ranked.get((cell.batch_size, cell.target), cell) for cell in cells]
