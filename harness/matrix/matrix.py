@@ -58,7 +58,9 @@ class Exclusion(BaseModel):
     def covers(self, model: str, batch_size: int | None, target: Target) -> bool:
         facts = facts_of(model, batch_size, target)
         return all(
-            any(matches(fact, patterns) for fact in facts[key]) for key, patterns in self if patterns
+            any(matches(fact, patterns) for fact in facts[key])
+            for key, patterns in self
+            if patterns
         )
 
 
@@ -92,8 +94,11 @@ class Matrix:
         sizes = model.batch_sizes or self.batch_sizes
         return list(sizes) if sizes else None
 
+    def is_excluded(self, model: str, batch_size: int | None, target: Target) -> bool:
+        return any(rule.covers(model, batch_size, target) for rule in self.exclude)
+
     def why_skipped(self, model: str, batch_size: int | None, target: Target) -> str | None:
-        if any(rule.covers(model, batch_size, target) for rule in self.exclude):
+        if self.is_excluded(model, batch_size, target):
             return "excluded by the matrix"
         if self.only:
             facts = facts_of(model, batch_size, target)

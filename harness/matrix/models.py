@@ -1,6 +1,7 @@
 """A model entry of the matrix, and the settings of its inputs."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -60,11 +61,15 @@ class InputSpec(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        given = [key for key in ("range", "value", "file", "images") if getattr(self, key) is not None]
+        given = [
+            key for key in ("range", "value", "file", "images") if getattr(self, key) is not None
+        ]
         if len(given) > 1:
             raise ValueError(f"give only one of {' and '.join(given)}")
         if self.range and self.range[0] >= self.range[1]:
-            raise ValueError("a range is [low, high) with low below high; for one value use `value`")
+            raise ValueError(
+                "a range is [low, high) with low below high; for one value use `value`"
+            )
         if not self.images and (self.mean or self.scale or self.layout):
             raise ValueError("mean, scale and layout go with `images`")
         if 0 in (self.scale or []):
@@ -96,6 +101,14 @@ def _factory(value: Any, info: ValidationInfo) -> tuple[Path, str]:
     return existing(file, folder_of(info)), function
 
 
+def _name_or_folder(value: Any, info: ValidationInfo) -> Any:
+    is_folder = isinstance(value, Path) or re.match(r"[.~/\\]|\w:", str(value))
+    return existing(value, folder_of(info)) if is_folder else value
+
+
+NameOrFolder = Annotated[Text | Path, BeforeValidator(_name_or_folder)]
+
+
 class ModelSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -104,12 +117,14 @@ class ModelSpec(BaseModel):
     onnx: ExistingPath | None = None
     python: Annotated[tuple[Path, str], BeforeValidator(_factory)] | None = None
     pt2: ExistingPath | None = None
-    timm: Text | None = None
-    huggingface: Text | None = None
+    timm: NameOrFolder | None = None
+    huggingface: NameOrFolder | None = None
     openvino: ExistingPath | None = None
     circle: ExistingPath | None = None
     op: Text | None = None
-    weights: str | Path | None = None  # "random", "pretrained", a torchvision weights name, or a file
+    weights: str | Path | None = (
+        None  # "random", "pretrained", a torchvision weights name, or a file
+    )
     inputs: dict[Text, InputSpec] = {}
     dims: dict[Text, Counts] = {}  # after expansion, each list holds one size
     data_shapes: Listed[ShapeGroup] | None = None
@@ -163,7 +178,9 @@ class ModelSpec(BaseModel):
         if self.opset and self.format != "torch" and not self.op:
             raise ValueError("`opset` applies to exported models, and this one is a file already")
         if self.python and not (self.inputs and all(map(_is_sized, self.inputs.values()))):
-            raise ValueError("a factory needs its inputs' shapes: inputs: {x: {shape: [batch, 16]}}")
+            raise ValueError(
+                "a factory needs its inputs' shapes: inputs: {x: {shape: [batch, 16]}}"
+            )
         if self.data_shapes and (both := self.dims.keys() & self.data_shapes[0].dims.keys()):
             raise ValueError(f"{min(both)} is sized by both `dims` and `data_shapes`")
         return self
@@ -174,7 +191,8 @@ class ModelSpec(BaseModel):
 
     @property
     def format(self) -> str:
-        return SOURCES[self.source]
+        is_hub_file = str(self.huggingface).lower().endswith(".onnx")
+        return "onnx" if is_hub_file else SOURCES[self.source]
 
     @property
     def label(self) -> str:

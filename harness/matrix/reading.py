@@ -21,7 +21,7 @@ from harness.matrix.targets import DEFAULT_TARGETS, RUNTIMES, Target, parse_shor
 M = TypeVar("M", bound=BaseModel)
 
 _SECTIONS = ("models", "targets", "batch_sizes", "exclude")
-_AXES = ("runtime", "device", "host", "precision", "threads", "concurrency", "python")
+_AXES = ("runtime", "device", "host", "precision", "threads", "concurrency", "python", "release")
 _MOST_PROBLEMS = 50
 
 
@@ -65,7 +65,11 @@ def _single_model(kind: str, path: Path) -> dict[str, Any]:
 
 class _Reader:
     def __init__(
-        self, document: Document, folder: Path, settings: Mapping[str, Any], model: Mapping[str, Any]
+        self,
+        document: Document,
+        folder: Path,
+        settings: Mapping[str, Any],
+        model: Mapping[str, Any],
     ) -> None:
         self._document, self._folder = document, folder
         self._overrides, self._model_overrides = settings, model
@@ -131,7 +135,9 @@ class _Reader:
         if isinstance(value, str) and section == "targets":
             value = value.split(",")
         entries = [] if value is None else listed(value)
-        if not entries and (section == "models" or (section == "targets" and section in self._data)):
+        if not entries and (
+            section == "models" or (section == "targets" and section in self._data)
+        ):
             example = {"models": "resnet18", "targets": "ort-cpu"}[section]
             self._problem([section], f"expected at least one, as in `{section}: [{example}]`")
         return [([section, number], entry) for number, entry in enumerate(entries)]
@@ -241,7 +247,11 @@ def _told_apart(targets: list[Target]) -> list[Target]:
     shared = set.intersection(*(set(each.items()) for each in parts))
     return [
         target.model_copy(
-            update={"name": "-".join([target.label, *(v for k, v in own.items() if (k, v) not in shared)])}
+            update={
+                "name": "-".join(
+                    [target.label, *(v for k, v in own.items() if (k, v) not in shared)]
+                )
+            }
         )
         for target, own in zip(targets, parts, strict=True)
     ]

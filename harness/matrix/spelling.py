@@ -35,6 +35,12 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
+def _printable(text: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", text):
+        raise ValueError("expected one line of text with no control characters")
+    return text
+
+
 def canonical(value: Any, names: tuple[str, ...], aliases: Mapping[str, str], what: str) -> str:
     word = str(value).strip().lower()
     word = aliases.get(word, word)
@@ -100,7 +106,9 @@ def _distinct(values: list[int]) -> list[int]:
 
 
 Listed = Annotated[list[T], BeforeValidator(listed), Field(min_length=1)]
-Text = Annotated[str, BeforeValidator(_text), Field(min_length=1, max_length=200)]
+Text = Annotated[
+    str, BeforeValidator(_text), Field(min_length=1, max_length=500), AfterValidator(_printable)
+]
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1, le=2**31)]
 Counts = Annotated[
     list[Count], BeforeValidator(_split), Field(min_length=1), AfterValidator(_distinct)

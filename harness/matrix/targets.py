@@ -21,6 +21,7 @@ from harness.errors import suggest
 from harness.matrix.options import Option, checked_options
 from harness.matrix.spelling import (
     Count,
+    ExistingPath,
     Listed,
     Text,
     canonical,
@@ -105,13 +106,16 @@ class Target(BaseModel):
     device: Annotated[str, BeforeValidator(device_name)] = "cpu"
     host: Annotated[Host, choice(Host, "host", _HOST_ALIASES)] = "python"
     # Left out, it is fp32, or auto on a device that has no fp32.
-    precision: Annotated[Precision, choice(Precision, "precision", _PRECISION_ALIASES)] | None = None
+    precision: Annotated[Precision, choice(Precision, "precision", _PRECISION_ALIASES)] | None = (
+        None
+    )
     threads: Annotated[Count, Field(le=4096)] | None = None
     concurrency: Annotated[Count, Field(le=1024)] | None = None
     options: dict[str, Option] = {}
     packages: Listed[Text] | None = None
     index: Text | None = None  # the package index that `packages` come from
     python: Path | None = None
+    release: ExistingPath | None = None  # an unpacked release, for a native host
     name: Text | None = None
 
     @field_validator("device")
@@ -159,7 +163,11 @@ class Target(BaseModel):
     @model_validator(mode="after")
     def _one_environment(self) -> Self:
         if self.index and not self.packages:
-            raise ValueError("`index` is where `packages` come from; a GPU's index is `device: cuda:1`")
+            raise ValueError(
+                "`index` is where `packages` come from; a GPU's index is `device: cuda:1`"
+            )
+        if self.release and self.host == "python":
+            raise ValueError("`release` goes with `host: cpp` or csharp; for Python use `packages`")
         return self
 
     @property
@@ -197,5 +205,6 @@ class Target(BaseModel):
                 re.split(r"[/\\]", package)[-1].replace(" ", "") for package in self.packages or []
             ),
             "python": python and f"python.{python}",
+            "release": self.release and self.release.name,
         }
         return {key: part for key, part in parts.items() if part}

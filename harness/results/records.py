@@ -178,7 +178,9 @@ class Trial(CellRecord):
     execute_ns: list[int] | None = None  # the part of each that is not I/O, where that is known
     requests_per_s: float | None = None  # under serving load
     phases_ms: dict[str, float | None]  # import, load, prepare, first_run
-    combined: list[str] = []  # "prepare" is inside load, "io" inside execute, "compile" in first_run
+    combined: list[
+        str
+    ] = []  # "prepare" is inside load, "io" inside execute, "compile" in first_run
     cold_start_ms: float | None = None
     rss_bytes: dict[str, int | None]  # baseline, load, prepare, execute, peak
     rss_trace: list[int] = []  # after each turn

@@ -33,7 +33,9 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def folder_digests(folder: Path, fingerprint: Callable[[Path], str] = file_digest) -> dict[str, str]:
+def folder_digests(
+    folder: Path, fingerprint: Callable[[Path], str] = file_digest
+) -> dict[str, str]:
     return {
         path.relative_to(folder).as_posix(): fingerprint(path)
         for path in sorted(folder.rglob("*"))

@@ -175,7 +175,9 @@ class Process:
         if code == -9 and _oom_kills() > self._oom_kills:
             return "out_of_memory", "the system ran out of memory and killed the process"
         if code < 0:
-            name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+            name = (
+                signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+            )
             return "crashed", f"the process was ended by {name}"
         if code in _WINDOWS_CRASHES:
             return "crashed", f"the process was ended by {_WINDOWS_CRASHES[code]}"

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from typing import Protocol
 
 
-class Suspendable(Protocol):
+class Child(Protocol):
     suspended: bool
 
     def suspend(self) -> None: ...
     def resume(self) -> None: ...
 
 
-children: set[Suspendable] = set()
+children: set[Child] = set()
 _pauses = 0
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from harness.worker.backends import load_backend
+from harness.worker.backends import installed_bytes, load_backend
 from harness.worker.backends.base import Backend, Device
 from harness.worker.channel import Channel
 from harness.worker.failures import describe
@@ -12,14 +12,15 @@ from harness.worker.job import Job
 
 def perform(job: Job, channel: Channel) -> None:
     backend = load_backend(job.runtime)
+    runtime = {"version": backend.version(), "installed_bytes": installed_bytes(job.runtime)}
     for kind in job.devices:
         channel.announce("probe")
         try:
             found = [_tried(backend, job, kind, device) for device in backend.devices(kind)]
         except Exception as error:
-            channel.send("device", version=backend.version(), found=[], problem=describe(error))
+            channel.send("device", found=[], problem=describe(error), **runtime)
         else:
-            channel.send("device", version=backend.version(), found=found)
+            channel.send("device", found=found, **runtime)
 
 
 def _tried(backend: type[Backend], job: Job, kind: str, device: Device) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """A file a runtime, named after it, that defines `BACKEND`."""
 
 import importlib
+import sys
+from pathlib import Path
 
 from harness.worker.backends.base import Backend
 from harness.worker.failures import UnavailableError, one_line
@@ -17,3 +19,9 @@ def load_backend(runtime: str) -> type[Backend]:
             f"{package} cannot be imported: {one_line(error)}", f"pip install {package}"
         ) from error
     return backend
+
+
+def installed_bytes(runtime: str) -> int:
+    """The size of a loaded runtime's own package, without its dependencies."""
+    folder = Path(sys.modules[_PACKAGES.get(runtime, runtime)].__path__[0])
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

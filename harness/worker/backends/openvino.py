@@ -110,9 +110,15 @@ class OpenVino(Backend):
             self._request.set_input_tensor(number, tensor)
 
     def execute(self) -> None:
-        self._result = self._request.infer(share_outputs=True)
+        if self._remote:  # the wrapper around infer() would try to read the outputs
+            self._request.start_async()
+            self._request.wait()
+        else:
+            self._result = self._request.infer(share_outputs=True)
 
     def get_outputs(self) -> Any:
+        if self._remote:
+            return [_on_host(tensor) for tensor in self._request.output_tensors]
         return self._result
 
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
@@ -184,6 +190,12 @@ def _precision_name(element_type: Any) -> str | None:
 def _name_of(port: Any, shapes: dict[str, list[int]]) -> str:
     names = {*port.get_names(), port.get_node().get_friendly_name()}
     return next(name for name in shapes if name in names)
+
+
+def _on_host(tensor: Any) -> Any:
+    host = ov.Tensor(tensor.element_type, tensor.shape)
+    tensor.copy_to(host)
+    return host.data
 
 
 def _wrap(array: Array, element_type: Any) -> Any:

@@ -1,0 +1,78 @@
+"""`harness run`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.cli.selection import BatchSizes, Dims, Only, Shapes, Source, Targets, select
+
+
+def run(
+    source: Source,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new or empty folder; else one in results/."),
+    ] = None,
+    trials: Annotated[
+        str | None, typer.Option(metavar="N|auto", help="Fresh processes a cell.")
+    ] = None,
+    only: Only = None,
+    batch_sizes: BatchSizes = None,
+    targets: Targets = None,
+    shapes: Shapes = None,
+    dims: Dims = None,
+    runs: Annotated[str | None, typer.Option(metavar="M", help="Timed runs a trial.")] = None,
+    average_last: Annotated[
+        str | None, typer.Option(metavar="N", help="How many of the last runs count.")
+    ] = None,
+    mode: Annotated[str | None, typer.Option(help="full or inference_only.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and stop.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Measure what the run in --out still lacks.")
+    ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 for unavailable and unsupported cells too.")
+    ] = False,
+    machine_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="This machine's label in reports.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Measure on this Dask scheduler's fleet.")
+    ] = None,
+) -> None:
+    """Measure every cell of a matrix, or one model file, and write the comparison grid."""
+    matrix = select(
+        source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
+        trials=trials, runs=runs, average_last=average_last, mode=mode,
+    )  # fmt: skip
+    if dry_run:
+        from harness.matrix.listing import list_cells
+
+        print(list_cells(matrix))
+        return
+
+    from rich.console import Console
+
+    from harness.report.grid import print_grid
+    from harness.run.orchestrator import run_matrix
+    from harness.run.progress import on_stderr
+
+    progress = on_stderr()
+    try:
+        done = run_matrix(
+            matrix, out, progress, resume=resume, machine_name=machine_name, scheduler=scheduler
+        )
+    finally:
+        progress.clear()
+    print_grid(done.results, Console())
+    if done.problem:
+        print(f"error: {done.problem}", file=sys.stderr)
+    elif done.interrupted:
+        progress.notice(f"interrupted; to finish, add: --out {done.folder} --resume")
+    else:
+        progress.notice(f"results are in {done.folder}")
+    raise typer.Exit(
+        130 if done.interrupted else 1 if done.problem else done.results.exit_code(strict)
+    )

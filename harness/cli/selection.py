@@ -1,0 +1,76 @@
+"""The arguments that say what to measure, shared by the commands that take a matrix."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from harness.errors import BadInputError
+
+if TYPE_CHECKING:
+    from harness.matrix.matrix import Matrix
+
+Source = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MATRIX|MODEL_FILE", help="A YAML matrix, or an .onnx, .xml, .pt2 or .circle file."
+    ),
+]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Only these models, targets or MODEL/TARGET@BATCH cells."),
+]
+BatchSizes = Annotated[
+    list[str] | None,
+    typer.Option("--batch-sizes", "--batch-size", "-b", metavar="1,4", help="Batch sizes."),
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option("--targets", "--target", "-t", metavar="NAMES", help="As ort-cpu,openvino-cpu."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="INPUT=SHAPE", help="As x=batch,3,224,224. Repeatable."),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", "--dims", metavar="AXIS=SIZES", help="As length=16,128. Repeatable."),
+]
+
+
+def select(
+    source: Path | dict[str, Any],
+    *,
+    only: list[str] | None = None,
+    batch_sizes: list[str] | None = None,
+    targets: list[str] | None = None,
+    shapes: list[str] | None = None,
+    dims: list[str] | None = None,
+    **settings: object,
+) -> "Matrix":
+    """The matrix, with flags taking the place of its keys."""
+    from harness.matrix.reading import load_matrix
+
+    settings |= {"batch_sizes": _split(batch_sizes), "targets": _split(targets)}
+    inputs = _pairs("--shape", shapes, "x=batch,3,224,224")
+    model = {
+        "inputs": {name: {"shape": shape} for name, shape in inputs.items()},
+        "dims": _pairs("--dim", dims, "sequence_length=128"),
+    }
+    return load_matrix(
+        source,
+        settings={key: value for key, value in settings.items() if value is not None},
+        model={key: value for key, value in model.items() if value},
+        only=only,
+    )
+
+
+def _split(values: list[str] | None) -> list[str] | None:
+    return [part.strip() for value in values for part in value.split(",")] if values else None
+
+
+def _pairs(flag: str, values: list[str] | None, example: str) -> dict[str, str]:
+    pairs = [value.rpartition("=") for value in values or []]
+    if any(not name or "=" in name for name, _, _ in pairs):
+        raise BadInputError(f"{flag}: expected one NAME=VALUE a flag, as in {flag} {example}")
+    return {name.strip(): value for name, _, value in pairs}

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+try:
+    from hypothesis import settings
+except ModuleNotFoundError:  # as under Wine, which runs no property tests
+    pass
+else:
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_and_lock(tmp_path_factory):
+    """Tests neither touch the user's cache nor wait for a real measurement, or for each other."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HARNESS_CACHE", str(shared / "cache"))
+        patch.setenv("HARNESS_LOCK", str(base / "machine.lock"))
+        patch.setenv("COLUMNS", "80")
+        yield

@@ -1,0 +1,120 @@
+"""What tests share: running the real command, and making tiny models."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import yaml
+
+ROOT = Path(__file__).parent.parent
+HARNESS = [sys.executable, "-m", "harness"]
+QUICK = {"runs": 3, "average_last": 2, "trials": 1}
+
+
+def require(condition, reason):
+    """Skip where a download, an extra or a toolchain is missing. CI must have them all."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@dataclass
+class Done:
+    code: int
+    stdout: str
+    stderr: str
+    out: Path | None = None
+
+    @property
+    def results(self):
+        return json.loads((self.out / "results.json").read_text(encoding="utf-8"))
+
+    @property
+    def cells(self):
+        return self.results["cells"]
+
+    def cell(self, target, batch_size=None, model=None):
+        [found] = [
+            cell
+            for cell in self.cells
+            if cell["target"] == target
+            and batch_size in (None, cell["batch_size"])
+            and model in (None, cell["model"])
+        ]
+        return found
+
+    @property
+    def statuses(self):
+        return {cell["target"]: cell["status"] for cell in self.cells}
+
+
+def harness(*arguments, cwd=None, env=None, **options):
+    """Run the real command. Whatever happens, the user is never shown a traceback."""
+    done = subprocess.run(
+        [*HARNESS, *map(str, arguments)],
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        timeout=900,
+        **options,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return Done(done.returncode, done.stdout, done.stderr)
+
+
+def write_matrix(folder, **keys):
+    path = folder / "matrix.yaml"
+    plain = json.loads(json.dumps({**QUICK, **keys}, default=str))
+    path.write_text(yaml.safe_dump(plain, sort_keys=False), encoding="utf-8")
+    return path
+
+
+def run_matrix(folder, *flags, env=None, **keys):
+    """Write a quick matrix into `folder`, and run it into a new folder there."""
+    out = folder / f"out-{len(list(folder.glob('out-*')))}"
+    done = harness("run", write_matrix(folder, **keys), "--out", out, *flags, env=env)
+    done.out = out
+    return done
+
+
+def onnx_model(path, text, opset=18, **weights):
+    """Save a graph written in ONNX's text syntax, with arrays as its initializers."""
+    import onnx
+
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "ai.onnx.ml" : 3]>'
+    model = onnx.parser.parse_model(f"{header}\n{text}")
+    for name, array in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    onnx.save(model, path)
+    return path
+
+
+def tiny_onnx(folder, name="tiny.onnx"):
+    """y = tanh(x @ w), with x of shape [batch, 8]."""
+    text = "tiny (float[batch,8] x) => (float[batch,4] y) { h = MatMul(x, w)  y = Tanh(h) }"
+    w = np.random.default_rng(0).standard_normal((8, 4), np.float32)
+    return onnx_model(folder / name, text, w=w)
+
+
+def eventually(condition, seconds=120):
+    """Wait for something that must happen. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
