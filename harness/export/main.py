@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import json
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -34,7 +35,7 @@ _TELEMETRY_OFF = (
 def main(folder: Path) -> None:
     channel = Channel()
     with channel.reporting_errors():
-        job = ExporterJob.model_validate_json((folder / "job.json").read_bytes())
+        job = ExporterJob.model_validate(json.loads((folder / "job.json").read_bytes()))
         channel.announce(job.task.task)
         answer = perform(job.task, job.out)
         (job.out / "answer.json").write_text(answer.model_dump_json(), encoding="utf-8")
@@ -52,6 +53,6 @@ def perform(task: Task, out: Path) -> BaseModel:
 def _route(task: Task) -> tuple[str, str]:
     if not isinstance(task, Describe):
         return _PERFORMERS[task.task]
-    if (task.model.huggingface or "").lower().endswith(".onnx"):
+    if str(task.model.huggingface).lower().endswith(".onnx"):
         return "onnx_files", "describe"
     return _DESCRIBERS.get(task.model.source, "torch_sources"), "describe"
