@@ -52,16 +52,18 @@ def places(cells: Sequence[Series], alpha: float) -> list[Place]:
     return [place(cell) for cell in cells]
 
 
-def speed(cell: Cell) -> Series:
-    """What a cell is ranked by: the time of a run or, under load, the time between requests."""
-    return _series(cell.trials, [trial.mean_ms for trial in cell.trials])
+def speed(cell: Cell, items: float = 1) -> Series:
+    """What a cell is ranked by: milliseconds a run or, under load, between two answers."""
+    return _series(cell.trials, [trial.mean_ms for trial in cell.trials], items)
 
 
-def _series(trials: Sequence[Trial | TrialResult], means_ms: list[float]) -> Series:
+def _series(
+    trials: Sequence[Trial | TrialResult], means_ms: list[float], items: float = 1
+) -> Series:
     blocks = [trial.block for trial in trials]
-    if rates := [trial.requests_per_s for trial in trials if trial.requests_per_s]:
-        return Series.of([1 / rate for rate in rates], blocks, shown=1 / fmean(rates))
-    return Series.of(means_ms, blocks)
+    if rates := [trial.requests_per_s * items for trial in trials if trial.requests_per_s]:
+        return Series.of([1000 / rate for rate in rates], blocks, shown=1000 / fmean(rates))
+    return Series.of([mean / items for mean in means_ms], blocks)
 
 
 def first_place_undecided(

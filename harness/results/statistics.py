@@ -12,7 +12,7 @@ from harness.results.quantiles import student, tukey
 
 ALPHA = 0.05
 MARGIN = 1.03  # a smaller ratio is not worth a verdict
-_OBVIOUS = 1.6  # no search through many pairs finds such a gap by chance
+_OBVIOUS = 1.6  # such a gap hardly arises by chance, however many pairs and looks there are
 # A pair's error borrows this many degrees of freedom from the rest of its column. With more,
 # quiet cells lend their certainty to noisy ones, which then win by chance.
 _BORROWED = 2
@@ -96,14 +96,16 @@ class Comparisons:
         ratio = a.shown / b.shown
         if min(len(a.logs), len(b.logs)) < 2:
             return Comparison(ratio, None)
+        count = len(self._cells)
         if gaps := _paired_gaps(a, b):
             gap, (error, df) = fmean(gaps), self._paired_error(gaps)
+            critical = tukey(self._alpha, count, df)
         else:
             gap, (error, df) = fmean(a.logs) - fmean(b.logs), welch(a.logs, b.logs)
+            # Bonferroni, since Tukey's value is too small for Welch's error from few trials.
+            critical = student(self._alpha / math.comb(count, 2), df)
         if abs(gap) >= math.log(_OBVIOUS):
             critical = student(ALPHA, df)
-        else:
-            critical = tukey(self._alpha, len(self._cells), df)
         low, high = around(math.exp(gap), critical * math.sqrt(error))
         # The displayed ratio also counts trials that have no partner.
         return Comparison(ratio, (min(low, ratio), max(high, ratio)))

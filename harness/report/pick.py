@@ -1,0 +1,174 @@
+"""A recommendation in words, and as JSON."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from harness.report import wording
+from harness.report.blocks import Block, Heading, Items, Table
+from harness.report.wording import UNKNOWN, figure, megabytes
+from harness.results.cells import Cell, Results
+from harness.results.choice import Choice, Estimate, Miss, Objective, estimate
+from harness.results.statistics import Comparison
+
+_UNITS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "latency": (" ms", figure),
+    "cold-start": (" ms", figure),
+    "throughput": (" items/s", figure),
+    "memory": (" MB", megabytes),
+    "error": ("", wording.error),
+}
+_JSON_UNITS = {"latency": "ms", "cold-start": "ms", "throughput": "items/s", "memory": "bytes"}
+_WORSE = {
+    "latency": "as slow",
+    "cold-start": "as slow to start",
+    "throughput": "as slow an item",
+    "memory": "the memory",
+}
+
+
+def blocks(results: Results, choices: list[Choice], objective: Objective) -> Iterator[Block]:
+    names = {machine.id: machine.name for machine in results.machines}
+    for choice in choices:
+        where = f" on {names[choice.machine]}" if len(names) > 1 else ""
+        yield Heading(f"{choice.model}{where}, for {objective}")
+        yield Items(_headline(choice, objective))
+        if choice.winner and (level := _level(choice)):
+            yield _what_separates(choice.winner, level, objective)
+        ruled_out: dict[str, list[Cell]] = {}
+        for cell, why in _ruled_out(choice, objective):
+            ruled_out.setdefault(why, []).append(cell)
+        if ruled_out:
+            yield Items([(f"Not {_names(cells)}:", why) for why, cells in ruled_out.items()])
+
+
+def document(results: Results, choices: list[Choice], objective: Objective) -> dict[str, Any]:
+    def entry(cell: Cell, comparison: Comparison | None = None) -> dict[str, Any]:
+        measured = estimate(cell, objective)
+        return {
+            **cell.model_dump(include={"machine", "model", "target", "batch_size"}),
+            "concurrency": cell.spec.concurrency,
+            "value": measured and measured.value,
+            "interval": measured and measured.interval,
+            **cell.model_dump(include={"mean_ms", "items_per_s", "error", "cold_start_ms"}),
+            **cell.model_dump(include={"peak_rss_bytes", "device_memory_bytes", "warnings"}),
+            "installed_bytes": cell.spec.installed_bytes,
+            **(_against_winner(comparison) if comparison else {}),
+        }
+
+    picks, unmet = [], []
+    for choice in choices:
+        ruled_out = [
+            {"target": cell.target, "batch_size": cell.batch_size, "reason": why}
+            for cell, why in _ruled_out(choice, objective)
+        ]
+        if choice.winner:
+            margin = entry(*choice.rivals[0]) if choice.rivals else None
+            level = [entry(*rival) for rival in _level(choice)]
+            found = {**entry(choice.winner), "margin": margin, "level": level}
+            picks.append({**found, "ruled_out": ruled_out})
+        else:
+            nearest = entry(choice.over_budget[0][0]) if choice.over_budget else None
+            found = {"machine": choice.machine, "model": choice.model, "nearest": nearest}
+            unmet.append({**found, "ruled_out": ruled_out})
+    return {"for": objective, "unit": _JSON_UNITS[objective], "picks": picks, "unmet": unmet}
+
+
+def _against_winner(comparison: Comparison) -> dict[str, Any]:
+    ratio, interval = comparison.ratio, comparison.interval
+    return {"ratio": ratio, "ratio_interval": interval, "verdict": comparison.verdict}
+
+
+def _level(choice: Choice) -> list[tuple[Cell, Comparison]]:
+    return [rival for rival in choice.rivals if rival[1].verdict != "different"]
+
+
+def _headline(choice: Choice, objective: Objective) -> list[tuple[str, str]]:
+    winner = choice.winner
+    if winner is None:
+        if not choice.over_budget:
+            return [("Nothing fits:", "no target has a valid figure")]
+        nearest, misses = choice.over_budget[0]
+        return [("Nothing fits.", f"The nearest is {_names([nearest])}: {_missed(misses)}")]
+    facts = [f"{_names([winner])}: {_shown(estimate(winner, objective), objective)}"]
+    if objective != "latency":
+        facts.append(f"{figure(winner.mean_ms)} ms a run")
+    if winner.spec.concurrency and (tail := [*winner.percentiles_ms.items()][1:]):
+        facts.append(f"{tail[-1][0]} {figure(tail[-1][1])} ms")
+    if objective != "memory" and (memory := estimate(winner, "memory")):
+        facts.append(f"{megabytes(memory.value)} MB")
+    facts.append(f"error {'unknown' if winner.error is None else wording.error(winner.error)}")
+    lines = [("Pick", ", ".join(facts))]
+    if choice.rivals:
+        rival, comparison = choice.rivals[0]
+        doubt = "" if comparison.verdict == "different" else f": {comparison.verdict}"
+        margin = f"the next, {_names([rival])}, is {_worse(comparison, objective)}{doubt}"
+        lines.append(("Margin:", margin))
+    if len(winner.trials) < 2:
+        lines.append(("Caution:", "one trial gives no interval; measure with more `trials`"))
+    lines += [("Warning:", f"{w.code}: {w.message}; {w.remedy}") for w in winner.warnings]
+    return lines + [("Note:", note) for note in winner.notes]
+
+
+def _what_separates(
+    winner: Cell, level: list[tuple[Cell, Comparison]], objective: Objective
+) -> Table:
+    def row(cell: Cell, verdict: str, ratio: str) -> list[str]:
+        memory = estimate(cell, "memory")
+        return [
+            cell.target,
+            str(cell.batch_size or "mixed"),
+            verdict,
+            ratio,
+            figure(cell.mean_ms) if objective != "latency" else UNKNOWN,
+            megabytes(memory.value if memory else None),
+            figure(cell.cold_start_ms),
+            megabytes(cell.spec.installed_bytes),
+        ]
+
+    header = ["target", "batch", "", "ratio", "ms", "memory", "cold start", "installed"]
+    rows = [row(winner, "picked", "")]
+    rows += [row(cell, each.verdict, wording.times(each.ratio)) for cell, each in level]
+    caption = "What separates those that are level (MB; cold start in ms)"
+    return Table(caption, header, rows, keys=2).without_unknown_columns()
+
+
+def _ruled_out(choice: Choice, objective: Objective) -> Iterator[tuple[Cell, str]]:
+    for cell, comparison in choice.rivals:
+        if comparison.verdict == "different":
+            yield cell, _worse(comparison, objective)
+    for cell, misses in choice.over_budget:
+        yield cell, _missed(misses)
+    yield from choice.not_candidates
+
+
+def _names(cells: list[Cell]) -> str:
+    sizes: dict[str, list[str]] = {}
+    for cell in cells:
+        sizes.setdefault(cell.target, []).append(str(cell.batch_size or "mixed"))
+    return ", ".join(f"{target} at batch {'/'.join(own)}" for target, own in sizes.items())
+
+
+def _worse(comparison: Comparison, objective: Objective) -> str:
+    parts = wording.times(comparison.ratio), _WORSE[objective], wording.bounds(comparison.interval)
+    return " ".join(filter(None, parts))
+
+
+def _shown(measured: Estimate | None, quantity: str) -> str:
+    if measured is None:
+        return "unknown"
+    unit, shown = _UNITS[quantity]
+    ends = f" ({'-'.join(map(shown, measured.interval))})" if measured.interval else ""
+    return shown(measured.value) + unit + ends
+
+
+def _missed(misses: list[Miss]) -> str:
+    def sentence(miss: Miss) -> str:
+        if miss.measured is None:
+            return f"its {miss.quantity} is unknown"
+        how = "is above"
+        if miss.measured.value <= miss.limit:
+            how = "may be above" if miss.measured.interval else "from one trial is too close to"
+        limit = _shown(Estimate(miss.limit, None), miss.quantity)
+        return f"{miss.quantity} {_shown(miss.measured, miss.quantity)} {how} {limit}"
+
+    return "; ".join(map(sentence, misses))

@@ -1,0 +1,36 @@
+"""Quantities as typed on a command line. A number without its unit is refused, never guessed."""
+
+import math
+import re
+
+from harness.errors import BadInputError
+
+_MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1, "s": 1e3}
+_BYTES = {
+    "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12,
+    "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40,
+}  # fmt: skip
+
+
+def milliseconds(text: str, option: str) -> float:
+    return _quantity(text, option, _MILLISECONDS, "a time with its unit, such as 20ms or 1.5s")
+
+
+def size_in_bytes(text: str, option: str) -> float:
+    return _quantity(text, option, _BYTES, "a size with its unit, such as 500MB or 2GiB")
+
+
+def percentage(text: str, option: str) -> float:
+    """As a fraction."""
+    return _quantity(text, option, {"%": 0.01}, "a percentage, such as 10%")
+
+
+def fraction(text: str, option: str) -> float:
+    return _quantity(text, option, {"": 1, "%": 0.01}, "a relative error, such as 1e-2 or 1%")
+
+
+def _quantity(text: str, option: str, units: dict[str, float], expected: str) -> float:
+    found = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\S*)", text.strip().lower())
+    if not found or found[2] not in units or math.isinf(float(found[1])):
+        raise BadInputError(f"{option} takes {expected}, not '{text}'")
+    return float(found[1]) * units[found[2]]

@@ -1,0 +1,139 @@
+import csv
+import io
+import json
+import re
+
+import pytest
+from journals import Synthetic, example
+from markdown_it import MarkdownIt
+from rich.console import Console
+
+from harness.report import wording
+from harness.report.grid import grid_markdown, print_grid
+from harness.report.spreadsheet import grid_csv
+from harness.report.write import write_outputs, write_whole
+
+
+def printed(results, encoding="utf-8"):
+    stream = io.TextIOWrapper(io.BytesIO(), encoding)
+    print_grid(results, Console(file=stream, width=80))
+    stream.seek(0)
+    return stream.read()
+
+
+def named(text):
+    run = Synthetic()
+    run.machine("m1", name=text)
+    run.cell(text, 1, model=text, notes=[text])
+    run.stop("ort-cuda", "failed", text, model=text)
+    return run.results()
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(43.21, "43.2"), (9.996, "10.0"), (1234.5, "1230"), (0.0012345, "0.00123"), (5, "5.00")],
+)
+def test_three_significant_figures(value, text):
+    assert wording.figure(value) == text
+
+
+def test_the_grid_shows_figures_marks_and_footnotes_in_80_ascii_columns():
+    text = printed(example().results())
+    assert text.isascii()
+    assert max(map(len, text.splitlines())) <= 80
+    words = " ".join(text.split())
+    for expected in (
+        "Example CPU, 4 cores",
+        "mean of the last 10 of 20 runs",
+        "torch-cpu 88.0 (72.2-107) 2.03x 352 (289-429) 2.03x",
+        "ort-cpu 43.3 (35.5-53.0) fastest",
+        "1.02x ? [1]",
+        "1.01x =",
+        "WRONG [2]",
+        "ort-cuda n/a [3] n/a [3]",
+        "[3] unavailable: no GPU was found; install a driver",
+        "crashed in load: SIGSEGV (see logs/ort.log)",
+        "openvino-cpu-int8 1 20.0 4.0e-01 0.9200 50% int8",
+        "ort-cpu: prepare is part of load",
+        "ort-cpu 1 length=128 1 10.0",
+        "GB/s GFLOP/s ort-cpu 1 0.400 20.0 12.5",
+    ):
+        assert expected in words
+    assert words.endswith("softmax: ort-cpu and torch-cpu are tied (batch 1: 0.400 ms)")
+
+
+@pytest.mark.parametrize(
+    ("figures", "verdict"),
+    [
+        ([[10, 10, 10], [20, 20, 20]], "a-cpu is fastest"),
+        ([[10, 10, 10], [9, 12, 11]], "undecided between a-cpu and b-cpu"),
+        ([[10], [20]], "a-cpu leads, but one trial gives no verdict"),
+        ([[10, 10, 10]], "only a-cpu has a valid figure"),
+    ],
+)
+def test_the_verdict_claims_what_was_shown(figures, verdict):
+    run = Synthetic()
+    for target, ms in zip(("a-cpu", "b-cpu"), figures, strict=False):
+        run.cell(target, ms)
+    assert printed(run.results()).endswith(f"net: {verdict} (batch 1: 10.0 ms)\n")
+
+
+def test_many_batches_and_long_names_lose_no_figure():
+    run = Synthetic()
+    for batch in range(1, 8):
+        run.cell("ort-cpu-" + "long" * 30, [100 + batch] * 3, batch_size=batch)
+    text = printed(run.results())
+    assert max(map(len, text.splitlines())) <= 80
+    assert all(f"{ms} ({ms}-{ms}) fastest" in text for ms in range(101, 108))
+
+
+def test_names_cannot_steer_the_terminal():
+    text = printed(named("[red]é:smile:[/x]\x1b[2J\r\u202e"), "ascii")
+    assert "[red]\\xe9:smile:[/x] [2J" in text
+    assert "\x1b" not in text
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "<script>x</script>", "a|b", "**a** _b_ `c` ~~d~~", "![a](b) [1](b) [1][2]", "&amp; \\",
+        "a\n# b", "efficientnet_b4", "# a #", "- a", "[1]: b",
+    ],
+)  # fmt: skip
+def test_names_stay_text_in_markdown(name):
+    parser = MarkdownIt().enable(["table", "strikethrough"])
+    html, harmless = (parser.render(grid_markdown(named(text))) for text in (name, "x"))
+    assert re.findall("<.*?>", html) == re.findall("<.*?>", harmless)
+    escaped = name.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    assert f"<h2>{' '.join(escaped.split())}</h2>" in html
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", '=a,"b"\n=c'])
+def test_names_are_no_formulas_in_the_csv(name):
+    rows = list(csv.DictReader(io.StringIO(grid_csv(named(name)))))
+    assert len(rows) == 2
+    assert {rows[0][key][0] for key in ("machine", "model", "target")} == {"'"}
+    assert rows[1]["reason"].startswith("'")
+
+
+def test_the_outputs_agree(tmp_path):
+    results = example().results()
+    write_outputs(results, tmp_path)
+    cells = json.loads((tmp_path / "results.json").read_text())["cells"]
+    rows = csv.DictReader((tmp_path / "grid.csv").read_text().splitlines())
+    markdown = (tmp_path / "grid.md").read_text()
+    for cell, row in zip(cells, rows, strict=True):
+        assert (row["target"], row["status"]) == (cell["target"], cell["status"])
+        assert row["mean_ms"] == str(cell["mean_ms"] or "")
+        assert wording.figure(cell["mean_ms"]) in markdown
+
+
+def test_a_failed_write_keeps_the_earlier_file(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    write_whole(tmp_path / "grid.md", "earlier")
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        write_whole(tmp_path / "grid.md", "later")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
