@@ -121,7 +121,7 @@ def _images(item: Input, path: Path, shape: list[int], turn: int) -> Values:
     from harness.export import images
 
     name, spec, dtype = item.declared.name, item.spec, data.numpy_type(item.declared.dtype)
-    layout = images.layout_of(name, spec, shape)
+    layout = item.declared.layout or images.layout_of(name, spec, shape)
     sides = images.AXES[layout][1:]
     free = {
         side: shape[axis] for side, axis in enumerate(sides) if isinstance(item.axes[axis], str)

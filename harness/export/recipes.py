@@ -59,7 +59,9 @@ def _classes(path: Path) -> dict[str, int]:
     """A fine-tuned classifier ends in a layer with a row for each of its own classes."""
     state = _state(path)
     heads = ("fc.", "head.", "heads.", "classifier.")
-    layers = [key for key in state if key.startswith(heads) and key.endswith(".weight")]
+    layers = [
+        key for key in state if key.removeprefix("module.").startswith(heads) and "weight" in key
+    ]
     return {"num_classes": len(state[max(layers)])} if layers else {}
 
 

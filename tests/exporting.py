@@ -1,0 +1,85 @@
+"""Build tiny models, and hand tasks to the exporter as the orchestrator would."""
+
+import tempfile
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from harness.export.main import perform
+from harness.matrix.models import InputSpec, ModelSpec
+from harness.tasks import Describe, ExporterJob, Input, MakeInputs
+from harness.worker import tensors
+
+node = helper.make_node
+
+
+def value(name, shape, dtype=TensorProto.FLOAT):
+    return helper.make_tensor_value_info(name, dtype, shape)
+
+
+def constant(name, values, dtype=np.int64):
+    return numpy_helper.from_array(np.array(values, dtype), name)
+
+
+def weight(name, *shape, dtype=np.float32):
+    return constant(name, np.random.default_rng(len(name)).standard_normal(shape), dtype)
+
+
+def save(path, nodes, inputs, outputs, constants=(), **options):
+    graph = helper.make_graph(nodes, "test", inputs, outputs, list(constants))
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+    onnx.save(model, path, **options)
+    return path
+
+
+def identity(folder, shape, dtype=TensorProto.FLOAT, name="x"):
+    ends = [value(name, shape, dtype)], [value("y", shape, dtype)]
+    return save(folder / "identity.onnx", [node("Identity", [name], ["y"])], *ends)
+
+
+def linear(path, **options):
+    ends = [value("x", ["batch", 64])], [value("y", ["batch", 32])]
+    return save(path, [node("MatMul", ["x", "w"], ["y"])], *ends, [weight("w", 64, 32)], **options)
+
+
+def ask(task, folder):
+    """The answer and its folder. The task passes through JSON, as it does between processes."""
+    job = ExporterJob(task=task, out=tempfile.mkdtemp(dir=folder))
+    job = ExporterJob.model_validate(job.model_dump(mode="json"))
+    return perform(job.task, job.out), job.out
+
+
+class Model:
+    """A described model, with its inputs settled."""
+
+    def __init__(self, folder, seed=0, **entry):
+        self.folder, self.seed = folder, seed
+        self.spec = ModelSpec.model_validate(entry, context={"folder": folder})
+        self.description, _ = ask(Describe(model=self.spec, seed=seed, batch_size=1), folder)
+        self.declared = {item.name: item for item in self.description.inputs}
+
+    def inputs(self, **fixed):
+        settled = []
+        for name, declared in self.declared.items():
+            spec = self.spec.inputs.get(name, InputSpec())
+            axes = [axis or "batch" for axis in spec.shape or declared.shape]
+            axes = [fixed.get(axis, axis) for axis in axes]
+            settled.append(Input(declared=declared, spec=spec, axes=axes))
+        return settled
+
+    def feed(self, batch=2, **dims):
+        task = MakeInputs(inputs=self.inputs(), dims={"batch": batch, **dims}, seed=self.seed)
+        made, out = ask(task, self.folder)
+        self.origins = made.origins
+        return tensors.read_group([t.model_dump() | {"file": out / t.file} for t in made.tensors])
+
+
+def run_onnx(path, feed):
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feed)
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)

@@ -1,0 +1,98 @@
+"""Converted files take the same inputs, hold the precision that they claim, and stay close."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+from exporting import Model, ask, error, linear, node, run_onnx, save, value, weight
+from support import require
+
+from harness.tasks import Convert, Reshape
+from harness.worker.failures import UnavailableError, UnsupportedError
+
+EXTERNAL = {"save_as_external_data": True, "size_threshold": 0, "location": "weights.bin"}
+
+
+def converted(model, runtime, precision):
+    """The converted file as a model of its own, its output on the original's inputs, and notes."""
+    if (runtime, precision) == ("openvino", "int8"):
+        require(importlib.util.find_spec("nncf"), "nncf is not installed")
+    settings = {"runtime": runtime, "precision": precision, "dims": {"batch": 2}, "seed": 0}
+    answer, out = ask(
+        Convert(path=model.spec.onnx, inputs=model.inputs(), **settings), model.folder
+    )
+    path, feed = out / answer.file, model.feed()
+    if runtime == "ort":
+        return Model(model.folder, onnx=path), run_onnx(path, feed)[0], answer.notes
+    import openvino as ov
+
+    compiled = ov.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return Model(model.folder, openvino=path), compiled(feed)[0], answer.notes
+
+
+@pytest.mark.parametrize(
+    ("runtime", "precision", "least", "most"),
+    [
+        ("ort", "fp16", 1e-5, 2e-3),
+        ("ort", "int8", 1e-3, 5e-2),
+        ("openvino", "fp32", 0, 1e-6),
+        ("openvino", "fp16", 1e-5, 2e-3),
+        ("openvino", "int8", 1e-3, 5e-2),
+    ],
+)
+def test_a_conversion_holds_its_precision(tmp_path, runtime, precision, least, most):
+    (own := tmp_path / "own").mkdir()
+    model = Model(tmp_path, onnx=linear(own / "m.onnx", **EXTERNAL))
+    result, output, notes = converted(model, runtime, precision)
+    assert result.description.precision == precision
+    assert (result.declared["x"].dtype, output.dtype) == ("float32", np.float32)
+    assert least <= error(output, run_onnx(model.spec.onnx, model.feed())[0]) < most
+    assert ("random data only" in "".join(notes)) == (precision == "int8")
+    assert sorted(file.name for file in own.iterdir()) == ["m.onnx", "weights.bin"]
+
+
+@pytest.mark.parametrize("runtime", ["ort", "openvino"])
+def test_int8_calibrates_on_the_given_rows(tmp_path, runtime):
+    """Calibrated on values in [0, 1), these would all be clipped."""
+    np.save(tmp_path / "rows.npy", np.random.default_rng(0).normal(0, 100, (20, 64)))
+    model = Model(tmp_path, onnx=linear(tmp_path / "m.onnx"), inputs={"x": {"file": "rows.npy"}})
+    _, output, notes = converted(model, runtime, "int8")
+    assert notes == ["int8 was calibrated on 20 of the given samples"]
+    assert error(output, run_onnx(model.spec.onnx, model.feed())[0]) < 0.1
+
+
+def test_onnx_runtime_quantises_attention_dynamically(tmp_path):
+    nodes = [
+        node("MatMul", ["x", "w"], ["scores"]),
+        node("Softmax", ["scores"], ["weights"]),
+        node("MatMul", ["weights", "x"], ["y"]),
+    ]
+    ends = [value("x", ["batch", 8, 16])], [value("y", ["batch", 8, 16])]
+    model = Model(tmp_path, onnx=save(tmp_path / "m.onnx", nodes, *ends, [weight("w", 16, 8)]))
+    result, output, notes = converted(model, "ort", "int8")
+    assert (result.description.precision, "dynamic" in notes[0]) == ("int8", True)
+    assert 0 < error(output, run_onnx(model.spec.onnx, model.feed())[0]) < 5e-2
+
+
+@pytest.mark.parametrize("runtime", ["ort", "openvino"])
+def test_a_file_left_in_floats_is_never_called_int8(tmp_path, runtime):
+    ends = [value("x", ["batch", 4])], [value("y", ["batch", 4])]
+    model = Model(tmp_path, onnx=save(tmp_path / "m.onnx", [node("Sin", ["x"], ["y"])], *ends))
+    with pytest.raises(UnsupportedError, match="nothing to quantise"):
+        converted(model, runtime, "int8")
+
+
+def test_onnx_runtime_has_no_bf16_converter(tmp_path):
+    with pytest.raises(UnavailableError, match="bf16"):
+        converted(Model(tmp_path, onnx=linear(tmp_path / "m.onnx")), "ort", "bf16")
+
+
+def test_a_fixed_batch_can_be_declared_free(tmp_path):
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Tanh", ["h"], ["y"])]
+    ends = [value("x", [1, 4])], [value("y", [1, 4])]
+    path = save(tmp_path / "m.onnx", nodes, *ends, [weight("w", 4, 4)], **EXTERNAL)
+    model = Model(tmp_path, onnx=path, inputs={"x": ["batch", 4]})
+    answer, out = ask(Reshape(path=path, inputs=model.inputs()), tmp_path)
+    rows = model.feed(batch=3)["x"]
+    expected = np.concatenate([run_onnx(path, {"x": row[None]})[0] for row in rows])
+    assert error(run_onnx(out / answer.file, {"x": rows})[0], expected) < 1e-6
