@@ -1,11 +1,13 @@
 """How a target's processes are started."""
 
-import sys
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from harness.matrix.targets import Target
 from harness.run.cache import Cache
-from harness.run.process import BOOT, OWN_PYTHON, Launcher
+from harness.run.environments import python_for
+from harness.run.hosts import host_for
+from harness.run.process import Launcher
 from harness.run.progress import Progress
 
 
@@ -15,9 +17,18 @@ class Launchers:
     trial: Launcher
 
 
+# Asked before every trial, so answers are kept for as long as the command's cache lives.
+_known: WeakKeyDictionary[Cache, dict[str, Launchers]] = WeakKeyDictionary()
+
+
 def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers:
     """Raises StoppedError where the target's environment or host cannot be had."""
-    python = OWN_PYTHON
-    if target.python and target.python != sys.executable:
-        python = Launcher((str(target.python), "-I", "-X", "utf8", str(BOOT)))
-    return Launchers(python, python)
+    known = _known.setdefault(cache, {})
+    stack = target.model_dump_json(
+        include={"runtime", "device", "host", "packages", "index", "python", "release"}
+    )
+    if stack not in known:
+        python = python_for(target, cache, progress)
+        trial = python if target.host == "python" else host_for(target, python, cache, progress)
+        known[stack] = Launchers(python, trial)
+    return known[stack]

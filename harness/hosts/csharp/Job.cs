@@ -1,0 +1,67 @@
+using System.Text.Json;
+
+namespace Harness;
+
+/// <summary>job.json: everything that a worker is told. See docs/architecture.md.</summary>
+internal sealed class Job
+{
+    private static readonly string[] Known =
+    [
+        "task", "runtime", "device", "index", "precision", "threads", "concurrency", "options",
+        "mode", "runs", "model", "dims", "groups",
+    ];
+
+    private readonly JsonElement fields;
+
+    /// <summary>Refuses a task, runtime, mode or setting that it does not know.</summary>
+    public Job(string folder)
+    {
+        Folder = folder;
+        fields = JsonDocument.Parse(File.ReadAllText(Path.Combine(folder, "job.json"))).RootElement;
+        foreach (JsonProperty field in fields.EnumerateObject())
+        {
+            if (!Known.Contains(field.Name) && IsTruthy(field.Value))
+            {
+                throw Failures.Unsupported($"the C# host has no setting `{field.Name}`");
+            }
+        }
+        RequireOneOf("task", "measure");
+        RequireOneOf("runtime", "ort");
+        RequireOneOf("mode", "full", "inference_only");
+    }
+
+    public string Folder { get; }
+    public string Device => Field(fields, "device")?.GetString() ?? "cpu";
+    public int Index => Field(fields, "index")?.GetInt32() ?? 0;
+    public string Precision => Field(fields, "precision")?.GetString() ?? "fp32";
+    public int? Threads => Field(fields, "threads")?.GetInt32();
+    public int Concurrency => Field(fields, "concurrency")?.GetInt32() ?? 1;
+    public bool InferenceOnly => Field(fields, "mode")?.GetString() == "inference_only";
+    public int Runs => Field(fields, "runs")?.GetInt32() ?? 1;
+    public string Model => fields.GetProperty("model").GetProperty("path").ToString();
+    public string ModelPrecision =>
+        Field(fields.GetProperty("model"), "precision")?.GetString() ?? "fp32";
+    public JsonProperty[] Options => Field(fields, "options")?.EnumerateObject().ToArray() ?? [];
+    public JsonProperty[] Dims => Field(fields, "dims")?.EnumerateObject().ToArray() ?? [];
+
+    public Tensor[][] ReadGroups() =>
+        fields.GetProperty("groups").EnumerateArray()
+            .Select(group => group.EnumerateArray().Select(Tensor.Read).ToArray())
+            .ToArray();
+
+    public static bool IsTruthy(JsonElement value) =>
+        value.GetRawText() is not ("null" or "false" or "0" or "\"\"" or "[]" or "{}");
+
+    private static JsonElement? Field(JsonElement parent, string name) =>
+        parent.TryGetProperty(name, out JsonElement value) && value.ValueKind != JsonValueKind.Null
+            ? value
+            : null;
+
+    private void RequireOneOf(string name, params string[] choices)
+    {
+        if (Field(fields, name)?.GetString() is { } value && !choices.Contains(value))
+        {
+            throw Failures.Unsupported($"the C# host has no {name} `{value}`");
+        }
+    }
+}
