@@ -70,3 +70,63 @@ def _call(interface: ctypes.c_void_p, slot: int, *arguments: Any) -> int:
     table = ctypes.cast(interface, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p)))[0]
     method = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * (1 + len(arguments)))
     return int(method(table[slot])(interface, *arguments))
+
+
+class _InstanceRequest(ctypes.Structure):  # VkInstanceCreateInfo, with no layers or extensions
+    _fields_ = (("structure_type", ctypes.c_uint32), ("unset", ctypes.c_uint64 * 7))
+
+
+class _VulkanProperties(ctypes.Structure):  # VkPhysicalDeviceProperties
+    _fields_ = (
+        ("ids", ctypes.c_uint32 * 4),
+        ("kind", ctypes.c_uint32),
+        ("name", ctypes.c_char * 256),
+        ("limits", ctypes.c_uint64 * 128),
+    )
+
+
+_INTEGRATED, _DISCRETE, _SOFTWARE = 1, 2, 4
+_INSTANCE_CREATE_INFO, _MOST_ADAPTERS = 1, 64
+
+
+def webgpu_adapters(low_power: bool = False) -> dict[int, str | None]:
+    """The one adapter that WebGPU picks, if any. It has no name where that cannot be foreseen."""
+    if sys.platform == "win32":
+        names = set(directx_adapters().values()) or {_as_software("Microsoft Basic Render Driver")}
+    elif sys.platform == "darwin":
+        return {0: None}
+    else:
+        names = _preferred(_vulkan_adapters(), low_power)
+    return {0: None if len(names) > 1 else names.pop()} if names else {}
+
+
+def _preferred(adapters: list[tuple[int, str]], low_power: bool) -> set[str]:
+    order = (_INTEGRATED, _DISCRETE) if low_power else (_DISCRETE, _INTEGRATED)
+    for wanted in (*order, _SOFTWARE):
+        if names := {name for kind, name in adapters if kind == wanted}:
+            return set(map(_as_software, names)) if wanted == _SOFTWARE else names
+    return {name for _, name in adapters}
+
+
+def _as_software(name: str) -> str:
+    """Its times are a CPU's, imitating a GPU, and nobody is to take them for a GPU's."""
+    return f"software adapter: {name.partition(' (')[0]}"
+
+
+def _vulkan_adapters() -> list[tuple[int, str]]:
+    try:
+        vulkan = ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        return []
+    request, instance = _InstanceRequest(_INSTANCE_CREATE_INFO), ctypes.c_void_p()
+    if vulkan.vkCreateInstance(ctypes.byref(request), None, ctypes.byref(instance)):
+        return []
+    count, handles = ctypes.c_uint32(_MOST_ADAPTERS), (ctypes.c_void_p * _MOST_ADAPTERS)()
+    status = vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
+    adapters = []
+    for handle in handles[: count.value if status >= 0 else 0]:
+        found = _VulkanProperties()
+        vulkan.vkGetPhysicalDeviceProperties(ctypes.c_void_p(handle), ctypes.byref(found))
+        adapters.append((found.kind, found.name.decode(errors="replace")))
+    vulkan.vkDestroyInstance(instance, None)
+    return adapters
