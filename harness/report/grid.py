@@ -9,12 +9,12 @@ from harness.report.blocks import Block, Heading, Items, Table, markdown, print_
 from harness.results.cells import Cell, Results
 from harness.results.records import Workload
 
-_MARKS = {
+MARKS = {
     "unavailable": "n/a", "unsupported": "unsup.", "skipped": "skip", "failed": "FAIL",
     "crashed": "CRASH", "timeout": "TIMEOUT", "out_of_memory": "OOM",
 }  # fmt: skip
-_HARMLESS = ("unavailable", "unsupported", "skipped")
-_STANDINGS = {"tied": " =", "undecided": " ?"}
+HARMLESS = ("unavailable", "unsupported", "skipped")
+STANDINGS = {"tied": " =", "undecided": " ?"}
 _LEGEND = (
     "(95% interval), then the ratio to the fastest: = tied with it, ? undecided. Ratios of cells "
     "that took turns are surer than their intervals suggest."
@@ -69,17 +69,17 @@ def _preamble(results: Results, by_phase: bool) -> Items:
 
 def _model(cells: list[Cell], workloads: list[Workload], by_phase: bool) -> Iterator[Block]:
     if workloads:
-        yield _workload(workloads)
+        yield workload_items(workloads)
     footnotes: dict[str, str] = {}
     for load in sorted({cell.spec.concurrency or 0 for cell in cells}):
         rivals = [cell for cell in cells if (cell.spec.concurrency or 0) == load]
         yield _grid(rivals, load, footnotes)
-    if remarks := [(mark, text) for text, mark in footnotes.items()] + _notes(cells):
-        yield Items(remarks)
+    if below := [(mark, text) for text, mark in footnotes.items()] + notes(cells):
+        yield Items(below)
     yield from details.tables([cell for cell in cells if cell.mean_ms is not None], by_phase)
 
 
-def _workload(workloads: list[Workload]) -> Items:
+def workload_items(workloads: list[Workload]) -> Items:
     first = workloads[0]
     inputs = [
         f"{each.name} {each.dtype} [{', '.join(map(str, each.shape))}] ({each.origin})"
@@ -87,12 +87,12 @@ def _workload(workloads: list[Workload]) -> Items:
     ]
     stored = f", stored as {first.precision}" if first.precision != "fp32" else ""
     at = f" at {wording.batch(first.batch_size)}" if len(workloads) > 1 else ""
-    notes = dict.fromkeys(note for workload in workloads for note in workload.notes)
+    own_notes = dict.fromkeys(note for workload in workloads for note in workload.notes)
     return Items(
         [
             ("Weights:", first.weights + stored),
             (f"Inputs{at}:", "; ".join(inputs) or "none"),
-            *(("Note:", note) for note in notes),
+            *(("Note:", note) for note in own_notes),
         ]
     )
 
@@ -108,9 +108,9 @@ def _grid(cells: list[Cell], load: int, footnotes: dict[str, str]) -> Table:
         widths = [max(map(len, each)) for each in zip(*parts, strict=True)]
         for cell, (value, interval, ratio) in zip(column, parts, strict=True):
             aligned = value.rjust(widths[0]), interval.ljust(widths[1]), ratio.ljust(widths[2])
-            entry = " ".join(filter(None, aligned)) if value else _MARKS[cell.status]
+            entry = " ".join(filter(None, aligned)) if value else MARKS[cell.status]
             marks = "".join(
-                footnotes.setdefault(text, f"[{len(footnotes) + 1}]") for text in _remarks(cell)
+                footnotes.setdefault(text, f"[{len(footnotes) + 1}]") for text in remarks(cell)
             )
             rows[targets[cell.target]][at] = f"{entry} {marks}".rstrip()
             styles[targets[cell.target], at] = _style(cell)
@@ -127,7 +127,7 @@ def _figure_parts(cell: Cell) -> tuple[str, str, str]:
     elif cell.standing == "fastest":
         ratio = "fastest"
     else:
-        ratio = wording.times(cell.ratio) + _STANDINGS.get(cell.standing or "", "")
+        ratio = wording.times(cell.ratio) + STANDINGS.get(cell.standing or "", "")
     if cell.spec.concurrency:
         return wording.figure(cell.items_per_s), wording.bounds(cell.items_per_s_interval), ratio
     return wording.figure(cell.mean_ms), wording.bounds(cell.interval_ms), ratio
@@ -136,23 +136,23 @@ def _figure_parts(cell: Cell) -> tuple[str, str, str]:
 def _style(cell: Cell) -> str:
     if cell.status == "ok":
         return "bold green" if cell.standing == "fastest" else ""
-    return "dim" if cell.status in _HARMLESS else "red"
+    return "dim" if cell.status in HARMLESS else "red"
 
 
-def _remarks(cell: Cell) -> Iterator[str]:
+def remarks(cell: Cell) -> Iterator[str]:
     if cell.status != "ok":
         yield (
             cell.status
-            + (f" in {cell.phase}" if cell.phase and cell.status not in _HARMLESS else "")
+            + (f" in {cell.phase}" if cell.phase and cell.status not in HARMLESS else "")
             + f": {cell.reason}"
             + (f"; {cell.remedy}" if cell.remedy else "")
-            + (f" (see {cell.log})" if cell.log and cell.status not in _HARMLESS else "")
+            + (f" (see {cell.log})" if cell.log and cell.status not in HARMLESS else "")
         )
     for warning in cell.warnings:
         yield f"{warning.code}: {warning.message}; {warning.remedy}"
 
 
-def _notes(cells: list[Cell]) -> list[tuple[str, str]]:
+def notes(cells: list[Cell]) -> list[tuple[str, str]]:
     targets: dict[str, dict[str, None]] = {}
     for cell in cells:
         device = cell.actual.device_name or cell.spec.device_name

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from harness.errors import BadInputError
 from harness.results.cells import Cell, Interval, Results
 from harness.results.figures import items_a_run
 from harness.results.ranking import alpha_for, speed
@@ -43,11 +44,22 @@ class Choice:
     not_candidates: list[tuple[Cell, str]]
 
 
-def choose(results: Results, objective: Objective, budgets: dict[Quantity, float]) -> list[Choice]:
+def choose(
+    results: Results,
+    objective: Objective,
+    budgets: dict[Quantity, float],
+    batch_size: int | None = None,
+) -> list[Choice]:
     """One choice for each machine and model. Budgets are in milliseconds, bytes and L2 error."""
     models: dict[tuple[str, str], list[Cell]] = {}
     for cell in results.cells:
-        models.setdefault((cell.machine, cell.model), []).append(cell)
+        if batch_size in (None, cell.batch_size):
+            models.setdefault((cell.machine, cell.model), []).append(cell)
+    if not results.cells:
+        raise BadInputError("the results hold no cells")
+    if not models:
+        sizes = ", ".join(dict.fromkeys(str(cell.batch_size or "mixed") for cell in results.cells))
+        raise BadInputError(f"no cell has batch size {batch_size}; the results have {sizes}")
     return [_choose(results, cells, objective, budgets) for cells in models.values()]
 
 

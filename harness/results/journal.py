@@ -26,8 +26,10 @@ class Journal:
 
     def __enter__(self) -> Self:
         self._file = self.path.open("a+b", buffering=0)
-        self._file.seek(0)
-        self._file.truncate(self._file.readall().rfind(b"\n") + 1)
+        self._file.seek(max(0, self._file.seek(0, os.SEEK_END) - 1))
+        if self._file.read(1) != b"\n":
+            self._file.seek(0)
+            self._file.truncate(self._file.readall().rfind(b"\n") + 1)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -72,7 +72,8 @@ class RunState:
         twins: dict[object, list[CellKey]] = {}
         for key in self.cells:
             machine = self.machines[key[0]]
-            kind = machine.cpu, machine.cores, tuple(gpu.name for gpu in machine.gpus)
+            gpus = tuple(gpu.name for gpu in machine.gpus)
+            kind = machine.cpu, machine.cores, machine.usable_cpus, gpus, machine.os, machine.python
             twins.setdefault((kind, key[1:]), []).append(key)
         for keys in twins.values():
             kept = [key for key in keys if self.cells[key].reached] or keys[-1:]

@@ -1,0 +1,67 @@
+"""`harness pick`."""
+
+from pathlib import Path
+from typing import Annotated, cast, get_args
+
+import typer
+
+from harness.errors import BadInputError
+
+
+def pick(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Results folders.")],
+    goal: Annotated[
+        str, typer.Option("--for", help="latency, throughput, memory or cold-start.")
+    ] = "latency",
+    max_latency: Annotated[
+        str | None, typer.Option(metavar="20ms", help="Limit the mean time of a run.")
+    ] = None,
+    max_memory: Annotated[
+        str | None, typer.Option(metavar="500MB", help="Limit the whole process's peak memory.")
+    ] = None,
+    max_error: Annotated[
+        str | None, typer.Option(metavar="1e-2", help="Limit the output's relative error.")
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Consider this batch size only.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="Write the winner's model, requirements and a script here.")
+    ] = None,
+) -> None:
+    """Recommend a stack for each model, from stored results."""
+    import json
+
+    from rich.console import Console
+
+    from harness.matrix.spelling import canonical
+    from harness.report import units
+    from harness.report.blocks import print_blocks
+    from harness.report.pick import blocks, document
+    from harness.results.choice import Objective, Quantity, choose
+    from harness.results.summary import load
+
+    try:
+        name = canonical(goal, get_args(Objective), {"cold_start": "cold-start"}, "objective")
+    except ValueError as error:
+        raise BadInputError(f"--for: {error}") from None
+    objective = cast(Objective, name)
+    budgets: dict[Quantity, float] = {}
+    if max_latency is not None:
+        budgets["latency"] = units.milliseconds(max_latency, "--max-latency")
+    if max_memory is not None:
+        budgets["memory"] = units.size_in_bytes(max_memory, "--max-memory")
+    if max_error is not None:
+        budgets["error"] = units.fraction(max_error, "--max-error")
+
+    results = load(*folders)
+    choices = choose(results, objective, budgets, batch_size)
+    winners = [choice.winner for choice in choices if choice.winner]
+    if out and winners:
+        from harness.run.handover import hand_over
+
+        hand_over(folders, results, winners, out, one_each=len(choices) > 1)
+    if as_json:
+        print(json.dumps(document(results, choices, objective), indent=2))
+    else:
+        print_blocks(blocks(results, choices, objective), Console())
+    raise typer.Exit(0 if len(winners) == len(choices) else 1)
