@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from harness import __version__
-from harness.cli import run
+from harness.cli import cache, compare, devices, export, init, run
 from harness.errors import BadInputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run.run,):
+for command in (run.run, devices.devices, export.export, compare.compare, cache.cache, init.init):
     app.command()(command)
 
 

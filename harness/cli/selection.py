@@ -46,6 +46,8 @@ def select(
     targets: list[str] | None = None,
     shapes: list[str] | None = None,
     dims: list[str] | None = None,
+    precision: list[str] | None = None,
+    model: dict[str, Any] | None = None,
     **settings: object,
 ) -> "Matrix":
     """The matrix, with flags taking the place of its keys."""
@@ -53,7 +55,9 @@ def select(
 
     settings |= {"batch_sizes": _split(batch_sizes), "targets": _split(targets)}
     inputs = _pairs("--shape", shapes, "x=batch,3,224,224")
-    model = {
+    if precision:
+        settings["targets"] = [{"runtime": ["ort", "openvino"], "precision": precision}]
+    model = (model or {}) | {
         "inputs": {name: {"shape": shape} for name, shape in inputs.items()},
         "dims": _pairs("--dim", dims, "sequence_length=128"),
     }

@@ -109,6 +109,23 @@ def _name_or_folder(value: Any, info: ValidationInfo) -> Any:
 NameOrFolder = Annotated[Text | Path, BeforeValidator(_name_or_folder)]
 
 
+def spelt_out(value: Any) -> Any:
+    """A model given by its name or path alone, as keys."""
+    if isinstance(value, str):
+        if ".py:" in value:
+            return {"python": value}
+        suffix = Path(value).suffix.lower()
+        if suffix and suffix not in SUFFIXES:
+            raise ValueError(
+                f"'{value}' is not a {', '.join(SUFFIXES)} file; for another source, "
+                "name its key, as in {timm: resnet18.a1_in1k} or {python: model.py:build}"
+            )
+        return {SUFFIXES.get(suffix, "torchvision"): value}
+    if isinstance(value, dict) and "name" in value and not SOURCES.keys() & value.keys():
+        return {**value, "torchvision": value["name"]}
+    return value
+
+
 class ModelSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -136,19 +153,7 @@ class ModelSpec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _shorthand(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            if ".py:" in value:
-                return {"python": value}
-            suffix = Path(value).suffix.lower()
-            if suffix and suffix not in SUFFIXES:
-                raise ValueError(
-                    f"'{value}' is not a {', '.join(SUFFIXES)} file; for another source, "
-                    "name its key, as in {timm: resnet18.a1_in1k} or {python: model.py:build}"
-                )
-            return {SUFFIXES.get(suffix, "torchvision"): value}
-        if isinstance(value, dict) and "name" in value and not SOURCES.keys() & value.keys():
-            return {**value, "torchvision": value["name"]}
-        return value
+        return spelt_out(value)
 
     @field_validator("weights", mode="before")
     @classmethod

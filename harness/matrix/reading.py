@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,17 +12,16 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from harness.errors import BadInputError, suggest
 from harness.matrix import limits
-from harness.matrix.document import Document, Key, read_document
+from harness.matrix.document import Document, Key, parse_document, read_document
 from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
-from harness.matrix.models import SUFFIXES, InputSpec, ModelSpec
+from harness.matrix.models import SUFFIXES, InputSpec, ModelSpec, spelt_out
 from harness.matrix.settings import Settings
 from harness.matrix.spelling import Counts, listed
-from harness.matrix.targets import DEFAULT_TARGETS, RUNTIMES, Target, parse_shorthand
+from harness.matrix.targets import AXES, DEFAULT_TARGETS, RUNTIMES, Target, parse_shorthand
 
 M = TypeVar("M", bound=BaseModel)
 
 _SECTIONS = ("models", "targets", "batch_sizes", "exclude")
-_AXES = ("runtime", "device", "host", "precision", "threads", "concurrency", "python", "release")
 _MOST_PROBLEMS = 50
 
 
@@ -51,6 +51,14 @@ def load_matrix(
     if not isinstance(document.data, dict):
         raise BadInputError(f"{document.name}: expected a matrix, such as `models: [resnet18]`")
     return _Reader(document, folder, settings or {}, model or {}).matrix(only or [])
+
+
+def load_saved_matrix(text: str, folder: Path, model: str) -> Matrix:
+    """One model's part of a matrix that was saved with its results."""
+    document = parse_document(text, str(folder / "matrix.yaml"))
+    chosen = [entry for entry in document.data["models"] if entry["name"] == model]
+    document.data |= {"models": chosen, "exclude": None}
+    return _Reader(document, folder.resolve(), {}, {}).matrix([])
 
 
 def _single_model(kind: str, path: Path) -> dict[str, Any]:
@@ -159,8 +167,9 @@ class _Reader:
 
     def _models(self) -> Iterator[tuple[Key, ModelSpec]]:
         for key, entry in self._entries("models"):
-            if self._model_overrides and (model := self._validate(ModelSpec, entry, key)):
-                entry = _merged(model.model_dump(exclude_unset=True), self._model_overrides)
+            if self._model_overrides:
+                with suppress(ValueError):  # validation says the same, with its line
+                    entry = _merged(spelt_out(entry), self._model_overrides)
             if not (model := self._validate(ModelSpec, entry, key)):
                 continue
             self._within_limit(math.prod(map(len, model.dims.values())), [*key, "dims"])
@@ -185,7 +194,7 @@ class _Reader:
                 yield key, target
 
     def _points(self, entry: dict[str, Any], key: Key) -> list[dict[str, Any]]:
-        axes = {name: listed(entry[name]) for name in _AXES if name in entry}
+        axes = {name: listed(entry[name]) for name in AXES if name in entry}
         if "options" in entry:
             axes["options"] = [
                 point
@@ -232,11 +241,10 @@ class _Reader:
             self._problem(["exclude"], "every cell is excluded")
 
 
-def _merged(base: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
-    return base | {
-        key: _merged(base[key], value) if isinstance(base.get(key), dict) else value
-        for key, value in extra.items()
-    }
+def _merged(base: Any, extra: Any) -> Any:
+    if not isinstance(base, dict) or not isinstance(extra, Mapping):
+        return extra
+    return base | {key: _merged(base.get(key), value) for key, value in extra.items()}
 
 
 def _told_apart(targets: list[Target]) -> list[Target]:

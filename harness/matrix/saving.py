@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from harness.matrix.matrix import Matrix
+from harness.matrix.targets import is_archive
 
 
 def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
@@ -29,6 +30,8 @@ def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
         {"name": target.label, "device": target.device, **target.model_dump(exclude_defaults=True)}
         for target in matrix.targets
     ]
+    for target in (target for target in targets if "packages" in target):
+        target["packages"] = [Path(p) if is_archive(p) else p for p in target["packages"]]
     data = {
         "models": [model.model_dump(exclude_defaults=True) for model in matrix.models],
         "batch_sizes": matrix.batch_sizes,

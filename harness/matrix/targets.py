@@ -56,6 +56,7 @@ DEFAULT_TARGETS = (
     "torch-cpu", "torch-cuda", "torch-mps", "ort-cpu", "ort-cuda", "ort-directml",
     "openvino-cpu", "openvino-gpu",
 )  # fmt: skip
+AXES = ("runtime", "device", "host", "precision", "threads", "concurrency", "python", "release")
 _CPU_DEVICES = ("cpu", "ruy", "xnnpack", "acl_neon")
 _RUNTIME_ALIASES = {
     "pytorch": "torch", "pt": "torch", "onnxruntime": "ort", "onnx": "ort", "onnx runtime": "ort",
@@ -95,6 +96,11 @@ def parse_shorthand(text: str) -> dict[str, str]:
             return {"runtime": runtime, "device": device}
     known = [f"{name}-{device}" for name, each in RUNTIMES.items() for device in each.devices]
     raise ValueError(f"unknown target '{text}'; {suggest(text, known)}")
+
+
+def is_archive(requirement: str) -> bool:
+    """A wheel or sdist on this machine."""
+    return requirement.endswith((".whl", ".tar.gz")) and "://" not in requirement
 
 
 class Target(BaseModel):
@@ -147,10 +153,13 @@ class Target(BaseModel):
 
     @field_validator("packages")
     @classmethod
-    def _requirements_only(cls, packages: list[str] | None) -> list[str] | None:
+    def _requirements(cls, packages: list[str] | None, info: ValidationInfo) -> list[str] | None:
         if any(package.lstrip().startswith("-") for package in packages or []):
             raise ValueError("expected requirements such as onnxruntime==1.20.1, not options")
-        return packages
+        return packages and [
+            str(existing(package, folder_of(info))) if is_archive(package) else package
+            for package in packages
+        ]
 
     @field_validator("python", mode="before")
     @classmethod

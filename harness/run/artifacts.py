@@ -85,10 +85,13 @@ class Artifacts:
         self, artifact: Artifact, runtime: Any, precision: Any, batch_size: int | None
     ) -> Artifact:
         assert artifact.path
-        dims = self._model.shapes.dims(batch_size)[0]
+        # A free batch axis is calibrated once, at the smallest size that is measured.
+        dims = self._model.shapes.dims(
+            batch_size if artifact.fixed_batch else self._model.smallest_batch
+        )[0]
         task = Convert(
             path=artifact.path, runtime=runtime, precision=precision, inputs=self._inputs,
-            dims=dims if self._is_static(artifact) else {**dims, BATCH: 1}, seed=self._seed,
+            dims=dims, seed=self._seed,
         )  # fmt: skip
         stage = f"converting {self._model.label} to {precision} for {RUNTIMES[runtime].title}"
         answer, folder = self._exporter.cached(task, Exported, stage, artifact.content)
@@ -135,8 +138,10 @@ class Artifacts:
         if answer.file is None:
             reason = f"no export with these axes free is right: {answer.problem}"
             raise StoppedError("unsupported", reason, phase="export", remedy="list sizes in `dims`")
-        dims = {} if notes else self._constant(batch_size)
-        return self._made("onnx", folder, answer.file, dims=dims, notes=notes + answer.notes)
+        return self._made(
+            "onnx", folder, answer.file, fixed_batch=bool(notes),
+            dims={} if notes else self._constant(batch_size), notes=notes + answer.notes,
+        )  # fmt: skip
 
     def _export(
         self, inputs: list[Input], checks: list[dict[str, int]], stage: str
@@ -145,9 +150,6 @@ class Artifacts:
         opset = self._model.spec.opset
         task = ExportOnnx(source=self._source(), inputs=inputs, checks=distinct, opset=opset)
         return self._cached(task, Exported, stage)
-
-    def _is_static(self, artifact: Artifact) -> bool:
-        return not artifact.dims and artifact.format == "onnx"
 
     def _constant(self, batch_size: int | None) -> dict[str, int]:
         """The named axes that have one size throughout the column."""

@@ -52,7 +52,8 @@ class Desk:
             for record in self.recorder.records
             if isinstance(record, Trial | Stopped) and record.key[:3] == place
         ]
-        ended = {record.target for record in earlier if isinstance(record, Stopped)}
+        # A cell that stopped only because its machine left the fleet is tried again.
+        ended = {r.target for r in earlier if isinstance(r, Stopped) and r.failure.phase != "fleet"}
         targets = [target for target in column.runnable if target.label not in ended]
         if not targets or not column.described:
             return None

@@ -1,6 +1,7 @@
 """Read every model before anything is exported or timed, so that bad input costs nothing."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from harness.errors import BadInputError
@@ -18,6 +19,7 @@ class Described:
     description: Description
     shapes: Shapes
     folder: Path  # where the description's relative paths lead
+    smallest_batch: int
 
     @property
     def label(self) -> str:
@@ -32,19 +34,27 @@ def describe_models(matrix: Matrix, exporter: Exporter) -> dict[str, Described |
         if not (matrix.batch_sizes_of(model) and matrix.why_skipped(model.label, size, target))
     }
     found: dict[str, Described | StoppedError] = {}
-    problems = []
+    problems: list[str] = []
     for label, model in wanted.items():
         try:
-            found[label] = _describe(matrix, model, exporter)
-        except InvalidModelError as error:
-            problems.append(matrix.locate("models", label, error.key or [model.source], str(error)))
-        except ShapeError as error:
-            problems += [matrix.locate("models", label, *each) for each in error.problems]
+            found[label] = describe_model(matrix, model, exporter)
+        except BadInputError as error:
+            problems += error.problems
         except StoppedError as error:
             found[label] = error
     if problems:
         raise BadInputError(*dict.fromkeys(problems))
     return found
+
+
+def describe_model(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described:
+    locate = partial(matrix.locate, "models", model.label)
+    try:
+        return _describe(matrix, model, exporter)
+    except InvalidModelError as error:
+        raise BadInputError(locate(error.key or [model.source], str(error))) from None
+    except ShapeError as error:
+        raise BadInputError(*(locate(*problem) for problem in error.problems)) from None
 
 
 def batch_sizes(matrix: Matrix, model: ModelSpec, found: object) -> list[int | None]:
@@ -66,4 +76,4 @@ def _describe(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described
     else:
         task = Describe(model=model, seed=matrix.settings.seed, batch_size=smallest)
         description, folder = exporter.fresh(task, Description, stage)
-    return Described(model, description, settle_shapes(model, description.inputs), folder)
+    return Described(model, description, settle_shapes(model, description.inputs), folder, smallest)

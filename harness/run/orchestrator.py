@@ -51,7 +51,7 @@ def run_matrix(
     check_usable(out or default_folder(name), resume)
     cache = Cache(progress)
     exporter = Exporter(cache, progress, matrix.settings.timeout)
-    bench: Bench = LocalBench(cache, progress, machine_name)
+    bench = _bench(cache, progress, machine_name, scheduler)
 
     with signals.handled(), bench.opened():
         models = describe_models(matrix, exporter)
@@ -77,6 +77,16 @@ def run_matrix(
         progress.position = ""
         progress.stage("writing the results")
         return _conclude(recorder, folder, cache, interrupted, trouble)
+
+
+def _bench(cache: Cache, progress: Progress, name: str | None, scheduler: str | None) -> Bench:
+    if scheduler is None:
+        return LocalBench(cache, progress, name)
+    if name:
+        raise BadInputError("--machine-name: in a fleet, set HARNESS_MACHINE_NAME on each worker")
+    from harness.run.fleet import FleetBench  # Dask is an extra
+
+    return FleetBench(scheduler, cache, progress)
 
 
 def _conclude(

@@ -20,6 +20,7 @@ class Artifact(BaseModel):
     source: dict[str, Any] | None = None  # the recipe of a PyTorch model
     precision: str = "fp32"  # as stored
     dims: dict[str, int] = {}  # the file's free axes that are fixed before compiling
+    fixed_batch: bool = False  # exported for this batch size alone
     content: str  # a digest of what it was made from
     notes: list[str] = []
 

@@ -1,0 +1,67 @@
+"""The JSON Schema of a matrix file, for editors: `python -m harness.matrix.schema`.
+
+It is generated from the models that validate a matrix, and describes the usual spellings.
+"""
+
+import json
+from typing import Any
+
+from pydantic import create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from harness.matrix.matrix import Exclusion
+from harness.matrix.models import ModelSpec
+from harness.matrix.settings import Settings
+from harness.matrix.spelling import Counts
+from harness.matrix.targets import AXES, RUNTIMES, Target
+
+Schema = dict[str, Any]
+
+
+class _Generator(GenerateJsonSchema):
+    def list_schema(self, schema: Any) -> Schema:
+        """One value may stand where a list is usual."""
+        listed = super().list_schema(schema)
+        return {"anyOf": [listed, listed["items"]]}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _or_list(schema: Schema) -> Schema:
+    return {"anyOf": [schema, {"type": "array", "items": schema}]}
+
+
+def json_schema() -> str:
+    matrix = create_model(
+        "Matrix",
+        __base__=Settings,
+        models=(list[str | ModelSpec], ...),
+        targets=(list[str | Target], None),
+        batch_sizes=(Counts, None),
+        exclude=(list[Exclusion], None),
+    )
+    schema = matrix.model_json_schema(schema_generator=_Generator)
+    kinds = {name: each["properties"] for name, each in schema["$defs"].items()}
+    text, number = {"type": "string"}, {"type": "integer"}
+    devices = sorted({device for runtime in RUNTIMES.values() for device in runtime.devices})
+
+    target = kinds["Target"]
+    target["runtime"] = {"enum": list(RUNTIMES)}
+    target["device"] = {"anyOf": [{"enum": devices}, {**text, "pattern": r"^\w+:\d+$"}]}
+    target["options"]["additionalProperties"] = _or_list(target["options"]["additionalProperties"])
+    target |= {axis: _or_list(target[axis]) for axis in (*AXES, "options")}
+    kinds["ModelSpec"]["python"] = {**text, "pattern": r":\w+$"}
+    kinds["ModelSpec"]["inputs"] = {
+        "type": "object",
+        "additionalProperties": {
+            "anyOf": [{"$ref": "#/$defs/InputSpec"}, {"type": ["array", "string"]}]
+        },
+    }
+    kinds["Exclusion"]["batch_size"] = _or_list({"anyOf": [number, text]})
+    schema["patternProperties"] = {r"^(x-|\$schema)": {}}
+    return json.dumps({"$schema": GenerateJsonSchema.schema_dialect, **schema}, indent=1) + "\n"
+
+
+if __name__ == "__main__":
+    print(json_schema(), end="")

@@ -1,0 +1,39 @@
+"""What `harness devices` prints."""
+
+from rich.console import Console
+
+from harness.matrix.targets import RUNTIMES
+from harness.report.blocks import Block, Heading, Items, Table, print_blocks
+from harness.report.wording import system
+from harness.results.records import Doubt, Failure, Machine, TargetInfo
+
+
+def print_devices(
+    machine: Machine,
+    targets: list[tuple[TargetInfo, Failure | None]],
+    conflict: Doubt | None,
+    console: Console,
+) -> None:
+    about = [("Machine:", system(machine))]
+    if conflict:
+        about.append(("Warning:", f"{conflict.message}; {conflict.remedy}"))
+    working = [
+        [
+            f"{info.runtime}-{info.device}",
+            info.device_name or (machine.cpu if ":" not in info.device else "unnamed"),
+            f"{RUNTIMES[info.runtime].title} {info.version}",
+        ]
+        for info, failure in targets
+        if not failure
+    ]
+    absent = [
+        (
+            f"{info.runtime}-{info.device}:",
+            "; ".join(filter(None, [info.device_name, failure.reason, failure.remedy])),
+        )
+        for info, failure in targets
+        if failure
+    ]
+    header = ["target", "device", "runtime"]
+    blocks: list[Block] = [Items(about), Table("Ran a test kernel", header, working, numeric=False)]
+    print_blocks([*blocks, *([Heading("Unavailable"), Items(absent)] if absent else [])], console)

@@ -1,0 +1,157 @@
+"""What every target must do, whatever its runtime, device and host language.
+
+Each target runs the same model through the real command: in both modes, on a shape sequence.
+"""
+
+import importlib.util
+import os
+import shutil
+
+import pytest
+from support import require, run_matrix
+
+RUNS = 5
+LENGTHS = (4, 9)
+FACTORY = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(3, 8, 3, padding=1)
+        self.head = torch.nn.Linear(8, 5)
+
+    def forward(self, image, bias):
+        features = self.conv(image).relu()
+        return self.head(features.mean((2, 3))) + bias, features
+"""
+
+
+def target(runtime, device, host="python", gpu=False, **keys):
+    name = "-".join(filter(None, [runtime, device, host != "python" and host]))
+    spec = {"name": name, "runtime": runtime, "device": device, "host": host, **keys}
+    return pytest.param(spec, id=name, marks=[pytest.mark.gpu] * gpu)
+
+
+ACCELERATORS = [
+    *(("torch", device) for device in ("cuda", "mps", "xpu")),
+    *(("ort", device) for device in ("cuda", "tensorrt", "directml", "coreml")),
+    *(("openvino", device) for device in ("gpu", "npu")),
+    *(("ort", device, host) for device in ("cuda", "directml") for host in ("cpp", "csharp")),
+    ("openvino", "gpu", "cpp"),
+]
+TARGETS = [
+    *(target(runtime, "cpu", threads=1) for runtime in ("torch", "ort", "openvino")),
+    target("ort", "cpu", "cpp", threads=1),
+    target("ort", "cpu", "csharp", threads=1),
+    target("openvino", "cpu", "cpp", threads=1),
+    target("onert", "cpu"),
+    target("ort", "webgpu", packages=["onnxruntime-webgpu"]),
+    *(target(*each, gpu=True) for each in ACCELERATORS),
+]
+
+
+def is_worth_trying(spec):
+    if spec["device"] == "webgpu":
+        return bool(os.environ.get("VK_ICD_FILENAMES"))
+    if spec["runtime"] == "onert":
+        return bool(importlib.util.find_spec("tico"))
+    return spec["host"] != "cpp" or bool(shutil.which("cmake"))
+
+
+@pytest.fixture(scope="module")
+def grids(tmp_path_factory):
+    """One run a mode, of every target at once, so that they also take turns with each other."""
+    folder = tmp_path_factory.mktemp("conformance")
+    (folder / "net.py").write_text(FACTORY)
+    specs = [each.values[0] for each in TARGETS if is_worth_trying(each.values[0])]
+
+    def model(name, width, **keys):
+        inputs = {"image": ["batch", 3, 6, width], "bias": ["batch", 5]}
+        return {"name": name, "python": "net.py:Net", "inputs": inputs, **keys}
+
+    sequence = [{"width": width} for width in LENGTHS]
+    models = [model("fixed", 6), model("sequence", "width", data_shapes=sequence)]
+    keys = {"models": models, "targets": specs, "batch_sizes": [3], "runs": RUNS}
+    return {mode: run_matrix(folder, mode=mode, **keys) for mode in ("full", "inference_only")}
+
+
+@pytest.fixture(params=TARGETS)
+def spec(request):
+    require(is_worth_trying(request.param), "its extra, toolchain or Vulkan driver is missing")
+    return request.param
+
+
+@pytest.fixture(params=["full", "inference_only"])
+def mode(request):
+    return request.param
+
+
+def cells_of(grid, spec, model):
+    """Several, on a machine with several kinds of GPU."""
+    cells = [
+        cell
+        for cell in grid.cells
+        if cell["model"] == model
+        and cell["target"].replace(f":{cell['spec']['device'].partition(':')[2]}", "")
+        == spec["name"]
+    ]
+    assert cells
+    absent = [cell["reason"] for cell in cells if cell["status"] == "unavailable"]
+    if len(absent) == len(cells):
+        if spec["device"] not in ("cpu", "webgpu"):
+            pytest.skip(absent[0])
+        assert spec["host"] != "python" or spec["device"] != "cpu", absent[0]
+        require(False, absent[0])
+    return [cell for cell in cells if cell["status"] != "unavailable"]
+
+
+def test_measures_checks_and_reads_back(grids, spec, mode):
+    for cell in cells_of(grids[mode], spec, "fixed"):
+        assert cell["status"] == "ok", cell["reason"]
+        actual, [trial] = cell["actual"], cell["trials"]
+        assert actual["device"].partition(":")[0] == spec["device"]
+        assert actual["host"] == spec["host"]
+        assert actual["version"][0].isdigit()
+        if spec["device"] not in ("npu", "coreml"):  # one has no fp32, and the other will not say
+            assert actual["precision"] == "fp32"
+            assert cell["error"] < 1e-5
+        if "threads" in spec:
+            assert actual["threads"] == 1
+
+        samples = trial["samples_ns"]
+        assert len(samples) == RUNS
+        assert all(isinstance(sample, int) and sample > 0 for sample in samples)
+        assert cell["mean_ms"] == pytest.approx(sum(samples[-2:]) / 2e6)
+        assert trial["phases_ms"]["first_run"] == pytest.approx(samples[0] / 1e6)
+        for phase in ("import", "load", "prepare"):
+            assert (trial["phases_ms"][phase] is None) == (phase in trial["combined"])
+        assert trial["cold_start_ms"] > sum(filter(None, trial["phases_ms"].values()))
+        if mode == "inference_only":
+            assert trial["execute_ns"] == samples
+        elif "io" in trial["combined"]:
+            assert trial["execute_ns"] is None
+        else:
+            assert all(
+                0 < part <= whole for part, whole in zip(trial["execute_ns"], samples, strict=True)
+            )
+
+        rss = trial["rss_bytes"]
+        assert 1e6 < rss["baseline"] <= rss["peak"] * 1.02  # the kernel's counters lag a little
+        assert all(
+            1e6 < rss[phase] <= rss["peak"] * 1.02 for phase in ("load", "prepare", "execute")
+        )
+
+
+def test_cycles_through_a_shape_sequence(grids, spec, mode):
+    for cell in cells_of(grids[mode], spec, "sequence"):
+        if spec["runtime"] == "onert" or spec["device"] == "npu":  # static shapes only
+            assert cell["status"] in ("unsupported", "failed")
+            continue
+        assert cell["status"] == "ok", cell["reason"]
+        assert cell["error"] is not None
+        samples = cell["trials"][0]["samples_ns"]
+        assert len(samples) == RUNS * len(LENGTHS)
+        assert [shape["dims"] for shape in cell["shapes"]] == [{"width": n} for n in LENGTHS]
+        for number, shape in enumerate(cell["shapes"]):
+            assert shape["mean_ms"] == pytest.approx(sum(samples[number::2][-2:]) / 2e6)
