@@ -12,7 +12,7 @@ from harness.worker import torch_models
 from harness.worker.failures import UnsupportedError
 
 FACTORIES = """
-import math, torch
+import numpy, torch
 from torch import nn
 
 def encoder_layer():
@@ -24,7 +24,7 @@ class Several(nn.Module):
 
 class FrozenLength(nn.Module):
     def forward(self, x):
-        return torch.tanh(x) / math.sqrt(len(x))
+        return torch.tanh(x) * float(numpy.sqrt(len(x)))
 
 class Noisy(nn.Module):
     def forward(self, x):
@@ -85,10 +85,10 @@ def test_a_frozen_batch_size_is_noticed_and_a_static_export_is_right(tmp_path):
     model = described(tmp_path, "FrozenLength", {"x": ["batch", 4]})
     answer, _ = exported(model, checks=[{"batch": 2}])  # the example's size proves nothing
     assert answer.file is None
-    assert "batch" in answer.problem
+    assert answer.problem == "'output' differs from PyTorch's by 0.18 at batch 3"
     _, path = exported(model, checks=[{"batch": 3}], batch=3)
     feed = model.feed(3)
-    assert error(run_onnx(path, feed)[0], np.tanh(feed["x"]) / 3**0.5) < 1e-5
+    assert error(run_onnx(path, feed)[0], np.tanh(feed["x"]) * 3**0.5) < 1e-5
 
 
 def test_a_static_export_that_disagrees_is_returned_with_the_doubt(tmp_path):

@@ -116,6 +116,13 @@ def test_a_files_rows_cycle_to_fill_the_batch(tmp_path, file):
     assert model.origins == {"x": f"from {file}"}
 
 
+def test_a_fixed_batch_takes_a_files_first_rows(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(6.0).reshape(3, 2))
+    model = given(tmp_path, [1, 2], file="rows.npy")
+    assert model.declared["x"].file_shape == [1, 2]
+    assert model.feed()["x"].tolist() == [[0, 1]]
+
+
 def test_one_sample_is_repeated_along_the_batch_axis_wherever_it_lies(tmp_path):
     model = given(tmp_path, [2, "batch"], value=[5, 7])
     assert model.feed(batch=3)["x"].tolist() == [[5, 5, 5], [7, 7, 7]]

@@ -275,9 +275,16 @@ def test_a_pt2_file_declares_its_own_inputs(tmp_path):
     np.testing.assert_array_equal(outputs(model, feed)["output"], expected)
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_pt2_file_saved_while_training_says_so(tmp_path, training):
+    module = torch.nn.BatchNorm1d(4).train(training)
+    torch.export.save(torch.export.export(module, (torch.ones(2, 4),)), tmp_path / "m.pt2")
+    assert ("training mode" in "".join(Model(tmp_path, pt2="m.pt2").description.notes)) == training
+
+
 def in_hub_cache(folder, repository, monkeypatch):
     """Put a folder where the hub's client keeps a download, and forbid any new one."""
-    import huggingface_hub
+    import huggingface_hub.constants
 
     entry = folder.parent / "hub" / f"models--{repository.replace('/', '--')}"
     shutil.copytree(folder, entry / "snapshots" / "abc")

@@ -18,7 +18,8 @@ _KINDS |= dict.fromkeys("OUS", "string")
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
-    return np.dtype({"bfloat16": ml_dtypes.bfloat16, "string": object}.get(dtype, dtype))
+    special: dict[str, type[Any]] = {"bfloat16": ml_dtypes.bfloat16, "string": object}
+    return np.dtype(special.get(dtype, dtype))
 
 
 def kind(dtype: np.dtype[Any]) -> str:

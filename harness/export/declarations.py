@@ -34,9 +34,12 @@ def _add_values(declared: DeclaredInput, spec: InputSpec) -> None:
     data.cast(array, declared.dtype, declared.name, "file" if spec.file else "value")
     if spec.file or array.ndim:
         shape = declared.shape if spec.shape is None else spec.shape
+        axis = data.batch_axis(spec, shape or [])
         if shape is not None:
-            array = data.as_rows(array, declared.name, spec, shape, data.batch_axis(spec, shape))
+            array = data.as_rows(array, declared.name, spec, shape, axis)
         declared.file_shape = list(array.shape)
+        if spec.file and shape and shape[1:] and isinstance(batch := shape[axis], int):
+            declared.file_shape[axis] = batch  # a fixed batch takes rows as a free one does
 
 
 def _add_images(declared: DeclaredInput, spec: InputSpec) -> list[str]:

@@ -1,8 +1,8 @@
 """The exporter's entry point: do one task, and write its answer."""
 
 import importlib
-import os
 import json
+import os
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -53,6 +53,6 @@ def perform(task: Task, out: Path) -> BaseModel:
 def _route(task: Task) -> tuple[str, str]:
     if not isinstance(task, Describe):
         return _PERFORMERS[task.task]
-    if str(task.model.huggingface).lower().endswith(".onnx"):
+    if task.model.huggingface and task.model.format == "onnx":
         return "onnx_files", "describe"
     return _DESCRIBERS.get(task.model.source, "torch_sources"), "describe"

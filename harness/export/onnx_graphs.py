@@ -139,7 +139,7 @@ def _with_shapes(model: Any) -> Any:
 
 def _lookups(model: Any) -> Lookups:
     shapes: dict[str, list[Any]] = {}
-    constants = {}
+    constants: dict[str, Any] = {}
     for graph in graphs(model.graph):
         shapes |= {v.name: _shape(v) or [] for v in [*graph.input, *graph.value_info]}
         constants |= {tensor.name: tensor for tensor in graph.initializer}

@@ -27,6 +27,7 @@ class Recipe:
     weights: str  # in words
     inputs: list[DeclaredInput] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def seeded(self) -> bool:
@@ -148,7 +149,18 @@ def _pt2(model: ModelSpec) -> Recipe:
         )
         for name, node in zip([*positional, *keywords], names, strict=True)
     ]
-    return Recipe({"path": str(path), "keywords": list(keywords)}, path.name, inputs, [path])
+    found = Recipe({"path": str(path), "keywords": list(keywords)}, path.name, inputs, [path])
+    if any(map(_is_training, program.graph.nodes)):
+        found.notes.append(f"{path.name} was saved in training mode; call eval() before exporting")
+    return found
+
+
+def _is_training(node: Any) -> bool:
+    """Whether dropout or batch normalisation was captured with its training switch on."""
+    schema = getattr(node.target, "_schema", None)
+    names = [argument.name for argument in schema.arguments] if schema else []
+    arguments = dict(zip(names, node.args, strict=False))
+    return bool(arguments.get("training") or (arguments.get("train") and arguments.get("p")))
 
 
 def _timm(model: ModelSpec) -> Recipe:

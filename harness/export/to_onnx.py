@@ -86,13 +86,15 @@ def export(task: ExportOnnx, out: Path) -> Exported:
         if (problem := _disagreement(path, cases)) is None:
             return _keep(path, out, notes)
         problems.append(problem)
-        doubtful = doubtful or (path, [*notes, f"the ONNX export is in doubt: {problem}"])
-    if doubtful and not free:  # its cells will be measured, and judged by their own outputs
-        return _keep(doubtful[0], out, doubtful[1])
-    _keep(None, out, [])
-    if not free:
-        raise UnsupportedError(f"it does not export to ONNX: {problems[0]}")
-    return Exported(file=None, problem=problems[0])
+        doubtful = doubtful or (path, notes, problem)
+    path, notes, problem = doubtful or (out, [], problems[0])
+    if free:
+        _clear(out)
+        return Exported(file=None, problem=problem)
+    if not doubtful:
+        raise UnsupportedError(f"it does not export to ONNX: {problem}")
+    # Its cells will be measured, and judged by their own outputs.
+    return _keep(path, out, [*notes, f"the ONNX export is in doubt: {problem}"])
 
 
 def _sizes(checks: list[dict[str, int]], free: set[str]) -> list[dict[str, int]]:
@@ -199,8 +201,8 @@ def _finish(path: Path, task: ExportOnnx) -> list[str]:
 def _cause(error: BaseException) -> str:
     while error.__cause__:  # the exporter wraps it in a page of advice
         error = error.__cause__
-    first = str(error).strip().partition("\n")[0]
-    return one_line(Exception(first)) or type(error).__name__
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return one_line(Exception(" ".join([first, *rest[: first.endswith(":")]])))
 
 
 def _disagreement(path: Path, cases: list[_Case]) -> str | None:
@@ -233,10 +235,13 @@ def _difference(expected: Array, found: Array) -> str | None:
     return "differs from PyTorch's" + (f" by {distance / size:.2g}" if size else "")
 
 
-def _keep(path: Path | None, out: Path, notes: list[str]) -> Exported:
-    """Move one attempt's files up into `out`, and remove every attempt's folder."""
-    for file in list(path.parent.iterdir()) if path else []:
+def _keep(path: Path, out: Path, notes: list[str]) -> Exported:
+    for file in list(path.parent.iterdir()):
         file.rename(out / file.name)
-    for name in _EXPORTERS:
-        shutil.rmtree(out / name, ignore_errors=True)
+    _clear(out)
     return Exported(file=Path(_FILE), notes=notes)
+
+
+def _clear(out: Path) -> None:
+    for attempt in _EXPORTERS:
+        shutil.rmtree(out / attempt, ignore_errors=True)

@@ -28,8 +28,10 @@ def describe(task: Describe, out: Path) -> Description:
     imported = set(sys.modules)
     build = torch_models.builder(source)
     module = build()
-    stored = [*module.parameters(), *module.buffers()]
-    precision = float_precision((str(t.dtype).removeprefix("torch."), t.numel()) for t in stored)
+    sizes = [
+        (str(tensor.dtype).removeprefix("torch."), tensor.numel()) for tensor in _stored(module)
+    ]
+    precision = float_precision(sizes)
     inputs = _inputs(model, recipe.inputs, _FLOATS[precision])
     if model.python or model.huggingface:
         source["keywords"] = _keywords(module, [item.name for item in inputs])
@@ -50,7 +52,7 @@ def describe(task: Describe, out: Path) -> Description:
     portable = {key: source.get(key) for key in ("kind", "name", "arguments")}
     seeding = (task.seed, weights.RECIPE) if recipe.seeded else None
     identity = digests.of_values(portable, seeding, digests.of_files(files), state)
-    notes = declarations.complete(inputs, model)
+    notes = recipe.notes + declarations.complete(inputs, model)
     if not repeatable:
         notes.append("the factory gave other weights each time, so one set was saved for all cells")
     if any("quantized" in type(layer).__module__ for layer in module.modules()):
@@ -62,12 +64,19 @@ def describe(task: Describe, out: Path) -> Description:
         identity=identity,
         weights=recipe.weights,
         random_weights=recipe.seeded,
-        size_bytes=sum(t.numel() * t.element_size() for t in stored),
+        size_bytes=sum(tensor.numel() * tensor.element_size() for tensor in _stored(module)),
         files=files,
         source=source,
         needs_weights=recipe.seeded or not repeatable,
         notes=notes,
     )
+
+
+def _stored(module: Any) -> list[Any]:
+    """Weights and buffers, each once. A lazy layer has none before its first call."""
+    found = leaves([module.state_dict(keep_vars=True), list(module.buffers())])
+    tensors = {id(item): item for _, item in found if torch.is_tensor(item)}
+    return [tensor for tensor in tensors.values() if not torch.nn.parameter.is_lazy(tensor)]
 
 
 def _inputs(model: ModelSpec, defaults: list[DeclaredInput], floats: str) -> list[DeclaredInput]:
@@ -133,11 +142,10 @@ def _keywords(module: Any, names: list[str]) -> list[str]:
 
 def _state_digest(module: Any) -> str:
     digest = hashlib.sha256()
-    for name, value in leaves([module.state_dict(), dict(module.named_buffers())]):
-        if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value):
-            dense = value.dequantize() if value.is_quantized else value.to_dense()
-            digest.update(f"{name} {value.dtype} {value.shape}".encode())
-            digest.update(dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    for tensor in _stored(module):
+        dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        digest.update(f"{tensor.dtype} {tensor.shape}".encode())
+        digest.update(dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
     return digest.hexdigest()
 
 
