@@ -44,7 +44,7 @@ def onnx_file(name: str) -> Path:
 def _required(name: str, file: str, key: str) -> Path:
     path = _fetch(name, file, key, download=False) or _fetch(name, file, key, download=True)
     if path is None:
-        raise InvalidError(f"{name} has no file {file}", key)
+        raise InvalidError(f"found no {file} in {name}; check the name", key)
     return path
 
 
@@ -62,6 +62,8 @@ def _fetch(name: str, file: str, key: str, download: bool) -> Path | None:
         problem = f"the hub has no public model '{name}'; for a private one, run `hf auth login`"
         raise InvalidError(problem, key) from error
     except hub.errors.LocalEntryNotFoundError as error:
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            return None  # a mirror's answer, which lacks the hub's own error code
         reason = f"cannot download {name}: {one_line(error.__cause__ or error)}"
         raise UnavailableError(reason, "check the name, and the connection to the hub") from error
     except hub.errors.EntryNotFoundError:

@@ -148,10 +148,17 @@ def _huggingface(source: Source) -> Builder:
     return construct
 
 
+def _operator(source: Source) -> Builder:
+    from harness.worker import torch_operators
+
+    return torch_operators.builder(source)
+
+
 _CONSTRUCTORS = {
     "torchvision": _torchvision,
     "python": _python,
     "pt2": _pt2,
     "timm": _timm,
     "huggingface": _huggingface,
+    "op": _operator,
 }
