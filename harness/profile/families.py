@@ -91,12 +91,12 @@ def family_of(node: Node) -> Family:
     kind = kind_of(node.type)
     if kind in _WEIGHTS and _is_depthwise(node):
         return "depthwise convolution"
-    if kind and node.type != "Eltwise":
+    if kind:
         return _FAMILY[kind]
     if node.type == "aten::dropout" and node.is_view:
         return "layout change"
     parts = {_FAMILY.get(kind_of(part) or "") for part in node.fused}
-    return next((family for family in _KINDS if family in parts), _FAMILY.get(kind or "", "other"))
+    return next((family for family in _KINDS if family in parts), "other")
 
 
 def weights_shape(convolution: Node) -> list[int]:

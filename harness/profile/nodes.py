@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from harness.results.records import Model
+from pydantic import BaseModel
 
 
-class Operand(Model):
+class Operand(BaseModel):
     shape: list[int] | None = None
     bits: int | None = None  # of one element
     constant: bool | None = False  # None where the runtime does not tell
@@ -18,7 +18,7 @@ class Operand(Model):
         return math.ceil(math.prod(self.shape) * self.bits / 8)
 
 
-class Node(Model):
+class Node(BaseModel):
     type: str
     name: str = ""
     inputs: list[Operand | None] = []  # None stands for one that is left out, or is no tensor
@@ -39,14 +39,14 @@ class Node(Model):
         return _known(self.outputs[0])
 
 
-class Span(Model):
+class Span(BaseModel):
     name: str
     category: str
     start_ns: int
     duration_ns: int
 
 
-class Recording(Model):
+class Recording(BaseModel):
     """What a profiling worker hands back. Times are sums over `runs` runs."""
 
     runs: int

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from harness.matrix.models import ModelSpec
 from harness.profile.nodes import Operand
-from harness.results.records import Model
 from harness.tasks import DeclaredInput
 
 NAME = "operator.json"
 
 
-class SingleOperator(Model):
+class SingleOperator(BaseModel):
     type: str
     attributes: dict[str, Any]
     inputs: list[str]  # in the operator's order, with "" for one that is left out

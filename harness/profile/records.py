@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from harness.errors import BadInputError
-from harness.results.records import Actual, Machine, Model, Status
+from harness.results.records import Actual, Machine, Status
 
 NAME = "profile.json"
 
@@ -26,7 +26,7 @@ OUTSIDE = {
 }
 
 
-class Figures(Model):
+class Figures(BaseModel):
     count: float  # calls in one run
     mean_ms: float  # of all those calls together
     share: float  # of the profiled run
@@ -59,7 +59,7 @@ class Total(Figures):
     bytes_coverage: float | None = None
 
 
-class ProfiledCell(Model):
+class ProfiledCell(BaseModel):
     model: str
     batch_size: int | None
     target: str
@@ -84,7 +84,7 @@ class ProfiledCell(Model):
     trace: str | None = None
 
 
-class Profile(Model):
+class Profile(BaseModel):
     format: Literal[1] = 1
     harness: str
     machine: Machine

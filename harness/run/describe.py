@@ -8,6 +8,7 @@ from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
 from harness.matrix.models import ModelSpec
 from harness.matrix.shapes import ShapeError, Shapes, settle_shapes
+from harness.profile.operator import fed_part
 from harness.run.exporter import Exporter
 from harness.run.stopped import InvalidModelError, StoppedError
 from harness.tasks import Describe, Description
@@ -76,4 +77,5 @@ def _describe(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described
     else:
         task = Describe(model=model, seed=matrix.settings.seed, batch_size=smallest)
         description, folder = exporter.fresh(task, Description, stage)
-    return Described(model, description, settle_shapes(model, description.inputs), folder, smallest)
+    fed = fed_part(model, description.inputs) if model.op else model
+    return Described(model, description, settle_shapes(fed, description.inputs), folder, smallest)

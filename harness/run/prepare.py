@@ -9,6 +9,7 @@ from harness.matrix.settings import Settings
 from harness.matrix.shapes import BATCH
 from harness.matrix.targets import Target
 from harness.results.records import GroupInfo, InputInfo, Workload
+from harness.run import operators
 from harness.run.artifacts import Artifacts
 from harness.run.cache import digest
 from harness.run.describe import Described
@@ -57,11 +58,13 @@ def prepare_column(
     artifacts, stopped = Artifacts(exporter, model, settings.seed), {}
     for target in targets:
         try:
-            work.cells.append(_cell(artifacts, model, target, batch_size))
+            half = operators.in_half_precision(exporter, model, target, work)
+            work.cells.append(half or _cell(artifacts, model, target, batch_size))
         except StoppedError as error:
             stopped[target.label] = error
     if not work.cells:
         return Prepared(work, None, stopped)
+    work.top_k = operators.top_k(model)
     reference = _add_reference(exporter, artifacts, model, work) if with_reference else None
     return Prepared(work, _workload(exporter, model, work, origins, reference), stopped)
 
@@ -175,4 +178,5 @@ def _workload(
         groups=[group.info for group in work.groups],
         reference=reference,
         **model.description.model_dump(include=described),
+        **operators.costs(model, work),
     )

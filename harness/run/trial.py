@@ -107,4 +107,7 @@ class RunningTrial:
         if not references:
             return Check(unchecked=self._work.unchecked or "there is no reference")
         found = [tensors_in(self.process.folder, group) for group in outputs]
+        if top_k := self._work.top_k:
+            found = top_k.by_value(found, self._work.groups, self.process.folder)
+            references = top_k.by_value(references, self._work.groups, self.process.folder)
         return check_outputs(found, references, *tolerance_of(self.cell, actual))

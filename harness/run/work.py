@@ -9,6 +9,7 @@ from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
 from harness.results.records import GroupInfo
 from harness.run.machine import thread_limit
+from harness.run.top_k import TopK
 from harness.tasks import Tensor
 
 
@@ -37,6 +38,7 @@ class CellWork(BaseModel):
     precision: str  # its label: the target's, or the model's own where that is lower
     own_precision: bool = False  # the model came in that precision
     tolerance: float | None = None  # None: the default of the precision that ran
+    inputs: list[list[Tensor]] | None = None  # by group, for a single operator in a half type
 
 
 class ColumnWork(BaseModel):
@@ -45,6 +47,7 @@ class ColumnWork(BaseModel):
     settings: Settings
     groups: list[Group]
     unchecked: str | None = None  # why there is no reference
+    top_k: TopK | None = None  # set where the model is that one operator
     cells: list[CellWork]
 
     @property
@@ -59,6 +62,7 @@ def job_for(cell: CellWork, groups: list[Group], settings: Settings) -> dict[str
     if cell.own_precision and precision != "auto":
         # PyTorch would convert a module that is asked for at a lower precision.
         precision = "fp32" if target.runtime == "torch" else cell.precision
+    inputs = cell.inputs or [group.inputs for group in groups]
     return {
         "task": "measure",
         "runtime": target.runtime,
@@ -74,5 +78,5 @@ def job_for(cell: CellWork, groups: list[Group], settings: Settings) -> dict[str
             mode="json", include={"format", "path", "source", "precision"}, exclude_none=True
         ),
         "dims": cell.artifact.dims,
-        "groups": [[each.model_dump(mode="json") for each in group.inputs] for group in groups],
+        "groups": [[each.model_dump(mode="json") for each in tensors] for tensors in inputs],
     }
