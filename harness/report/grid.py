@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from harness.report import details, wording
+from harness.report import details, machines, wording
 from harness.report.blocks import Block, Heading, Items, Table, markdown, print_blocks
 from harness.results.cells import Cell, Results
 from harness.results.records import Workload
@@ -48,6 +48,7 @@ def _blocks(results: Results, by_phase: bool) -> Iterator[Block]:
     for key, cells in models.items():
         yield Heading(titles[key])
         yield from _model(cells, workloads.get(key, []), by_phase)
+    yield from machines.blocks(results)
     if verdicts := wording.verdicts(results):
         yield Heading("Verdict")
         yield Items([(f"{titles[key]}:", line) for key, line in verdicts.items()])

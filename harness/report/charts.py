@@ -1,0 +1,226 @@
+"""What the page draws. A chart that would say nothing is left out."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+from markupsafe import Markup
+
+from harness.profile.records import ProfiledCell
+from harness.report import drawing, wording
+from harness.report.drawing import Bar, Line, Row, Strip
+from harness.results.cells import Cell, Column, TrialResult
+from harness.results.samples import Floats
+
+# From Okabe and Ito's palette, which holds for every common kind of colour blindness.
+COLOURS = {"torch": "#d55e00", "ort": "#2b8fd0", "openvino": "#009e73", "onert": "#cc79a7"}
+_OTHER = "#808080"
+_MOST_ROWS = 12
+_MOST_TRACES = 8
+_STARTUP = {"import": "import", "load": "load", "prepare": "prepare", "first_run": "first run"}
+_MEMORY = ("load", "prepare", "execute", "peak")
+_SHADES = (0.25, 0.5, 0.75, 1.0)
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    note: str
+    draw: Callable[[], Markup]  # called only if the page has room
+    key: Sequence[tuple[str, float]] = ()  # what each opacity stands for
+
+
+def colour(runtime: str) -> str:
+    return COLOURS.get(runtime, _OTHER)
+
+
+def of_model(columns: list[Column]) -> list[Chart]:
+    """One model's charts on one machine, the most telling first."""
+    measured = [(_where(column), *_shown(column)) for column in columns]
+
+    def each(kind: Callable[[list[Cell]], Chart | None]) -> Iterator[Chart]:
+        for where, cells, left_out in measured:
+            if cells and (chart := kind(cells)):
+                yield Chart(f"{chart.title}, {where}", chart.note + left_out, chart.draw, chart.key)
+
+    return [
+        *each(_latency),
+        *_throughput(columns),
+        *(chart for kind in (_error, _startup, _memory, _runs, _shapes) for chart in each(kind)),
+    ]
+
+
+def _where(column: Column) -> str:
+    load = f", {column.concurrency} in flight" if column.concurrency else ""
+    return wording.batch(column.batch_size) + load
+
+
+def _shown(column: Column) -> tuple[list[Cell], str]:
+    cells = [cell for cell in column.cells if cell.mean_ms is not None]
+    cells.sort(key=lambda cell: (cell.status != "ok", cell.mean_ms))
+    left_out = f" The tables have {len(cells) - _MOST_ROWS} more." if cells[_MOST_ROWS:] else ""
+    return cells[:_MOST_ROWS], left_out
+
+
+def _label(cell: Cell) -> str:
+    return cell.target if cell.status == "ok" else f"{cell.target} (WRONG)"
+
+
+def _row(cell: Cell, value: str, bars: list[Bar]) -> Row:
+    return Row(_label(cell), value, colour(cell.spec.runtime), bars)
+
+
+def _line(cell: Cell, points: list[tuple[float, float]]) -> Line:
+    return Line(_label(cell), colour(cell.spec.runtime), points)
+
+
+def _latency(cells: list[Cell]) -> Chart | None:
+    if len(cells) < 2:
+        return None
+    rows = [
+        Row(
+            _label(cell),
+            wording.estimate(cell.mean_ms, cell.interval_ms, "ms"),
+            colour(cell.spec.runtime),
+            [Bar(0, cell.mean_ms or 0, 1 if cell.status == "ok" else 0.3)],
+            cell.interval_ms,
+        )
+        for cell in cells
+    ]
+    whiskers = any(cell.interval_ms for cell in cells)
+    note = "Whiskers are 95% intervals." if whiskers else "One trial gives no interval."
+    return Chart("Latency", f"Shorter is faster. {note}", partial(drawing.bars, rows, "ms"))
+
+
+def _throughput(columns: list[Column]) -> Iterator[Chart]:
+    by_target: dict[str, list[Cell]] = {}
+    for cell in (cell for column in columns for cell in column.cells):
+        if cell.status == "ok" and cell.batch_size:
+            by_target.setdefault(cell.target, []).append(cell)
+    if all(len(cells) < 2 for cells in by_target.values()):
+        return
+    lines = [
+        _line(cells[0], sorted((math.log(c.batch_size or 1), c.items_per_s or 0) for c in cells))
+        for cells in by_target.values()
+    ]
+    lines.sort(key=lambda line: -max(rate for _, rate in line.points))
+    sizes = sorted({cell.batch_size or 1 for cells in by_target.values() for cell in cells})
+    ticks = _spaced([(math.log(size), str(size)) for size in sizes])
+    draw = partial(drawing.plot, lines[:_MOST_ROWS], ticks, "batch size", "items a second")
+    left_out = f" The best {_MOST_ROWS} of {len(lines)} are drawn." if lines[_MOST_ROWS:] else ""
+    yield Chart("Throughput against batch size", "Higher is better." + left_out, draw)
+
+
+def _spaced(ticks: list[drawing.Tick]) -> list[drawing.Tick]:
+    """The first, the last, and those between whose labels have room."""
+    room = (ticks[-1][0] - ticks[0][0]) * (max(len(label) for _, label in ticks) + 2) / 42
+    kept = ticks[:1]
+    for tick in ticks[1:-1]:
+        if min(tick[0] - kept[-1][0], ticks[-1][0] - tick[0]) >= room:
+            kept.append(tick)
+    return [*kept, ticks[-1]]
+
+
+def _error(cells: list[Cell]) -> Chart | None:
+    checked = [cell for cell in cells if cell.error is not None]
+    powers = [math.log10(cell.error) for cell in checked if cell.error]
+    if len(checked) < 2 or not powers:
+        return None
+    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
+    ticks: list[drawing.Tick] = [(power, f"1e{power}") for power in range(low, high + 1)]
+    zero = low - max(1, (high - low) / 5)  # it has no logarithm, so it gets a place apart
+    if len(powers) < len(checked):
+        ticks.insert(0, (zero, "exact"))
+    lines = [
+        _line(cell, [(math.log10(cell.error) if cell.error else zero, cell.mean_ms or 0)])
+        for cell in checked
+    ]
+    draw = partial(drawing.plot, lines, _spaced(ticks), "relative error of the output", "ms")
+    return Chart("Speed against error", "Lower is faster, and left is nearer the reference.", draw)
+
+
+def _startup(cells: list[Cell]) -> Chart | None:
+    rows = []
+    for cell in cells:
+        ends = list(accumulate((cell.phases_ms.get(name) or 0 for name in _STARTUP), initial=0.0))
+        if ends[-1]:
+            bars = list(map(Bar, ends, ends[1:], _SHADES))
+            rows.append(_row(cell, f"{wording.figure(ends[-1])} ms", bars))
+    if not rows:
+        return None
+    key = list(zip(_STARTUP.values(), _SHADES, strict=True))
+    return Chart("Start-up", "Paid once a process.", partial(drawing.bars, rows, "ms"), key)
+
+
+def _memory(cells: list[Cell]) -> Chart | None:
+    rows = []
+    for cell in cells:
+        used = [cell.net_rss_bytes.get(name) for name in _MEMORY]
+        bars = [Bar(0, size / 1e6, _SHADES[at], at) for at, size in enumerate(used) if size]
+        if bars:
+            rows.append(_row(cell, f"peak {wording.megabytes(used[-1])} MB", bars))
+    if not rows:
+        return None
+    note = "Host memory after each phase, net of the baseline."
+    key = list(zip(_MEMORY, _SHADES, strict=True))
+    return Chart("Memory", note, partial(drawing.bars, rows, "MB"), key)
+
+
+def _runs(cells: list[Cell]) -> Chart | None:
+    rows = [
+        Strip(_label(cell), colour(cell.spec.runtime), traces)
+        for cell in cells
+        for traces in [[_trace(cell, trial) for trial in cell.trials[:_MOST_TRACES]]]
+        if len(traces[0][0]) > 1
+    ]
+    if not rows:
+        return None
+    many = any(cell.trials[_MOST_TRACES:] for cell in cells)
+    which = f"each of the first {_MOST_TRACES} trials" if many else "each trial"
+    note = f"A line for {which}, on a logarithmic scale. The shaded runs are the kept ones."
+    return Chart("Every run in order", note, partial(drawing.strips, rows, "ms"))
+
+
+def _trace(cell: Cell, trial: TrialResult) -> tuple[Floats, int]:
+    """With several shapes, a run is one cycle through them, weighted as the figure is."""
+    weights = [shape.weight for shape in cell.shapes] or [1]
+    whole = len(trial.samples_ns) // len(weights) * len(weights)
+    cycles = np.reshape(np.array(trial.samples_ns[:whole], float), (-1, len(weights))) / 1e6
+    return np.average(cycles, axis=1, weights=weights), trial.kept // len(weights)
+
+
+def _shapes(cells: list[Cell]) -> Chart | None:
+    shaped = [cell for cell in cells if cell.shapes]
+    if not shaped:
+        return None
+    lines = [_line(cell, list(enumerate(s.mean_ms for s in cell.shapes))) for cell in shaped]
+    shapes = shaped[0].shapes
+    ticks = _spaced([(at, "×".join(map(str, s.dims.values()))) for at, s in enumerate(shapes)])
+    draw = partial(drawing.plot, lines, ticks, wording.plain(" × ".join(shapes[0].dims)), "ms")
+    return Chart("Latency by shape", "Lower is faster.", draw)
+
+
+def of_profile(cells: list[ProfiledCell], runtimes: dict[str, str]) -> list[Chart]:
+    """Each target's time by family of operator, on one scale. `runtimes` is by target."""
+    timed = [cell for cell in cells if cell.families][:4]
+    families = sorted(
+        ((cell, family) for cell in timed for family in cell.families), key=lambda f: -f[1].mean_ms
+    )
+    order = list(dict.fromkeys(family.name for _, family in families))[:4]
+    rows = [
+        Row(
+            f"{name}: {cell.target}",
+            f"{wording.figure(spent)} ms",
+            colour(runtimes.get(cell.target, cell.target.partition("-")[0])),
+            [Bar(0, spent)],
+        )
+        for name in order
+        for cell in timed
+        for spent in [sum(family.mean_ms for family in cell.families if family.name == name)]
+    ]
+    note = "Measured under the profiler, which slows a run."
+    draw = partial(drawing.bars, rows, "ms a run")
+    return [Chart("The costliest families of operator", note, draw)] if len(rows) > 1 else []

@@ -1,0 +1,190 @@
+"""Machines side by side. They are never pooled, and only equal work is compared."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from harness.report import wording
+from harness.report.blocks import Block, Heading, Items, Table
+from harness.results.cells import Cell, Column, Results
+from harness.results.ranking import speed
+from harness.results.statistics import Comparison, Comparisons
+
+LEGEND = (
+    "Each machine's best valid target with its 95% interval, then its ratio to the fastest "
+    "machine: = tied with it, ? undecided. The intervals cover the trials, not a machine's drift "
+    "from one hour to the next."
+)
+_MARKS = {"different": "", "tied": " =", "undecided": " ?"}
+_MOST_TARGETS = 12
+
+
+@dataclass(frozen=True)
+class Entry:
+    machine: str  # its name
+    column: Column
+    against_best: Comparison | None = None  # None for the best, and without a valid figure
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Machines that did the same work: the fastest first, and those with no valid figure last."""
+
+    where: str
+    entries: list[Entry]
+
+    @property
+    def conclusion(self) -> str | None:
+        first, *others = self.entries
+        rivals = [entry for entry in others if entry.against_best]
+        if not rivals or not (best := first.column.fastest):
+            return None
+        verdicts = [entry.against_best.verdict for entry in rivals if entry.against_best]
+        level = [e.machine for e, v in zip(rivals, verdicts, strict=True) if v != "different"]
+        names = wording.listing([first.machine, *level])
+        if not level:
+            return f"{first.machine} is fastest, with {best.target}"
+        if len(best.trials) < 2:
+            return f"{first.machine} leads, but one trial gives no verdict"
+        return f"undecided between {names}" if "undecided" in verdicts else f"{names} are tied"
+
+    def table(self) -> Table:
+        load = self.entries[0].column.concurrency
+        compared = any(entry.against_best for entry in self.entries)
+        rows = [[entry.machine, *_best(entry, compared)] for entry in self.entries]
+        header = ["machine", "best target", "items/s" if load else "ms", "ratio"]
+        styles = {(0, at): "bold green" for at in (2, 3)} if compared else {}
+        return Table(self.where, header, rows, keys=2, styles=styles)
+
+    def by_target(self) -> Table | None:
+        """The same stack on each machine, for the targets that ran on more than one."""
+        valid = [{c.target: c for c in e.column.cells if c.status == "ok"} for e in self.entries]
+        counts = Counter(target for cells in valid for target in cells)
+        targets = [target for target, count in counts.most_common(_MOST_TARGETS) if count > 1]
+        rows = [
+            [entry.machine, *(_figure(cells.get(target)) for target in targets)]
+            for entry, cells in zip(self.entries, valid, strict=True)
+        ]
+        unit = "items a second" if self.entries[0].column.concurrency else "milliseconds"
+        return Table(f"{self.where}, in {unit}", ["machine", *targets], rows) if targets else None
+
+
+@dataclass
+class ModelContests:
+    model: str
+    contests: list[Contest] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        found: dict[str, list[str]] = {}
+        for contest in self.contests:
+            if contest.conclusion:
+                found.setdefault(contest.conclusion, []).append(contest.where)
+        line = "; ".join(f"{text} ({'; '.join(where)})" for text, where in found.items())
+        return line or "no two machines have a valid figure for the same work"
+
+
+def names(results: Results) -> dict[str, str]:
+    """By id. Namesakes are told apart."""
+    counts = Counter(machine.name for machine in results.machines)
+    return {
+        each.id: each.name if counts[each.name] == 1 else f"{each.name} ({each.id[:6]})"
+        for each in results.machines
+    }
+
+
+def side_by_side(results: Results) -> list[ModelContests]:
+    named, runs = names(results), {run.id: run.settings for run in results.runs}
+    workloads = {(w.machine, w.model, w.batch_size): w for w in results.workloads}
+    plain_names = {(cell.machine, cell.model) for cell in results.cells}
+    places: dict[tuple[str, int | None, int | None], dict[object, list[Column]]] = {}
+    for column in results.columns():
+        # "net (2)" is what one machine's second kind of "net" is called.
+        model = re.sub(r" \(\d+\)$", "", column.model)
+        model = model if (column.machine, model) in plain_names else column.model
+        work = None
+        if workload := workloads.get((column.machine, column.model, column.batch_size)):
+            work = workload.identity, repr(workload.groups), runs[column.cells[0].run].mode
+        place = places.setdefault((model, column.batch_size, column.concurrency), {})
+        place.setdefault(work, []).append(column)
+
+    found: dict[str, ModelContests] = {}
+    for (model, batch_size, load), variants in places.items():
+        own = found.setdefault(model, ModelContests(model))
+        where = wording.batch(batch_size) + (f", {load} in flight" if load else "")
+        unprepared = variants.pop(None, [])
+        for number, columns in enumerate(variants.values(), 1):
+            title = f"{where}, variant {number}" if len(variants) > 1 else where
+            entries = _entries(columns + (unprepared if number == 1 else []), named, model)
+            own.contests.append(Contest(title, entries))
+            settings = [runs[column.cells[0].run] for column in columns]
+            if len({(each.runs, each.average_last) for each in settings}) > 1:
+                own.cautions.append(f"At {title}, the machines differ in `runs` or `average_last`.")
+        if len(variants) > 1:
+            own.cautions.append(
+                f"At {where}, the variants are not compared with each other: "
+                "their model, weights, inputs or mode differ."
+            )
+    return list(found.values())
+
+
+def _entries(columns: list[Column], named: dict[str, str], model: str) -> list[Entry]:
+    def entry(column: Column, against_best: Comparison | None = None) -> Entry:
+        return Entry(named[column.machine] + column.model.removeprefix(model), column, against_best)
+
+    # Machines share no turns, so their trials are compared unpaired.
+    timed = [(replace(speed(c.fastest), by_block={}), c) for c in columns if c.fastest]
+    timed.sort(key=lambda each: each[0].shown)
+    comparisons = Comparisons([series for series, _ in timed])
+    return [
+        *(entry(column) for _, column in timed[:1]),
+        *(entry(column, comparisons.between(own, timed[0][0])) for own, column in timed[1:]),
+        *(entry(column) for column in columns if not column.fastest),
+    ]
+
+
+def _figure(cell: Cell | None) -> str:
+    if cell is None:
+        return wording.UNKNOWN
+    return wording.figure(cell.items_per_s if cell.spec.concurrency else cell.mean_ms)
+
+
+def _best(entry: Entry, compared: bool) -> list[str]:
+    if (cell := entry.column.fastest) is None:
+        statuses = dict.fromkeys(cell.status for cell in entry.column.cells)
+        return [f"none: {', '.join(statuses)}", wording.UNKNOWN, wording.UNKNOWN]
+    precision = cell.actual.precision or cell.spec.precision
+    level = sum(other.standing in ("tied", "undecided") for other in entry.column.cells)
+    remarks = [
+        *([precision] if precision != "fp32" and precision not in cell.target else []),
+        *([f"not proven against {level} more"] if level else []),
+        *(warning.code for warning in cell.warnings),
+    ]
+    ratio = "fastest" if compared else wording.UNKNOWN
+    if lead := entry.against_best:
+        ratio = f"{wording.times(lead.ratio)} {wording.bounds(lead.interval)}".strip()
+        ratio += _MARKS[lead.verdict]
+    interval = cell.items_per_s_interval if cell.spec.concurrency else cell.interval_ms
+    return [
+        cell.target + (f" ({', '.join(remarks)})" if remarks else ""),
+        f"{_figure(cell)} {wording.bounds(interval)}".strip(),
+        ratio,
+    ]
+
+
+def blocks(results: Results) -> Iterator[Block]:
+    """Nothing for a single machine."""
+    if len(results.machines) < 2:
+        return
+    named, models = names(results), side_by_side(results)
+    yield Heading("Machines side by side")
+    systems = [(f"{named[machine.id]}:", wording.system(machine)) for machine in results.machines]
+    yield Items([*systems, ("Figures:", LEGEND)])
+    for model in models:
+        for table in (contest.table() for contest in model.contests):
+            yield replace(table, caption=f"{model.model}, {table.caption}")
+        if model.cautions:
+            yield Items([("Note:", caution) for caution in model.cautions])
+    yield Items([(f"{model.model}:", model.verdict) for model in models])

@@ -1,0 +1,189 @@
+"""`report.html`: one file that needs no network and no JavaScript."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, zip_longest
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from harness.matrix.targets import RUNTIMES
+from harness.profile.records import Profile
+from harness.report import charts, details, drawing, grid, machines, wording
+from harness.report.blocks import Block, Items
+from harness.report.charts import Chart
+from harness.results.cells import Cell, Results, columns_of
+from harness.results.records import Workload
+
+MOST_CHARTS = 48
+_TITLES = {
+    "mismatch": "The output is wrong", "unavailable": "Not available on this machine",
+    "unsupported": "Cannot take this model", "skipped": "Not measured", "failed": "Failed",
+    "crashed": "Crashed", "timeout": "Took too long", "out_of_memory": "Ran out of memory",
+    "not_settled": "Not settled", "noisy": "Noisy", "busy_machine": "The machine was busy",
+    "power_saving": "Power saving was on", "memory_growth": "Memory grows",
+    "cpu_fallback": "Partly on the CPU", "unchecked_output": "Output not checked",
+    "emulated_precision": "Emulated precision",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A warning, or why a cell has no figure."""
+
+    title: str
+    text: str
+    remedy: str | None = None
+    log: str | None = None
+    grave: bool = False
+
+
+@dataclass(frozen=True)
+class Grid:
+    load: int | None  # requests in flight
+    batches: list[int | None]
+    rows: dict[str, dict[int | None, Cell]]  # by target and batch size
+
+
+@dataclass
+class Section:
+    """A heading's worth of the page: one model on one machine, or one profiled column."""
+
+    title: str
+    tables: list[Block]
+    charts: list[Chart]
+    drawn: list[tuple[Chart, Markup]] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class ModelSection(Section):
+    anchor: str
+    machine: str  # its id
+    verdict: str
+    workload: list[Block]
+    grids: list[Grid]
+    remarks: dict[Remark, list[Cell]]
+
+    def numbers(self, cell: Cell) -> list[int]:
+        order = list(self.remarks)
+        return [order.index(remark) + 1 for remark in _remarks(cell)]
+
+
+def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
+    models, operators = _models(results), _operators(results, profiles)
+    _draw([*operators, *models])
+    runtimes = dict.fromkeys(cell.spec.runtime for cell in results.cells)
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"plain": wording.plain, "affected": _affected}
+    return environment.get_template("report.html").render(
+        results=results,
+        models=models,
+        operators=operators,
+        names=machines.names(results),
+        contests=machines.side_by_side(results) if len(results.machines) > 1 else [],
+        runtimes={name: RUNTIMES[name].title if name in RUNTIMES else name for name in runtimes},
+        methods=list(dict.fromkeys(run.settings for run in results.runs)),
+        recipes=list({(run.command, run.matrix): run for run in results.runs}.values()),
+        colour=charts.colour,
+        legend=machines.LEGEND,
+        harmless=grid.HARMLESS,
+        standings=grid.STANDINGS,
+        wording=wording,
+    )
+
+
+def _models(results: Results) -> list[ModelSection]:
+    cells: dict[tuple[str, str], list[Cell]] = {}
+    workloads: dict[tuple[str, str], list[Workload]] = {}
+    for cell in results.cells:
+        cells.setdefault((cell.machine, cell.model), []).append(cell)
+    for workload in results.workloads:
+        workloads.setdefault((workload.machine, workload.model), []).append(workload)
+    verdicts = wording.verdicts(results)
+    return [
+        ModelSection(
+            title=key[1],
+            anchor=f"model-{number}",
+            machine=key[0],
+            verdict=verdicts[key],
+            workload=[grid.workload_items(workloads[key])] if key in workloads else [],
+            grids=_grids(own),
+            remarks=_gathered(own),
+            charts=charts.of_model(columns_of(own)),
+            tables=_tables(own),
+        )
+        for number, (key, own) in enumerate(cells.items(), 1)
+    ]
+
+
+def _tables(cells: list[Cell]) -> list[Block]:
+    measured = [cell for cell in cells if cell.mean_ms is not None]
+    notes = grid.notes(cells)
+    return [*details.tables(measured, by_phase=True), *([Items(notes)] if notes else [])]
+
+
+def _grids(cells: list[Cell]) -> list[Grid]:
+    grids: dict[int | None, Grid] = {}
+    for cell in cells:
+        own = grids.setdefault(cell.spec.concurrency, Grid(cell.spec.concurrency, [], {}))
+        own.rows.setdefault(cell.target, {})[cell.batch_size] = cell
+        if cell.batch_size not in own.batches:
+            own.batches.append(cell.batch_size)
+    return list(grids.values())
+
+
+def _remarks(cell: Cell) -> list[Remark]:
+    found = [Remark(_TITLES.get(w.code, w.code), w.message, w.remedy) for w in cell.warnings]
+    if cell.status == "ok":
+        return found
+    title, reason = _TITLES[cell.status], cell.reason or ""
+    if cell.status in grid.HARMLESS:
+        return [Remark(title, reason, cell.remedy)]
+    title += f" in the {cell.phase.replace('_', ' ')} phase" if cell.phase else ""
+    return [Remark(title, reason, cell.remedy, cell.log, grave=True), *found]
+
+
+def _gathered(cells: list[Cell]) -> dict[Remark, list[Cell]]:
+    remarks: dict[Remark, list[Cell]] = {}
+    for cell in cells:
+        for remark in _remarks(cell):
+            remarks.setdefault(remark, []).append(cell)
+    return remarks
+
+
+def _affected(cells: list[Cell]) -> str:
+    """Cells in words: "ort-cpu and torch-cpu at batch 1 and batch 4"."""
+    batches: dict[str, list[str]] = {}
+    for cell in cells:
+        batches.setdefault(cell.target, []).append(wording.batch(cell.batch_size))
+    targets: dict[str, list[str]] = {}
+    for target, own in batches.items():
+        targets.setdefault(wording.listing(own, 8), []).append(target)
+    return "; ".join(f"{wording.listing(own, 8)} at {where}" for where, own in targets.items())
+
+
+def _operators(results: Results, profiles: Sequence[Profile]) -> list[Section]:
+    runtimes = {cell.target: cell.spec.runtime for cell in results.cells}
+    return [
+        Section(
+            f"{cells[0].model}, {wording.batch(cells[0].batch_size)}, on {profile.machine.name}",
+            [],
+            charts.of_profile(cells, runtimes),
+        )
+        for profile in profiles
+        for cells in profile.columns()
+    ]
+
+
+def _draw(sections: list[Section]) -> None:
+    """Sections take turns, so that in a huge report each gets its most telling charts."""
+    turns = zip_longest(*([(each, chart) for chart in each.charts] for each in sections))
+    with drawing.styled():
+        for section, chart in islice(filter(None, chain.from_iterable(turns)), MOST_CHARTS):
+            section.drawn.append((chart, chart.draw()))
