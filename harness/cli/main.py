@@ -7,11 +7,19 @@ from typing import Annotated
 import typer
 
 from harness import __version__
-from harness.cli import cache, compare, devices, export, init, run
+from harness.cli import cache, compare, devices, export, init, profile, run
 from harness.errors import BadInputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run.run, devices.devices, export.export, compare.compare, cache.cache, init.init):
+for command in (
+    run.run,
+    devices.devices,
+    export.export,
+    profile.profile,
+    compare.compare,
+    cache.cache,
+    init.init,
+):
     app.command()(command)
 
 

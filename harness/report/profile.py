@@ -1,0 +1,169 @@
+"""A profile side by side, and its full lists as CSV."""
+
+import csv
+import io
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from harness.profile import records
+from harness.profile.records import OUTSIDE, Figures, Op, Profile, ProfiledCell, Total
+from harness.report import wording
+from harness.report.blocks import Block, Heading, Items, Table, markdown
+from harness.report.spreadsheet import inert
+from harness.report.wording import UNKNOWN, figure
+from harness.report.write import write_whole
+
+_NOT_EXPOSED = "not exposed"
+_OUTSIDE = "outside operators"
+_CAUSES_SHOWN = 3
+_SMALLEST_CAUSE = 0.01  # of the slower run
+_NEAR = 1.05  # one process a cell cannot tell closer runs apart
+_HEAVY_PROFILER = 1.25
+_SLOWEST_SHOWN = 10
+
+
+def profile_blocks(profile: Profile) -> list[Block]:
+    return [block for cells in profile.columns() for block in column_blocks(cells)]
+
+
+def column_blocks(cells: list[ProfiledCell]) -> list[Block]:
+    """The cells of one model and batch size."""
+    measured = sorted((cell for cell in cells if cell.run_ms), key=lambda cell: cell.run_ms or 0)
+    blocks: list[Block] = [Heading(f"{cells[0].model}, {wording.batch(cells[0].batch_size)}")]
+    if measured:
+        blocks.append(_side_by_side(measured))
+    if len(measured) == 1:
+        blocks.append(_slowest(measured[0]))
+    items = [(f"{cell.target}:", _why_slower(cell, measured[0])) for cell in measured[1:]]
+    items += [(f"{cell.target}:", remark) for cell in cells for remark in _remarks(cell)]
+    return [*blocks, Items(items)] if items else blocks
+
+
+def _family(cell: ProfiledCell, name: str) -> Total | None:
+    return next((total for total in cell.families if total.name == name), None)
+
+
+def _parts_ms(cell: ProfiledCell) -> dict[str, float]:
+    outside = sum(filter(None, cell.outside_ms.values()))
+    return {**{total.name: total.mean_ms for total in cell.families}, _OUTSIDE: outside}
+
+
+def _ms(value: float | None) -> str:
+    return "<0.001" if value and value < 0.001 else figure(value)
+
+
+def _side_by_side(cells: list[ProfiledCell]) -> Table:
+    def row(title: str, entry: Callable[[ProfiledCell], str]) -> list[str]:
+        return [title, *map(entry, cells)]
+
+    def spread(name: str) -> float:
+        times = [_parts_ms(cell).get(name, 0) for cell in cells]
+        return max(times) - (min(times) if cells[1:] else 0)
+
+    names = dict.fromkeys(total.name for cell in cells for total in cell.families)
+    rows = [
+        [name, *(_family_entry(_family(cell, name)) for cell in cells)]
+        for name in sorted(names, key=spread, reverse=True)
+    ]
+    for name, title in OUTSIDE.items():
+        times = (cell.outside_ms.get(name) for cell in cells)
+        rows.append([title, *(_NOT_EXPOSED if ms is None else _ms(ms) for ms in times)])
+    bold = {(len(rows), column): "bold" for column in range(len(cells) + 1)}
+    rows += [
+        row("profiled run", lambda cell: _ms(cell.run_ms)),
+        row("without the profiler", lambda cell: _ms(cell.unprofiled_ms)),
+        row("profiler's slowdown", lambda c: wording.times(c.slowdown) if c.slowdown else UNKNOWN),
+        row("load and prepare, once", _startup),
+        row("GFLOP (time covered)", lambda cell: _covered(cell, "flops")),
+        row("MB moved (time covered)", lambda cell: _covered(cell, "bytes")),
+    ]
+    order = "largest differences first" if cells[1:] else "slowest first"
+    caption = f"ms a run, {order}; * includes fused operators"
+    return Table(caption, ["", *(cell.target for cell in cells)], rows, styles=bold)
+
+
+def _family_entry(total: Total | None) -> str:
+    if total is None:
+        return "none"
+    return ("*" if total.fused_count else "") + _ms(total.mean_ms)
+
+
+def _startup(cell: ProfiledCell) -> str:
+    times = [ms for phase in ("load", "prepare") if (ms := cell.startup_ms.get(phase))]
+    return figure(sum(times)) if times else UNKNOWN
+
+
+def _covered(cell: ProfiledCell, cost: str) -> str:
+    total = cell.total
+    if total is None or not (coverage := getattr(total, f"{cost}_coverage")):
+        return UNKNOWN
+    moved = (total.bytes_read or 0) + (total.bytes_written or 0)
+    amount = (total.flops or 0) / 1e9 if cost == "flops" else moved / 1e6
+    return f"{figure(amount)} ({int(coverage * 100 + 1e-9)}%)"
+
+
+def _slowest(cell: ProfiledCell) -> Table:
+    ops = sorted(cell.ops, key=lambda op: -op.mean_ms)[:_SLOWEST_SHOWN]
+    rows = [
+        [
+            op.name,
+            op.type,
+            _ms(op.mean_ms),
+            f"{op.share:.0%}",
+            *map(figure, (op.gflop_per_s, op.gb_per_s)),
+        ]
+        for op in ops
+    ]
+    return Table("The slowest operators", ["", "type", "ms", "share", "GFLOP/s", "GB/s"], rows)
+
+
+def _why_slower(cell: ProfiledCell, fastest: ProfiledCell) -> str:
+    assert cell.run_ms and fastest.run_ms
+    ratio = cell.run_ms / fastest.run_ms
+    if ratio < _NEAR:
+        return f"about level with {fastest.target}; `harness run` gives a verdict"
+    ours, theirs = _parts_ms(cell), _parts_ms(fastest)
+    gaps = sorted(((ms - theirs.get(name, 0), name) for name, ms in ours.items()), reverse=True)
+    causes = ", ".join(
+        f"{name} +{_ms(gap)}"
+        for gap, name in gaps[:_CAUSES_SHOWN]
+        if gap >= _SMALLEST_CAUSE * cell.run_ms
+    )
+    text = f"{_ms(cell.run_ms - fastest.run_ms)} ms slower than {fastest.target} ({causes})"
+    if cell.unprofiled_ms and fastest.unprofiled_ms and cell.unprofiled_ms < fastest.unprofiled_ms:
+        text += ", but only under the profiler: without it, it was the faster"
+    return text
+
+
+def _remarks(cell: ProfiledCell) -> Iterator[str]:
+    if cell.status not in ("ok", "skipped"):
+        log = cell.log and f"see {cell.log}"
+        yield "; ".join(filter(None, (f"{cell.status}, {cell.reason}", cell.remedy, log)))
+    if cell.slowdown and cell.slowdown > _HEAVY_PROFILER:
+        yield f"the profiler slows this run {wording.times(cell.slowdown)}, so its times are too long"
+    yield from cell.notes
+
+
+def write_profile(profile: Profile, folder: Path) -> None:
+    write_whole(folder / records.NAME, profile.model_dump_json() + "\n")
+    write_whole(folder / "profile.md", markdown(profile_blocks(profile)))
+    write_whole(folder / "operators.csv", _csv(profile, "ops", Op))
+    write_whole(folder / "types.csv", _csv(profile, "types", Total))
+    write_whole(folder / "families.csv", _csv(profile, "families", Total))
+
+
+def _csv(profile: Profile, listed: str, kind: type[Figures]) -> str:
+    keys = ["model", "batch_size", "target"]
+    fields = list(dict.fromkeys(["name", *kind.model_fields]))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(keys + fields)
+    for cell in profile.cells:
+        place = [getattr(cell, key) for key in keys]
+        for row in getattr(cell, listed):
+            writer.writerow(map(_entry, [*place, *(getattr(row, name) for name in fields)]))
+    return text.getvalue()
+
+
+def _entry(value: object) -> object:
+    return inert(" ".join(map(str, value)) if isinstance(value, list) else value)
