@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from harness import __version__
-from harness.cli import cache, compare, devices, export, init, profile, run
+from harness.cli import cache, compare, devices, export, init, pick, profile, report, run
 from harness.errors import BadInputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
@@ -16,6 +16,8 @@ for command in (
     devices.devices,
     export.export,
     profile.profile,
+    report.report,
+    pick.pick,
     compare.compare,
     cache.cache,
     init.init,

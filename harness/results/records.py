@@ -163,6 +163,7 @@ class Workload(Model):
     reference: str | None = None  # the target that computed it
     flops: int | None = None  # of one run, for single operators
     moved_bytes: int | None = None  # read and written by one run in the model's own precision
+    half_moved_bytes: int | None = None  # the same in fp16 or bf16
     notes: list[str] = []
 
 
