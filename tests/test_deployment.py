@@ -66,7 +66,11 @@ def measured(tmp_path_factory):
     done = run_matrix(
         folder,
         models=[
-            {"name": "../net\n'", "onnx": "net.onnx", "data_shapes": [{"length": 2}, {"length": 5}]}
+            {
+                "name": '../net\'"""',
+                "onnx": "net.onnx",
+                "data_shapes": [{"length": 2}, {"length": 5}],
+            }
         ],
         targets=[
             {

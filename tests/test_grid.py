@@ -78,6 +78,17 @@ def test_the_verdict_claims_what_was_shown(figures, verdict):
     assert printed(run.results()).endswith(f"net: {verdict} (batch 1: 10.0 ms)\n")
 
 
+def test_warnings_that_differ_only_in_their_figure_share_a_footnote():
+    run = Synthetic()
+    run.cell("a-cpu", 1, other_load=1.5)
+    run.cell("b-cpu", 2, other_load=1.2)
+    run.stop("c-cpu", "crashed", "exit code 3")
+    run.stop("d-cpu", "crashed", "exit code 9")
+    text = printed(run.results())
+    assert "[1] busy_machine: other programs kept 1.2-1.5 CPUs busy" in text
+    assert "[2] crashed: exit code 3\n[3] crashed: exit code 9" in text
+
+
 def test_many_batches_and_long_names_lose_no_figure():
     run = Synthetic()
     for batch in range(1, 8):

@@ -54,11 +54,12 @@ def test_memory_is_shown_net_and_stored_as_measured():
     assert cell.device_memory_bytes is None
 
 
-def test_an_operator_gets_its_rates():
+@pytest.mark.parametrize(("precision", "gb_per_s"), [("fp32", 2), ("fp16", 1), ("int8", None)])
+def test_an_operator_gets_its_rates(precision, gb_per_s):
     run = Synthetic()
-    run.workload(flops=6 * MB, moved_bytes=4 * MB)
-    cell = one_cell(run, samples_ns=ns(2) * 20)
-    assert (cell.gflop_per_s, cell.gb_per_s) == (3, 2)
+    run.workload(flops=6 * MB, moved_bytes=4 * MB, half_moved_bytes=2 * MB)
+    cell = one_cell(run, {"precision": precision}, samples_ns=ns(2) * 20)
+    assert (cell.gflop_per_s, cell.gb_per_s) == (3, gb_per_s)
 
 
 def test_one_trial_gives_no_interval_and_no_rank():

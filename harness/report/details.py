@@ -23,7 +23,7 @@ def tables(cells: list[Cell], by_phase: bool) -> Iterator[Block]:
     if serving := [cell for cell in cells if cell.spec.concurrency]:
         yield _table("Latency under load, in milliseconds", serving, _LATENCY)
     if rated := [cell for cell in cells if cell.gb_per_s or cell.gflop_per_s]:
-        yield _table("Rates, from the model's own bytes and operations", rated, _RATES)
+        yield _table("Bytes read and written, and operations, a second", rated, _RATES)
     if cells:
         yield _table("What ran, and its output against the reference", cells, _OUTPUT)
     if cells and by_phase:
@@ -95,7 +95,7 @@ _OUTPUT: _Columns = {
     "error": lambda cell: wording.error(cell.error),
     "cosine": lambda cell: UNKNOWN if cell.cosine is None else f"{cell.cosine:.4f}",
     "top-1": _top1,
-    "as": lambda cell: cell.actual.precision or UNKNOWN,
+    "ran in": lambda cell: cell.actual.precision or UNKNOWN,
     "threads": lambda cell: str(cell.actual.threads or UNKNOWN),
     "trials": lambda cell: str(len(cell.trials)),
 }

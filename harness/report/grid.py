@@ -6,6 +6,7 @@ from rich.console import Console
 
 from harness.report import details, machines, wording
 from harness.report.blocks import Block, Heading, Items, Table, markdown, print_blocks
+from harness.report.footnotes import Footnotes
 from harness.results.cells import Cell, Results
 from harness.results.records import Workload
 
@@ -71,11 +72,11 @@ def _preamble(results: Results, by_phase: bool) -> Items:
 def _model(cells: list[Cell], workloads: list[Workload], by_phase: bool) -> Iterator[Block]:
     if workloads:
         yield workload_items(workloads)
-    footnotes: dict[str, str] = {}
+    footnotes = Footnotes()
     for load in sorted({cell.spec.concurrency or 0 for cell in cells}):
         rivals = [cell for cell in cells if (cell.spec.concurrency or 0) == load]
         yield _grid(rivals, load, footnotes)
-    if below := [(mark, text) for text, mark in footnotes.items()] + notes(cells):
+    if below := footnotes.items() + notes(cells):
         yield Items(below)
     yield from details.tables([cell for cell in cells if cell.mean_ms is not None], by_phase)
 
@@ -98,7 +99,7 @@ def workload_items(workloads: list[Workload]) -> Items:
     )
 
 
-def _grid(cells: list[Cell], load: int, footnotes: dict[str, str]) -> Table:
+def _grid(cells: list[Cell], load: int, footnotes: Footnotes) -> Table:
     targets = {name: row for row, name in enumerate(dict.fromkeys(c.target for c in cells))}
     batches = list(dict.fromkeys(cell.batch_size for cell in cells))
     rows = [[target, *[""] * len(batches)] for target in targets]
@@ -110,9 +111,7 @@ def _grid(cells: list[Cell], load: int, footnotes: dict[str, str]) -> Table:
         for cell, (value, interval, ratio) in zip(column, parts, strict=True):
             aligned = value.rjust(widths[0]), interval.ljust(widths[1]), ratio.ljust(widths[2])
             entry = " ".join(filter(None, aligned)) if value else MARKS[cell.status]
-            marks = "".join(
-                footnotes.setdefault(text, f"[{len(footnotes) + 1}]") for text in remarks(cell)
-            )
+            marks = "".join(map(footnotes.mark, remarks(cell)))
             rows[targets[cell.target]][at] = f"{entry} {marks}".rstrip()
             styles[targets[cell.target], at] = _style(cell)
     caption = f"Items a second with {load} in flight" if load else "Milliseconds a run"

@@ -112,7 +112,7 @@ def conclusion(column: Column) -> str | None:
         return None
     rivals = [cell for cell in column.cells if cell.standing and cell is not fastest]
     level = [cell for cell in rivals if cell.standing != "slower"]
-    names = listing([cell.target for cell in (fastest, *level)])
+    names = listing([c.target for c in column.cells if c.standing not in (None, "slower")])
     if not rivals:
         return f"only {fastest.target} has a valid figure"
     if fastest.rank is None:
@@ -126,9 +126,11 @@ def conclusion(column: Column) -> str | None:
 
 def verdicts(results: Results) -> dict[tuple[str, str], str]:
     """One line for each machine id and model, which does not name either."""
-    found: dict[tuple[str, str], dict[str, list[str]]] = {}
-    for column in results.columns():
-        conclusions = found.setdefault((column.machine, column.model), {})
+    found: dict[tuple[str, str], dict[str, list[str]]] = {
+        (cell.machine, cell.model): {} for cell in results.cells
+    }
+    for column in sorted(results.columns(), key=lambda column: column.concurrency or 0):
+        conclusions = found[column.machine, column.model]
         if (text := conclusion(column)) and (best := column.fastest):
             where = batch(column.batch_size)
             if column.concurrency:

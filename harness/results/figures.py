@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.results.cells import Shape, TrialResult
-from harness.results.records import GroupInfo, Trial, Workload
+from harness.results.records import GroupInfo, TargetInfo, Trial, Workload
 from harness.results.samples import ONE_GROUP, Kept
 from harness.results.statistics import interval
 
@@ -19,12 +19,12 @@ _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_PHASES = ("load", "prepare", "execute", "peak")
 
 
-def figures(kept: Sequence[Kept], workload: Workload | None) -> Fields:
+def figures(kept: Sequence[Kept], spec: TargetInfo, workload: Workload | None) -> Fields:
     trials = [each.trial for each in kept]
     groups = (workload.groups if workload else None) or ONE_GROUP
     return {
         **_latency(kept),
-        **_throughput(kept, groups, workload),
+        **_throughput(kept, groups, *_costs(spec, workload)),
         **_accuracy(trials),
         **_phases(kept),
         **_memory(trials),
@@ -60,8 +60,17 @@ def _latency(kept: Sequence[Kept]) -> Fields:
     }
 
 
+def _costs(spec: TargetInfo, workload: Workload | None) -> tuple[int | None, int | None]:
+    """One run's operations, and its bytes in the types that this target was given."""
+    if workload is None:
+        return None, None
+    if spec.precision in (workload.precision, "tf32", "auto"):
+        return workload.flops, workload.moved_bytes
+    return workload.flops, workload.half_moved_bytes if spec.precision in ("fp16", "bf16") else None
+
+
 def _throughput(
-    kept: Sequence[Kept], groups: Sequence[GroupInfo], workload: Workload | None
+    kept: Sequence[Kept], groups: Sequence[GroupInfo], flops: int | None, moved: int | None
 ) -> Fields:
     served = [each.trial.requests_per_s for each in kept if each.trial.requests_per_s]
     if served:
@@ -71,7 +80,6 @@ def _throughput(
         runs_per_s, times = 1000 / fmean(means), interval(means)
         bounds = times and (1000 / times[1], 1000 / times[0])
     items = items_a_run(groups, bool(served))
-    flops, moved = (workload.flops, workload.moved_bytes) if workload else (None, None)
     return {
         "items_per_s": items * runs_per_s,
         "items_per_s_interval": bounds and (items * bounds[0], items * bounds[1]),

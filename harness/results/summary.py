@@ -137,7 +137,7 @@ def _cell(
     ]
     warnings = doubts.warnings(kept, state.spec, workload, machine)
     return Cell.model_validate(
-        {**common, **figures(kept, workload), "warnings": warnings, "notes": notes}
+        {**common, **figures(kept, state.spec, workload), "warnings": warnings, "notes": notes}
     )
 
 
