@@ -14,7 +14,7 @@ SCHEMA_FILE = "matrix.schema.json"
 def init(
     path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("matrix.yaml"),
 ) -> None:
-    """Write a commented starter matrix, and beside it the JSON Schema that editors check it with."""
+    """Write a commented starter matrix, and its JSON Schema for editors."""
     from harness.matrix.schema import json_schema
 
     path = path / "matrix.yaml" if path.is_dir() else path

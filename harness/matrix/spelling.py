@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
 def _split(value: Any) -> Any:

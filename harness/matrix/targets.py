@@ -175,6 +175,8 @@ class Target(BaseModel):
             raise ValueError(
                 "`index` is where `packages` come from; a GPU's index is `device: cuda:1`"
             )
+        if self.threads and self.runtime == "onert":
+            raise ValueError("onert cannot be held to `threads`: its convolutions use every CPU")
         if self.release and self.host == "python":
             raise ValueError("`release` goes with `host: cpp` or csharp; for Python use `packages`")
         return self

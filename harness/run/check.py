@@ -14,6 +14,7 @@ from harness.results.records import Check
 from harness.tasks import Tensor
 
 _PIECE = 2**18  # elements
+_REAL_INPUTS = "give real inputs with `file` or `images`"
 _NOT_SCORES = re.compile(r"embed|hidden|pool|feature", re.IGNORECASE)
 
 
@@ -65,9 +66,7 @@ def _compare(found: Tensor, expected: Tensor, tolerance: float, exact: bool) -> 
         return _Comparison(mismatch=f"{name} has shape {found.shape}, not {expected.shape}")
     size = math.prod(expected.shape)
     if size == 0:
-        return _Comparison(
-            unchecked=f"the reference's {name} is empty; give real inputs with `file` or `images`"
-        )
+        return _Comparison(unchecked=f"the reference's {name} is empty; {_REAL_INPUTS}")
     if "string" in (found.dtype, expected.dtype):
         same = _strings(found) == _strings(expected)
         return _Comparison(error=0.0) if same else _Comparison(mismatch=f"{name} has other strings")
@@ -106,9 +105,7 @@ def _compare(found: Tensor, expected: Tensor, tolerance: float, exact: bool) -> 
     elif error is None and distance / math.sqrt(size) > tolerance:
         mismatch = f"{name} is not zero, and the reference is"
     if not mismatch and low == high and (size > 1 or low == 0):
-        return _Comparison(
-            unchecked=f"the reference's {name} is constant; give real inputs with `file` or `images`"
-        )
+        return _Comparison(unchecked=f"the reference's {name} is constant; {_REAL_INPUTS}")
     return _Comparison(error, cosine, mismatch)
 
 

@@ -33,7 +33,7 @@ class Written:
 
 
 def export_models(matrix: Matrix, out: Path, progress: Progress) -> Iterator[Written]:
-    """Every model in fp32, and in each lower precision that an ONNX Runtime or OpenVINO target has."""
+    """Every model in fp32, and in each lower precision that the matrix's targets ask for."""
     check_usable(out)
     if circles := [model.label for model in matrix.models if model.circle]:
         raise BadInputError(f"{circles[0]}: a circle file cannot be converted")

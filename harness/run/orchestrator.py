@@ -2,6 +2,7 @@
 
 import shlex
 import uuid
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -60,7 +61,8 @@ def run_matrix(
 
         folder = out or default_folder(name)
         check_usable(folder, resume)  # again: another command may have taken it while we waited
-        header = _header(matrix, folder, _fingerprint(matrix, exporter, models, surveys))
+        fingerprint = _fingerprint(matrix, exporter, models, surveys, fleet=bool(scheduler))
+        header = _header(matrix, folder, fingerprint)
         earlier = earlier_records(folder, header)
         recorder = Recorder(folder, earlier, _scrubber(matrix, cache))
         interrupted, trouble = False, None
@@ -122,27 +124,26 @@ def _header(matrix: Matrix, folder: Path, fingerprint: dict[str, str]) -> Header
 
 
 def _fingerprint(
-    matrix: Matrix, exporter: Exporter, models: Models, surveys: list[Survey]
+    matrix: Matrix, exporter: Exporter, models: Models, surveys: list[Survey], fleet: bool
 ) -> dict[str, str]:
     """What `--resume` requires to be unchanged, under the names that its refusal uses."""
-    # Machines of a fleet come and go; it is their kinds that must stay.
-    kinds = {
-        digest(each.machine.model_dump(exclude={"id", "name", "memory_bytes"})) for each in surveys
-    }
-    fingerprint = {
-        "the matrix": digest([as_data(matrix, lambda path: path.name), matrix.only]),
-        "the machine": digest(sorted(kinds)),
-        "the version of harness": __version__,
-    }
-    for label, model in models.items():
-        if isinstance(model, Described):
-            fingerprint[f"the model {label}"] = identity_of(exporter, model, matrix.settings.seed)
+    # Usable memory shifts with each boot. A fleet's machines come and go, but their kinds stay.
+    passing = {"memory_bytes", *(["id", "name"] if fleet else [])}
+    machines = {digest(survey.machine.model_dump(exclude=passing)) for survey in surveys}
+    versions = defaultdict(set)
     for probed in (each for survey in surveys for each in survey.probed):
-        versions = {
-            p.info.version or "" for s in surveys for p in s.probed if p.asked == probed.asked
-        }
-        fingerprint[f"the runtime version of {probed.asked}"] = ", ".join(sorted(versions))
-    return fingerprint
+        versions[f"the runtime version of {probed.asked}"].add(probed.info.version or "")
+    return {
+        "the matrix": digest([as_data(matrix, lambda path: path.name), matrix.only]),
+        "the machine": digest(sorted(machines)),
+        "the version of harness": __version__,
+        **{
+            f"the model {label}": identity_of(exporter, model, matrix.settings.seed)
+            for label, model in models.items()
+            if isinstance(model, Described)
+        },
+        **{name: ", ".join(sorted(found)) for name, found in versions.items()},
+    }
 
 
 def _scrubber(matrix: Matrix, cache: Cache) -> Scrubber:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from harness.worker.adapters import cuda_gpus, directx_adapters
+from harness.worker.adapters import cuda_gpus, directx_adapters, webgpu_adapters
 from harness.worker.backends.base import PROBE_MODEL, PROBE_SHAPE, Actual, Backend, Device
 from harness.worker.failures import RefusalError, UnavailableError, UnsupportedError, one_line
 from harness.worker.job import Job
@@ -54,6 +54,7 @@ class OnnxRuntime(Backend):
         self._provider = _PROVIDERS[job.device]
         self._bfloat16 = {t["name"] for g in job.groups for t in g if t["dtype"] == "bfloat16"}
         self._binding: Any = None
+        self._fence: _WebGpuFence | None = None
         self._feed: dict[str, Any] = {}
         self._result: Any = None
 
@@ -133,8 +134,8 @@ class OnnxRuntime(Backend):
     def prepare(self) -> None:
         job, outputs = self.job, self._session.get_outputs()
         self._output_names = [output.name for output in outputs]
-        if job.device == "directml" and (job.concurrency or 1) > 1:
-            raise UnsupportedError("DirectML runs one request at a time in a session")
+        if job.device in ("directml", "webgpu") and (job.concurrency or 1) > 1:
+            raise UnsupportedError(f"{self._provider} runs one request at a time in a session")
         if job.options.get("enable_cuda_graph") and (not job.inference_only or job.groups[1:]):
             raise UnsupportedError("CUDA graphs need `mode: inference_only` and one input shape")
         types = [value.type for value in [*self._session.get_inputs(), *outputs]]
@@ -145,6 +146,7 @@ class OnnxRuntime(Backend):
                     "ONNX Runtime cannot bind strings, sequences or maps", "use `mode: full`"
                 )
             self._binding = self._session.io_binding()
+            self._fence = _WebGpuFence() if job.device == "webgpu" else None
         self.combined = ("prepare",) if self._binding else ("prepare", "io")
 
     def client(self) -> Backend:
@@ -169,13 +171,17 @@ class OnnxRuntime(Backend):
         for name in self._output_names:
             self._binding.bind_output(name, memory, index)
         self._binding.synchronize_inputs()
+        if self._fence:
+            self._fence.wait()
 
     def execute(self) -> None:
         if not self._binding:
             self._result = self._session.run(self._output_names, self._feed)
             return
         self._session.run_with_iobinding(self._binding)
-        if self._provider != _CPU:
+        if self._fence:
+            self._fence.wait()
+        elif self._provider != _CPU:
             self._binding.synchronize_outputs()  # DirectML only submits the work
 
     def get_outputs(self) -> Any:
@@ -197,11 +203,12 @@ class OnnxRuntime(Backend):
         settings = self._session.get_provider_options().get(provider, {})
         index = int(settings.get("device_id", self.job.index or 0))
         has_tf32 = kind in _NVIDIA and cuda_gpus()[index].has_tf32
+        low_power = self.job.options.get("powerPreference") == "low-power"
         return Actual(
             device=kind if kind == "cpu" else f"{kind}:{index}",
             precision=self._precision(kind, settings, has_tf32),
             threads=self._session.get_session_options().intra_op_num_threads or None,
-            device_name=None if kind == "cpu" else _gpu_names(kind).get(index),
+            device_name=None if kind == "cpu" else _gpu_names(kind, low_power).get(index),
             default_precision="tf32" if has_tf32 else None,
             cpu_operators=dict(self._placement().get(_CPU, {})),
         )
@@ -240,9 +247,25 @@ class OnnxRuntime(Backend):
         return None
 
 
-def _gpu_names(kind: str) -> dict[int, str | None]:
+class _WebGpuFence:
+    """On WebGPU `synchronize_outputs` does nothing. A read from the device waits for its queue."""
+
+    def __init__(self) -> None:
+        self._session = ort.InferenceSession(str(PROBE_MODEL), providers=[_PROVIDERS["webgpu"]])
+        self._binding = self._session.io_binding()
+        self._binding.bind_cpu_input("x", np.ones(PROBE_SHAPE, np.float32))
+        self._binding.bind_output(self._session.get_outputs()[0].name, "webgpu")
+        self._session.run_with_iobinding(self._binding)
+
+    def wait(self) -> None:
+        self._binding.copy_outputs_to_cpu()
+
+
+def _gpu_names(kind: str, low_power: bool = False) -> dict[int, str | None]:
     if kind in _NVIDIA:
         return {index: gpu.name for index, gpu in enumerate(cuda_gpus())}
+    if kind == "webgpu":
+        return webgpu_adapters(low_power)
     return dict(directx_adapters()) if kind == "directml" else {0: None}
 
 

@@ -1,0 +1,207 @@
+"""Our side of the calls to devices that may be absent: options, order and synchronisation."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from harness.worker import loop
+from harness.worker.adapters import CudaGpu, cuda_gpus
+from harness.worker.backends import openvino as openvino_backend
+from harness.worker.backends import ort as ort_backend
+from harness.worker.backends import torch as torch_backend
+from harness.worker.backends.base import PROBE_MODEL, PROBE_SHAPE
+from harness.worker.failures import UnavailableError, UnsupportedError, describe
+from harness.worker.job import Job
+
+X = {"x": np.ones(PROBE_SHAPE, np.float32)}
+
+
+def job(runtime, device, **keys):
+    tensor = {"name": "x", "dtype": "float32", "shape": list(PROBE_SHAPE)}
+    model = {"path": str(PROBE_MODEL), "source": {}}
+    return Job(Path(), "measure", runtime, device, model=model, groups=[[tensor]], **keys)
+
+
+def timed_calls(backend, spy, monkeypatch):
+    """The names of the calls that one run makes, with a | for each reading of the clock."""
+    backend.load()
+    backend.prepare()
+    timer = loop.Loop(backend, [X])
+    spy.reset_mock()
+    spy.clock.return_value = 0
+    monkeypatch.setattr(loop, "perf_counter_ns", spy.clock)
+    timer.run(1, 0)
+    names = [call[0].rpartition(".")[2] for call in spy.mock_calls]
+    return " ".join("|" if name == "clock" else name for name in names[1:] if "__" not in name)
+
+
+@pytest.fixture
+def session(monkeypatch):
+    """A stand-in for InferenceSession on which the first provider asked for starts."""
+    spy = MagicMock()
+
+    def create(path, options, providers, **keywords):
+        spy.asked = SimpleNamespace(options=options, providers=providers, keywords=keywords)
+        spy.get_providers.return_value = [name for name, _ in providers]
+        settings = {name: {k: str(v) for k, v in given.items()} for name, given in providers}
+        spy.get_provider_options.return_value = settings
+        return spy
+
+    spy.get_inputs.return_value = []
+    spy.get_outputs.return_value = [SimpleNamespace(name="y", type="tensor(float)")]
+    monkeypatch.setattr(onnxruntime, "InferenceSession", create)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", spy.preload_dlls, raising=False)
+    monkeypatch.setattr(ort_backend, "cuda_gpus", lambda: [CudaGpu("A", False), CudaGpu("B", True)])
+    return spy
+
+
+def loaded(device, **keys):
+    backend = ort_backend.OnnxRuntime(job("ort", device, **keys))
+    backend.load()
+    return backend
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_real_silent_fallback_is_unavailable():
+    if cuda_gpus():
+        pytest.skip("CUDA does not fall back where there is a GPU")
+    with pytest.raises(UnavailableError, match="fell back to the CPU"):
+        loaded("cuda")
+
+
+@pytest.mark.parametrize(
+    ("precision", "sent", "ran"),
+    [("fp32", {"use_tf32": 0}, "fp32"), ("tf32", {"use_tf32": 1}, "tf32"), ("auto", {}, "tf32")],
+)
+def test_ort_cuda_options_and_read_back(session, precision, sent, ran):
+    actual = loaded("cuda", index=1, precision=precision).actual()
+    assert session.asked.providers == [("CUDAExecutionProvider", {"device_id": 1, **sent})]
+    assert session.asked.keywords == {"enable_fallback": False}
+    assert session.mock_calls[0][0] == "preload_dlls"
+    assert (actual.device, actual.device_name, actual.precision) == ("cuda:1", "B", ran)
+
+
+def test_tf32_on_an_older_gpu_reads_fp32(session):
+    assert loaded("cuda", index=0, precision="tf32").actual().precision == "fp32"
+
+
+def test_tensorrt_is_followed_by_cuda_on_the_same_gpu(session):
+    loaded("tensorrt", index=1, options={"trt_engine_cache_enable": True})
+    assert session.asked.providers == [
+        ("TensorrtExecutionProvider", {"device_id": 1, "trt_fp16_enable": False, "trt_engine_cache_enable": True}),
+        ("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0}),
+    ]  # fmt: skip
+
+
+def test_directml_gets_its_options_and_an_explicit_adapter(session):
+    loaded("directml", index=0)
+    assert session.asked.providers == [("DmlExecutionProvider", {"device_id": 0})]
+    assert session.asked.options.enable_mem_pattern is False
+    assert session.asked.options.execution_mode == onnxruntime.ExecutionMode.ORT_SEQUENTIAL
+    with pytest.raises(UnsupportedError, match="one request at a time"):
+        loaded("directml", concurrency=2).prepare()
+
+
+@pytest.mark.parametrize(("device", "memory"), [("cuda", "cuda"), ("directml", "dml")])
+def test_bound_runs_wait_for_the_device_inside_the_timed_span(session, monkeypatch, device, memory):
+    backend = ort_backend.OnnxRuntime(job("ort", device, index=1, mode="inference_only"))
+    assert (
+        timed_calls(backend, session, monkeypatch) == "| | run_with_iobinding synchronize_outputs |"
+    )
+    backend.set_inputs(X)
+    session.io_binding().bind_output.assert_called_once_with("y", memory, 1)
+    assert session.io_binding().mock_calls[-1][0] == "synchronize_inputs"
+
+
+def test_operators_left_on_the_cpu(session):
+    def part(provider, *types):
+        nodes = [SimpleNamespace(op_type=name) for name in types]
+        return SimpleNamespace(ep_name=f"{provider}ExecutionProvider", get_nodes=lambda: nodes)
+
+    placement = session.get_provider_graph_assignment_info
+    placement.return_value = [part("CUDA", "Conv"), part("CPU", "Det", "Det")]
+    assert loaded("cuda").actual().cpu_operators == {"Det": 2}
+    placement.return_value = [part("CPU", "Det")]
+    with pytest.raises(UnsupportedError, match="takes none"):
+        loaded("cuda")
+
+
+@pytest.fixture
+def device_spy(monkeypatch):
+    spy = MagicMock()
+    spy.module.return_value = spy.result
+    for name in ("cuda", "xpu", "mps"):
+        monkeypatch.setattr(getattr(torch, name), "synchronize", spy.synchronize)
+        monkeypatch.setattr(getattr(torch, name), "set_device", spy.set_device, raising=False)
+    monkeypatch.setattr(
+        torch,
+        "from_numpy",
+        lambda array: SimpleNamespace(to=spy.upload, is_floating_point=lambda: True),
+    )
+    monkeypatch.setattr(torch, "is_tensor", lambda value: True)
+    monkeypatch.setattr(torch_backend.torch_models, "builder", lambda source: lambda: spy.module)
+    yield spy
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False
+
+
+@pytest.mark.parametrize("device", ["cuda", "xpu", "mps"])
+@pytest.mark.parametrize(
+    ("mode", "calls"),
+    [
+        ("full", "| upload synchronize | module synchronize | cpu |"),
+        ("inference_only", "| | module synchronize |"),
+    ],
+)
+def test_torch_waits_for_the_device_inside_the_timed_span(
+    device_spy, monkeypatch, device, mode, calls
+):
+    backend = torch_backend.Torch(job("torch", device, index=1, mode=mode))
+    assert timed_calls(backend, device_spy, monkeypatch) == calls
+    device_spy.synchronize.assert_called_with(
+        *([] if device == "mps" else [torch.device(device, 1)])
+    )
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", False), ("tf32", True)])
+def test_torch_sets_both_tf32_switches(device_spy, precision, allowed):
+    backend = torch_backend.Torch(job("torch", "cuda", precision=precision))
+    backend.load()
+    backend.prepare()
+    assert torch.backends.cudnn.allow_tf32 is torch.backends.cuda.matmul.allow_tf32 is allowed
+
+
+@pytest.mark.parametrize(
+    ("keys", "name", "properties"),
+    [
+        ({"index": 1, "threads": 2}, "GPU.1", {"INFERENCE_PRECISION_HINT": "f32"}),
+        ({"index": 0, "precision": "auto"}, "GPU", {}),
+        ({"precision": "fp16", "options": {"NUM_STREAMS": 2}}, "GPU", {"INFERENCE_PRECISION_HINT": "f16", "NUM_STREAMS": "2"}),
+    ],
+)  # fmt: skip
+def test_openvino_gpu_is_compiled_at_fixed_shapes_and_the_asked_precision(keys, name, properties):
+    backend = openvino_backend.OpenVino(job("openvino", "gpu", **keys))
+    backend.load()
+    backend._core = core = MagicMock()
+    backend.prepare()
+    model, *given = core.compile_model.call_args.args
+    assert given == [name, {"PERFORMANCE_HINT": "LATENCY", **properties}]
+    assert not model.is_dynamic()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        Exception("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer"),
+    ],
+)
+def test_each_runtimes_way_of_running_out_of_memory(error):
+    assert describe(error)["status"] == "out_of_memory"

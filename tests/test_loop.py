@@ -1,0 +1,71 @@
+"""What the timing loop counts, shown with a clock that only the backend advances."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from harness.worker import loop, serving
+from harness.worker.job import Job
+
+
+class Backend:
+    """Setting inputs takes 1 ns, executing takes the input's value, getting outputs takes 2."""
+
+    def __init__(self, monkeypatch, **job):
+        self.job = Job(Path(), "measure", "none", **job)
+        self.now = self.executions = self.fills = 0
+        for module in (loop, serving):
+            monkeypatch.setattr(module, "perf_counter_ns", lambda: self.now)
+
+    def set_inputs(self, inputs):
+        self.now, self.cost, self.fills = self.now + 1, inputs["x"], self.fills + 1
+
+    def execute(self):
+        self.now, self.executions = self.now + self.cost, self.executions + 1
+
+    def get_outputs(self):
+        self.now += 2
+        return self.cost
+
+    def named(self, outputs):
+        return outputs
+
+    def client(self):
+        return self
+
+    def thread_context(self):
+        return nullcontext()
+
+
+@pytest.mark.parametrize(("mode", "total", "fills"), [("full", 103, 3), ("inference_only", 100, 1)])
+def test_the_timed_span(monkeypatch, mode, total, fills):
+    backend = Backend(monkeypatch, runs=3, mode=mode)
+    timer = loop.Loop(backend, [{"x": 100}])
+    timer.run(1, 0)
+    timer.run(2, 0)
+    assert (list(timer.total_ns), list(timer.execute_ns)) == ([total] * 3, [100] * 3)
+    assert (backend.fills, backend.executions) == (fills, 3)
+
+
+@pytest.mark.parametrize(("mode", "io"), [("full", 3), ("inference_only", 0)])
+def test_groups_cycle_and_each_keeps_its_own_output(monkeypatch, mode, io):
+    timer = loop.Loop(Backend(monkeypatch, runs=2, mode=mode), [{"x": 100}, {"x": 500}])
+    timer.run(2, 0)
+    assert list(timer.total_ns) == [100 + io, 500 + io] * 2
+    assert dict(timer.outputs()) == {0: 100, 1: 500}
+
+
+def test_settling_runs_are_extra_and_untimed(monkeypatch):
+    backend = Backend(monkeypatch, runs=2)
+    timer = loop.Loop(backend, [{"x": 97}])
+    timer.run(1, 0)
+    timer.run(1, 1000)
+    assert (backend.executions, list(timer.total_ns)) == (2 + 10, [100, 100])
+
+
+def test_serving_counts_only_requests_after_settling(monkeypatch):
+    clients = serving.Clients(Backend(monkeypatch, concurrency=1), [{"x": 97}])
+    clients.serve(2000, 1000)
+    assert list(clients.total_ns) == [100] * 20
+    assert clients.requests_per_s == pytest.approx(1e7)
