@@ -10,8 +10,9 @@ from markupsafe import Markup
 from harness.matrix.targets import RUNTIMES
 from harness.profile.records import Profile
 from harness.report import charts, details, drawing, grid, machines, wording
-from harness.report.blocks import Block, Items
+from harness.report.blocks import Block, Heading, Items
 from harness.report.charts import Chart
+from harness.report.profile import column_blocks
 from harness.results.cells import Cell, Results, columns_of
 from harness.results.records import Workload
 
@@ -173,7 +174,7 @@ def _operators(results: Results, profiles: Sequence[Profile]) -> list[Section]:
     return [
         Section(
             f"{cells[0].model}, {wording.batch(cells[0].batch_size)}, on {profile.machine.name}",
-            [],
+            [block for block in column_blocks(cells) if not isinstance(block, Heading)],
             charts.of_profile(cells, runtimes),
         )
         for profile in profiles
