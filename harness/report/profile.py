@@ -140,7 +140,7 @@ def _remarks(cell: ProfiledCell) -> Iterator[str]:
         log = cell.log and f"see {cell.log}"
         yield "; ".join(filter(None, (f"{cell.status}, {cell.reason}", cell.remedy, log)))
     if cell.slowdown and cell.slowdown > _HEAVY_PROFILER:
-        yield f"the profiler slows this run {wording.times(cell.slowdown)}, so its times are too long"
+        yield f"the profiler slows it {wording.times(cell.slowdown)}, so its times read long"
     yield from cell.notes
 
 

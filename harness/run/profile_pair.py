@@ -65,7 +65,7 @@ class Pair:
 
     def finish(self) -> tuple[dict[str, Any], Recording]:
         """Fields of a ProfiledCell, and what they were made from."""
-        trial, _ = self._plain.finish(machine="", round=0)
+        trial, _ = self._plain.finish(machine="", round=0, block=None)
         recording = self._recording()
         fields: dict[str, Any] = {
             "status": "ok",

@@ -102,7 +102,8 @@ class OpenVinoProfiler(Profiler, OpenVino):
         parts = [types.get(name, "unknown") for name in names]
         inputs = [_operand(port, _source(port) in constants) for port in layer.inputs()]
         outputs = [_operand(port, False) for port in layer.outputs()]
-        attributes = {"kernel_shape": self._windows[n] for n in names if self._windows.get(n)}
+        window = next(filter(None, map(self._windows.get, names)), None)
+        attributes: Node = {"kernel_shape": window} if window else {}
         if _told(layer, "layerType") == "Convolution" and inputs[1:]:
             weights, image = inputs[1]["shape"], inputs[0]["shape"]
             if weights and image and len(weights) > len(image):  # groups come first: as in ONNX
