@@ -125,16 +125,15 @@ def test_measures_checks_and_reads_back(grids, spec, mode):
         assert cell["mean_ms"] == pytest.approx(sum(samples[-2:]) / 2e6)
         assert trial["phases_ms"]["first_run"] == pytest.approx(samples[0] / 1e6)
         for phase in ("import", "load", "prepare"):
-            assert (trial["phases_ms"][phase] is None) == (phase in trial["combined"])
+            assert (trial["phases_ms"][phase] is None) == (phase in cell["combined"])
         assert trial["cold_start_ms"] > sum(filter(None, trial["phases_ms"].values()))
         if mode == "inference_only":
-            assert trial["execute_ns"] == samples
-        elif "io" in trial["combined"]:
-            assert trial["execute_ns"] is None
+            assert cell["execute_ms"] == pytest.approx(cell["mean_ms"])
+        elif "io" in cell["combined"]:
+            assert cell["io_ms"] is None
         else:
-            assert all(
-                0 < part <= whole for part, whole in zip(trial["execute_ns"], samples, strict=True)
-            )
+            assert min(cell["io_ms"], cell["execute_ms"]) > 0
+            assert cell["io_ms"] + cell["execute_ms"] == pytest.approx(cell["mean_ms"])
 
         rss = trial["rss_bytes"]
         assert 1e6 < rss["baseline"] <= rss["peak"] * 1.02  # the kernel's counters lag a little

@@ -121,6 +121,6 @@ def test_kill_9_during_an_export_leaves_nothing_that_is_trusted(tmp_path):
 @pytest.mark.parametrize("target", ["ort-cpu", "openvino-cpu"])
 def test_a_model_that_needs_more_memory_than_there_is_costs_one_cell(tmp_path, target):
     text = "m (float[batch,1] x) => (float[batch,n] y) { y = Expand(x, to) }"
-    model = onnx_model(tmp_path / "m.onnx", text, to=np.int64([1, 2**30]))
+    model = onnx_model(tmp_path / "m.onnx", text, to=np.int64([1, 2**24]))
     done = run_matrix(tmp_path, models=[model], targets=[target], batch_sizes=[2**16])
     assert (done.statuses, done.code) == ({target: "out_of_memory"}, 1)

@@ -1,0 +1,80 @@
+"""What several benchmarks share."""
+
+import math
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import psutil
+
+from harness.matrix.reading import load_matrix
+from harness.run.cache import Cache
+from harness.run.describe import describe_model
+from harness.run.exporter import Exporter
+from harness.run.prepare import prepare_column
+from harness.run.progress import Progress
+from harness.run.work import ColumnWork
+
+ROOT = Path(__file__).parent.parent
+HARNESS = [sys.executable, "-m", "harness"]
+CPU_TARGETS = ["torch-cpu", "ort-cpu", "openvino-cpu"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_mb: float  # of the process itself, without its children
+
+
+def cost_of(*command: object, exit_code: int = 0, env: dict[str, str] | None = None) -> Cost:
+    start, peak = time.perf_counter(), 0
+    quiet = subprocess.DEVNULL
+    with psutil.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, env=env) as process:
+        while process.poll() is None:
+            with suppress(OSError, IndexError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = int(status.split("VmHWM:")[1].split()[0])
+            time.sleep(0.01 if time.perf_counter() - start < 2 else 0.1)
+    if process.returncode != exit_code:
+        raise SystemExit(f"exit {process.returncode}: {command}")
+    return Cost(time.perf_counter() - start, peak * 1024 / 1e6)
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """The geometric mean of paired ratios, and its standard error."""
+    logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
+    error = statistics.stdev(logs) / math.sqrt(len(logs))
+    return f"{math.exp(statistics.fmean(logs)):.3f} +- {error:.3f}"
+
+
+def save_onnx(path: Path, text: str, **weights: Any) -> Path:
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
+    for name, array in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    onnx.save(model, path)
+    return path
+
+
+def one_node(folder: Path) -> Path:
+    text = "one_node (float[1,16] x) => (float[1,16] y) { y = Relu(x) }"
+    return save_onnx(folder / "one_node.onnx", text)
+
+
+def prepared(model: object, targets: Sequence[object], batch: int = 1, **keys: Any) -> ColumnWork:
+    """A column, exported and ready for workers."""
+    matrix = load_matrix({"models": [model], "targets": list(targets), **keys})
+    exporter = Exporter(Cache(), Progress(), matrix.settings.timeout)
+    described = describe_model(matrix, matrix.models[0], exporter)
+    settled = [t.model_copy(update={"precision": t.precision or "fp32"}) for t in matrix.targets]
+    column = prepare_column(exporter, matrix.settings, described, batch, settled)
+    for error in column.stopped.values():
+        raise error
+    return column.work

@@ -1,0 +1,62 @@
+"""Does taking turns change a figure?
+
+This machine drifts too much to compare separate runs. So each turn is made long: its first run
+is what a turn measures, and a run 100 ms later is what the same process gives when alone.
+"""
+
+import math
+import statistics
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from common import prepared, ratio, save_onnx
+
+from harness.run.process import OWN_PYTHON
+from harness.run.trial import RunningTrial
+
+TURNS = 50
+ALONE_AFTER_MS = 100
+
+
+def convolutions(folder: Path, layers: int, size: int) -> Path:
+    body = " ".join(
+        f"c{n} = Conv <pads = [1,1,1,1]> (x{n}, w{n})  x{n + 1} = Relu(c{n})" for n in range(layers)
+    )
+    shape = f"float[1,64,{size},{size}]"
+    random = np.random.default_rng(0)
+    weights = {
+        f"w{n}": random.standard_normal((64, 64, 3, 3), np.float32) / 17 for n in range(layers)
+    }
+    text = f"m ({shape} x0) => ({shape} x{layers}) {{ {body} }}"
+    return save_onnx(folder / f"convolutions-{layers}.onnx", text, **weights)
+
+
+def compare(model: object, about_ms: float) -> None:
+    runs = math.ceil(ALONE_AFTER_MS / about_ms) + 1
+    work = prepared(model, ["ort-cpu", "openvino-cpu"], runs=1 + TURNS * runs)
+    with ExitStack() as processes:
+        trials = []
+        for cell in work.cells:
+            trials.append(trial := RunningTrial(OWN_PYTHON, cell, work))
+            processes.enter_context(trial.process)
+            trial.first_run()
+            trial.process.suspend()
+        for trial in trials * TURNS:
+            trial.take_turn(runs)
+            trial.process.suspend()
+        for trial in trials:
+            samples = trial.finish(machine="", round=0, block=None)[0].samples_ns[1:]
+            first, last = samples[::runs][5:], samples[runs - 1 :: runs][5:]
+            print(
+                f"{statistics.median(last) / 1e6:7.2f} ms on {trial.cell.target.label:<13}"
+                f"in turns over alone: {ratio(first, last)} (goal: within 3%)"
+            )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for layers, size, about_ms in ((1, 16, 0.1), (4, 26, 1), (16, 34, 7)):
+            compare(str(convolutions(Path(scratch), layers, size)), about_ms)
+    compare("efficientnet_b4", 40)
