@@ -167,6 +167,8 @@ def test_lists_are_axes(read):
         ("targets: []", ":2: targets: expected at least one"),
         ("runs: 5\naverage_last: 6", ":3: average_last: 6 is more than the 5 `runs`"),
         ("runs: 5\nruns: 6", ":3: runs: repeats line 2"),
+        ("runs:", ":2: runs: has no value"),
+        ("```", ":2: a Markdown fence"),
         ("runs: true", ":2: runs: expected a number"),
         ("runs: 2.5", ":2: runs: expected integer, not '2.5'"),
         ("runs: 1000001", ":2: runs: expected less than or equal to 1000000"),

@@ -175,7 +175,7 @@ def test_precisions_options_and_serving_load(tmp_path):
     targets = [
         {"runtime": "ort", "precision": ["fp16", "int8"]},
         {"runtime": "ort", "options": {"optimization_level": "basic"}, "name": "basic"},
-        {"runtime": "openvino", "precision": ["auto", "bf16"]},
+        {"runtime": "openvino", "precision": ["auto", "fp16", "bf16"]},
         {"runtime": ["ort", "openvino"], "concurrency": 2},
     ]
     done = run_matrix(
@@ -184,9 +184,10 @@ def test_precisions_options_and_serving_load(tmp_path):
     assert set(done.statuses.values()) == {"ok"}
     assert done.cell("ort-cpu-int8")["actual"]["precision"] == "int8"
     assert done.cell("ort-cpu-int8")["error"] > 1e-4 > done.cell("basic")["error"]
-    lowered = done.cell("openvino-cpu-bf16")
-    emulated = "emulated_precision" in [warning["code"] for warning in lowered["warnings"]]
-    assert lowered["actual"]["precision"] == ("fp32" if emulated else "bf16")
+    for precision in ("fp16", "bf16"):
+        lowered = done.cell(f"openvino-cpu-{precision}")
+        emulated = "emulated_precision" in [warning["code"] for warning in lowered["warnings"]]
+        assert lowered["actual"]["precision"] == ("fp32" if emulated else precision)
     for name in ("ort-cpu-c2", "openvino-cpu-c2"):
         cell = done.cell(name)
         assert cell["items_per_s"] == pytest.approx(4 * cell["trials"][0]["requests_per_s"])

@@ -44,7 +44,9 @@ def harness(
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            # The C locale says ASCII, but what it means is that nobody chose.
+            encoding = "utf-8" if stream.encoding == "ascii" else None
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         app(prog_name="harness")
     except BadInputError as error:

@@ -96,6 +96,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
     problem = str(error.problem)
     if re.match(r"[ -]*\t", line):
         problem = "a tab; YAML is indented with spaces"
+    elif line.startswith("```"):
+        problem = "a Markdown fence; remove the lines with backticks"
     elif "\\" in line and ("escape" in problem or "hex" in problem):
         problem = "a backslash inside double quotes; use single quotes or forward slashes"
     elif error.context and error.context_mark:

@@ -274,6 +274,8 @@ def _in_words(error: Mapping[str, Any], kind: type[BaseModel]) -> str:
         return str(error["ctx"]["error"])
     if error["type"] == "missing":
         return "this is missing"
+    if error["input"] is None:
+        return "has no value"
     message = error["msg"].replace("Input should be", "expected").replace("a valid ", "")
     message = re.sub(r", unable to parse.*|, got a number.*| or instance of \w+", "", message)
     message = message.replace("expected dictionary", "expected keys and values")

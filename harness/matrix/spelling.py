@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -88,8 +89,10 @@ def folder_of(info: ValidationInfo) -> Path:
 def existing(value: Any, folder: Path) -> Path:
     path = locate(value, folder)
     try:
-        if path.exists():
-            return path
+        # Systems differ in how they store accents, and a file keeps its form when it is copied.
+        forms = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
+        if found := next((each for each in (path, *forms) if each.exists()), None):
+            return found
         neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     except OSError as error:
         raise ValueError(f"cannot read {value}: {error.strerror}") from None

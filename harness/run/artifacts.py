@@ -53,11 +53,9 @@ class Artifacts:
                 )
             return self.circle(batch_size)
         artifact = self.portable(batch_size)
-        # OpenVINO and TensorRT lower floats themselves, from the fp32 file.
-        lowers_itself = target.runtime == "openvino" or (
-            target.kind == "tensorrt" and target.precision == "fp16"
-        )
-        if plain or (lowers_itself and target.precision != "int8"):
+        # These lower the fp32 file themselves.
+        itself = (("openvino", "bf16"), ("tensorrt", "fp16"))
+        if plain or any((by, target.precision) in itself for by in (target.runtime, target.kind)):
             return artifact
         return self.converted(artifact, target.runtime, str(target.precision), batch_size)
 

@@ -73,7 +73,10 @@ class OpenVino(Backend):
             properties["INFERENCE_NUM_THREADS"] = job.threads
         # Left alone, most devices compute in bf16 or f16. A quantised graph may off the CPU.
         if job.precision != "auto" and (job.precision != "int8" or job.device == "cpu"):
-            properties[_HINT] = _HINTS.get(job.precision, "f32")
+            # Asked for a type that it lacks, a CPU would take its default, which may be bf16.
+            native = self._core.get_property(self._device, "OPTIMIZATION_CAPABILITIES")
+            lacks = job.device == "cpu" and job.precision.upper() not in native
+            properties[_HINT] = "f32" if lacks else _HINTS.get(job.precision, "f32")
         for key, value in job.options.items():
             properties[key] = ("YES" if value else "NO") if isinstance(value, bool) else str(value)
         return properties

@@ -84,7 +84,9 @@ class Torch(Backend):
             raise UnavailableError("PyTorch's int8 kernels run on the CPU only")
         if not any(type(layer) is torch.nn.Linear for layer in module.modules()):
             raise UnsupportedError("PyTorch's int8 covers Linear layers, and this model has none")
-        return torch.ao.quantization.quantize_dynamic(module, {torch.nn.Linear}, inplace=True)
+        quantization = torch.ao.quantization
+        layers = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
+        return quantization.quantize_dynamic(module, layers, inplace=True)
 
     def thread_context(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = torch.inference_mode()
