@@ -8,7 +8,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from harness.matrix.targets import Target
+from harness.matrix.targets import Target, is_archive
 from harness.results.records import Doubt, Gpu
 from harness.run import gpus
 from harness.run.cache import Cache, file_digest
@@ -35,13 +35,12 @@ def python_for(target: Target, cache: Cache, progress: Progress) -> Launcher:
         why = f"ort-{target.kind} needs another ONNX Runtime wheel than the installed one: "
     if packages:
         base = python or Path(sys.executable)
-        requirements = [_located(package) for package in packages]
 
         def fill(folder: Path) -> None:
             progress.notice(f"{why}downloading {', '.join(packages)} into its own environment")
-            _install(base, requirements, target.index, folder)
+            _install(base, packages, target.index, folder)
 
-        key = [str(base.resolve()), [_identity(each) for each in requirements], target.index]
+        key = [str(base.resolve()), [_identity(each) for each in packages], target.index]
         python = _interpreter(built(cache, "environment", key, fill))
     if python is None or str(python) == sys.executable:
         return OWN_PYTHON
@@ -95,7 +94,7 @@ def missing_wheel(
 def _install(base: Path, requirements: list[str], index: str | None, folder: Path) -> None:
     from uv import find_uv_bin
 
-    names = ", ".join(Path(each).name if _is_local(each) else each for each in requirements)
+    names = ", ".join(Path(each).name if is_archive(each) else each for each in requirements)
     remedy = "check the target's `packages` and `index`, and the network"
     build = Build(f"the environment for {names}", folder, remedy)
     uv = partial(build.run, find_uv_bin(), environment=_UV_SETTINGS)
@@ -113,17 +112,9 @@ def _interpreter(folder: Path) -> Path:
     return folder / "venv" / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 
 
-def _is_local(requirement: str) -> bool:
-    return requirement.endswith((".whl", ".tar.gz")) and "://" not in requirement
-
-
-def _located(requirement: str) -> str:
-    return str(Path(requirement).expanduser().absolute()) if _is_local(requirement) else requirement
-
-
 def _identity(requirement: str) -> str:
     """A wheel that was built again under the same name is another package."""
-    if _is_local(requirement):
+    if is_archive(requirement):
         with suppress(OSError):
             return file_digest(Path(requirement))
     return requirement

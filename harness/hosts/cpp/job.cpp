@@ -16,9 +16,9 @@ int number_or(const Json& value, int fallback) {
 }
 
 void refuse_the_unknown(const Json& job) {
-  const std::set<std::string> known = {
-      "task",    "runtime", "device", "index", "precision", "threads", "concurrency",
-      "options", "mode",    "runs",   "model", "dims",      "groups"};
+  const std::set<std::string> known = {"task",    "runtime",     "device",  "index", "precision",
+                                       "threads", "concurrency", "options", "mode",  "runs",
+                                       "model",   "dims",        "groups"};
   for (const auto& key : job.keys()) {
     if (!known.count(key) && job[key].is_truthy()) {
       throw unsupported("the C++ host has no setting `" + key + "`");

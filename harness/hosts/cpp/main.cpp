@@ -147,9 +147,9 @@ int work(const std::vector<fs::path>& arguments) {
   } catch (const std::exception& error) {
     std::cerr << error.what() << std::endl;
     const Refusal refusal = trial.explain(error);
-    send_event("error", {{"status", refusal.status},
-                         {"reason", refusal.what()},
-                         {"remedy", refusal.remedy}});
+    send_event(
+        "error",
+        {{"status", refusal.status}, {"reason", refusal.what()}, {"remedy", refusal.remedy}});
     return EXIT_FAILURE;
   }
 }

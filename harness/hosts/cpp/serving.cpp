@@ -28,7 +28,8 @@ Served keep_busy(Loop& loop, Nanoseconds begin, Nanoseconds duration) {
 Clients::Clients(const Job& job, Backend& backend, std::vector<Tensors>& groups) {
   Job one_cycle = job;
   one_cycle.runs = 1;
-  for (int i = 0; i < job.concurrency; ++i) loops.emplace_back(one_cycle, backend.request(), groups);
+  for (int i = 0; i < job.concurrency; ++i)
+    loops.emplace_back(one_cycle, backend.request(), groups);
 }
 
 void Clients::serve(Nanoseconds duration, Nanoseconds settle) {

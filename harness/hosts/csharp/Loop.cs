@@ -30,6 +30,8 @@ internal sealed class Loop
         refill = full || groups > 1;
         TotalNs = new long[runs * groups];
         ExecuteNs = new long[TotalNs.Length];
+        Array.Clear(TotalNs); // touched now, so that no run pays for their pages
+        Array.Clear(ExecuteNs);
         if (!refill)
         {
             request.SetInputs(0);

@@ -49,9 +49,14 @@ internal sealed class OnnxRuntime(Job job)
 
     public void Prepare()
     {
-        if (job.Device == "directml" && job.Concurrency > 1)
+        if (job.Device is "directml" or "webgpu" && job.Concurrency > 1)
         {
-            throw Failures.Unsupported("DirectML runs one request at a time in a session");
+            throw Failures.Unsupported($"{provider.Name} runs one request at a time in a session");
+        }
+        if (job.Device == "webgpu" && job.InferenceOnly) // SynchronizeBoundOutputs does not wait
+        {
+            throw Failures.Unsupported(
+                "the C# host cannot wait for WebGPU in `mode: inference_only`", "use `mode: full` or `host: python`");
         }
         outputNames = new nint[Get(Function.SessionGetOutputCount, session)];
         for (int i = 0; i < Get(Function.SessionGetInputCount, session); i++)
@@ -118,7 +123,9 @@ internal sealed class OnnxRuntime(Job job)
         }
         if (placement.Count > 0 && !placement.Exists(node => node.Provider == provider.Name))
         {
-            throw Failures.Unsupported($"{provider.Name} takes none of this model's operators");
+            string types = string.Join(' ', placement.Select(node => node.Operator).Distinct().Order());
+            throw Failures.Unsupported(
+                $"{provider.Name} reports none of this model's operators; on the CPU are {types}");
         }
     }
 

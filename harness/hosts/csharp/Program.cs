@@ -67,6 +67,7 @@ internal sealed class Program(Job job)
                 default:
                     throw Failures.Unsupported($"the C# host has no command `{command.Name}`");
             }
+            GC.Collect(0); // or the protocol's own garbage would look like a leak
             Channel.Turn(loop.LastCycleNs, Environment.WorkingSet);
         }
         rssBytes["execute"] = Environment.WorkingSet;

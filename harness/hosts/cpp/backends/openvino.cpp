@@ -129,7 +129,8 @@ class InferRequest : public Request {
 
  private:
   ov::Tensor upload(const ov::Tensor& host) {
-    ov::RemoteTensor remote = context_->create_tensor(host.get_element_type(), host.get_shape(), {});
+    ov::RemoteTensor remote =
+        context_->create_tensor(host.get_element_type(), host.get_shape(), {});
     remote.copy_from(host);
     return ov::Tensor(remote);
   }
@@ -151,7 +152,8 @@ class InferRequest : public Request {
 class OpenVino : public Backend {
  public:
   explicit OpenVino(const Job& job)
-      : job_(job), device_(upper(job.device) + (job.index ? "." + std::to_string(job.index) : "")) {}
+      : job_(job),
+        device_(upper(job.device) + (job.index ? "." + std::to_string(job.index) : "")) {}
 
   void load() override { model_ = core_.read_model(job_.model.native()); }
 
@@ -192,7 +194,8 @@ class OpenVino : public Backend {
       used.device += c == '.' ? ':' : static_cast<char>(std::tolower(c));
     }
     used.precision = precision();
-    used.default_precision = precision_name(core_.get_property(name, ov::hint::inference_precision));
+    used.default_precision =
+        precision_name(core_.get_property(name, ov::hint::inference_precision));
     if (used.device == "cpu") {
       used.threads = compiled_.get_property(ov::inference_num_threads);
     } else {

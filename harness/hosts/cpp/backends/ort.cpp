@@ -148,13 +148,20 @@ class OnnxRuntime : public Backend {
     session_ = Ort::Session(environment_, job_.model.c_str(), session_options());
     if (job_.device != "cpu") placement_ = library_.placement(session_);
     if (!placement_.empty() && !placement_.count(provider_.name)) {
-      throw unsupported(std::string(provider_.name) + " takes none of this model's operators");
+      std::string types;
+      for (const auto& left : placement_.begin()->second) types += " " + left.first;
+      throw unsupported(std::string(provider_.name) +
+                        " reports none of this model's operators; on the CPU are" + types);
     }
   }
 
   void prepare() override {
-    if (job_.device == "directml" && job_.concurrency > 1) {
-      throw unsupported("DirectML runs one request at a time in a session");
+    if ((job_.device == "directml" || job_.device == "webgpu") && job_.concurrency > 1) {
+      throw unsupported(std::string(provider_.name) + " runs one request at a time in a session");
+    }
+    if (job_.device == "webgpu" && job_.inference_only) {  // SynchronizeOutputs does not wait
+      throw unsupported("the C++ host cannot wait for WebGPU in `mode: inference_only`",
+                        "use `mode: full` or `host: python`");
     }
     for (std::size_t i = 0; i < session_.GetInputCount(); ++i) {
       check_binding(session_.GetInputTypeInfo(i));

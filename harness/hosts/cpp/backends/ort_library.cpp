@@ -5,7 +5,8 @@
 #include "../failures.hpp"
 #include "../system.hpp"
 
-static_assert(ORT_API_VERSION >= 16, "the C++ host needs the headers of ONNX Runtime 1.16 or later");
+static_assert(ORT_API_VERSION >= 16,
+              "the C++ host needs the headers of ONNX Runtime 1.16 or later");
 
 namespace harness {
 namespace {

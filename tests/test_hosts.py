@@ -1,0 +1,383 @@
+"""The C++ and C# workers, driven over the protocol, and how they are built."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import (
+    HARNESS,
+    ROOT,
+    eventually,
+    harness,
+    is_gone,
+    onnx_model,
+    require,
+    run_matrix,
+    tiny_onnx,
+    write_matrix,
+)
+
+from harness.matrix.targets import Target
+from harness.run import toolchains
+from harness.run.cache import Cache
+from harness.run.launch import launchers_for
+from harness.run.process import OWN_PYTHON, Launcher, Process
+from harness.run.progress import Progress
+from harness.run.stopped import StoppedError
+from harness.worker import tensors
+
+ORT_HOSTS = ["ort-cpp", "ort-csharp"]
+HOSTS = [*ORT_HOSTS, "openvino-cpp"]
+DOUBLE = "g (float[n] x) => (float[n] y) { y = Add(x, x) }"
+X = {"x": np.float32([1, 2, 3])}
+ONNX_NAMES = {"float32": "float", "float64": "double"}
+
+every_host = pytest.mark.parametrize("host", HOSTS, indirect=True)
+ort_hosts = pytest.mark.parametrize("host", ORT_HOSTS, indirect=True)
+posix_only = pytest.mark.skipif(os.name != "posix", reason="its compiler is a shell script")
+
+
+@dataclass
+class Measured:
+    result: dict
+    turns: list
+    samples: np.ndarray
+    outputs: list
+
+
+@dataclass
+class Worker:
+    runtime: str
+    language: str
+    launcher: Launcher
+    folder: Path
+
+    def measure(self, graph, *groups, commands=(), **settings):
+        model = onnx_model(self.folder / "modèle.onnx", graph)
+        job = {
+            "task": "measure",
+            "runtime": self.runtime,
+            "model": {"format": "onnx", "path": model, "precision": "fp32"},
+            "groups": [self._written(number, group) for number, group in enumerate(groups)],
+        }
+        with Process(self.launcher, job | settings, 120) as process:
+            process.wait_for("ready")
+            turns = [process.send(command) or process.wait_for("turn") for command in commands]
+            process.send("finish")
+            result, folder = process.wait_for("result"), process.folder
+            outputs = [
+                {
+                    each["name"]: tensors.read(each | {"file": folder / each["file"]})
+                    for each in group
+                }
+                for group in result["outputs"]
+            ]
+            return Measured(result, turns, np.fromfile(folder / "samples.bin", "<i8"), outputs)
+
+    def failure(self, *arguments, **settings):
+        with pytest.raises(StoppedError) as stopped:
+            self.measure(*arguments, **settings)
+        return stopped.value.failure
+
+    def _written(self, number, group):
+        described = []
+        for name, array in group.items():
+            file = self.folder / f"{number}-{name}.bin"
+            dtype = {"dtype": "bfloat16"} if name == "bits" else {}
+            described.append(tensors.write(name, array, file) | {"file": file} | dtype)
+        return described
+
+
+def launcher_of(**keys):
+    try:
+        return launchers_for(Target(**keys), Cache(), Progress()).trial
+    except StoppedError as error:
+        no_download = error.failure.reason.startswith("cannot build the environment")
+        require(error.failure.status != "unavailable" and not no_download, error.failure.reason)
+        raise
+
+
+def worker_in(tmp_path, runtime, language, **keys):
+    folder = tmp_path / "données 测试"
+    folder.mkdir(exist_ok=True)
+    return Worker(runtime, language, launcher_of(runtime=runtime, host=language, **keys), folder)
+
+
+@pytest.fixture
+def host(request, tmp_path):
+    return worker_in(tmp_path, *request.param.split("-"))
+
+
+@pytest.fixture
+def python(host):
+    return Worker(host.runtime, "python", OWN_PYTHON, host.folder)
+
+
+def assert_same(found, expected):
+    assert list(found) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_array_equal(found[name], array, strict=True, err_msg=name)
+
+
+@every_host
+def test_every_element_type_and_rank_arrives_unchanged(host):
+    dtypes = ["bool", "float16", "float32", "float64", "int8", "uint8", "int32", "int64"]
+    inputs = {f"x_{dtype}": np.arange(6).reshape(2, 3).astype(dtype) for dtype in dtypes}
+    inputs |= {"x_scalar": np.array(7, np.float32), "x_empty": np.zeros((0, 2), np.float32)}
+
+    def declared(prefix):
+        return ", ".join(
+            f"{ONNX_NAMES.get(array.dtype.name, array.dtype.name)}"
+            f"{list(array.shape) if array.ndim else ''} {prefix}{name}"
+            for name, array in inputs.items()
+        )
+
+    body = "  ".join(f"y{name} = Identity({name})" for name in inputs)
+    [outputs] = host.measure(
+        f"g ({declared('')}) => ({declared('y')}) {{ {body} }}", inputs
+    ).outputs
+    assert_same(dict(enumerate(outputs.values())), dict(enumerate(inputs.values())))
+
+
+@every_host
+def test_bfloat16_travels_as_bits_and_returns_widened(host):
+    values = np.float32([1.5, -2, 0.25])
+    bits = (values.view(np.uint32) >> 16).astype(np.uint16)
+    graph = "g (bfloat16[3] bits) => (bfloat16[3] y) { y = Identity(bits) }"
+    [outputs] = host.measure(graph, {"bits": bits}).outputs
+    np.testing.assert_array_equal(*outputs.values(), values, strict=True)
+
+
+@every_host
+def test_strings_keep_every_character(host):
+    words = np.array(["", 'a "b" \\ c\n', "é€\U0001f600"], object)
+    graph = "g (string[3] x) => (string[3] y) { y = Identity(x) }"
+    [outputs] = host.measure(graph, {"x": words}).outputs
+    np.testing.assert_array_equal(*outputs.values(), words)
+
+
+@ort_hosts
+def test_sequences_and_maps_are_flattened_as_in_python(host, python):
+    graph = """g (float[2,3] x) => (seq(float[3]) rows, seq(map(int64, float)) scores) {
+        rows = SplitToSequence<keepdims = 0>(x)
+        scores = ai.onnx.ml.ZipMap<classlabels_int64s = [30, 10, 20]>(x)
+    }"""
+    inputs = {"x": np.float32([[1, 2, 3], [4, 5, 6]])}
+    [expected] = python.measure(graph, inputs).outputs
+    assert list(expected) == ["rows.0", "rows.1", "scores"]
+    expected["scores"] = expected["scores"].astype(np.float32)
+    assert_same(host.measure(graph, inputs).outputs[0], expected)
+    assert "cannot bind" in host.failure(graph, inputs, mode="inference_only").reason
+
+
+@every_host
+@pytest.mark.parametrize("mode", ["full", "inference_only"])
+def test_turns_fill_each_sample_once_and_read_back_as_python_does(host, python, mode):
+    groups = [X, {"x": np.float32([5])}]
+    job = {"commands": ["run 1 0", "run 2 3000000"], "runs": 4, "mode": mode, "threads": 1}
+    ours, theirs = (worker.measure(DOUBLE, *groups, **job) for worker in (host, python))
+
+    cycles = ours.samples.reshape(4, 2)
+    assert (cycles > 0).all()
+    assert [turn["cycle_ns"] for turn in ours.turns] == [cycles[1].sum(), cycles[3].sum()]
+    for outputs, inputs in zip(ours.outputs, groups, strict=True):
+        assert_same(outputs, {"y": 2 * inputs["x"]})
+    assert ours.result.keys() == theirs.result.keys()
+    assert ours.result["actual"] == theirs.result["actual"] | {"host": host.language}
+    assert ours.result["combined"] == theirs.result["combined"]
+    for part in ("phases_ns", "rss_bytes"):
+        assert ours.result[part].keys() == theirs.result[part].keys()
+
+
+@every_host
+def test_serving_keeps_requests_in_flight(host):
+    served = host.measure(DOUBLE, X, commands=["serve 50000000 0"], concurrency=3)
+    assert len(served.samples) >= 3
+    # Little's law: three clients can have at most three requests in flight.
+    assert 0 < served.result["requests_per_s"] * served.samples.min() / 1e9 <= 3
+    assert_same(served.outputs[0], {"y": 2 * X["x"]})
+
+
+@every_host
+def test_memory_does_not_grow_with_runs_or_turns(host):
+    turns = host.measure(DOUBLE, X, commands=["run 50 0"] * 1000, runs=50_001, threads=1).turns
+    assert turns[-1]["rss"] - turns[200]["rss"] < 1e6
+
+
+@ort_hosts
+def test_options_and_dims_reach_the_session(host):
+    pinned = {"session.intra_op_thread_affinities": "1;2;3"}
+    assert "affinities" in host.failure(DOUBLE, X, options=pinned, threads=2).reason
+    assert "Got: 3 Expected: 5" in host.failure(DOUBLE, X, dims={"n": 5}).reason
+
+    # Only the optimiser removes this round trip through int8, and with it the rounding.
+    graph = """g (float[3] x) => (float[3] y) <float s = {4}, int8 z = {0}> {
+        a = Abs(x)  q = QuantizeLinear(a, s, z)  d = DequantizeLinear(q, s, z)  y = Abs(d)
+    }"""
+    for level, expected in (("all", [1, 2, 3]), ("disable", [0, 0, 4])):
+        options = {"session.enable_quant_qdq_cleanup": True, "optimization_level": level}
+        assert host.measure(graph, X, options=options).outputs[0]["y"].tolist() == expected
+
+
+@pytest.mark.parametrize("host", ["openvino-cpp"], indirect=True)
+def test_properties_reach_openvino(host, python):
+    assert "many" in host.failure(DOUBLE, X, options={"NUM_STREAMS": "many"}).reason
+    for precision in ("auto", "bf16", "fp16", "int8"):
+        job = {"precision": precision, "options": {"ENABLE_CPU_PINNING": False}}
+        ours, theirs = (each.measure(DOUBLE, X, **job).result["actual"] for each in (host, python))
+        assert ours == theirs | {"host": "cpp"}
+
+
+@every_host
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ({"task": "profile"}, "profile"),
+        ({"mode": "streaming"}, "streaming"),
+        ({"power_limit": 5}, "power_limit"),
+        ({"runtime": "torch"}, "torch"),
+        ({"commands": ["dance 1 0"]}, "dance"),
+    ],
+)
+def test_what_a_host_cannot_do_is_refused_by_name(host, setting, named):
+    failure = host.failure(DOUBLE, X, **setting)
+    assert failure.status == "unsupported"
+    assert named in failure.reason
+
+
+@ort_hosts
+def test_a_provider_that_cannot_start_never_gives_a_cpu_time(host):
+    absent = "directml" if sys.platform != "win32" else "cuda"
+    assert host.failure(DOUBLE, X, device="cuda", index=99).status in ("unavailable", "failed")
+    assert host.failure(DOUBLE, X, device=absent).status == "unavailable"
+    assert "tensorrt" in host.failure(DOUBLE, X, device="tensorrt").reason
+
+
+@every_host
+def test_a_missing_operator_is_unsupported_and_named(host):
+    operator, shape = {"ort": ("Atanh", "[2,2]"), "openvino": ("Det", "")}[host.runtime]
+    graph = f"g (double[2,2] x) => (double{shape} y) {{ y = {operator}(x) }}"
+    failure = host.failure(graph, {"x": np.eye(2)})
+    assert (failure.status, failure.phase) == ("unsupported", "load")
+    assert operator in failure.reason
+
+
+@ort_hosts
+def test_a_failing_run_reports_its_phase_and_cause(host):
+    graph = "g (float[3] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }"
+    failure = host.failure(graph, X | {"i": np.int64([9])})
+    assert (failure.status, failure.phase) == ("failed", "first_run")
+    assert "idx=9" in failure.reason
+
+    graph = "g (int64[1] size) => (float[n] y) { y = ConstantOfShape(size) }"
+    assert host.failure(graph, {"size": np.int64([2**50])}).status == "out_of_memory"
+
+
+@pytest.mark.parametrize("language", ["cpp", "csharp"])
+def test_an_accelerator_runs_and_is_never_timed_in_doubt(tmp_path, language):
+    require(os.environ.get("VK_ICD_FILENAMES"), "it needs a Vulkan driver")
+    host = worker_in(tmp_path, "ort", language, device="webgpu", packages=["onnxruntime-webgpu"])
+    measured = host.measure(DOUBLE, X, commands=["run 2 0"], runs=3, device="webgpu")
+    assert_same(measured.outputs[0], {"y": 2 * X["x"]})
+    assert measured.result["actual"]["device"] == "webgpu:0"
+
+    assert "cannot wait" in host.failure(DOUBLE, X, device="webgpu", mode="inference_only").reason
+    all_on_cpu = "g (float[2,2] x) => (float d) { d = Det(x) }"
+    failure = host.failure(all_on_cpu, {"x": np.eye(2, dtype=np.float32)}, device="webgpu")
+    assert failure.status == "unsupported"
+    assert failure.reason.endswith("on the CPU are Det")
+
+
+@pytest.mark.parametrize("language", ["cpp", "csharp"])
+def test_one_build_runs_on_an_older_wheel(tmp_path, language):
+    require(sys.version_info < (3, 14), "that wheel is for older Pythons")
+    host = worker_in(tmp_path, "ort", language, packages=["onnxruntime==1.20.1"])
+    assert host.launcher.command == launcher_of(runtime="ort", host=language).command
+    measured = host.measure(DOUBLE, X)
+    assert measured.result["actual"]["version"] == "1.20.1"
+    assert_same(measured.outputs[0], {"y": 2 * X["x"]})
+
+
+@pytest.mark.parametrize("language", ["cpp", "csharp"])
+def test_a_release_replaces_the_wheels_library(tmp_path, language):
+    launcher_of(runtime="ort", host="cpp")
+    root = Path(os.environ.get("ONNXRUNTIME_ROOT", tmp_path))
+    libraries = sorted(root.glob("lib/libonnxruntime.so.*.*"))
+    require(libraries, "ONNXRUNTIME_ROOT is not a whole release")
+    measured = worker_in(tmp_path, "ort", language, release=root).measure(DOUBLE, X)
+    assert measured.result["actual"]["version"] == libraries[0].name.partition(".so.")[2]
+    assert_same(measured.outputs[0], {"y": 2 * X["x"]})
+
+
+def test_a_missing_toolchain_costs_only_its_cells_and_names_the_remedy(tmp_path):
+    bare = {"PATH": str(tmp_path), "DOTNET_ROOT": "", "ONNXRUNTIME_ROOT": str(tmp_path)}
+    targets = [{"runtime": "ort", "host": ["python", "cpp", "csharp"]}]
+    done = run_matrix(tmp_path, models=[tiny_onnx(tmp_path)], targets=targets, env=bare)
+    assert done.code == 0
+    assert list(done.statuses.values()) == ["ok", "unavailable", "unavailable"]
+    assert "onnxruntime-cpp" in done.cell("ort-cpu-cpp")["remedy"]
+    assert "dotnet" in done.cell("ort-cpu-csharp")["remedy"].lower()
+
+
+def with_compiler(tmp_path, monkeypatch, script):
+    """A cache of its own, and a compiler that obeys `script` for our sources alone."""
+    require(shutil.which("cmake") and shutil.which("c++"), "it needs CMake and a compiler")
+    compiler = tmp_path / "compiler"
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *unity*) {script};; esac\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "cache"))
+    return {"runtime": "openvino", "host": "cpp"}
+
+
+@posix_only
+def test_a_failed_build_gives_its_first_error_and_log_and_is_tried_once(tmp_path, monkeypatch):
+    spec = with_compiler(tmp_path, monkeypatch, "echo 'a.cpp:1:2: error: no such luck'; exit 1")
+    stages, errors, cache = [], [], Cache()
+    progress = Progress(lambda line, lasting: stages.append(line))
+    for device in ("cpu", "gpu"):
+        with pytest.raises(StoppedError) as stopped:
+            launchers_for(Target(**spec, device=device), cache, progress)
+        errors.append(stopped.value)
+    assert stages == ["building the C++ host for OpenVINO"]
+    assert errors[1].failure.status == "failed"
+    assert errors[1].failure.reason == "cannot build the C++ host for OpenVINO: no such luck"
+    assert "-DRUNTIME=openvino" in errors[1].log
+    assert not [each for each in (cache.root / "host").iterdir() if each.is_dir()]
+
+
+@posix_only
+def test_no_compiler_is_unavailable(tmp_path, monkeypatch):
+    spec = with_compiler(tmp_path, monkeypatch, ":")
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    with pytest.raises(StoppedError) as stopped:
+        launchers_for(Target(**spec), Cache(), Progress())
+    assert stopped.value.failure.status == "unavailable"
+    assert stopped.value.failure.remedy == toolchains.install_command("compiler")
+
+
+@posix_only
+def test_a_killed_build_leaves_no_compiler_and_nothing_to_trust(tmp_path, monkeypatch):
+    marker = tmp_path / "compiling"
+    script = f"[ -e '{marker}' ] && exit 1; echo $$ > '{marker}'; exec sleep 600"
+    spec = with_compiler(tmp_path, monkeypatch, script)
+    matrix = write_matrix(tmp_path, models=[tiny_onnx(tmp_path)], targets=[spec])
+    with subprocess.Popen([*HARNESS, "run", matrix, "--out", tmp_path / "out"]) as command:
+        compiler = int(eventually(lambda: marker.exists() and marker.read_text()))
+        command.kill()
+    eventually(lambda: is_gone(compiler))
+    assert "unfinished" in harness("cache").stdout
+    with pytest.raises(StoppedError, match="cannot build"):  # so it was built anew
+        launchers_for(Target(**spec), Cache(), Progress())
+
+
+def test_the_languages_matrix_has_the_published_rows():
+    listing = harness("run", ROOT / "configs" / "languages.yaml", "--dry-run").stdout
+    rows = [line.split()[2] for line in listing.splitlines() if line.split()[1:2] == ["1"]]
+    assert len(set(rows)) == 15
+    assert [sum(row.endswith(host) for row in rows) for host in ("-cpp", "-csharp")] == [4, 4]
