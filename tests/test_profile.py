@@ -1,0 +1,181 @@
+"""`harness profile`, with the real profilers."""
+
+import csv
+import json
+
+import numpy as np
+import onnx
+import pytest
+from support import harness, onnx_model, write_matrix
+
+from harness.errors import BadInputError
+from harness.profile import records
+from harness.report.blocks import markdown
+from harness.report.profile import column_blocks
+from harness.worker.job import Job
+from harness.worker.profile import _run
+from harness.worker.profilers.openvino import OpenVinoProfiler
+from harness.worker.profilers.ort import OnnxRuntimeProfiler, read_events
+
+TARGETS = ["torch-cpu", "ort-cpu", "openvino-cpu"]
+FACTORY = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.depthwise = torch.nn.Conv2d(4, 4, 3, groups=4)
+        self.layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls <= 3:
+            x = x.cos()
+        return self.layer(self.depthwise(x).flatten(2))
+"""
+
+
+def profiled(folder, **keys):
+    done = harness("profile", write_matrix(folder, **keys), "--out", folder / "out")
+    assert done.code == 0, done.stdout + done.stderr
+    done.out = folder / "out"
+    done.by_target = {cell.target: cell for cell in records.read(done.out).cells}
+    return done
+
+
+@pytest.fixture(scope="module")
+def resnet(tmp_path_factory):
+    return profiled(tmp_path_factory.mktemp("resnet"), models=["resnet50"], targets=TARGETS)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_resnet50_has_its_published_totals(resnet, target):
+    cell = resnet.by_target[target]
+    assert sum(op.flops or 0 for op in cell.ops) / 2 == pytest.approx(4.09e9, rel=0.02)
+    assert sum(op.param_bytes or 0 for op in cell.ops) / 4 == pytest.approx(25.6e6, rel=0.02)
+    counts = {total.name: total.count for total in cell.families}
+    assert (counts["convolution"], counts["matrix product"], counts["pooling"]) == (53, 1, 2)
+    assert "other" not in counts
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_parts_add_up_to_the_run(resnet, target):
+    cell = resnet.by_target[target]
+    outside = [ms for ms in cell.outside_ms.values() if ms is not None]
+    assert min(outside) >= 0
+    assert sum(op.mean_ms for op in cell.ops) + sum(outside) == pytest.approx(cell.run_ms)
+    assert (cell.runs, cell.warmup_runs, cell.cut_short) == (2, 1, False)
+    assert cell.slowdown > 0
+    assert (cell.outside_ms["allocate_memory"] is not None) == (target == "torch-cpu")
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_fused_nodes_are_shown_as_fused(resnet, target):
+    first = next(op for op in resnet.by_target[target].ops if op.family == "convolution")
+    assert "Relu" in first.fused
+
+
+def test_one_screen_compares_the_targets(resnet):
+    lines = resnet.stdout.splitlines()
+    assert len(lines) <= 40
+    assert max(map(len, lines)) <= 80
+    assert any(all(target in line for target in TARGETS) for line in lines)
+    assert "not exposed" in resnet.stdout
+
+
+def test_the_largest_difference_is_named_first():
+    def cell(target, **times):
+        families = [
+            records.Total(name=name, count=1, mean_ms=ms, share=0) for name, ms in times.items()
+        ]
+        place = {"model": "m", "batch_size": 1, "target": target, "status": "ok"}
+        return records.ProfiledCell(**place, run_ms=sum(times.values()), families=families)
+
+    cells = [cell("a", convolution=52, activation=9), cell("b", convolution=50)]
+    text = markdown(column_blocks(cells))
+    assert "11.0 ms slower than b (activation +9.00, convolution +2.00)" in text
+    assert text.index("| activation") < text.index("| convolution")
+
+
+def test_the_lists_and_traces_are_written(resnet):
+    with (resnet.out / "operators.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == sum(len(cell.ops) for cell in resnet.by_target.values())
+    assert resnet.by_target["openvino-cpu"].trace is None
+    for cell in map(resnet.by_target.get, TARGETS[:2]):
+        events = json.loads((resnet.out / cell.trace).read_bytes())["traceEvents"]
+        assert sum(event["ph"] == "X" for event in events) == 2 * (len(cell.ops) + 1)
+
+
+def test_pytorch_counts_neither_the_warm_up_nor_nested_operators(tmp_path):
+    (tmp_path / "model.py").write_text(FACTORY)
+    model = {"python": "model.py:Model", "inputs": {"x": [1, 4, 6, 6]}}
+    done = profiled(tmp_path, models=[model], targets=["torch-cpu"], runs=5, average_last=2)
+    cell = done.by_target["torch-cpu"]
+    assert not {"aten::cos", "aten::convolution"} & {op.type for op in cell.ops}
+    flops = {total.name: total.flops for total in cell.families}
+    assert flops["depthwise convolution"] == 2 * 64 * 9
+    # Four rows: 16 x 48, 16 x 16, 16 x 32 and 32 x 16 weights, and two products of 4 x 16.
+    assert flops["matrix product"] == 2 * 4 * (768 + 256 + 512 + 512 + 2 * 64)
+    assert cell.ops[0].name == "conv2d #1 (depthwise)"
+
+
+def test_packed_weights_and_odd_names(tmp_path):
+    text = """m (float[batch,64] x) => (float[batch,8] y) {
+        h = MatMul(x, a)  g = Sin(h)  y = MatMul(g, b) }"""
+    weights = {"a": np.ones((64, 32), np.float32), "b": np.ones((32, 8), np.float32)}
+    model = onnx.load(onnx_model(tmp_path / "m.onnx", text, **weights))
+    model.graph.node[1].name = '=SUM(1) "[red]'
+    onnx.save(model, tmp_path / "m.onnx")
+    targets = [*TARGETS[:2], {"runtime": "ort", "device": "cpu", "concurrency": 2}]
+    done = profiled(tmp_path, models=["m.onnx"], targets=targets, batch_sizes=[3])
+    assert [cell.status for cell in done.by_target.values()] == ["unsupported", "ok", "unsupported"]
+    costs = [(op.flops, op.bytes_read, op.param_bytes) for op in done.by_target["ort-cpu"].ops]
+    assert costs == [(12288, 768 + 8192, 8192), (96, 384, 0), (1536, 384 + 1024, 1024)]
+    assert '=SUM(1) "[red]' in done.stdout
+    assert "'=SUM(1)" in (done.out / "operators.csv").read_text(encoding="utf-8")
+
+
+def test_ort_counts_a_branch_once_and_only_whole_runs(tmp_path):
+    text = """m (float[4] x, bool c) => (float[4] y) {
+        y = If(c) <then_branch = t () => (float[4] a) { a = Sin(x) },
+                   else_branch = e () => (float[4] b) { b = Cos(x) }> }"""
+    model = {"path": str(onnx_model(tmp_path / "m.onnx", text))}
+    profiler = OnnxRuntimeProfiler(Job(tmp_path, "profile", "ort", model=model))
+    profiler.load()
+    profiler.prepare()
+    profiler.set_inputs({"x": np.ones(4, np.float32), "c": np.array(True)})
+    for _ in range(5):
+        profiler.execute()
+    profiler.end_warmup(2)
+    [node] = profiler.finish(3).nodes.values()
+    assert (node["type"], node["calls"]) == ("If", 3)
+    lines = next(tmp_path.glob("events*")).read_text().splitlines(keepends=True)
+    cut = read_events(lines[:-3], warmups=2)
+    assert (cut.runs, [node["calls"] for node in cut.nodes.values()]) == (2, [2])
+
+
+def test_openvino_leaves_the_warm_up_out_of_its_running_means(tmp_path):
+    """The warm-up has 20,000 times the rows, so a counter that kept it would exceed the run."""
+    text = "m (float[n,256] x) => (float[n,256] y) { y = MatMul(x, w) }"
+    path = onnx_model(tmp_path / "m.onnx", text, w=np.ones((256, 256), np.float32))
+    groups = [[{"name": "x", "shape": [rows, 256]}] for rows in (1, 2)]
+    profiler = OpenVinoProfiler(
+        Job(tmp_path, "profile", "openvino", model={"path": str(path)}, groups=groups)
+    )
+    profiler.load()
+    profiler.prepare()
+    large, small = ({"x": np.ones((rows, 256), np.float32)} for rows in (20_000, 1))
+    profiler.set_inputs(large)
+    profiler.execute()
+    profiler.end_warmup(1)
+    profiler.set_inputs(small)
+    [steps] = profiler.watch(lambda: _run(profiler, small), 1)
+    total_ns = sum(node["total_ns"] for node in profiler.finish(1).nodes.values())
+    assert 0 < total_ns <= steps.execute
+
+
+def test_a_folder_without_a_profile_is_bad_input(tmp_path):
+    with pytest.raises(BadInputError, match="harness profile"):
+        records.read(tmp_path)
