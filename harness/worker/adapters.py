@@ -91,21 +91,24 @@ _INSTANCE_CREATE_INFO, _MOST_ADAPTERS = 1, 64
 
 def webgpu_adapters(low_power: bool = False) -> dict[int, str | None]:
     """The one adapter that WebGPU picks, if any. It has no name where that cannot be foreseen."""
-    if sys.platform == "win32":
-        names = set(directx_adapters().values()) or {_as_software("Microsoft Basic Render Driver")}
-    elif sys.platform == "darwin":
+    if sys.platform == "win32":  # DXGI does not tell integrated from discrete
+        hardware = [(_DISCRETE, name) for name in directx_adapters().values()]
+        return foreseen_choice([*hardware, (_SOFTWARE, "Microsoft Basic Render Driver")], low_power)
+    if sys.platform == "darwin":
         return {0: None}
-    else:
-        names = _preferred(_vulkan_adapters(), low_power)
+    return foreseen_choice(_vulkan_adapters(), low_power)
+
+
+def foreseen_choice(adapters: list[tuple[int, str]], low_power: bool) -> dict[int, str | None]:
+    """From each adapter's Vulkan type and name."""
+    first, second = (_INTEGRATED, _DISCRETE) if low_power else (_DISCRETE, _INTEGRATED)
+    best = (
+        [each for each in adapters if each[0] == first]
+        or [each for each in adapters if each[0] == second]
+        or adapters
+    )
+    names = {_as_software(name) if kind == _SOFTWARE else name for kind, name in best}
     return {0: None if len(names) > 1 else names.pop()} if names else {}
-
-
-def _preferred(adapters: list[tuple[int, str]], low_power: bool) -> set[str]:
-    order = (_INTEGRATED, _DISCRETE) if low_power else (_DISCRETE, _INTEGRATED)
-    for wanted in (*order, _SOFTWARE):
-        if names := {name for kind, name in adapters if kind == wanted}:
-            return set(map(_as_software, names)) if wanted == _SOFTWARE else names
-    return {name for _, name in adapters}
 
 
 def _as_software(name: str) -> str:
