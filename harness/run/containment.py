@@ -12,13 +12,19 @@ import psutil
 
 if sys.platform == "win32":
     import ctypes
+    import time
 
     _KERNEL = ctypes.WinDLL("kernel32")
     _KERNEL.CreateJobObjectW.restype = _KERNEL.OpenProcess.restype = ctypes.c_void_p
-    _EXTENDED_LIMITS, _KILL_ON_CLOSE, _SET_QUOTA_AND_TERMINATE = 9, 0x2000, 0x0101
+    _ACCOUNTING, _EXTENDED_LIMITS, _SET_QUOTA_AND_TERMINATE = 1, 9, 0x0101
+    _KILL_ON_CLOSE, _NO_CRASH_DIALOG, _CREATE_SUSPENDED = 0x2000, 0x0400, 0x0004
+    _LONGEST_DEATH = 5  # seconds; a process stuck in a driver may never finish dying
 
-    # In a group of its own, a worker does not see Ctrl-C.
-    SPAWN_OPTIONS: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    # In a group of its own, a worker does not see Ctrl-C. It starts only once it is in its
+    # Container, or a launcher, such as a virtual environment's, could start a child outside.
+    SPAWN_OPTIONS: dict[str, Any] = {
+        "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | _CREATE_SUSPENDED
+    }
 
     class Container:
         """A job object, which Windows empties when its last handle closes."""
@@ -26,13 +32,13 @@ if sys.platform == "win32":
         def __init__(self, pid: int) -> None:
             self._job = ctypes.c_void_p(_KERNEL.CreateJobObjectW(None, None))
             limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
-            limits[4] = _KILL_ON_CLOSE
+            limits[4] = _KILL_ON_CLOSE | _NO_CRASH_DIALOG
             _KERNEL.SetInformationJobObject(
                 self._job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits)
             )
-            process = ctypes.c_void_p(_KERNEL.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid))
-            _KERNEL.AssignProcessToJobObject(self._job, process)
-            _KERNEL.CloseHandle(process)
+            self._first = ctypes.c_void_p(_KERNEL.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid))
+            _KERNEL.AssignProcessToJobObject(self._job, self._first)
+            self.resume(pid)
 
         def suspend(self, worker_pid: int) -> None:
             with suppress(psutil.Error):
@@ -44,9 +50,22 @@ if sys.platform == "win32":
 
         def kill(self) -> None:
             _KERNEL.TerminateJobObject(self._job, 1)
+            _KERNEL.TerminateProcess(self._first, 1)  # in case a sandbox kept it out of the job
 
         def release(self) -> None:
+            """Killing takes a while, and until it is done their files cannot be deleted."""
+            deadline = time.monotonic() + _LONGEST_DEATH
+            while self._alive() and time.monotonic() < deadline:
+                time.sleep(0.005)
+            _KERNEL.CloseHandle(self._first)
             _KERNEL.CloseHandle(self._job)
+
+        def _alive(self) -> int:
+            counts = (ctypes.c_uint32 * 12)()  # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION
+            _KERNEL.QueryInformationJobObject(
+                self._job, _ACCOUNTING, counts, ctypes.sizeof(counts), None
+            )
+            return int(counts[10])
 
 else:
     SPAWN_OPTIONS: dict[str, Any] = {"start_new_session": True}
