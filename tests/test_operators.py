@@ -70,6 +70,11 @@ def test_a_node_of_constants_keeps_an_input(tmp_path):
     assert [each.name for each in graph.initializer] == ["B"]
 
 
+def test_split_has_an_output_for_each_size(tmp_path):
+    described(tmp_path, "Split", {"input": [6], "split": {"value": [1, 2, 3]}})
+    assert len(onnx.load(tmp_path / "model.onnx").graph.output) == 3
+
+
 def test_the_half_precision_file_holds_no_cast(tmp_path):
     described(tmp_path, "TopK", {"X": [2, 9], "K": {"value": [3]}})
     graph = onnx.load(tmp_path / "model-fp16.onnx").graph
@@ -145,6 +150,7 @@ def grid(tmp_path_factory):
             {"runtime": "ort", "device": "cpu", "precision": ["fp32", "fp16"]},
             {"runtime": "torch", "device": "cpu", "precision": "fp16"},
             "openvino-cpu",
+            {"runtime": "openvino", "device": "cpu", "precision": "bf16"},
         ],
         exclude=[{"model": "MatMul", "runtime": ["torch", "openvino"]}],
         mode="inference_only",
@@ -153,7 +159,8 @@ def grid(tmp_path_factory):
 
 def test_operators_pass_the_check_in_every_precision(grid):
     measured = [cell for cell in grid.cells if cell["status"] != "skipped"]
-    assert [cell["status"] for cell in measured] == ["ok"] * 8, grid.stdout
+    assert [cell["status"] for cell in measured] == [*["ok"] * 4, "unsupported", *["ok"] * 4]
+    assert "does not define TopK" in measured.pop(4)["reason"]
     assert all(cell["error"] < 2e-3 for cell in measured)
 
 

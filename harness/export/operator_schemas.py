@@ -69,11 +69,11 @@ class Signature:
         allowed = sorted(_NUMPY_NAMES.get(name, name) for name in names)
         return [*(name for name in _PREFERRED if name in allowed), *allowed]
 
-    def outputs(self, attributes: dict[str, Any]) -> list[str]:
-        """Those that are not optional, or else the first."""
+    def outputs(self, parts: int | None) -> list[str]:
+        """Those that are not optional, or else the first. Only Split has `parts`."""
         first, *others = self.schema.outputs
-        if "num_outputs" in attributes:
-            return [f"output_{number}" for number in range(attributes["num_outputs"])]
+        if parts:
+            return [f"output_{number}" for number in range(parts)]
         return [first.name, *(each.name for each in others if each.option == _OPTION.Single)]
 
     def attributes(self, given: dict[str, Any]) -> dict[str, Any]:

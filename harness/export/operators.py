@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from harness.export import data, declarations, digests, inputs
 from harness.export.operator_schemas import Signature
 from harness.matrix.models import InputSpec, ModelSpec
-from harness.matrix.shapes import BATCH, ShapeError, settle_shapes
+from harness.matrix.shapes import ShapeError, settle_shapes
 from harness.profile import operator
 from harness.profile.nodes import Operand
 from harness.tasks import Axis, DeclaredInput, Describe, Description
@@ -40,10 +40,10 @@ class _OneNode:
     def model(self, shapes: dict[str, list[Axis]], lowered: dict[str, str]) -> Any:
         """Raises where ONNX finds that the types or the shapes do not fit."""
         signature = self.signature
-        outputs = [
-            f"{name}_out" if name in self.order else name
-            for name in signature.outputs(self.attributes)
-        ]
+        parts = self.attributes.get("num_outputs")
+        if signature.name == "Split" and self.order[-1] in self.constants:
+            parts = self.constants[self.order[-1]].size
+        outputs = [f"{n}_out" if n in self.order else n for n in signature.outputs(parts)]
         node = helper.make_node(signature.name, self.order, outputs, signature.name)
         for name, value in self.attributes.items():
             kind = signature.schema.attributes[name].type
@@ -82,7 +82,7 @@ def describe(task: Describe, out: Path) -> Description:
     shapes = {each.name: _named_axes(each, spec) for each in node.declared}
     try:
         model = node.model(shapes, {})
-        _rehearse(node, spec, task.seed)
+        _rehearse(node, task)
     except Exception as error:
         if isinstance(error, InvalidError) or is_out_of_memory(error):
             raise
@@ -112,7 +112,7 @@ def _read(spec: ModelSpec) -> _OneNode:
     order = signature.ordered(list(spec.inputs))
     given = {position: name for position, name in enumerate(order) if name}
     # Inputs that must share a type follow the one that names it.
-    chosen = {
+    chosen: dict[str, str] = {
         signature.formal(position).type_str: dtype
         for position, name in given.items()
         if (dtype := spec.inputs[name].dtype)
@@ -131,9 +131,8 @@ def _read(spec: ModelSpec) -> _OneNode:
         elif each.shape is None and each.value is None and not each.file:
             signature.refuse("give it a `shape` or a `value`", "inputs", name)
         else:
-            shape: list[Axis] | None = None if each.shape is None else list(each.shape)
-            if shape is None:
-                shape = list(np.shape(data.given(name, each)))  # type: ignore[arg-type]
+            values = data.given(name, each)
+            shape = list(values.shape) if each.shape is None and values is not None else each.shape
             fill = "uniform" if positive else "normal"
             declared.append(DeclaredInput(name=name, dtype=dtype, shape=shape, fill=fill))
     return _OneNode(signature, attributes, order, declared, constants)
@@ -172,17 +171,17 @@ def _named_axes(declared: DeclaredInput, spec: ModelSpec) -> list[Axis]:
     return declared.shape
 
 
-def _rehearse(node: _OneNode, spec: ModelSpec, seed: int) -> None:
+def _rehearse(node: _OneNode, task: Describe) -> None:
     """Run the node once, since ONNX's own checks let many a misfit through."""
     import onnxruntime as ort
     from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
     try:
-        shapes = settle_shapes(operator.fed_part(spec, node.declared), node.declared)
+        shapes = settle_shapes(operator.fed_part(task.model, node.declared), node.declared)
     except ShapeError:
         return  # the orchestrator reports it
     ort.disable_telemetry_events()
-    for dims in shapes.dims(spec.sizes.get(BATCH, 1)):
+    for dims in shapes.dims(task.batch_size):
         sized: dict[str, Any] = {each.declared.name: each.shape(dims) for each in shapes.inputs}
         model = node.model(sized, {})
         too_large = sum(map(math.prod, sized.values())) > _LARGEST_REHEARSAL
@@ -196,7 +195,7 @@ def _rehearse(node: _OneNode, spec: ModelSpec, seed: int) -> None:
             if isinstance(error, errors.NotImplemented) or "opset" in str(error).lower():
                 return  # another runtime may have it
             raise
-        session.run(None, inputs.arrays(shapes.inputs, dims, seed))
+        session.run(None, inputs.arrays(shapes.inputs, dims, task.seed))
 
 
 def _own_precision(node: _OneNode) -> str:

@@ -48,7 +48,7 @@ def complete(recording: Recording, graph: Any, inputs: list[dict[str, Any]]) -> 
         bits = None if each["dtype"] == "string" else 8 * numpy_type(each["dtype"]).itemsize
         values[each["name"]] = Operand(shape=each["shape"], bits=bits)
     named = {proto.name: proto for proto in graph.node if proto.name}
-    nameless = defaultdict(deque)  # these are saved in the order in which they run
+    nameless: dict[str, deque[Any]] = defaultdict(deque)  # saved in the order in which they run
     for proto in graph.node:
         if not proto.name:
             nameless[proto.op_type].append(proto)

@@ -11,6 +11,7 @@ from harness.profile.nodes import Node, Operand
 from harness.run.artifacts import Artifacts
 from harness.run.describe import Described
 from harness.run.exporter import Exporter
+from harness.run.stopped import StoppedError
 from harness.run.top_k import TopK
 from harness.run.work import CellWork, ColumnWork
 from harness.tasks import Tensor
@@ -37,11 +38,12 @@ def in_half_precision(
 ) -> CellWork | None:
     """The node and its inputs in the target's type, so that no cast around it is timed."""
     precision = str(target.precision)
-    if not model.spec.op or model.description.precision != "fp32":
+    if not model.spec.op or precision not in _DTYPES or model.description.precision != "fp32":
         return None
     facts = _facts(model)
-    if precision not in facts.half_files:
-        return None
+    if precision not in facts.half_files and not (facts.lowered and target.runtime == "torch"):
+        reason = f"ONNX does not define {facts.type} on these inputs in {precision}"
+        raise StoppedError("unsupported", reason, remedy="a later `opset` may")
     artifacts = Artifacts(exporter, model, work.settings.seed)
     if target.runtime == "torch":
         artifact = artifacts.torch()

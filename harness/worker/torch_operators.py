@@ -139,6 +139,8 @@ def builder(source: Mapping[str, Any]) -> Callable[[], Any]:
             super().__init__()
             self.arguments: list[Any] = [None] * (max([*fed, *constants]) + 1)
             self.stored = {}
+            if source["bfloat16"]:  # its inputs arrive as bits, so this tells the precision
+                self.register_buffer("precision", torch.zeros(1, dtype=torch.bfloat16))
             for position, array in constants.items():
                 if source["name"] == "TopK" and position == 1:  # on a GPU, reading it would wait
                     self.arguments[position] = array.item()
