@@ -7,7 +7,7 @@ models:
   - name: resnet50
     timm: resnet50.a1_in1k   # real weights: with random ones the errors would mean nothing
     # int8 calibrates on the inputs, so give it your own data:
-    # inputs: {x: {images: photos/, mean: [123.7, 116.3, 103.5], scale: [58.4, 57.1, 57.4]}}
+    # inputs: {input: {images: photos/, mean: [123.7, 116.3, 103.5], scale: [58.4, 57.1, 57.4]}}
 targets:
   - torch-cpu
   - {runtime: torch, device: cpu, options: {channels_last: true}}

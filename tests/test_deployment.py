@@ -1,11 +1,15 @@
 """`pick --out` on real results: the script runs by itself, and as the worker did."""
 
 import json
+import os
+import runpy
 import subprocess
 import sys
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
+from journals import example
 from support import harness, onnx_model, run_matrix
 
 from harness.report import script
@@ -17,7 +21,7 @@ from harness.worker.job import Job
 WEIGHTS = np.random.default_rng(0).standard_normal((8, 4), np.float32)
 FACTORY = """
 import torch
-from layers import Scaled
+from scaled_layer import Scaled
 
 def make():
     return Scaled(torch.nn.Linear(8, 4))
@@ -119,13 +123,13 @@ def test_a_factory_travels_with_its_neighbours_until_it_changes(tmp_path):
     import torch
 
     (tmp_path / "factory.py").write_text(FACTORY)
-    (tmp_path / "layers.py").write_text(LAYERS)
+    (tmp_path / "scaled_layer.py").write_text(LAYERS)
     inputs = {"x": {"shape": ["batch", 8]}, "scale": {"shape": [4]}}
     models = [{"name": "net", "python": "factory.py:make", "inputs": inputs}]
     done = run_matrix(tmp_path, models=models, targets=["torch-cpu"], seed=7)
     assert harness("pick", done.out, "--out", tmp_path / "out").code == 0
 
-    (tmp_path / "layers.py").write_text(LAYERS.replace("* scale", "+ scale"))
+    (tmp_path / "scaled_layer.py").write_text(LAYERS.replace("* scale", "+ scale"))
     _, seen = run_script(tmp_path / "out")
     torch.manual_seed(7)
     expected = torch.nn.Linear(8, 4)(torch.from_numpy(seen["x"])).detach().numpy() * seen["scale"]
@@ -164,6 +168,38 @@ def test_onnx_runtime_settings_are_the_workers(tmp_path, monkeypatch, device, pr
 def test_openvino_settings_are_the_workers(tmp_path, device, concurrency, precision):
     options = {"NUM_STREAMS": 2, "ENABLE_CPU_PINNING": False}
     job = job_of("openvino", device, precision, options, concurrency)
-    worker, ours = load_backend("openvino")(Job(tmp_path, **job)), script._openvino(job)
+    worker = load_backend("openvino")(Job(tmp_path, **job))
+    native = worker._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    worker._core = Mock(get_property=lambda *_: native)  # there may be no GPU to ask
+    computed = precision if precision.upper() in native else "fp32"
+    ours = script._openvino({**job, "computed_in": computed})
     assert (ours["properties"], ours["device"]) == (worker.properties(), worker._device)
     assert ours["shapes"] == worker.job.input_shapes()
+
+
+def test_pytorch_int8_is_the_workers(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)  # so that it is taken off again
+    (tmp_path / "factory.py").write_text(FACTORY)
+    (tmp_path / "scaled_layer.py").write_text(LAYERS)
+    source = {"kind": "python", "name": "make", "path": str(tmp_path / "factory.py"), "seed": 1}
+    inputs = {"x": WEIGHTS.T.copy(), "scale": np.ones(4, np.float32)}
+    job = job_of("torch", "cpu", "int8", {}) | {
+        "threads": None,
+        "model": {"source": {**source, "keywords": ["scale"]}},
+        "groups": [[{"name": name} for name in inputs]],
+    }
+    worker = load_backend("torch")(Job(tmp_path, **job))
+    worker.load()
+    worker.prepare()
+    worker.set_inputs(inputs)
+    worker.execute()
+    [(_, expected)] = worker.named(worker.get_outputs())
+
+    results = example().results()
+    text = script.script(
+        job, results.cells[0], results.runs[0].settings, results.workloads[0].groups
+    )
+    (tmp_path / "run.py").write_text(text)
+    with patch.dict(os.environ):
+        infer = runpy.run_path(str(tmp_path / "run.py"))["load"]()()
+    np.testing.assert_array_equal(infer(inputs)[0], expected)

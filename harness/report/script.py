@@ -31,6 +31,7 @@ def inputs_file(group: int) -> str:
 
 def script(job: Job, cell: Cell, settings: Settings, groups: list[GroupInfo]) -> str:
     """The paths in `job` are relative to the script."""
+    job = {**job, "computed_in": cell.actual.compute_precision}
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("scripts")),
         trim_blocks=True,
@@ -84,7 +85,8 @@ def _openvino(job: Job) -> dict[str, Any]:
         properties["INFERENCE_NUM_THREADS"] = job["threads"]
     if precision != "auto" and (precision != "int8" or on_cpu):
         hint = {"fp16": "f16", "bf16": "bf16"}.get(precision, "f32")
-        properties["INFERENCE_PRECISION_HINT"] = hint
+        emulated = on_cpu and job["computed_in"] == "fp32"
+        properties["INFERENCE_PRECISION_HINT"] = "f32" if emulated else hint
     for key, value in job["options"].items():
         properties[key] = ("YES" if value else "NO") if isinstance(value, bool) else str(value)
     return {
