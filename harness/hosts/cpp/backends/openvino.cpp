@@ -26,6 +26,11 @@ std::string upper(std::string text) {
   return text;
 }
 
+std::string lower(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
 std::optional<std::string> precision_name(const Type& type) {
   if (type == ov::element::f32) return "fp32";
   if (type == ov::element::f16) return "fp16";
@@ -190,9 +195,8 @@ class OpenVino : public Backend {
     const std::string build = ov::get_openvino_version().buildNumber;
     Actual used;
     used.version = build.substr(0, build.find('-'));
-    for (const unsigned char c : name) {
-      used.device += c == '.' ? ':' : static_cast<char>(std::tolower(c));
-    }
+    used.device = lower(name);
+    std::replace(used.device.begin(), used.device.end(), '.', ':');
     used.precision = precision();
     used.default_precision =
         precision_name(core_.get_property(name, ov::hint::inference_precision));
@@ -208,7 +212,8 @@ class OpenVino : public Backend {
 
   std::optional<Refusal> explain(const std::exception& error) const override {
     if (const auto missing =
-            search("No conversion rule found for operations?: (.*)", error.what())) {
+            search("(?:No conversion rule found for|the following ONNX) operations?: (.*)",
+                   error.what())) {
       return unsupported("OpenVINO has no operator " + one_line(*missing));
     }
     if (const auto refused =
