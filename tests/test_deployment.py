@@ -177,6 +177,7 @@ def test_openvino_settings_are_the_workers(tmp_path, device, concurrency, precis
     assert ours["shapes"] == worker.job.input_shapes()
 
 
+@pytest.mark.filterwarnings("ignore:torch.*deprecated")
 def test_pytorch_int8_is_the_workers(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)  # so that it is taken off again
     (tmp_path / "factory.py").write_text(FACTORY)
