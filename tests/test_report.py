@@ -39,7 +39,7 @@ def test_the_ratio_is_between_each_machines_best_valid_target():
     model = contests(slow, fast)
     first, second = model.contests[0].table().rows
     assert (first[:2], first[3]) == (["fast", "openvino-cpu"], "fastest")
-    assert second[:2] == ["slow", "ort-cpu"]
+    assert second[:2] == ["slow", "ort-cpu (1 failed)"]
     assert second[3].startswith("2.50x (2.4")
     assert model.verdict == "fast is fastest, with openvino-cpu (batch 1)"
     assert model.contests[0].by_target().rows == [
@@ -78,7 +78,10 @@ def test_different_work_is_not_compared(difference):
         ["a", "c"],
         ["b"],
     ]
-    assert model.verdict == "a is fastest, with ort-cpu (batch 1, variant 1)"
+    assert model.verdict == (
+        "a is fastest, with ort-cpu (batch 1, variant 1); "
+        "ort-cpu is fastest (batch 1, variant 2, on b)"
+    )
     assert "not compared" in model.cautions[0]
 
 

@@ -12,11 +12,12 @@ from harness.results.ranking import speed
 from harness.results.statistics import Comparison, Comparisons
 
 LEGEND = (
-    "Each machine's best valid target with its 95% interval, then its ratio to the fastest "
-    "machine: = tied with it, ? undecided. The intervals cover the trials, not a machine's drift "
-    "from one hour to the next."
+    "Each machine's best valid target (or those that it did not beat) with its 95% interval, then "
+    "its ratio to the fastest machine: = tied with it, ? undecided. The intervals cover the "
+    "trials, not a machine's drift from one hour to the next."
 )
 _MARKS = {"different": "", "tied": " =", "undecided": " ?"}
+_EXPECTED = ("ok", "unavailable", "unsupported", "skipped")
 _MOST_TARGETS = 12
 
 
@@ -80,10 +81,13 @@ class ModelContests:
     def verdict(self) -> str:
         found: dict[str, list[str]] = {}
         for contest in self.contests:
+            first = contest.entries[0]
             if contest.conclusion:
                 found.setdefault(contest.conclusion, []).append(contest.where)
+            elif alone := wording.conclusion(first.column):  # as where twins share a matrix
+                found.setdefault(alone, []).append(f"{contest.where}, on {first.machine}")
         line = "; ".join(f"{text} ({'; '.join(where)})" for text, where in found.items())
-        return line or "no two machines have a valid figure for the same work"
+        return line or "no target has a valid figure"
 
 
 def names(results: Results) -> dict[str, str]:
@@ -156,10 +160,13 @@ def _best(entry: Entry, compared: bool) -> list[str]:
         statuses = dict.fromkeys(cell.status for cell in entry.column.cells)
         return [f"none: {', '.join(statuses)}", wording.UNKNOWN, wording.UNKNOWN]
     precision = cell.actual.precision or cell.spec.precision
-    level = sum(other.standing in ("tied", "undecided") for other in entry.column.cells)
+    cells = entry.column.cells
+    level = [other.target for other in cells if other.standing in ("tied", "undecided")]
+    broken = sum(other.status not in _EXPECTED for other in cells)
     remarks = [
         *([precision] if precision != "fp32" and precision not in cell.target else []),
-        *([f"not proven against {level} more"] if level else []),
+        *([f"or {len(level)} others" if level[1:] else f"or {level[0]}"] if level else []),
+        *([f"{broken} failed"] if broken else []),
         *(warning.code for warning in cell.warnings),
     ]
     ratio = "fastest" if compared else wording.UNKNOWN

@@ -1,12 +1,12 @@
 """What runs inside a Dask worker: the steps of a local run, under the machine's own lock."""
 
 import os
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from distributed import get_worker
-from pydantic import TypeAdapter
 
 from harness.matrix.targets import Target
 from harness.results.records import Machine, Trial
@@ -20,7 +20,7 @@ from harness.run.turns import Outcome
 from harness.run.work import ColumnWork
 
 Listing = dict[str, str]  # the digests of some files, by their paths within one folder
-OUTCOMES = TypeAdapter(list[Outcome])
+TOPIC = "harness"  # one for all runs, since a scheduler keeps the last events of every topic
 
 _KIND = "fleet"  # of cache entry
 
@@ -32,15 +32,15 @@ class AbandonedError(Exception):
 class Link:
     """A task's line to the orchestrator, by way of Dask's events."""
 
-    def __init__(self, topic: str, key: str) -> None:
-        self._worker, self._topic, self._key = get_worker(), topic, key
+    def __init__(self, key: str) -> None:
+        self._worker, self._key = get_worker(), key
         self.progress = Progress(self._show)
         self.cache = Cache(self.progress)
-        self.sent: list[str] = []
+        self.sent: list[list[Outcome]] = []
 
     def emit(self, outcomes: list[Outcome]) -> None:
-        self.sent.append(OUTCOMES.dump_json(outcomes).decode())
-        self._send(number=len(self.sent) - 1, outcomes=self.sent[-1])
+        self.sent.append(outcomes)
+        self._send(number=len(self.sent) - 1, outcomes=outcomes)
 
     def _show(self, line: str, lasting: bool) -> None:
         # Dask cannot stop a running task, so the task looks for itself at every step.
@@ -50,20 +50,18 @@ class Link:
         self._send(line=line, lasting=lasting)
 
     def _send(self, **message: object) -> None:
-        self._worker.log_event(self._topic, {"key": self._key, **message})
+        self._worker.log_event(TOPIC, {"key": self._key, "message": pickle.dumps(message)})
 
 
 def identify(dask_worker: Any) -> tuple[str, Machine]:
     return dask_worker.id, describe_machine(os.environ.get("HARNESS_MACHINE_NAME") or None)
 
 
-def perform(
-    step: Callable[[Link], Any], worker: str, topic: str, key: str
-) -> tuple[Any, list[str]]:
+def perform(step: Callable[[Link], Any], worker: str, key: str) -> tuple[Any, list[list[Outcome]]]:
     """The step's answer, and all that it emitted: events may arrive after the task's end."""
     if get_worker().id != worker:  # restarted at the same address: its trials would be made twice
         raise AbandonedError
-    link = Link(topic, key)
+    link = Link(key)
     with machine_reserved(link.progress):
         return step(link), link.sent
 
