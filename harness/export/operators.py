@@ -123,7 +123,8 @@ def _read(spec: ModelSpec) -> _OneNode:
     declared, constants = [], {}
     for position, name in given.items():
         each, allowed = spec.inputs[name], signature.dtypes(position)
-        dtype = each.dtype or chosen.get(signature.formal(position).type_str, allowed[0])
+        usual = chosen.get(signature.formal(position).type_str, allowed[0])
+        dtype = str(each.dtype) if each.dtype else usual
         if dtype not in allowed:
             signature.refuse(f"it takes {', '.join(sorted(set(allowed)))}", "inputs", name, "dtype")
         if name not in fed:

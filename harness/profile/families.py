@@ -93,7 +93,7 @@ def family_of(node: Node) -> Family:
         return "depthwise convolution"
     if kind:
         return _FAMILY[kind]
-    if node.type == "aten::dropout" and node.is_view:
+    if "dropout" in node.type and node.is_view:
         return "layout change"
     parts = {_FAMILY.get(kind_of(part) or "") for part in node.fused}
     return next((family for family in _KINDS if family in parts), "other")

@@ -35,7 +35,11 @@ def column_blocks(cells: list[ProfiledCell]) -> list[Block]:
     if len(measured) == 1:
         blocks.append(_slowest(measured[0]))
     items = [(f"{cell.target}:", _why_slower(cell, measured[0])) for cell in measured[1:]]
-    items += [(f"{cell.target}:", remark) for cell in cells for remark in _remarks(cell)]
+    remarks: dict[str, list[str]] = {}
+    for cell in cells:
+        for remark in _remarks(cell):
+            remarks.setdefault(remark, []).append(cell.target)
+    items += [(f"{', '.join(targets)}:", remark) for remark, targets in remarks.items()]
     return [*blocks, Items(items)] if items else blocks
 
 
@@ -141,6 +145,8 @@ def _remarks(cell: ProfiledCell) -> Iterator[str]:
         yield "; ".join(filter(None, (f"{cell.status}, {cell.reason}", cell.remedy, log)))
     if cell.slowdown and cell.slowdown > _HEAVY_PROFILER:
         yield f"the profiler slows it {wording.times(cell.slowdown)}, so its times read long"
+    elif cell.slowdown and cell.slowdown < 1 / _HEAVY_PROFILER:
+        yield "it ran faster with the profiler than without, so its times are unsteady"
     yield from cell.notes
 
 

@@ -40,10 +40,13 @@ class Pair:
         self._profiled.wait_for("ready")
         self._profiled.suspend()
 
+    @property
+    def pids(self) -> list[int]:
+        return [self._plain.process.pid, self._profiled.pid]
+
     def resident_bytes(self) -> int:
         with suppress(psutil.Error):
-            pids = (self._plain.process.pid, self._profiled.pid)
-            return sum(psutil.Process(pid).memory_info().rss for pid in pids)
+            return sum(psutil.Process(pid).memory_info().rss for pid in self.pids)
         return 0
 
     def take_turn(self) -> None:

@@ -17,7 +17,7 @@ from harness.report.profile import write_profile
 from harness.results.records import Failure
 from harness.run import signals
 from harness.run.cache import Cache, digest
-from harness.run.conditions import machine_reserved
+from harness.run.conditions import LoadMeter, machine_reserved
 from harness.run.describe import describe_models
 from harness.run.exporter import Exporter
 from harness.run.folder import check_usable, default_folder
@@ -37,6 +37,7 @@ from harness.run.work import CellWork, ColumnWork
 _HAVE_PROFILERS = ("torch", "ort", "openvino")
 _HEADROOM = 1.5
 _MOST_PAIRS = 16
+_BUSY_CPUS = 0.5
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,12 @@ def _why_not(target: Target) -> Failure | None:
     return Failure(status="unsupported", reason=reason, remedy=remedy)
 
 
+def _about_load(cpus: float | None) -> list[str]:
+    if cpus is None or cpus < _BUSY_CPUS:
+        return []
+    return [f"other programs kept {cpus:.1f} CPUs busy meanwhile; stop them and profile again"]
+
+
 class _ColumnProfile:
     def __init__(
         self, column: Column, exporter: Exporter, folder: Path, scrubber: Scrubber
@@ -127,13 +134,15 @@ class _ColumnProfile:
             pauses = signals.pauses()
             with ExitStack() as processes:
                 started, pairs = self._start(waiting, work, processes)
+                meter = LoadMeter([pid for pair in pairs.values() for pid in pair.pids])
                 self._take_turns(pairs, work)
+                notes = [*self._notes, *_about_load(meter.other_load())]
                 if signals.pauses() != pauses:
                     self._exporter.progress.notice("paused while profiling, so it is done again")
                     continue
                 for pair in pairs.values():
                     with self._stopping(pair.cell, work):
-                        self._finish(pair, work)
+                        self._finish(pair, work, notes)
             waiting = waiting[started:]
 
     def _with_one_group(self, work: ColumnWork) -> ColumnWork:
@@ -176,11 +185,10 @@ class _ColumnProfile:
                     pair.take_turn()
                     pairs[label] = pair
 
-    def _finish(self, pair: Pair, work: ColumnWork) -> None:
+    def _finish(self, pair: Pair, work: ColumnWork, notes: list[str]) -> None:
         label = pair.cell.target.label
         fields, recording = pair.finish()
-        notes = [*fields.get("notes", []), *self._notes]
-        fields["notes"] = list(map(self._scrubber.text, notes))
+        fields["notes"] = self._scrubber.data([*fields.get("notes", []), *notes])
         if recording.spans:
             trace = trace_json(f"{work.title}, {label}", recording.spans)
             fields["trace"] = self._filed("traces", label, ".json", trace)

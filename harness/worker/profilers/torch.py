@@ -93,9 +93,12 @@ class TorchProfiler(Profiler, Torch):
     def watch(self, run: Callable[[], Steps], count: int) -> list[Steps]:
         steps: list[Steps] = []
         while left := min(count - len(steps), _MOST_RUNS_AT_ONCE):
+            # Starting the profiler lets threads fall asleep, which a short run would pay for.
+            # Only short runs come several at a time.
+            settling = int(count > 1)
             with profile(activities=self._activities) as session:
-                steps += super().watch(run, left)
-            for recorded in _runs(session.profiler.kineto_results.events()):
+                steps += super().watch(run, settling + left)[settling:]
+            for recorded in _runs(session.profiler.kineto_results.events())[settling:]:
                 self._add(recorded)
         return steps
 
@@ -110,8 +113,8 @@ class TorchProfiler(Profiler, Torch):
             if self._times_kernels:  # the host allocates while the device computes
                 recording.add(key, call.all_kernels_ns())
             else:
-                allocating_ns = call.allocating_ns()
-                recording.outside_ns["allocate_memory"] += allocating_ns
+                if allocating_ns := call.allocating_ns():  # some kernels allocate unseen
+                    recording.outside_ns["allocate_memory"] += allocating_ns
                 recording.add(key, call.duration_ns - allocating_ns)
             if call.name != _COMPILED:  # it has no start of its own
                 timeline.append((node["name"], call.name, call.start_ns, call.duration_ns))
@@ -191,6 +194,7 @@ def _details(traced: Node, label: str, parameters: dict[int, str]) -> Node:
     read = [tensor["storage"] for tensor in inputs if tensor]
     written = [tensor["storage"] for tensor in outputs if tensor]
     in_place = name.endswith("_") or any("!) out" in text for text in _schemas(traced))
+    computes = in_place and "dropout" not in name  # which does nothing in inference
     weight = next((parameters[storage] for storage in read if storage in parameters), None)
 
     def operand(tensor: Node) -> Node:
@@ -201,10 +205,10 @@ def _details(traced: Node, label: str, parameters: dict[int, str]) -> Node:
     if name.startswith("quantized::"):
         operands.append({"constant": True})  # packed weights are no tensor, so have no known size
     return {
-        "name": f"{label} ({weight.removesuffix('.weight')})" if weight else label,
+        "name": f"{label} ({weight.rpartition('.')[0] or weight})" if weight else label,
         "inputs": operands,
         "outputs": [operand(tensor) for tensor in outputs if tensor],
-        "is_view": bool(written) and set(written) <= set(read) and not in_place,
+        "is_view": bool(written) and set(written) <= set(read) and not computes,
         "attributes": _attributes(traced),
         "fused": _ACTIVATED.get(name, []),
     }
