@@ -41,7 +41,7 @@ def run(folder: Path, address: str, seconds: float) -> float:
 
 
 def main(folder: Path) -> None:
-    os.environ["HARNESS_CACHE"] = str(folder / "cache")
+    os.environ.update(HARNESS_CACHE=str(folder / "cache"), HARNESS_LOCK=str(folder / "lock"))
     with fleets.Fleet(folder / "fleet") as fleet:
         fleet.join("machine-1")
         run(folder, fleet.address, 0)  # neither side pays for the exports

@@ -213,7 +213,7 @@ def of_profile(cells: list[ProfiledCell], runtimes: dict[str, str]) -> list[Char
     rows = [
         Row(
             f"{name}: {cell.target}",
-            f"{wording.figure(spent)} ms",
+            f"{wording.figure(spent)} ms" if spent else "none",
             colour(runtimes.get(cell.target, cell.target.partition("-")[0])),
             [Bar(0, spent)],
         )
