@@ -90,9 +90,21 @@ class OnnxRuntime(Backend):
         if self._provider not in self._session.get_providers():
             reason = f"{self._provider} did not start, and ONNX Runtime fell back to the CPU"
             raise UnavailableError(reason, _REMEDIES[self.job.device])
-        placement = self._placement()
-        if placement and self._provider not in placement:
-            raise UnsupportedError(f"{self._provider} takes none of this model's operators")
+        if self.job.device != "webgpu":  # there it takes a second session, so it waits for `actual`
+            self._refuse_if_all_on_cpu()
+
+    def _refuse_if_all_on_cpu(self) -> None:
+        placement = self._placement(self._session)
+        if not placement or self._provider in placement:
+            return
+        if self.job.device == "webgpu":  # the record omits its operators: see if any are missing
+            try:
+                alone = ort.InferenceSession(self.job.model["path"], self.session_options(), [_CPU])
+            except ort.capi.onnxruntime_pybind11_state.NotImplemented:
+                return
+            if self._placement(alone) != placement:
+                return
+        raise UnsupportedError(f"{self._provider} takes none of this model's operators")
 
     def session_options(self) -> Any:
         job, options = self.job, ort.SessionOptions()
@@ -198,6 +210,7 @@ class OnnxRuntime(Backend):
         return [(name, np.asarray(value)) for name, value in leaves(values)]
 
     def actual(self) -> Actual:
+        self._refuse_if_all_on_cpu()
         provider = self._session.get_providers()[0]
         kind = next(kind for kind, name in _PROVIDERS.items() if name == provider)
         settings = self._session.get_provider_options().get(provider, {})
@@ -210,7 +223,7 @@ class OnnxRuntime(Backend):
             threads=self._session.get_session_options().intra_op_num_threads or None,
             device_name=None if kind == "cpu" else _gpu_names(kind, low_power).get(index),
             default_precision="tf32" if has_tf32 else None,
-            cpu_operators=dict(self._placement().get(_CPU, {})),
+            cpu_operators=dict(self._placement(self._session).get(_CPU, {})),
         )
 
     def _precision(self, kind: str, settings: dict[str, str], has_tf32: bool) -> str | None:
@@ -227,11 +240,11 @@ class OnnxRuntime(Backend):
             return None if platform.machine().lower() in ("arm64", "aarch64") else "fp32"
         return stored
 
-    def _placement(self) -> dict[str, Counter[str]]:
+    def _placement(self, session: Any) -> dict[str, Counter[str]]:
         """Operator types by provider. Empty on the CPU, and before release 1.24."""
         placement: dict[str, Counter[str]] = {}
-        if self._provider != _CPU and hasattr(self._session, "get_provider_graph_assignment_info"):
-            for part in self._session.get_provider_graph_assignment_info():
+        if self._provider != _CPU and hasattr(session, "get_provider_graph_assignment_info"):
+            for part in session.get_provider_graph_assignment_info():
                 types = (node.op_type for node in part.get_nodes())
                 placement.setdefault(part.ep_name, Counter()).update(types)
         return placement
