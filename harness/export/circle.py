@@ -60,7 +60,7 @@ def _suit_onert(program: Any) -> None:
 
     aten, graph = torch.ops.aten, program.graph
     for node in graph.find_nodes(op="call_function", target=aten.mean.dim):
-        source, axes, result = *node.args[:2], node.meta["val"]
+        source, axes, result = node.args[0], node.args[1], node.meta["val"]
         if (source.meta["val"].ndim, result.ndim) == (4, 2):  # it assumes channels come last
             kept = _follow_with(node, aten.reshape.default, list(result.shape))
             kept.args, kept.kwargs = (source, axes, True), {}
