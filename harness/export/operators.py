@@ -113,9 +113,9 @@ def _read(spec: ModelSpec) -> _OneNode:
     given = {position: name for position, name in enumerate(order) if name}
     # Inputs that must share a type follow the one that names it.
     chosen: dict[str, str] = {
-        signature.formal(position).type_str: dtype
+        signature.formal(position).type_str: named
         for position, name in given.items()
-        if (dtype := spec.inputs[name].dtype)
+        if (named := spec.inputs[name].dtype)
     }
     fed = [name for name in given.values() if spec.inputs[name].value is None]
     fed = fed or [given[min(given)]]  # a node of constants alone would be folded away
@@ -124,7 +124,7 @@ def _read(spec: ModelSpec) -> _OneNode:
     for position, name in given.items():
         each, allowed = spec.inputs[name], signature.dtypes(position)
         usual = chosen.get(signature.formal(position).type_str, allowed[0])
-        dtype = str(each.dtype) if each.dtype else usual
+        dtype = each.dtype or usual
         if dtype not in allowed:
             signature.refuse(f"it takes {', '.join(sorted(set(allowed)))}", "inputs", name, "dtype")
         if name not in fed:
