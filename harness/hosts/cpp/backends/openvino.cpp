@@ -233,15 +233,24 @@ class OpenVino : public Backend {
     if (serving) all["PERFORMANCE_HINT_NUM_REQUESTS"] = std::to_string(job_.concurrency);
     if (job_.threads && job_.device == "cpu") all["INFERENCE_NUM_THREADS"] = *job_.threads;
     // Left alone, most devices compute in bf16 or f16. A quantised graph may off the CPU.
-    if (const auto& asked = job_.precision;
-        asked != "auto" && (asked != "int8" || job_.device == "cpu")) {
-      all["INFERENCE_PRECISION_HINT"] = asked == "fp16" ? "f16" : asked == "bf16" ? "bf16" : "f32";
+    if (job_.precision != "auto" && (job_.precision != "int8" || job_.device == "cpu")) {
+      all["INFERENCE_PRECISION_HINT"] = precision_hint();
     }
     for (const auto& key : job_.options.keys()) {
       const Json& value = job_.options[key];
       all[key] = !value.is_boolean() ? value.text() : value.is_truthy() ? "YES" : "NO";
     }
     return all;
+  }
+
+  std::string precision_hint() const {
+    const std::string& asked = job_.precision;
+    if (asked != "fp16" && asked != "bf16") return "f32";
+    // Asked for a type that it lacks, a CPU would take its default, which may be bf16.
+    const auto native = core_.get_property(device_, ov::device::capabilities);
+    if (job_.device == "cpu" && !std::count(native.begin(), native.end(), upper(asked)))
+      return "f32";
+    return asked == "fp16" ? "f16" : "bf16";
   }
 
   std::optional<std::string> precision() const {
