@@ -26,9 +26,9 @@ def weight(name, *shape, dtype=np.float32):
     return constant(name, np.random.default_rng(len(name)).standard_normal(shape), dtype)
 
 
-def save(path, nodes, inputs, outputs, constants=(), **options):
+def save(path, nodes, inputs, outputs, constants=(), opset=18, **options):
     graph = helper.make_graph(nodes, "test", inputs, outputs, list(constants))
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
     onnx.save(model, path, **options)
     return path
 

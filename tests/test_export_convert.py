@@ -3,8 +3,10 @@
 import importlib.util
 
 import numpy as np
+import onnx
 import pytest
-from exporting import Model, ask, error, linear, node, run_onnx, save, value, weight
+from exporting import Model, ask, constant, error, linear, node, run_onnx, save, value, weight
+from onnx.numpy_helper import to_array
 from support import require
 
 from harness.tasks import Convert, Reshape
@@ -59,6 +61,17 @@ def test_int8_calibrates_on_the_given_rows(tmp_path, runtime):
     _, output, notes = converted(model, runtime, "int8")
     assert notes == ["int8 was calibrated on 20 of the given samples"]
     assert error(output, run_onnx(model.spec.onnx, model.feed())[0]) < 0.1
+
+
+def test_an_old_opset_still_gets_a_scale_for_each_channel(tmp_path):
+    """With one scale for all weights, the small column would round to zero."""
+    nodes = [node("MatMul", ["x", "w"], ["y"])]
+    ends = [value("x", ["batch", 2])], [value("y", ["batch", 2])]
+    weights = [constant("w", [[1000, 1], [-1000, -1]], np.float32)]
+    model = Model(tmp_path, onnx=save(tmp_path / "m.onnx", nodes, *ends, weights, opset=11))
+    stored = onnx.load(converted(model, "ort", "int8")[0].spec.onnx).graph.initializer
+    (quantised,) = (to_array(t) for t in stored if t.dims == [2, 2])
+    np.testing.assert_array_equal(quantised[:, 0], quantised[:, 1])
 
 
 def test_onnx_runtime_quantises_attention_dynamically(tmp_path):

@@ -26,6 +26,10 @@ class FrozenLength(nn.Module):
     def forward(self, x):
         return torch.tanh(x) * float(numpy.sqrt(len(x)))
 
+class OneOutputARow(nn.Module):
+    def forward(self, x):
+        return [row * 2 for row in x]
+
 class Noisy(nn.Module):
     def forward(self, x):
         return x + torch.rand_like(x)
@@ -89,6 +93,11 @@ def test_a_frozen_batch_size_is_noticed_and_a_static_export_is_right(tmp_path):
     _, path = exported(model, checks=[{"batch": 3}], batch=3)
     feed = model.feed(3)
     assert error(run_onnx(path, feed)[0], np.tanh(feed["x"]) * 3**0.5) < 1e-5
+
+
+def test_outputs_that_grow_with_the_batch_cannot_be_free(tmp_path):
+    answer, _ = exported(described(tmp_path, "OneOutputARow", {"x": ["batch", 4]}))
+    assert (answer.file, "number of outputs" in answer.problem) == (None, True)
 
 
 def test_a_static_export_that_disagrees_is_returned_with_the_doubt(tmp_path):

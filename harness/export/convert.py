@@ -6,6 +6,7 @@ Inputs and outputs keep their types, so that every cell of a column is fed the s
 import importlib.util
 import math
 import tempfile
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from harness.worker.tensors import Array
 
 _RANDOM_SAMPLES = 8
 _MOST_SAMPLES = 128
+_PER_CHANNEL_OPSET = 13  # where DequantizeLinear gained its axis
 _INLINE_BYTES = 3 * 2**29  # protobuf stops at 2 GB
 
 
@@ -90,17 +92,13 @@ def _ort_int8(task: Convert, to: Path) -> Exported:
 
     from harness.export import onnx_files, onnx_graphs
 
-    large = _is_large(task.path)
-    model = onnx_files.read(task.path)
-    opset = max((entry.version for entry in model.opset_import if not entry.domain), default=0)
+    dynamic = onnx_graphs.has_attention(onnx_files.read(task.path))
     settings = {
-        "per_channel": opset >= 13,
+        "per_channel": True,  # one scale a tensor tripled MiniLM's error
         "reduce_range": True,  # full 8-bit weights saturate on x86 processors without VNNI
         "weight_type": quantization.QuantType.QInt8,
-        "use_external_data_format": large,
+        "use_external_data_format": _is_large(task.path),
     }
-    dynamic = onnx_graphs.has_attention(model)
-    del model
     # The quantiser writes beside the file that it reads, which must not be the user's folder.
     with tempfile.TemporaryDirectory(dir=to.parent) as scratch:
         folded = Path(scratch, "folded.onnx")
@@ -113,6 +111,7 @@ def _ort_int8(task: Convert, to: Path) -> Exported:
                 "int8 is dynamic, as ONNX Runtime advises for transformers: nothing is calibrated"
             )
         else:
+            settings["per_channel"] = _raise_opset(folded, _PER_CHANNEL_OPSET)
             calibration = Calibration(task)
             unsigned = quantization.QuantType.QUInt8
             quantization.quantize_static(
@@ -134,6 +133,21 @@ def _fold(path: Path, to: Path) -> None:
     key = "session.optimized_model_external_initializers_file_name"
     options.add_session_config_entry(key, "folded.data")
     ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _raise_opset(path: Path, least: int) -> bool:
+    """Whether the file now has that opset, or a later one."""
+    import onnx
+
+    model = onnx.load(path, load_external_data=False)
+    if any(entry.version >= least for entry in model.opset_import if not entry.domain):
+        return True
+    try:
+        onnx.save(onnx.version_converter.convert_version(onnx.load(path), least), path)
+    except Exception:  # an operator without a conversion, or a file over 2 GB
+        traceback.print_exc()
+        return False
+    return True
 
 
 class _Reader:

@@ -97,8 +97,9 @@ def _torchvision(model: ModelSpec) -> Recipe:
     elif "weights" not in arguments:
         found.source["calibration_shape"] = [3, side, side]
     found.inputs = [_picture(model, [3, side, side])]
-    if name in detectors:  # they normalise pixels themselves
-        found.inputs[0].fill = "uniform"
+    if name in detectors:
+        found.inputs[0].fill = "uniform"  # they normalise pixels themselves
+        found.source["traced"] = True  # torch.export spends many minutes on their loops
     return found
 
 

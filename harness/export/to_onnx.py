@@ -65,13 +65,15 @@ def export(task: ExportOnnx, out: Path) -> Exported:
             raise
         return Exported(file=None, problem=f"PyTorch fails on a batch of 2: {one_line(error)}")
     cases = _cases(module, task, checks) or [example]
+    if any(len(case.outputs) != len(example.outputs) for case in cases):
+        return Exported(file=None, problem="its number of outputs depends on the input's size")
 
     problems, doubtful = [], None
-    for name, exporter in _EXPORTERS.items():
+    for name in ["torchscript"] if task.source.get("traced") else _EXPORTERS:
         path = out / name / _FILE
         path.parent.mkdir()
         try:
-            exporter(module, example, task, path)
+            _EXPORTERS[name](module, example, task, path)
             notes = _finish(path, task)
         except Exception as error:
             if is_out_of_memory(error):
@@ -79,7 +81,7 @@ def export(task: ExportOnnx, out: Path) -> Exported:
             traceback.print_exc()
             problems.append(_cause(error))
             continue
-        if name != "dynamo":
+        if problems:
             notes.append(
                 f"exported with TorchScript, as torch.export's result failed: {problems[0]}"
             )
