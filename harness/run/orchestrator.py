@@ -64,7 +64,7 @@ def run_matrix(
         fingerprint = _fingerprint(matrix, exporter, models, surveys, fleet=bool(scheduler))
         header = _header(matrix, folder, fingerprint)
         earlier = earlier_records(folder, header)
-        recorder = Recorder(folder, earlier, _scrubber(matrix, cache))
+        recorder = Recorder(folder, earlier, Scrubber.of(matrix, cache.root))
         interrupted, trouble = False, None
         try:
             machines = [MachineRecord(machine=survey.machine) for survey in surveys]
@@ -144,14 +144,3 @@ def _fingerprint(
         },
         **{name: ", ".join(sorted(found)) for name, found in versions.items()},
     }
-
-
-def _scrubber(matrix: Matrix, cache: Cache) -> Scrubber:
-    folders = [matrix.folder, cache.root]
-
-    def collect(path: Path) -> str:
-        folders.append(path.parent)
-        return path.name
-
-    as_data(matrix, collect)
-    return Scrubber(folders)

@@ -5,7 +5,10 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from harness.matrix.matrix import Matrix
+from harness.matrix.saving import as_data
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
@@ -19,6 +22,17 @@ class Scrubber:
         known = {str(folder) for folder in (*folders, *usual) if len(folder.parts) > 1}
         choices = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
         self._known = re.compile(rf"(?<![\w.])(?:{choices})(?![\w-])")
+
+    @classmethod
+    def of(cls, matrix: Matrix, cache: Path) -> Self:
+        folders = [matrix.folder, cache]
+
+        def collect(path: Path) -> str:
+            folders.append(path.parent)
+            return path.name
+
+        as_data(matrix, collect)
+        return cls(folders)
 
     def text(self, text: str) -> str:
         text = _TOKEN.sub("hf_...", _CREDENTIALS.sub("", text))

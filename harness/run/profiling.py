@@ -1,7 +1,6 @@
 """A whole profile: prepare each column as a run does, and let its cells take turns."""
 
 import random
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -16,14 +15,13 @@ from harness.report import wording
 from harness.report.profile import write_profile
 from harness.results.records import Failure
 from harness.run import signals
-from harness.run.cache import Cache, digest
+from harness.run.cache import Cache
 from harness.run.conditions import LoadMeter, machine_reserved
 from harness.run.describe import describe_models
 from harness.run.exporter import Exporter
-from harness.run.folder import check_usable, default_folder
+from harness.run.folder import check_usable, default_folder, file_stem
 from harness.run.launch import launchers_for
 from harness.run.machine import available_memory, describe_machine
-from harness.run.orchestrator import _scrubber
 from harness.run.plan import Column, plan_columns, targets_in_use
 from harness.run.prepare import prepare_column
 from harness.run.privacy import Scrubber
@@ -60,7 +58,7 @@ def profile_matrix(matrix: Matrix, out: Path | None, progress: Progress) -> Prof
         folder = out or default_folder(name)
         check_usable(folder)  # again: another command may have taken it while we waited
         folder.mkdir(parents=True, exist_ok=True)
-        scrubber = _scrubber(matrix, cache)
+        scrubber = Scrubber.of(matrix, cache.root)
         sheets = [_ColumnProfile(column, exporter, folder, scrubber) for column in columns]
         interrupted, problem = False, None
         try:
@@ -212,9 +210,7 @@ class _ColumnProfile:
         self.cells[label] = ProfiledCell.model_validate({**place, "target": label, **fields})
 
     def _filed(self, kind: str, label: str, suffix: str, text: str) -> str | None:
-        key = f"{self._column.model}-{self._column.batch_size}-{label}"
-        stem = re.sub(r"[^\w-]+", "_", key, flags=re.ASCII)[:100]
-        name = f"{kind}/{stem}-{digest(key)[:6]}{suffix}"
+        name = f"{kind}/{file_stem(self._column.model, self._column.batch_size, label)}{suffix}"
         with suppress(OSError):  # the figures matter more
             (self._folder / kind).mkdir(exist_ok=True)
             (self._folder / name).write_text(text, encoding="utf-8")

@@ -1,6 +1,5 @@
 """Put each record in the journal as it arrives, and its log in `logs/`."""
 
-import re
 import tempfile
 import threading
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from harness.results.journal import Journal
 from harness.results.records import CellRecord, Header, Record, Stopped, Trial
-from harness.run.cache import digest
+from harness.run.folder import file_stem
 from harness.run.privacy import Scrubber
 
 
@@ -57,11 +56,8 @@ class Recorder:
     def _filed(self, record: Record, log: str) -> Record:
         if not log.strip() or not isinstance(record, Trial | Stopped):
             return record
-        stem = re.sub(
-            r"[^\w-]+", "_", f"{record.model}-{record.batch_size}-{record.target}", flags=re.ASCII
-        )
         ending = f"round{record.round + 1}" if isinstance(record, Trial) else record.failure.status
-        name = f"logs/{stem[:100]}-{digest(record.key)[:6]}-{ending}.log"
+        name = f"logs/{file_stem(*record.key)}-{ending}.log"
         try:
             (self._folder / "logs").mkdir(parents=True, exist_ok=True)
             (self._folder / name).write_text(self._scrubber.text(log), encoding="utf-8")

@@ -167,7 +167,7 @@ class OpenVino(Backend):
 
     def explain(self, error: Exception) -> RefusalError | None:
         text = str(error)
-        if missing := re.search(r"No conversion rule found for operations?: (.*)", text):
+        if missing := re.search(r"(?:rule found for|the following ONNX) operations?: (.*)", text):
             return UnsupportedError(f"OpenVINO has no operator {missing[1].strip()}")
         if refused := re.search(
             r".*(?:Unsupported (?:operation|data type|element type)|doesn't support"
