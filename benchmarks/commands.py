@@ -26,14 +26,14 @@ def start_up(folder: Path) -> None:
         matrix.write_text(f"models:\n{models}exclude: [{{device: cuda, model: 'm1*'}}]")
         show(f"dry run of {8 * count:,} cells", "3 s for 10,000", "run", matrix, "--dry-run")
     aliases = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30))
-    many = list(range(1, 1000))
+    axes = ", ".join(f"{axis}: {list(range(1, 1000))}" for axis in ("threads", "concurrency"))
     refused = {
         "a misspelt key": "models: [resnet18]\nrusn: 3",
         "a 50 MB file": "#" * 50_000_000,
         "deep nesting": "[" * 1_000_000,
         "an alias bomb": f"a0: &a0 [x]\n{aliases}",
         "a million values": f"models: [{'a,' * 1_000_000}]",
-        "a million targets": f"models: a\ntargets: {{runtime: ort, threads: {many}, concurrency: {many}}}",
+        "a million targets": f"models: a\ntargets: {{runtime: ort, {axes}}}",
         "60,000 models": f"models: [{','.join(f'm{n}' for n in range(60_000))}]",
     }
     for what, text in refused.items():

@@ -59,9 +59,7 @@ def main(folder: Path) -> None:
     entries = set(folder.glob("cache/*/*"))
     before, warm = bare_round(), cost_of(*command, folder / "warm")
     bare = (before + bare_round()) / 2 * 3
-    print(
-        f"warm cache: {warm.seconds:.0f} s, bare {bare:.0f} s: {warm.seconds / bare:.2f} (goal: 1.25)"
-    )
+    print(f"warm cache: {warm.seconds:.0f} s, {warm.seconds / bare:.2f} times bare (goal: 1.25)")
     print(f"exports made again: {len(set(folder.glob('cache/onnx/*')) - entries)} (goal: 0)")
 
 

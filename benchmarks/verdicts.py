@@ -57,9 +57,8 @@ def report(records: list[Record]) -> None:
         print(f"  called different with {trials} trials: {false:.1%} (goal: 5%)")
     between = log_ratios(records, "openvino-cpu", "ort-cpu")
     for rival in ("openvino-cpu", "torch-cpu"):
-        print(
-            f"{rival} over ort-cpu: sd {statistics.stdev(log_ratios(records, rival, 'ort-cpu')):.1%}"
-        )
+        spread = statistics.stdev(log_ratios(records, rival, "ort-cpu"))
+        print(f"{rival} over ort-cpu: sd {spread:.1%}")
     for gap, trials in ((1.10, 3), (1.05, 10)):
         scale = gap / math.exp(statistics.fmean(between))
         found = share_different(records, CPU_TARGETS, trials, "openvino-cpu", scale)

@@ -93,9 +93,12 @@ def test_tf32_on_an_older_gpu_reads_fp32(session):
 def test_tensorrt_is_followed_by_cuda_on_the_same_gpu(session):
     loaded("tensorrt", index=1, options={"trt_engine_cache_enable": True})
     assert session.asked.providers == [
-        ("TensorrtExecutionProvider", {"device_id": 1, "trt_fp16_enable": False, "trt_engine_cache_enable": True}),
+        (
+            "TensorrtExecutionProvider",
+            {"device_id": 1, "trt_fp16_enable": False, "trt_engine_cache_enable": True},
+        ),
         ("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0}),
-    ]  # fmt: skip
+    ]
 
 
 def test_directml_gets_its_options_and_an_explicit_adapter(session):
@@ -180,9 +183,13 @@ def test_torch_sets_both_tf32_switches(device_spy, precision, allowed):
     [
         ({"index": 1, "threads": 2}, "GPU.1", {"INFERENCE_PRECISION_HINT": "f32"}),
         ({"index": 0, "precision": "auto"}, "GPU", {}),
-        ({"precision": "fp16", "options": {"NUM_STREAMS": 2}}, "GPU", {"INFERENCE_PRECISION_HINT": "f16", "NUM_STREAMS": "2"}),
+        (
+            {"precision": "fp16", "options": {"NUM_STREAMS": 2}},
+            "GPU",
+            {"INFERENCE_PRECISION_HINT": "f16", "NUM_STREAMS": "2"},
+        ),
     ],
-)  # fmt: skip
+)
 def test_openvino_gpu_is_compiled_at_fixed_shapes_and_the_asked_precision(keys, name, properties):
     backend = openvino_backend.OpenVino(job("openvino", "gpu", **keys))
     backend.load()

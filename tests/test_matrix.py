@@ -146,22 +146,46 @@ def test_lists_are_axes(read):
         ("m[h=16]", {"h": 16, "w": 4}),
     ]
     assert labels(matrix) == [
-        "ort-cpu-t1", "ort-cpu-t2", "ort-cpu-int8-t1", "ort-cpu-int8-t2", "torch-cpu",
-        "torch-cpu-compile", "mine-num_streams=1", "mine-num_streams=2",
-    ]  # fmt: skip
+        "ort-cpu-t1",
+        "ort-cpu-t2",
+        "ort-cpu-int8-t1",
+        "ort-cpu-int8-t2",
+        "torch-cpu",
+        "torch-cpu-compile",
+        "mine-num_streams=1",
+        "mine-num_streams=2",
+    ]
 
 
 @pytest.mark.parametrize(
     ("rest", "expected"),
     [
         ("batch_size: [1]", ":2: batch_size: unknown key; did you mean 'batch_sizes'?"),
-        ("targets:\n- ort-cpu\n- ort-cdua", ":4: targets[1]: unknown target 'ort-cdua'; did you mean 'ort-cuda'?"),
-        ("targets: {runtime: openvino, device: cuda}", ":2: targets.device: OpenVINO has no device 'cuda'"),
-        ("targets: [{runtime: ort, thread: 2}]", ":2: targets[0].thread: unknown key; did you mean 'threads'?"),
+        (
+            "targets:\n- ort-cpu\n- ort-cdua",
+            ":4: targets[1]: unknown target 'ort-cdua'; did you mean 'ort-cuda'?",
+        ),
+        (
+            "targets: {runtime: openvino, device: cuda}",
+            ":2: targets.device: OpenVINO has no device 'cuda'",
+        ),
+        (
+            "targets: [{runtime: ort, thread: 2}]",
+            ":2: targets[0].thread: unknown key; did you mean 'threads'?",
+        ),
         ("targets: [{runtime: torch, host: cpp}]", ":2: targets[0].host: PyTorch has no cpp host"),
-        ("targets: [{runtime: torch, options: {channel_last: true}}]", "did you mean 'channels_last'?"),
-        ("targets: [{runtime: ort, options: {session.intra_op.allow_spining: 0}}]", "'session.intra_op.allow_spinning'?"),
-        ("targets: [{runtime: ov, options: {inference_precision_hint: bf16}}]", "with the target's `precision`"),
+        (
+            "targets: [{runtime: torch, options: {channel_last: true}}]",
+            "did you mean 'channels_last'?",
+        ),
+        (
+            "targets: [{runtime: ort, options: {session.intra_op.allow_spining: 0}}]",
+            "'session.intra_op.allow_spinning'?",
+        ),
+        (
+            "targets: [{runtime: ov, options: {inference_precision_hint: bf16}}]",
+            "with the target's `precision`",
+        ),
         ("targets: [{runtime: ort, precision: []}]", "an empty list gives no target"),
         ("targets: [ort-cpu, onnxruntime-CPU]", ":2: targets[1]: two targets are named ort-cpu"),
         ("targets: []", ":2: targets: expected at least one"),
@@ -179,12 +203,15 @@ def test_lists_are_axes(read):
         ("targets:\n\t- ort-cpu", ":3: a tab; YAML is indented with spaces"),
         ('x-a: "C:\\models\\a.onnx"', ":2: a backslash inside double quotes"),
         ("runs: !!python/object/apply:os.getpid []", ":2: tags such as"),
-        ("exclude: [{devices: cpu}]", ":2: exclude[0].devices: unknown key; did you mean 'device'?"),
+        (
+            "exclude: [{devices: cpu}]",
+            ":2: exclude[0].devices: unknown key; did you mean 'device'?",
+        ),
         ("exclude: [{model: resnet81}]", "'resnet81' matches none; did you mean 'resnet18'?"),
         ("exclude: [{model: '*'}]", ":2: exclude: every cell is excluded"),
         ("---\nmodels: [vgg11]", ":3: a second document"),
     ],
-)  # fmt: skip
+)
 def test_a_problem_names_its_line_and_the_fix(read, rest, expected):
     [problem] = problems(read, f"models: [resnet18]\n{rest}")
     assert expected in problem
@@ -193,19 +220,25 @@ def test_a_problem_names_its_line_and_the_fix(read, rest, expected):
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
-        ("{onnx: 'sub folder/модел.onnx'}", "no such file: sub folder/модел.onnx; did you mean 'модель.onnx'?"),
+        (
+            "{onnx: 'sub folder/модел.onnx'}",
+            "no such file: sub folder/модел.onnx; did you mean 'модель.onnx'?",
+        ),
         ("{torchvision: vgg11, timm: vgg11}", "exactly one source"),
         ("{python: m.yaml}", "expected file.py:function"),
         ("{python: 'm.yaml:build'}", "a factory needs its inputs' shapes"),
         ("model.pth", "is not a .onnx"),
-        ("{name: a, inputs: {x: {shap: [1]}}}", "inputs.x.shap: unknown key; did you mean 'shape'?"),
+        (
+            "{name: a, inputs: {x: {shap: [1]}}}",
+            "inputs.x.shap: unknown key; did you mean 'shape'?",
+        ),
         ("{name: a, inputs: {x: {shape: [-1, 3]}}}", "or a name such as batch, not '-1'"),
         ("{name: a, inputs: {x: {range: [3, 3]}}}", "low below high"),
         ("{name: a, inputs: {x: {shape: [100000, 100000, 100000]}}}", "a tensor may hold at most"),
         ("{name: a, data_shapes: [{n: 1}, {m: 2}]}", "every group must size the same axes"),
         ("vgg11, {name: VGG11, timm: vgg11}", "two models are named VGG11"),
     ],
-)  # fmt: skip
+)
 def test_problems_of_a_model(read, model, expected):
     [problem] = problems(read, f"models: [{model}]")
     assert problem.startswith(":1: models[")
@@ -237,13 +270,20 @@ def test_flags_replace_keys_and_are_named_in_errors(read):
     [
         ("#" * (limits.FILE_BYTES + 1), "at most 2 MB"),
         ("models: " + "[" * 40 + "]" * 40, "nested more than 32 deep"),
-        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "with aliases expanded"),
+        (
+            "a0: &a0 [x]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "with aliases expanded",
+        ),
         ("models: &a [*a]", "no finished anchor"),
         (f"models: [vgg11]\nbatch_sizes: {list(range(1, 9000))}", "the limit is 50,000"),
-        (f"models: [vgg11]\ntargets: {{runtime: ort, threads: {list(range(1, 999))}, concurrency: {list(range(1, 999))}}}", "the limit is 50,000"),
+        (
+            f"models: a\ntargets: {{runtime: ov, threads: &n {[*range(1, 999)]}, concurrency: *n}}",
+            "the limit is 50,000",
+        ),
     ],
     ids=["size", "nesting", "aliases", "cycle", "cells", "axes"],
-)  # fmt: skip
+)
 def test_limits(read, content, expected):
     assert expected in problems(read, content)[-1]
 
@@ -253,9 +293,12 @@ def some(values):
 
 
 @given(
-    some(["a", "b", "c"]), some([1, 2, 8]), some(["torch", "ort", "openvino"]),
-    some(["fp32", "fp16", "int8"]), some([1, 2, 4]),
-)  # fmt: skip
+    some(["a", "b", "c"]),
+    some([1, 2, 8]),
+    some(["torch", "ort", "openvino"]),
+    some(["fp32", "fp16", "int8"]),
+    some([1, 2, 4]),
+)
 def test_expansion_gives_each_combination_once(models, sizes, runtimes, precisions, threads):
     matrix = load_matrix(
         {

@@ -144,7 +144,8 @@ def test_maps_strings_and_a_model_that_never_ends(tmp_path):
     endless = onnx_model(
         tmp_path / "endless.onnx",
         "m (float[1] x) => (float[1] y) { y = Loop(trips, yes, x) <body = step"
-        "(int64 i, bool go, float[1] a) => (bool on, float[1] b) { on = Identity(go)  b = Sin(a) }> }",
+        "(int64 i, bool go, float[1] a) => (bool on, float[1] b)"
+        "{ on = Identity(go)  b = Sin(a) }> }",
         trips=np.int64(2**50),
         yes=True,
     )

@@ -26,10 +26,20 @@ def settle(declared, **keys):
         ({"x": ["batch_size", 4]}, {"dims": {"batch_size": 9}}, [[9, 4]], 9),
         ({"x": [8, 4]}, {}, [[8, 4]], 8),
         ({"x": [1, 4]}, {"inputs": {"x": ["batch", 6]}}, [["batch", 6]], None),
-        ({"x": [None, None]}, {"inputs": {"x": ["batch", "n"]}, "dims": {"n": 3}}, [["batch", 3]], None),
-        ({"x": {"shape": ["N", "n"], "file_shape": [5, 7]}, "y": ["N", "n"]}, {}, [["batch", 7]] * 2, None),
+        (
+            {"x": [None, None]},
+            {"inputs": {"x": ["batch", "n"]}, "dims": {"n": 3}},
+            [["batch", 3]],
+            None,
+        ),
+        (
+            {"x": {"shape": ["N", "n"], "file_shape": [5, 7]}, "y": ["N", "n"]},
+            {},
+            [["batch", 7]] * 2,
+            None,
+        ),
     ],
-)  # fmt: skip
+)
 def test_axes(declared, keys, axes, own_batch):
     shapes = settle(declared, **keys)
     assert [each.axes for each in shapes.inputs] == axes

@@ -235,7 +235,7 @@ class _Reader:
         if self._problems:
             return
         if all(matrix.why_skipped(m.label, size, target) for m, size, target in matrix.cells()):
-            labels = [each.label for each in (*matrix.models, *matrix.targets)]
+            labels = [each.label for each in matrix.models] + [t.label for t in matrix.targets]
             if matrix.only:
                 raise BadInputError(f"--only leaves no cell; {suggest(matrix.only[0], labels)}")
             self._problem(["exclude"], "every cell is excluded")

@@ -66,11 +66,15 @@ def settle_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
         Input(declared=each, spec=spec, axes=[axis for axis in shape if axis is not None])
         for each, spec, shape in zip(declared, specs, shapes, strict=True)
     ]
+    _check_sizes(inputs, groups)
+    return Shapes(inputs, groups, _own_batch(model, inputs, sizes))
+
+
+def _check_sizes(inputs: list[Input], groups: list[tuple[dict[str, int], float]]) -> None:
     for each in inputs:
         largest = max(math.prod(each.shape({BATCH: 1, **dims})) for dims, _ in groups)
         if largest > limits.TENSOR_ELEMENTS:
             _refuse(each.declared, f"a tensor may hold at most {limits.TENSOR_ELEMENTS:,} elements")
-    return Shapes(inputs, groups, _own_batch(model, inputs, sizes))
 
 
 def _refuse_all(problems: list[tuple[Key, str]]) -> None:

@@ -36,4 +36,6 @@ def print_devices(
     ]
     header = ["target", "device", "runtime"]
     blocks: list[Block] = [Items(about), Table("Ran a test kernel", header, working, numeric=False)]
-    print_blocks([*blocks, *([Heading("Unavailable"), Items(absent)] if absent else [])], console)
+    if absent:
+        blocks += [Heading("Unavailable"), Items(absent)]
+    print_blocks(blocks, console)

@@ -34,8 +34,8 @@ def check_outputs(
     unchecked, agreements = None, []
     for found, expected in zip(outputs, references, strict=True):
         if len(found) != len(expected):
-            mismatch = f"{len(found)} outputs where the reference has {len(expected)}"
-            return Check(tolerance=tolerance, mismatch=mismatch)
+            counts = f"{len(found)} outputs where the reference has {len(expected)}"
+            return Check(tolerance=tolerance, mismatch=counts)
         group = [_compare(*pair, tolerance, exact) for pair in zip(found, expected, strict=True)]
         reasons = [each.unchecked for each in group if each.unchecked]
         # One constant output, such as a count, does not spoil the others. A NaN spoils them all.

@@ -95,7 +95,7 @@ def _check_memory(model: Described, batch_size: int | None) -> None:
 def _make_inputs(
     exporter: Exporter, model: Described, work: ColumnWork
 ) -> tuple[list[Group], dict[str, str]]:
-    groups, origins, shapes = [], {}, model.shapes
+    groups, origins, shapes = [], dict[str, str](), model.shapes
     for dims, (own, weight) in zip(shapes.dims(work.batch_size), shapes.groups, strict=True):
         task = MakeInputs(inputs=shapes.inputs, dims=dims, seed=work.settings.seed)
         made, folder = exporter.cached(task, Inputs, f"making inputs for {work.title}")

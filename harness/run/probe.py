@@ -79,7 +79,7 @@ class _Asker:
         return self._processes.enter_context(Process(self._launcher, job, _PROBE_TIMEOUT))
 
     def answers(self) -> dict[str, Event]:
-        answers = {}
+        answers: dict[str, Event] = {}
         while self._left:
             try:
                 self._process = self._process or self._start()
