@@ -79,4 +79,4 @@ def pixels(
     image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
     values: Array = np.asarray(image, np.float64).reshape(height, width, channels)
     values = (values - np.array(spec.mean or 0)) / np.array(spec.scale or 1)
-    return values.transpose(2, 0, 1) if layout == "nchw" else values
+    return np.moveaxis(values, 2, AXES[layout][0] - 1)
