@@ -77,6 +77,6 @@ def pixels(
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
-    values: Array = np.asarray(image, np.float64).reshape(height, width, channels)
-    values = (values - np.array(spec.mean or 0)) / np.array(spec.scale or 1)
-    return np.moveaxis(values, 2, AXES[layout][0] - 1)
+    values = np.asarray(image, np.float64).reshape(height, width, channels)
+    scaled: Array = (values - np.array(spec.mean or 0)) / np.array(spec.scale or 1)
+    return np.moveaxis(scaled, 2, AXES[layout][0] - 1)
