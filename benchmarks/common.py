@@ -17,9 +17,9 @@ import psutil
 
 from harness.matrix.reading import load_matrix
 from harness.run.cache import Cache
-from harness.run.describe import describe_model
-from harness.run.exporter import Exporter
-from harness.run.prepare import prepare_column
+from harness.run.preparing.describe import describe_model
+from harness.run.preparing.exporter import Exporter
+from harness.run.preparing.prepare import prepare_column
 from harness.run.progress import Progress
 from harness.run.work import ColumnWork
 

@@ -16,8 +16,8 @@ import onnx
 import harness
 from harness.matrix.targets import Target
 from harness.run.cache import Cache
-from harness.run.launch import launchers_for
 from harness.run.progress import Progress
+from harness.run.stacks.launch import launchers_for
 
 NATIVE = {"ort-cpu-cpp": "ort-cpu", "ort-cpu-csharp": "ort-cpu", "openvino-cpu-cpp": "openvino-cpu"}
 TARGETS = [

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import CPU_TARGETS, HARNESS, ROOT, cost_of, prepared
 
-from harness.run.process import child_environment
+from harness.run.processes.process import child_environment
 from harness.run.work import job_for
 
 _SETUP = """

@@ -19,8 +19,8 @@ from typing import Any
 
 from common import CPU_TARGETS, one_node, prepared, ratio
 
-from harness.run.process import OWN_PYTHON, child_environment
-from harness.run.trial import RunningTrial
+from harness.run.measuring.trial import RunningTrial
+from harness.run.processes.process import OWN_PYTHON, child_environment
 from harness.run.work import job_for
 from harness.worker.backends import load_backend
 from harness.worker.job import Job

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from common import prepared, ratio, save_onnx
 
-from harness.run.process import OWN_PYTHON
-from harness.run.trial import RunningTrial
+from harness.run.measuring.trial import RunningTrial
+from harness.run.processes.process import OWN_PYTHON
 
 TURNS = 50
 ALONE_AFTER_MS = 100

@@ -13,11 +13,11 @@ from support import harness, require, run_matrix, tiny_onnx
 
 from harness.matrix.targets import Target
 from harness.results.records import Gpu
-from harness.run import environments
 from harness.run.cache import Cache
-from harness.run.launch import launchers_for
-from harness.run.process import OWN_PYTHON
+from harness.run.processes.process import OWN_PYTHON
 from harness.run.progress import Progress
+from harness.run.stacks import environments
+from harness.run.stacks.launch import launchers_for
 from harness.run.stopped import StoppedError
 
 OLD = "1.20.1" if sys.version_info < (3, 14) else "1.24.1"

@@ -23,11 +23,11 @@ from support import (
 )
 
 from harness.matrix.targets import Target
-from harness.run import toolchains
 from harness.run.cache import Cache
-from harness.run.launch import launchers_for
-from harness.run.process import OWN_PYTHON, Launcher, Process
+from harness.run.processes.process import OWN_PYTHON, Launcher, Process
 from harness.run.progress import Progress
+from harness.run.stacks import toolchains
+from harness.run.stacks.launch import launchers_for
 from harness.run.stopped import StoppedError
 from harness.worker import tensors
 

@@ -12,8 +12,8 @@ from support import ROOT, harness, run_matrix, write_matrix
 from harness.export.operators import describe
 from harness.matrix.models import ModelSpec
 from harness.matrix.reading import load_matrix
-from harness.run.check import check_outputs
-from harness.run.top_k import TopK
+from harness.run.measuring.check import check_outputs
+from harness.run.measuring.top_k import TopK
 from harness.tasks import Describe, Tensor
 from harness.worker import torch_models
 from harness.worker.failures import InvalidError

@@ -12,7 +12,7 @@ import pytest
 from scripted import echo_model, scripted, steps
 from support import ROOT, eventually, is_gone, require, run_matrix, tiny_onnx
 
-from harness.run.process import OWN_PYTHON, Launcher, Process
+from harness.run.processes.process import OWN_PYTHON, Launcher, Process
 from harness.run.stopped import StoppedError
 
 AWKWARD = "mes modèles à 模型"
@@ -123,7 +123,7 @@ class TestOnWindows:
     def test_workers_die_when_the_orchestrator_is_killed(self, tmp_path):
         orchestrator = f"""
 import json, os, sys, time
-from harness.run.process import Launcher, Process
+from harness.run.processes.process import Launcher, Process
 process = Process(Launcher({python(COUNTER).command!r}), {{}}, 300)
 pids = process.wait_for("ready")["pids"]
 process.suspend()

@@ -29,7 +29,7 @@ def report(
     from harness.report.write import write_outputs
     from harness.results import journal
     from harness.results.summary import summarise
-    from harness.run.folder import check_usable
+    from harness.run.recording.folder import check_usable
 
     folders = [each.parent if each.name == journal.NAME else each for each in folders]
     if out is None and len(folders) > 1:

@@ -9,15 +9,15 @@ from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
 from harness.results.records import Record, Stopped, Trial, Workload
 from harness.run.cache import Cache
-from harness.run.column import measure_column
-from harness.run.conditions import machine_reserved
-from harness.run.exporter import Exporter
-from harness.run.machine import describe_machine
+from harness.run.hardware.conditions import machine_reserved
+from harness.run.hardware.machine import describe_machine
+from harness.run.measuring.column import measure_column
 from harness.run.plan import Column, Survey
-from harness.run.prepare import prepare_column
+from harness.run.preparing.exporter import Exporter
+from harness.run.preparing.prepare import prepare_column
 from harness.run.probe import probe
 from harness.run.progress import Progress
-from harness.run.recorder import Recorder
+from harness.run.recording.recorder import Recorder
 from harness.run.work import ColumnWork
 
 

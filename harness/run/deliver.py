@@ -9,9 +9,9 @@ from harness.matrix.reading import load_saved_matrix
 from harness.results import journal
 from harness.results.records import Header, Planned, Workload
 from harness.run.cache import Cache
-from harness.run.describe import describe_model
-from harness.run.exporter import Exporter
-from harness.run.prepare import identity_of, prepare_column
+from harness.run.preparing.describe import describe_model
+from harness.run.preparing.exporter import Exporter
+from harness.run.preparing.prepare import identity_of, prepare_column
 from harness.run.progress import Progress
 from harness.run.stopped import StoppedError
 from harness.run.work import job_for

@@ -10,13 +10,13 @@ from pathlib import Path
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
 from harness.matrix.targets import RUNTIMES
-from harness.run import signals
-from harness.run.artifacts import Artifacts
 from harness.run.cache import Cache
-from harness.run.describe import Described, batch_sizes, describe_models
-from harness.run.exporter import Exporter
-from harness.run.folder import check_usable
+from harness.run.preparing.artifacts import Artifacts
+from harness.run.preparing.describe import Described, batch_sizes, describe_models
+from harness.run.preparing.exporter import Exporter
+from harness.run.processes import signals
 from harness.run.progress import Progress
+from harness.run.recording.folder import check_usable
 from harness.run.stopped import StoppedError
 from harness.run.work import Artifact
 

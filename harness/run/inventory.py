@@ -4,13 +4,13 @@ from importlib.util import find_spec
 
 from harness.matrix.targets import RUNTIMES, Target
 from harness.results.records import Doubt, Failure, Machine, TargetInfo
-from harness.run import signals
 from harness.run.cache import Cache
-from harness.run.conditions import machine_reserved
-from harness.run.environments import wheel_conflict
-from harness.run.machine import describe_machine
+from harness.run.hardware.conditions import machine_reserved
+from harness.run.hardware.machine import describe_machine
 from harness.run.probe import probe
+from harness.run.processes import signals
 from harness.run.progress import Progress
+from harness.run.stacks.environments import wheel_conflict
 
 
 def take_inventory(

@@ -16,17 +16,17 @@ from harness.report.write import write_outputs
 from harness.results.cells import Results
 from harness.results.records import Header, MachineRecord
 from harness.results.summary import summarise
-from harness.run import signals
 from harness.run.bench import Bench, Desk, LocalBench
 from harness.run.cache import Cache, digest
-from harness.run.describe import Described, describe_models
-from harness.run.exporter import Exporter
-from harness.run.folder import MATRIX_FILE, check_usable, default_folder, earlier_records
 from harness.run.plan import Models, Survey, plan_columns, targets_in_use
-from harness.run.prepare import identity_of
-from harness.run.privacy import Scrubber
+from harness.run.preparing.describe import Described, describe_models
+from harness.run.preparing.exporter import Exporter
+from harness.run.preparing.prepare import identity_of
+from harness.run.processes import signals
 from harness.run.progress import Progress
-from harness.run.recorder import JournalError, Recorder
+from harness.run.recording.folder import MATRIX_FILE, check_usable, default_folder, earlier_records
+from harness.run.recording.privacy import Scrubber
+from harness.run.recording.recorder import JournalError, Recorder
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _bench(cache: Cache, progress: Progress, name: str | None, scheduler: str | 
         return LocalBench(cache, progress, name)
     if name:
         raise BadInputError("--machine-name: in a fleet, set HARNESS_MACHINE_NAME on each worker")
-    from harness.run.fleet import FleetBench  # Dask is an extra
+    from harness.run.fleet.bench import FleetBench  # Dask is an extra
 
     return FleetBench(scheduler, cache, progress)
 

@@ -7,9 +7,9 @@ from harness.matrix.matrix import Matrix
 from harness.matrix.models import ModelSpec
 from harness.matrix.targets import Target
 from harness.results.records import Failure, Machine, Planned, Stopped, TargetInfo
-from harness.run.artifacts import why_unloadable
-from harness.run.describe import Described, batch_sizes
-from harness.run.prepare import precision_label
+from harness.run.preparing.artifacts import why_unloadable
+from harness.run.preparing.describe import Described, batch_sizes
+from harness.run.preparing.prepare import precision_label
 from harness.run.probe import Probed, unprobed
 from harness.run.stopped import StoppedError
 

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from harness.matrix.targets import RUNTIMES, Target
 from harness.results.records import Failure, TargetInfo
 from harness.run.cache import Cache
-from harness.run.launch import launchers_for
-from harness.run.process import Event, Launcher, Process
+from harness.run.processes.process import Event, Launcher, Process
 from harness.run.progress import Progress
+from harness.run.stacks.launch import launchers_for
 from harness.run.stopped import StoppedError
 
 # Importing a runtime from a cold disk must not count against a short `timeout` meant for trials.

@@ -9,9 +9,9 @@ import psutil
 
 from harness.profile.nodes import Recording
 from harness.profile.summary import summarise
-from harness.run.process import OWN_PYTHON, Launcher, Process
+from harness.run.measuring.trial import RunningTrial
+from harness.run.processes.process import OWN_PYTHON, Launcher, Process
 from harness.run.stopped import StoppedError
-from harness.run.trial import RunningTrial
 from harness.run.work import CellWork, ColumnWork, job_for
 
 # Untimed settling runs cannot be told from others in OpenVINO's counters. Instead a turn lasts

@@ -14,21 +14,21 @@ from harness.profile.trace import trace_json
 from harness.report import wording
 from harness.report.profile import write_profile
 from harness.results.records import Failure
-from harness.run import signals
 from harness.run.cache import Cache
-from harness.run.conditions import LoadMeter, machine_reserved
-from harness.run.describe import describe_models
-from harness.run.exporter import Exporter
-from harness.run.folder import check_usable, default_folder, file_stem
-from harness.run.launch import launchers_for
-from harness.run.machine import available_memory, describe_machine
+from harness.run.hardware.conditions import LoadMeter, machine_reserved
+from harness.run.hardware.machine import available_memory, describe_machine
+from harness.run.measuring.readback import in_context
 from harness.run.plan import Column, plan_columns, targets_in_use
-from harness.run.prepare import prepare_column
-from harness.run.privacy import Scrubber
+from harness.run.preparing.describe import describe_models
+from harness.run.preparing.exporter import Exporter
+from harness.run.preparing.prepare import prepare_column
 from harness.run.probe import probe
+from harness.run.processes import signals
 from harness.run.profile_pair import Pair
 from harness.run.progress import Progress
-from harness.run.readback import in_context
+from harness.run.recording.folder import check_usable, default_folder, file_stem
+from harness.run.recording.privacy import Scrubber
+from harness.run.stacks.launch import launchers_for
 from harness.run.stopped import StoppedError
 from harness.run.work import CellWork, ColumnWork
 

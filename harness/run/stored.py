@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from harness.run.tools import ABOUT
+from harness.run.stacks.tools import ABOUT
 
 _ENTRY = re.compile(r"[0-9a-f]{24}(\.partial)?")
 

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
 from harness.results.records import GroupInfo
-from harness.run.machine import thread_limit
-from harness.run.top_k import TopK
+from harness.run.hardware.machine import thread_limit
+from harness.run.measuring.top_k import TopK
 from harness.tasks import Tensor
 
 

@@ -9,7 +9,7 @@ from harness.matrix.matrix import Matrix
 from harness.matrix.models import ModelSpec
 from harness.matrix.shapes import ShapeError, Shapes, settle_shapes
 from harness.profile.operator import fed_part
-from harness.run.exporter import Exporter
+from harness.run.preparing.exporter import Exporter
 from harness.run.stopped import InvalidModelError, StoppedError
 from harness.tasks import Describe, Description
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 import psutil
 
 from harness.results.records import Stopped, Trial
-from harness.run import signals
 from harness.run.cache import Cache
-from harness.run.conditions import LoadMeter, power_saving
-from harness.run.launch import launchers_for
-from harness.run.machine import available_memory
+from harness.run.hardware.conditions import LoadMeter, power_saving
+from harness.run.hardware.machine import available_memory
+from harness.run.measuring.readback import in_context
+from harness.run.measuring.trial import RunningTrial
+from harness.run.processes import signals
 from harness.run.progress import Progress
-from harness.run.readback import in_context
+from harness.run.stacks.launch import launchers_for
 from harness.run.stopped import StoppedError
-from harness.run.trial import RunningTrial
 from harness.run.work import CellWork, ColumnWork
 
 Outcome = tuple[Trial | Stopped, str]  # with its log

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from harness.results.records import Machine
-from harness.run import gpus
-from harness.run.system import output_of, text_of
+from harness.run.hardware import gpus
+from harness.run.hardware.system import output_of, text_of
 
 _CGROUPS = Path("/sys/fs/cgroup")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
-from harness.run.exporter import Exporter
-from harness.run.process import OWN_PYTHON, Process
+from harness.run.preparing.exporter import Exporter
+from harness.run.processes.process import OWN_PYTHON, Process
 from harness.run.stopped import StoppedError
 from harness.run.work import Artifact, CellWork, Group, job_for
 from harness.tasks import Tensor

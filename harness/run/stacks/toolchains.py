@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.run.process import Launcher
+from harness.run.processes.process import Launcher
 from harness.run.stopped import StoppedError
 
 _INSTALL = {

@@ -9,8 +9,8 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from harness.run.cache import Cache, digest
-from harness.run.containment import SPAWN_OPTIONS, Container
-from harness.run.process import child_environment
+from harness.run.processes.containment import SPAWN_OPTIONS, Container
+from harness.run.processes.process import child_environment
 from harness.run.stopped import StoppedError
 
 ABOUT = "about.txt"  # one line in a cache entry, for `harness cache`

@@ -11,16 +11,16 @@ from harness.errors import BadInputError
 from harness.matrix.targets import Target
 from harness.run.bench import Desk
 from harness.run.cache import Cache
-from harness.run.conditions import machine_reserved
+from harness.run.hardware.conditions import machine_reserved
 from harness.run.plan import Column, Survey
-from harness.run.prepare import prepare_column
+from harness.run.preparing.prepare import prepare_column
 from harness.run.progress import Progress
 
 try:
-    from harness.run import fleet_agent
-    from harness.run.fleet_cluster import Member, RemoteError, connected
-    from harness.run.fleet_files import Courier
-    from harness.run.fleet_shares import Shares, kind_of
+    from harness.run.fleet import agent as fleet_agent
+    from harness.run.fleet.cluster import Member, RemoteError, connected
+    from harness.run.fleet.files import Courier
+    from harness.run.fleet.shares import Shares, kind_of
 except ModuleNotFoundError as error:
     raise BadInputError(
         f"--scheduler needs {error.name}; install it with: pip install 'inference-harness[fleet]'"

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from harness.results.records import Actual, Check, Trial
-from harness.run import gpus
-from harness.run.check import check_outputs
-from harness.run.process import Launcher, Process
-from harness.run.readback import accepted, tolerance_of
-from harness.run.reference import tensors_in
+from harness.run.hardware import gpus
+from harness.run.measuring.check import check_outputs
+from harness.run.measuring.readback import accepted, tolerance_of
+from harness.run.preparing.reference import tensors_in
+from harness.run.processes.process import Launcher, Process
 from harness.run.work import CellWork, ColumnWork, job_for
 
 # After a pause, caches are cold and threads asleep. A long run does not notice; a short one does.

@@ -11,12 +11,12 @@ from distributed import get_worker
 from harness.matrix.targets import Target
 from harness.results.records import Machine, Trial
 from harness.run.cache import Cache, digest, folder_digests
-from harness.run.column import measure_column
-from harness.run.conditions import machine_reserved
-from harness.run.machine import describe_machine
+from harness.run.hardware.conditions import machine_reserved
+from harness.run.hardware.machine import describe_machine
+from harness.run.measuring.column import measure_column
+from harness.run.measuring.turns import Outcome
 from harness.run.probe import Probed, probe
 from harness.run.progress import Progress
-from harness.run.turns import Outcome
 from harness.run.work import ColumnWork
 
 Listing = dict[str, str]  # the digests of some files, by their paths within one folder

@@ -8,11 +8,11 @@ from harness.matrix.targets import Target
 from harness.profile import operator
 from harness.profile.costs import cost_of
 from harness.profile.nodes import Node, Operand
-from harness.run.artifacts import Artifacts
-from harness.run.describe import Described
-from harness.run.exporter import Exporter
+from harness.run.measuring.top_k import TopK
+from harness.run.preparing.artifacts import Artifacts
+from harness.run.preparing.describe import Described
+from harness.run.preparing.exporter import Exporter
 from harness.run.stopped import StoppedError
-from harness.run.top_k import TopK
 from harness.run.work import CellWork, ColumnWork
 from harness.tasks import Tensor
 

@@ -9,13 +9,13 @@ from harness.matrix.settings import Settings
 from harness.matrix.shapes import BATCH
 from harness.matrix.targets import Target
 from harness.results.records import GroupInfo, InputInfo, Workload
-from harness.run import operators
-from harness.run.artifacts import Artifacts
 from harness.run.cache import digest
-from harness.run.describe import Described
-from harness.run.exporter import Exporter
-from harness.run.machine import available_memory
-from harness.run.reference import compute_reference
+from harness.run.hardware.machine import available_memory
+from harness.run.preparing import operators
+from harness.run.preparing.artifacts import Artifacts
+from harness.run.preparing.describe import Described
+from harness.run.preparing.exporter import Exporter
+from harness.run.preparing.reference import compute_reference
 from harness.run.stopped import StoppedError
 from harness.run.work import CellWork, ColumnWork, Group
 from harness.tasks import Inputs, MakeInputs

@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from harness.results.records import Status
-from harness.run import signals
-from harness.run.containment import SPAWN_OPTIONS, Container
+from harness.run.processes import signals
+from harness.run.processes.containment import SPAWN_OPTIONS, Container
 from harness.run.stopped import InvalidModelError, StoppedError
 
 Event = dict[str, Any]
 
-BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
+BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OPENVINO_TELEMETRY_OPTOUT": "1",

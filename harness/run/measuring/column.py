@@ -5,8 +5,8 @@ from collections.abc import Callable
 from harness.results.ranking import MAX_ROUNDS, MIN_ROUNDS, first_place_undecided
 from harness.results.records import Stopped, Trial
 from harness.run.cache import Cache
+from harness.run.measuring.turns import Outcome, Rounds
 from harness.run.progress import Progress
-from harness.run.turns import Outcome, Rounds
 from harness.run.work import ColumnWork
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-from harness.run.machine import allowed_cpus
+from harness.run.hardware.machine import allowed_cpus
+from harness.run.hardware.system import output_of, text_of
 from harness.run.progress import Progress
-from harness.run.system import output_of, text_of
 
 _SHORTEST_WINDOW = 0.5  # seconds; CPU time is counted in ticks of 10 ms or more
 _WINDOWS_POWER_SAVER = "a1841308-3541-4fab-bc81-f71556f20b4a"

@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 
 from harness.matrix.targets import Target
 from harness.run.cache import Cache
-from harness.run.environments import python_for
-from harness.run.hosts import host_for
-from harness.run.process import Launcher
+from harness.run.processes.process import Launcher
 from harness.run.progress import Progress
+from harness.run.stacks.environments import python_for
+from harness.run.stacks.hosts import host_for
 
 
 @dataclass(frozen=True)

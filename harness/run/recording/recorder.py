@@ -8,8 +8,8 @@ from pathlib import Path
 
 from harness.results.journal import Journal
 from harness.results.records import CellRecord, Header, Record, Stopped, Trial
-from harness.run.folder import file_stem
-from harness.run.privacy import Scrubber
+from harness.run.recording.folder import file_stem
+from harness.run.recording.privacy import Scrubber
 
 
 class JournalError(Exception):

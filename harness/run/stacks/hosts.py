@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from harness.matrix.targets import RUNTIMES, Target
-from harness.run import toolchains
 from harness.run.cache import Cache, file_digest, folder_digests
-from harness.run.process import Launcher
+from harness.run.processes.process import Launcher
 from harness.run.progress import Progress
+from harness.run.stacks import toolchains
+from harness.run.stacks.tools import Build, built
 from harness.run.stopped import StoppedError
-from harness.run.tools import Build, built
 
-SOURCES = Path(__file__).parent.parent / "hosts"
+SOURCES = Path(__file__).parents[2] / "hosts"
 _SEARCH_PATH = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
 # Beside ONNX Runtime's wheel: where its Python package would load CUDA and cuDNN from.
 _CUDA_FOLDERS = ("nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/x86_64", "torch/lib")

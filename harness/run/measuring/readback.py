@@ -3,8 +3,8 @@
 import re
 
 from harness.results.records import Actual
+from harness.run.measuring.tolerances import TOLERANCES
 from harness.run.stopped import StoppedError
-from harness.run.tolerances import TOLERANCES
 from harness.run.work import CellWork, ColumnWork
 
 _BITS = {"fp64": 64, "fp32": 32, "tf32": 19, "fp16": 16, "bf16": 16, "int8": 8}

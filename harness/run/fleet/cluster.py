@@ -20,10 +20,10 @@ from distributed.comm import CommClosedError
 from harness import __version__
 from harness.errors import BadInputError
 from harness.results.records import Machine
-from harness.run import fleet_agent
-from harness.run.fleet_agent import TOPIC, Link
+from harness.run.fleet import agent as fleet_agent
+from harness.run.fleet.agent import TOPIC, Link
+from harness.run.measuring.turns import Outcome
 from harness.run.progress import Progress
-from harness.run.turns import Outcome
 
 Answer = TypeVar("Answer")
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from harness.matrix.targets import Target, is_archive
 from harness.results.records import Doubt, Gpu
-from harness.run import gpus
 from harness.run.cache import Cache, file_digest
-from harness.run.process import BOOT, OWN_PYTHON, Launcher
+from harness.run.hardware import gpus
+from harness.run.processes.process import BOOT, OWN_PYTHON, Launcher
 from harness.run.progress import Progress
-from harness.run.tools import Build, built
+from harness.run.stacks.tools import Build, built
 
 # All install into one folder, `onnxruntime`. The first that is present is the one worth keeping.
 _ORT_WHEELS = (

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.run import fleet_agent
 from harness.run.cache import digest, file_digest
-from harness.run.describe import Described
-from harness.run.fleet_agent import Listing
-from harness.run.fleet_cluster import Member, RemoteError
+from harness.run.fleet import agent as fleet_agent
+from harness.run.fleet.agent import Listing
+from harness.run.fleet.cluster import Member, RemoteError
+from harness.run.preparing.describe import Described
 from harness.run.work import ColumnWork
 
 _CHUNK_BYTES = 8 * 2**20  # it passes through the scheduler's memory

@@ -11,7 +11,7 @@ from typing import Any
 import pynvml
 
 from harness.results.records import Gpu
-from harness.run.system import output_of, text_of
+from harness.run.hardware.system import output_of, text_of
 
 _DISPLAY_CLASS = "0x03"
 _WINDOWS_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"

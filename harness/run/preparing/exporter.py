@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from harness.run.cache import Cache, digest, file_digest, folder_digests
-from harness.run.process import EXPORTER, Process
+from harness.run.processes.process import EXPORTER, Process
 from harness.run.progress import Progress
 from harness.run.stopped import StoppedError
 from harness.tasks import ExporterJob, Task
@@ -31,7 +31,7 @@ _SHORTEST_TIMEOUT = 120
 @cache
 def tool_versions() -> dict[str, str]:
     """Everything whose change could change an export, our own code included."""
-    package = Path(__file__).parent.parent
+    package = Path(__file__).parents[2]
     code = [*sorted(package.glob("export/*.py")), package / "worker" / "torch_models.py"]
     versions = {"harness": digest([file_digest(file) for file in code])}
     for tool in _TOOLS.split():

@@ -7,8 +7,8 @@ from harness.matrix.models import ModelSpec
 from harness.matrix.shapes import BATCH
 from harness.matrix.targets import RUNTIMES, Target
 from harness.run.cache import digest
-from harness.run.describe import Described
-from harness.run.exporter import Exporter
+from harness.run.preparing.describe import Described
+from harness.run.preparing.exporter import Exporter
 from harness.run.stopped import StoppedError
 from harness.run.work import Artifact
 from harness.tasks import (

@@ -1,0 +1,1 @@
+"""This machine: its parts, its limits, and what else it is doing."""

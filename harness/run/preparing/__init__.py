@@ -1,0 +1,1 @@
+"""From a model entry to a column that is ready to measure."""

@@ -1,0 +1,1 @@
+"""Starting, commanding and containing child processes."""

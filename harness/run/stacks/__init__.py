@@ -1,0 +1,1 @@
+"""What starts a target's processes: environments, native hosts and their toolchains."""
