@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from harness.errors import suggest
@@ -18,13 +17,16 @@ _KINDS |= dict.fromkeys("OUS", "string")
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
-    special: dict[str, type[Any]] = {"bfloat16": ml_dtypes.bfloat16, "string": object}
-    return np.dtype(special.get(dtype, dtype))
+    if dtype == "bfloat16":
+        import ml_dtypes  # takes a second, so only where it is needed
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(object if dtype == "string" else dtype)
 
 
 def kind(dtype: np.dtype[Any]) -> str:
     """One of float, integer, bool and string, or the type's name where it is none of them."""
-    return "float" if dtype == ml_dtypes.bfloat16 else _KINDS.get(dtype.kind, dtype.name)
+    return "float" if dtype.name == "bfloat16" else _KINDS.get(dtype.kind, dtype.name)
 
 
 def spell(shape: Sequence[Axis]) -> str:
@@ -132,7 +134,8 @@ def check_range(low: float, high: float, dtype: str, name: str) -> None:
 
 def _check_fit(low: float, high: float, dtype: str, name: str, setting: str) -> None:
     target = numpy_type(dtype)
-    limits = ml_dtypes.finfo(target) if kind(target) == "float" else np.iinfo(target)
+    ranged = np.dtype(np.float32) if dtype == "bfloat16" else target  # they share an exponent
+    limits = np.finfo(ranged) if kind(target) == "float" else np.iinfo(target)
     least, most = (int(limits.min), int(limits.max))
     if low < least or high > most:
         problem = f"{low} to {high} does not fit {dtype}, which holds {least:.6g} to {most:.6g}"

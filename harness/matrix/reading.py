@@ -92,8 +92,8 @@ class _Reader:
         settings = self._validate(Settings, plain, [])
         self._check_runs(plain)
         batches = self._validate(_Batches, self._data, [])
-        models = self._named("models", self._models())
-        targets = self._named("targets", self._targets())
+        targets = self._named("targets", self._targets(), 1)
+        models = self._named("models", self._models(), len(targets))
         exclude = [self._validate(Exclusion, rule, key) for key, rule in self._entries("exclude")]
         self._raise_problems()
         assert settings and batches
@@ -148,16 +148,19 @@ class _Reader:
         ):
             example = {"models": "resnet18", "targets": "ort-cpu"}[section]
             self._problem([section], f"expected at least one, as in `{section}: [{example}]`")
+        self._within_limit(len(entries), [section])
         return [([section, number], entry) for number, entry in enumerate(entries)]
 
-    def _named(self, section: str, entries: Iterator[tuple[Key, Any]]) -> list[Any]:
+    def _named(
+        self, section: str, entries: Iterator[tuple[Key, Any]], cells_each: int
+    ) -> list[Any]:
         found: dict[str, Any] = {}
         for key, entry in entries:
             if entry.label.lower() in found:
                 self._problem(key, f"two {section} are named {entry.label}; set `name` on one")
             found[entry.label.lower()] = entry
             self._keys[section, entry.label] = key
-            self._within_limit(len(found), key)
+            self._within_limit(len(found) * cells_each, key)
         return list(found.values())
 
     def _within_limit(self, cells: int, key: Key) -> None:
