@@ -6,11 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import yaml
 from common import CPU_TARGETS, HARNESS, ROOT, cost_of, prepared
 
 from harness.run.processes.process import child_environment
 from harness.run.work import job_for
 
+MATRIX = ROOT / "configs/matrix.yaml"
 _SETUP = """
 import json, sys, numpy as np
 job = json.loads(sys.argv[1]); model = job["model"]; [[tensor]] = job["groups"]
@@ -43,7 +45,7 @@ def bare_round() -> float:
     """One trial of each cell that the matrix measures here, with nothing around it."""
     seconds = 0.0
     for batch in (1, 4):
-        work = prepared("efficientnet_b4", CPU_TARGETS, batch)
+        work = prepared(yaml.safe_load(MATRIX.read_bytes())["models"][0], CPU_TARGETS, batch)
         for cell in work.cells:
             job = json.dumps(job_for(cell, work.groups, work.settings))
             script = _SETUP + _BARE[cell.target.runtime]
@@ -53,7 +55,7 @@ def bare_round() -> float:
 
 def main(folder: Path) -> None:
     os.environ["HARNESS_CACHE"] = str(folder / "cache")
-    command = [*HARNESS, "run", ROOT / "configs/matrix.yaml", "--trials", 3, "--out"]
+    command = [*HARNESS, "run", MATRIX, "--trials", 3, "--out"]
     cold = cost_of(*command, folder / "cold")
     print(f"empty cache: {cold.seconds:.0f} s (goal: 240), {cold.peak_mb:.0f} MB (goal: 150)")
     entries = set(folder.glob("cache/*/*"))

@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from common import prepared, ratio, save_onnx
+from common import CPU_TARGETS, prepared, ratio, save_onnx
 
 from harness.run.measuring.trial import RunningTrial
 from harness.run.processes.process import OWN_PYTHON
 
-TURNS = 50
+TURNS = 80
 ALONE_AFTER_MS = 100
 
 
@@ -33,9 +33,9 @@ def convolutions(folder: Path, layers: int, size: int) -> Path:
     return save_onnx(folder / f"convolutions-{layers}.onnx", text, **weights)
 
 
-def compare(model: object, about_ms: float) -> None:
+def compare(model: object, about_ms: float, targets: list[str]) -> None:
     runs = math.ceil(ALONE_AFTER_MS / about_ms) + 1
-    work = prepared(model, ["ort-cpu", "openvino-cpu"], runs=1 + TURNS * runs)
+    work = prepared(model, targets, runs=1 + TURNS * runs, average_last=TURNS * runs)
     with ExitStack() as processes:
         trials = []
         for cell in work.cells:
@@ -57,6 +57,6 @@ def compare(model: object, about_ms: float) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for layers, size, about_ms in ((1, 16, 0.1), (4, 26, 1), (16, 34, 7)):
-            compare(str(convolutions(Path(scratch), layers, size)), about_ms)
-    compare("efficientnet_b4", 40)
+        for layers, size, about_ms in ((1, 13, 0.1), (4, 23, 1), (16, 32, 7)):
+            compare(str(convolutions(Path(scratch), layers, size)), about_ms, CPU_TARGETS[1:])
+    compare("efficientnet_b4", 50, CPU_TARGETS)

@@ -110,15 +110,17 @@ def test_shared_files_hold_no_absolute_path(faulty):
 
 @linux_only
 def test_cells_take_turns_in_shuffled_order_while_the_others_are_suspended(tmp_path):
-    targets = [scripted(tmp_path, name, ms=ms) for name, ms in (("a", 1), ("b", 1), ("long", 900))]
+    targets = [scripted(tmp_path, name, ms=ms) for name, ms in (("a", 1), ("b", 60), ("long", 900))]
     done = run(tmp_path, targets=targets, runs=21, env={"OMP_NUM_THREADS": "1"})
     taken = steps(tmp_path, "turn")
     orders = [tuple(turn["name"] for turn in taken[at : at + 3]) for at in range(0, 60, 3)]
     assert all(sorted(order) == ["a", "b", "long"] for order in orders)
     assert len(set(orders)) > 1
     assert not any(turn["running"] or turn["env"] for turn in taken)
-    settles = {(turn["name"], turn["command"][1], turn["command"][2] != "0") for turn in taken}
-    assert settles == {("a", "1", True), ("b", "1", True), ("long", "1", False)}
+    assert {turn["command"][1] for turn in taken} == {"1"}
+    settled = [turn["name"] for turn in taken if turn["command"][2] != "0"]
+    assert [settled.count(name) for name in ("a", "b", "long")] == [20, 2, 0]
+    assert "b" in settled[-2:]  # before the runs that are kept
     assert len({cell["trials"][0]["block"] for cell in done.cells}) == 1
 
 
