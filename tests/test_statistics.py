@@ -118,9 +118,48 @@ def test_identical_cells_are_seldom_called_different(rng, count, rounds, shape):
 @pytest.mark.parametrize(("gap", "rounds"), [(1.10, 3), (1.05, 10)])
 def test_a_true_difference_is_found_nine_times_in_ten(rng, gap, rounds):
     def found():
-        return ranks(in_turns(draw(rng, [1, gap, 2], NOISE, rounds)))[1] == 2
+        return ranks(in_turns(draw(rng, [1, gap, 1.4], NOISE, rounds)))[1] == 2
 
     assert rate(2000, found) >= 0.9
+
+
+def test_two_cells_alone_in_their_class_need_a_fourth_trial_for_that(rng):
+    def found(rounds):
+        return ranks(in_turns(draw(rng, [1, 1.1, 2.3], NOISE, rounds)))[1] == 2
+
+    assert rate(1000, lambda: found(3)) >= 0.75
+    assert rate(1000, lambda: found(4)) >= 0.9
+
+
+def test_a_noisy_cell_far_behind_does_not_hide_a_difference(rng):
+    def found():  # as measured for ONNX Runtime, OpenVINO and PyTorch
+        return ranks(in_turns(draw(rng, [1, 1.1, 2.3], [0.016, 0.016, 0.073], 3)))[1] == 2
+
+    assert rate(2000, found) >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("truths", "noise"),
+    [
+        ([1, 1, 2.3], [1, 1, 4]),
+        ([1, 1, 2.3], [4, 4, 1]),
+        ([1, 1, 2.3], [1, 4, 1]),
+        ([1, 1, 3, 3, 9, 9], [2] * 6),
+    ],
+)
+def test_twins_beside_distant_cells_are_seldom_called_different(rng, truths, noise):
+    def differ():
+        found = ranks(in_turns(draw(rng, truths, NOISE * np.array(noise), 3)))
+        return len(set(found)) > len(set(truths))
+
+    assert rate(1500, differ) <= ALPHA + 2 * math.sqrt(ALPHA / 1500)
+
+
+def test_auto_keeps_twins_level_beside_a_distant_cell(rng):
+    def differ():
+        return ranks_under_auto(draw(rng, [1, 1, 2.3], 5 * NOISE, MAX_ROUNDS))[:2] != [1, 1]
+
+    assert rate(500, differ) <= ALPHA
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ _BORROWED = 2
 Verdict = Literal["different", "tied", "undecided"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Series:
     """One cell's cost, trial by trial. Lower is better."""
 
@@ -90,6 +90,10 @@ class Comparisons:
         weights = sum(len(gaps) - 1 for gaps in pairs)
         self._pooled = sum(variance(gaps) * (len(gaps) - 1) for gaps in pairs) / (weights or 1)
         self._pooled_df = _residual_df(cells)
+        # A far slower cell is no rival, and its noise says nothing about that of the close ones.
+        classes = _classes(cells)
+        close = [each for each in classes if len(each) > 1] if len(classes) > 1 else []
+        self._classes = [Comparisons(each, alpha / len(close)) for each in close]
 
     def between(self, a: Series, b: Series) -> Comparison:
         """The cost of `a` over that of `b`."""
@@ -98,6 +102,9 @@ class Comparisons:
             return Comparison(ratio, None)
         count = len(self._cells)
         if gaps := _paired_gaps(a, b):
+            for own in self._classes:
+                if a in own._cells and b in own._cells:
+                    return own.between(a, b)
             gap, (error, df) = fmean(gaps), self._paired_error(gaps)
             critical = tukey(self._alpha, count, df)
         else:
@@ -119,6 +126,16 @@ class Comparisons:
         borrowed = min(rest_df, _BORROWED)
         df = own_df + borrowed
         return (own * own_df + rest * borrowed) / df / len(gaps), df
+
+
+def _classes(cells: Sequence[Series]) -> list[list[Series]]:
+    """The cells in order of cost, split wherever the gap to the next is obvious."""
+    classes: list[list[Series]] = []
+    for cell in sorted(cells, key=lambda cell: cell.shown):
+        if not classes or cell.shown >= _OBVIOUS * classes[-1][-1].shown:
+            classes.append([])
+        classes[-1].append(cell)
+    return classes
 
 
 def _paired_gaps(a: Series, b: Series) -> list[float]:
