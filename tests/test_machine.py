@@ -69,3 +69,15 @@ def test_other_load_leaves_out_our_own_processes(monkeypatch):
     meter = conditions.LoadMeter([os.getpid()])
     now[0] = 10
     assert meter.other_load() == 2 - 2 * 0.75
+
+
+@pytest.mark.parametrize(
+    ("listed", "named"),
+    [
+        ("AMD EPYC", "AMD EPYC, family 26 model 2"),
+        ("Intel(R) Xeon(R) CPU @ 2.20GHz", "Intel(R) Xeon(R) CPU @ 2.20GHz, family 26 model 2"),
+        ("AMD EPYC 9575F 64-Core Processor", "AMD EPYC 9575F 64-Core Processor"),
+    ],
+)
+def test_a_processor_whose_number_is_hidden_is_told_by_its_generation(listed, named):
+    assert machine._listed_cpu(f"cpu family\t: 26\nmodel\t\t: 2\nmodel name\t: {listed}\n") == named

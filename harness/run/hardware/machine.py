@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import platform
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +24,7 @@ def describe_machine(name: str | None = None) -> Machine:
     identity = hashlib.sha256("\n".join([*marks, name or ""]).encode()).hexdigest()[:12]
     return Machine(
         id=identity,
-        name=name or f"{cpu} ({identity[:4]})",  # a host name often holds a user's
+        name=name or f"{cpu.partition(',')[0]} ({identity[:4]})",  # a host name may be a user's
         cpu=cpu,
         cores=psutil.cpu_count(logical=False),
         usable_cpus=usable_cpus(),
@@ -98,13 +99,18 @@ def _cpu_name() -> str:
     elif sys.platform == "darwin":
         name = output_of("sysctl", "-n", "machdep.cpu.brand_string")
     else:  # on Arm, only lscpu has a name
-        name = _field(text_of(Path("/proc/cpuinfo"))) or _field(output_of("lscpu"))
+        name = _listed_cpu(text_of(Path("/proc/cpuinfo"))) or _listed_cpu(output_of("lscpu"))
     return " ".join(name.split()) or platform.machine()
 
 
-def _field(listing: str) -> str:
-    lines = (line for line in listing.splitlines() if line.lower().startswith("model name"))
-    return next(lines, "").partition(":")[2]
+def _listed_cpu(listing: str) -> str:
+    """Clouds hide the model number, and would give processors years apart the same name."""
+    lines = (line.partition(":") for line in reversed(listing.splitlines()))
+    fields = {key.strip().lower(): value.strip() for key, _, value in lines}
+    name = fields.get("model name", "")
+    if name and "cpu family" in fields and not re.search(r"\d", name.partition("@")[0]):
+        return f"{name}, family {fields['cpu family']} model {fields.get('model')}"
+    return name
 
 
 def _os_name() -> str:
