@@ -148,3 +148,12 @@ def test_a_failed_write_keeps_the_earlier_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         write_whole(tmp_path / "grid.md", "later")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_versions_are_shown_where_one_runtime_ran_in_several():
+    run = Synthetic()
+    run.cell("ort-cpu", 5, spec={"version": "1.30.0"})
+    run.cell("openvino-cpu", 5, spec={"version": "2026.1"})
+    assert "version" not in printed(run.results())
+    run.cell("ort-cpu-own", 6, spec={"version": "1.20.1"})
+    assert re.search(r"^ort-cpu-own .* 1\.20\.1$", printed(run.results()), re.MULTILINE)

@@ -25,12 +25,17 @@ def tables(cells: list[Cell], by_phase: bool) -> Iterator[Block]:
     if rated := [cell for cell in cells if cell.gb_per_s or cell.gflop_per_s]:
         yield _table("Bytes read and written, and operations, a second", rated, _RATES)
     if cells:
-        yield _table("What ran, and its output against the reference", cells, _OUTPUT)
+        columns = _OUTPUT | (_VERSION if _mix_versions(cells) else {})
+        yield _table("What ran, and its output against the reference", cells, columns)
     if cells and by_phase:
         yield _table("Start-up and the parts of a run, in milliseconds", cells, _PHASES)
         if combined := _combined(cells):
             yield Items(combined)
         yield _table("Memory in MB: net of the baseline by phase, then in all", cells, _MEMORY)
+
+
+def _mix_versions(cells: list[Cell]) -> bool:
+    return len(wording.versions(cells)) > len({cell.spec.runtime for cell in cells})
 
 
 def _key(cell: Cell) -> list[str]:
@@ -99,6 +104,7 @@ _OUTPUT: _Columns = {
     "threads": lambda cell: str(cell.actual.threads or UNKNOWN),
     "trials": lambda cell: str(len(cell.trials)),
 }
+_VERSION: _Columns = {"version": lambda cell: cell.actual.version or UNKNOWN}
 _PHASES: _Columns = {
     **{name: partial(_phase, name) for name in ("import", "load", "prepare")},
     "first": partial(_phase, "first_run"),

@@ -7,10 +7,9 @@ from statistics import median
 
 import numpy as np
 
-from harness.results.records import Doubt, Machine, TargetInfo, Trial, Workload
+from harness.results.records import BITS, Doubt, Machine, TargetInfo, Trial, Workload
 from harness.results.samples import Floats, Kept
 
-_BITS = {"int8": 8, "fp16": 16, "bf16": 16, "tf32": 19, "fp32": 32, "fp64": 64}
 _SLICES = 10  # a long trial is judged by the medians of this many stretches
 _LEAK_BYTES = 4 * 2**20
 
@@ -47,7 +46,7 @@ def notes(trials: Sequence[Trial], spec: TargetInfo, workload: Workload | None) 
 
 
 def _lower(precision: str | None, than: str | None) -> bool:
-    return precision in _BITS and than in _BITS and _BITS[precision] < _BITS[than]
+    return precision in BITS and than in BITS and BITS[precision] < BITS[than]
 
 
 def _not_settled(kept: Sequence[Kept]) -> Doubt | None:
@@ -160,7 +159,7 @@ def _unchecked_output(trials: Sequence[Trial]) -> Doubt | None:
         return Doubt(
             code="unchecked_output",
             message=f"the output was not checked: {why}",
-            remedy="give realistic inputs with `file`, `images`, `range` or `value`",
+            remedy="give real inputs with `file` or `images`, or a valid `range` or `value`",
         )
     return None
 

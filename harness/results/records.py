@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from harness.matrix.settings import Settings
 
 FORMAT = 1
+BITS = {"int8": 8, "fp16": 16, "bf16": 16, "tf32": 19, "fp32": 32, "fp64": 64}  # by precision
 
 Status = Literal[
     "ok", "mismatch", "unavailable", "unsupported", "skipped",
@@ -179,9 +180,8 @@ class Trial(CellRecord):
     execute_ns: list[int] | None = None  # the part of each that is not I/O, where that is known
     requests_per_s: float | None = None  # under serving load
     phases_ms: dict[str, float | None]  # import, load, prepare, first_run
-    combined: list[
-        str
-    ] = []  # "prepare" is inside load, "io" inside execute, "compile" in first_run
+    # "prepare" is inside load, "io" inside execute, "compile" in first_run.
+    combined: list[str] = []
     cold_start_ms: float | None = None
     rss_bytes: dict[str, int | None]  # baseline, load, prepare, execute, peak
     rss_trace: list[int] = []  # after each turn

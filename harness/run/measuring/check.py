@@ -14,7 +14,6 @@ from harness.results.records import Check
 from harness.tasks import Tensor
 
 _PIECE = 2**18  # elements
-_REAL_INPUTS = "give real inputs with `file` or `images`"
 _NOT_SCORES = re.compile(r"embed|hidden|pool|feature", re.IGNORECASE)
 
 
@@ -66,7 +65,7 @@ def _compare(found: Tensor, expected: Tensor, tolerance: float, exact: bool) -> 
         return _Comparison(mismatch=f"{name} has shape {found.shape}, not {expected.shape}")
     size = math.prod(expected.shape)
     if size == 0:
-        return _Comparison(unchecked=f"the reference's {name} is empty; {_REAL_INPUTS}")
+        return _Comparison(unchecked=f"the reference's {name} is empty")
     if "string" in (found.dtype, expected.dtype):
         same = _strings(found) == _strings(expected)
         return _Comparison(error=0.0) if same else _Comparison(mismatch=f"{name} has other strings")
@@ -75,10 +74,7 @@ def _compare(found: Tensor, expected: Tensor, tolerance: float, exact: bool) -> 
     finite = True
     for ours, theirs in zip(_pieces(found), _pieces(expected), strict=True):
         if not np.isfinite(theirs).all():
-            reason = (
-                f"the reference's {name} holds NaN or infinity; give its inputs a valid `range`"
-            )
-            return _Comparison(unchecked=reason)
+            return _Comparison(unchecked=f"the reference's {name} holds NaN or infinity")
         finite = finite and bool(np.isfinite(ours).all())
         differing += int(np.count_nonzero(ours != theirs))
         low, high = min(low, theirs.min()), max(high, theirs.max())
@@ -105,7 +101,7 @@ def _compare(found: Tensor, expected: Tensor, tolerance: float, exact: bool) -> 
     elif error is None and distance / math.sqrt(size) > tolerance:
         mismatch = f"{name} is not zero, and the reference is"
     if not mismatch and low == high and (size > 1 or low == 0):
-        return _Comparison(unchecked=f"the reference's {name} is constant; {_REAL_INPUTS}")
+        return _Comparison(unchecked=f"the reference's {name} is constant")
     return _Comparison(error, cosine, mismatch)
 
 

@@ -2,12 +2,11 @@
 
 import re
 
-from harness.results.records import Actual
+from harness.results.records import BITS, Actual
 from harness.run.measuring.tolerances import TOLERANCES
 from harness.run.stopped import StoppedError
 from harness.run.work import CellWork, ColumnWork
 
-_BITS = {"fp64": 64, "fp32": 32, "tf32": 19, "fp16": 16, "bf16": 16, "int8": 8}
 _NO_KERNEL = re.compile(r"float16|Half|Could not find an implementation", re.IGNORECASE)
 _SHAPE_TROUBLE = re.compile(r"reshape|broadcast|dimension|shape", re.IGNORECASE)
 
@@ -18,7 +17,7 @@ def accepted(cell: CellWork, reported: Actual) -> Actual:
     if reported.device and reported.device not in (target.device, f"{target.device}:0"):
         raise StoppedError("unavailable", f"it would run on {reported.device}, not {target.device}")
     asked = cell.precision
-    if target.precision != "auto" and ran and ran != asked and _BITS[ran] <= _BITS[asked]:
+    if target.precision != "auto" and ran and ran != asked and BITS[ran] <= BITS[asked]:
         reason = f"it would compute in {ran}, not {asked}"
         raise StoppedError("unavailable", reason, remedy=f"ask for `precision: {ran}` or auto")
     label = asked if cell.own_precision else ran

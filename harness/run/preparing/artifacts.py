@@ -41,16 +41,11 @@ class Artifacts:
     def for_target(self, target: Target, batch_size: int | None) -> Artifact:
         if target.runtime == "torch":
             return self.torch()
-        plain = self._description.precision != "fp32" or target.precision in (
-            "fp32",
-            "auto",
-            "tf32",
-        )
+        lowered_already = self._description.precision != "fp32"
+        plain = lowered_already or target.precision in ("fp32", "auto", "tf32")
         if target.runtime == "onert":
             if not plain:
-                raise StoppedError(
-                    "unsupported", f"there is no {target.precision} export for onert"
-                )
+                raise StoppedError("unsupported", f"onert has no {target.precision} export")
             return self.circle(batch_size)
         artifact = self.portable(batch_size)
         # These lower the fp32 file themselves.
