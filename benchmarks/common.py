@@ -16,10 +16,13 @@ import onnx
 import psutil
 
 from harness.matrix.reading import load_matrix
+from harness.results.records import Trial
 from harness.run.cache import Cache
+from harness.run.measuring.trial import RunningTrial
 from harness.run.preparing.describe import describe_model
 from harness.run.preparing.exporter import Exporter
 from harness.run.preparing.prepare import prepare_column
+from harness.run.processes.process import OWN_PYTHON
 from harness.run.progress import Progress
 from harness.run.work import ColumnWork
 
@@ -78,3 +81,13 @@ def prepared(model: object, targets: Sequence[object], batch: int = 1, **keys: A
     for error in column.stopped.values():
         raise error
     return column.work
+
+
+def lone_trial(work: ColumnWork) -> Trial:
+    """One trial of a column's only cell."""
+    [cell] = work.cells
+    trial = RunningTrial(OWN_PYTHON, cell, work)
+    with trial.process:
+        trial.first_run()
+        trial.serve() if cell.target.concurrency else trial.take_turn(work.settings.runs - 1)
+        return trial.finish(machine="", round=0, block=None)[0]

@@ -12,10 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from common import lone_trial, prepared, ratio, save_onnx
+
 from harness.results import journal
 from harness.results.changes import changes
 from harness.results.records import CellRecord, Planned, Record, Trial, Workload
 from harness.results.summary import load
+from harness.run.work import ColumnWork
 
 QUICK = "--quick" in sys.argv
 
@@ -37,18 +41,10 @@ def measure(out: Path, **matrix: Any) -> Path:
 
 def product(folder: Path, layers: int) -> dict[str, str]:
     """A model whose time is proportional to `layers`."""
-    import numpy as np
-    import onnx
-
     nodes = " ".join(f"m{n} = MatMul(x{n}, w) x{n + 1} = Tanh(m{n})" for n in range(layers))
-    model = onnx.parser.parse_model(
-        '<ir_version: 9, opset_import: ["" : 18]> '
-        f"net (float[256,512] x0) => (float[256,512] x{layers}) {{ {nodes} }}"
-    )
+    text = f"net (float[256,512] x0) => (float[256,512] x{layers}) {{ {nodes} }}"
     weights = np.random.default_rng(0).standard_normal((512, 512), np.float32) / 23
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
-    onnx.save(model, folder / f"net{layers}.onnx")
-    return {"name": "net", "onnx": f"net{layers}.onnx"}
+    return {"name": "net", "onnx": save_onnx(folder / f"net{layers}.onnx", text, w=weights).name}
 
 
 def answer(folder: Path) -> None:
@@ -113,13 +109,22 @@ def resnet50(folder: Path) -> None:
         out = folder / f"picked{number}"
         flags = "--max-error", budget, "--json", "--out", out
         [pick] = json.loads(python("-m", "harness", "pick", run, *flags))["picks"]
-        alone = statistics.mean(float(python(out / "run.py").split()[0]) for _ in range(trials))
-        interval = "-".join(f"{end:.1f}" for end in pick["interval"] or [])
         print(
             f"--max-error {budget}: {pick['target']} is {default / pick['mean_ms']:.2f}x as fast "
-            f"as torch-cpu, at error {pick['error']:.1e}; {pick['mean_ms']:.1f} ms ({interval}) "
-            f"in the grid, {alone:.1f} ms from its script (goal: within noise)"
+            f"as torch-cpu, at error {pick['error']:.1e}"
         )
+        spec = results.cell(target=pick["target"]).spec
+        work = prepared(models[0], [{"runtime": spec.runtime, "precision": spec.precision}])
+        pairs = [
+            (float(python(out / "run.py").split()[0]), statistics.fmean(_kept_ms(work)))
+            for _ in range(2 if QUICK else 20)
+        ]
+        print(f"  its script over a trial: {ratio(*zip(*pairs, strict=True))} (goal: within noise)")
+
+
+def _kept_ms(work: ColumnWork) -> list[float]:
+    samples = lone_trial(work).samples_ns[-work.settings.average_last :]
+    return [sample / 1e6 for sample in samples]
 
 
 PARTS: dict[str, Callable[[Path], None]] = {"answer": answer, "gate": gate, "resnet50": resnet50}

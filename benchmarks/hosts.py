@@ -4,14 +4,13 @@ Needs the toolchains of docs/stacks.md. The first run also builds the hosts and 
 """
 
 import argparse
-import math
 import statistics
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import onnx
+from common import one_node, ratio
 
 import harness
 from harness.matrix.targets import Target
@@ -31,10 +30,6 @@ CACHED: list[dict[str, Any]] = [
     {"runtime": "ort", "packages": ["onnxruntime==1.20.1"]},
     {"runtime": "ort", "packages": ["onnxruntime==1.20.1"], "host": "cpp"},
 ]
-ONE_NODE = """
-    <ir_version: 9, opset_import: ["" : 18]>
-    one_node (float[1,16] x) => (float[1,16] y) { y = Relu(x) }
-"""
 
 
 def against_python(model: str | Path, goal: str, out: Path, trials: int, runs: int) -> None:
@@ -50,13 +45,9 @@ def against_python(model: str | Path, goal: str, out: Path, trials: int, runs: i
         figures[cell.target] = [statistics.fmean(each.samples_ns[-kept:]) for each in cell.trials]
     print(f"{Path(model).stem}, {trials} trials: each host's time over Python's (goal: {goal})")
     for native, python in NATIVE.items():
-        logs = [math.log(a / b) for a, b in zip(figures[native], figures[python], strict=True)]
-        error = statistics.stdev(logs) / math.sqrt(trials)
         ours, theirs = (statistics.fmean(figures[name]) / 1e6 for name in (native, python))
-        print(
-            f"  {native:<18}{math.exp(statistics.fmean(logs)):.3f} (standard error {error:.1%})"
-            f"  {ours:.4g} ms against {theirs:.4g} ms"
-        )
+        found = ratio(figures[native], figures[python])
+        print(f"  {native:<18}{found}  {ours:.4g} ms against {theirs:.4g} ms")
 
 
 def cached_stacks() -> None:
@@ -77,8 +68,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        small = folder / "one_node.onnx"
-        onnx.save(onnx.parser.parse_model(ONE_NODE), small)
+        small = one_node(folder)
         against_python(arguments.model, "at most 1.02", folder / "large", arguments.trials, 24)
         against_python(small, "under 1", folder / "small", min(arguments.trials, 3), 20)
     cached_stacks()

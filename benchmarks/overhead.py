@@ -17,10 +17,9 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
-from common import CPU_TARGETS, one_node, prepared, ratio
+from common import CPU_TARGETS, lone_trial, one_node, prepared, ratio
 
-from harness.run.measuring.trial import RunningTrial
-from harness.run.processes.process import OWN_PYTHON, child_environment
+from harness.run.processes.process import child_environment
 from harness.run.work import job_for
 from harness.worker.backends import load_backend
 from harness.worker.job import Job
@@ -89,11 +88,7 @@ def against_app(
     app_command = [*app, "-shape", tensor.shape, "-infer_precision", "f32", "-ip", "f32", *how]
     ours, theirs = [], []
     for _ in range(APP_PAIRS):
-        trial = RunningTrial(OWN_PYTHON, cell, work)
-        with trial.process:
-            trial.first_run()
-            trial.serve() if concurrency else trial.take_turn(runs - 1)
-            record, _ = trial.finish(machine="", round=0, block=None)
+        record = lone_trial(work)
         ours.append(record.requests_per_s or statistics.median(record.samples_ns) / 1e6)
         printed = subprocess.check_output(list(map(str, app_command)), text=True)
         [(value, unit)] = re.findall(

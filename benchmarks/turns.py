@@ -16,7 +16,7 @@ from common import CPU_TARGETS, prepared, ratio, save_onnx
 from harness.run.measuring.trial import RunningTrial
 from harness.run.processes.process import OWN_PYTHON
 
-TURNS = 80
+TURNS = 300
 ALONE_AFTER_MS = 100
 
 
