@@ -36,9 +36,8 @@ def reading_seconds(model: Path, runs: int) -> float:
     }
     with Process(OWN_PYTHON, job, timeout=600) as process:
         process.wait_for("ready")
-        for command in ("warm 0", f"run {runs}"):
-            process.send(command)
-            process.wait_for("turn")
+        process.send(f"profile 0 {runs}")
+        process.wait_for("turn")
         start = time.perf_counter()
         process.send("finish")
         process.wait_for("result")

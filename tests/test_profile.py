@@ -85,16 +85,18 @@ def test_one_screen_compares_the_targets(resnet):
 
 
 def test_the_largest_difference_is_named_first():
-    def cell(target, **times):
+    def cell(target, unprofiled_ms, **times):
         families = [
             records.Total(name=name, count=1, mean_ms=ms, share=0) for name, ms in times.items()
         ]
         place = {"model": "m", "batch_size": 1, "target": target, "status": "ok"}
-        return records.ProfiledCell(**place, run_ms=sum(times.values()), families=families)
+        runs = {"run_ms": sum(times.values()), "unprofiled_ms": unprofiled_ms}
+        return records.ProfiledCell(**place, **runs, families=families)
 
-    cells = [cell("a", convolution=52, activation=9), cell("b", convolution=50)]
-    text = markdown(column_blocks(cells))
-    assert "11.0 ms slower than b (activation +9.00, convolution +2.00)" in text
+    cells = [cell("a", 56, convolution=52, activation=9), cell("b", 48, convolution=50)]
+    text = markdown(column_blocks([*cells, cell("c", 49, convolution=55)]))
+    assert "8.00 ms slower than b; as profiled, activation +9.00, convolution +2.00" in text
+    assert "**c:** about level with b" in text  # only its profiler is slower
     assert text.index("| activation") < text.index("| convolution")
 
 
@@ -146,13 +148,13 @@ def test_ort_counts_a_branch_once_and_only_whole_runs(tmp_path):
     profiler.load()
     profiler.prepare()
     profiler.set_inputs({"x": np.ones(4, np.float32), "c": np.array(True)})
-    for _ in range(5):
-        profiler.execute()
-    profiler.end_warmup(2)
+    for counted in (1, 2):  # each turn settles first
+        profiler.warm(profiler.execute, 2)
+        profiler.watch(profiler.execute, counted)
     [node] = profiler.finish(3).nodes.values()
     assert (node["type"], node["calls"]) == ("If", 3)
     lines = next(tmp_path.glob("events*")).read_text().splitlines(keepends=True)
-    cut = read_events(lines[:-3], warmups=2)
+    cut = read_events(lines[:-3], iter([False, False, True, False, False, True, True]))
     assert (cut.runs, [node["calls"] for node in cut.nodes.values()]) == (2, [2])
 
 
@@ -168,8 +170,7 @@ def test_openvino_leaves_the_warm_up_out_of_its_running_means(tmp_path):
     profiler.prepare()
     large, small = ({"x": np.ones((rows, 256), np.float32)} for rows in (20_000, 1))
     profiler.set_inputs(large)
-    profiler.execute()
-    profiler.end_warmup(1)
+    profiler.warm(profiler.execute, 1)
     profiler.set_inputs(small)
     [steps] = profiler.watch(lambda: _run(profiler, small), 1)
     total_ns = sum(node["total_ns"] for node in profiler.finish(1).nodes.values())

@@ -28,7 +28,7 @@ def profile_blocks(profile: Profile) -> list[Block]:
 
 def column_blocks(cells: list[ProfiledCell]) -> list[Block]:
     """The cells of one model and batch size."""
-    measured = sorted((cell for cell in cells if cell.run_ms), key=lambda cell: cell.run_ms or 0)
+    measured = sorted((cell for cell in cells if cell.run_ms), key=_real_ms)
     blocks: list[Block] = [Heading(f"{cells[0].model}, {wording.batch(cells[0].batch_size)}")]
     if measured:
         blocks.append(_side_by_side(measured))
@@ -121,22 +121,23 @@ def _slowest(cell: ProfiledCell) -> Table:
     return Table("The slowest operators", ["", "type", "ms", "share", "GFLOP/s", "GB/s"], rows)
 
 
+def _real_ms(cell: ProfiledCell) -> float:
+    return cell.unprofiled_ms or cell.run_ms or 0
+
+
 def _why_slower(cell: ProfiledCell, fastest: ProfiledCell) -> str:
-    assert cell.run_ms and fastest.run_ms
-    ratio = cell.run_ms / fastest.run_ms
-    if ratio < _NEAR:
+    """Profilers slow runtimes unequally, so the gap itself is the one without them."""
+    if _real_ms(cell) < _NEAR * _real_ms(fastest):
         return f"about level with {fastest.target}; `harness run` gives a verdict"
     ours, theirs = _parts_ms(cell), _parts_ms(fastest)
     gaps = sorted(((ms - theirs.get(name, 0), name) for name, ms in ours.items()), reverse=True)
     causes = ", ".join(
         f"{name} +{_ms(gap)}"
         for gap, name in gaps[:_CAUSES_SHOWN]
-        if gap >= _SMALLEST_CAUSE * cell.run_ms
+        if gap >= _SMALLEST_CAUSE * _real_ms(cell)
     )
-    text = f"{_ms(cell.run_ms - fastest.run_ms)} ms slower than {fastest.target} ({causes})"
-    if cell.unprofiled_ms and fastest.unprofiled_ms and cell.unprofiled_ms < fastest.unprofiled_ms:
-        text += ", but only under the profiler: without it, it was the faster"
-    return text
+    text = f"{_ms(_real_ms(cell) - _real_ms(fastest))} ms slower than {fastest.target}"
+    return f"{text}; as profiled, {causes}" if causes else text
 
 
 def _remarks(cell: ProfiledCell) -> Iterator[str]:

@@ -9,14 +9,13 @@ import psutil
 
 from harness.profile.nodes import Recording
 from harness.profile.summary import summarise
-from harness.run.measuring.trial import RunningTrial
+from harness.run.measuring.trial import SETTLE_NS, RunningTrial
 from harness.run.processes.process import OWN_PYTHON, Launcher, Process
 from harness.run.stopped import StoppedError
 from harness.run.work import CellWork, ColumnWork, job_for
 
-# Untimed settling runs cannot be told from others in OpenVINO's counters. Instead a turn lasts
-# long enough for its cold start not to matter.
-_SHORTEST_TURN_NS = 40_000_000
+_SHORTEST_TURN_NS = 40_000_000  # OpenVINO's profiled process settles before its first turn only
+_MOST_SETTLING_RUNS = 50  # ONNX Runtime records them too, and keeps only so many events
 _COMPLETER = Launcher(OWN_PYTHON.command, after=("harness.export.optimised",))
 
 
@@ -31,7 +30,7 @@ class Pair:
         self._warmups = work.settings.runs - self._counted
         self._plain = RunningTrial(launcher, cell, work)
         processes.enter_context(self._plain.process)
-        self._cycle_ns = self._plain.process.wait_for("ready")["cycle_ns"]
+        self._plain.first_run()
         self._plain.process.suspend()
         self._job = job_for(cell, work.groups, work.settings) | {"task": "profile"}
         self._profiled = processes.enter_context(
@@ -51,18 +50,17 @@ class Pair:
 
     def take_turn(self) -> None:
         """The first turn begins with what is left of the warm-up after the first run."""
-        plain, warmups = self._plain.process, self._warmups - 1
-        first = self.runs_left == self._counted
-        plain.resume()
-        if first and warmups:
-            self._cycle_ns = _command(plain, f"run {warmups} 0")["cycle_ns"]
-        runs = min(self.runs_left, ceil(_SHORTEST_TURN_NS / max(1, self._cycle_ns)))
-        self._cycle_ns = _command(plain, f"run {runs} 0")["cycle_ns"]
-        plain.suspend()
+        plain = self._plain
+        warmups = self._warmups - 1 if self.runs_left == self._counted else 0
+        if warmups:
+            plain.take_turn(warmups)
+        runs = min(self.runs_left, ceil(_SHORTEST_TURN_NS / max(1, plain.cycle_ns)))
+        plain.take_turn(runs)
+        plain.process.suspend()
+        settling = min(_MOST_SETTLING_RUNS, ceil(SETTLE_NS / max(1, plain.cycle_ns)))
+        self._profiled.send(f"profile {max(warmups, settling)} {runs}")
         self._profiled.resume()
-        if first:
-            _command(self._profiled, f"warm {warmups}")
-        _command(self._profiled, f"run {runs}")
+        self._profiled.wait_for("turn")
         self._profiled.suspend()
         self.runs_left -= runs
 
@@ -124,8 +122,3 @@ def outcome(recording: Recording, asked: int) -> dict[str, Any]:
             f"the runtime cut the profile short: it covers {recording.runs} of {asked} runs"
         )
     return fields
-
-
-def _command(process: Process, command: str) -> dict[str, Any]:
-    process.send(command)
-    return process.wait_for("turn")

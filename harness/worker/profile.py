@@ -1,6 +1,7 @@
 """The `profile` task: run a model under its runtime's profiler, as the orchestrator commands."""
 
 import json
+from functools import partial
 from time import perf_counter_ns
 
 from harness.worker.channel import Channel
@@ -18,23 +19,19 @@ def perform(job: Job, channel: Channel) -> None:
             step()
         inputs = read_group(job.groups[0])
         profiler.set_inputs(inputs)
+        run = partial(_run, profiler, inputs)
         channel.announce("first_run")
-        _run(profiler, inputs)
+        profiler.warm(run, 1)
         channel.send("ready")
 
         channel.announce("profile")
-        warmups, steps = 1, []
+        steps = []
         for command, *numbers in channel.commands():
             if command == "finish":
                 break
-            runs = int(numbers[0])
-            if command == "warm":
-                for _ in range(runs):
-                    _run(profiler, inputs)
-                warmups += runs
-                profiler.end_warmup(warmups)
-            else:
-                steps += profiler.watch(lambda: _run(profiler, inputs), runs)
+            warmups, runs = map(int, numbers)
+            profiler.warm(run, warmups)
+            steps += profiler.watch(run, runs)
             channel.send("turn")
         else:
             return  # the orchestrator is gone

@@ -16,7 +16,7 @@ from harness.run.processes.process import Launcher, Process
 from harness.run.work import CellWork, ColumnWork, job_for
 
 # After a pause, caches are cold and threads asleep, which costs the next run up to about 4 ms.
-_SETTLE_NS = 20_000_000
+SETTLE_NS = 20_000_000
 _KEPT_RUNS_SETTLE_BELOW_NS = 250_000_000
 _ACCELERATOR_SETTLE_NS = 500_000_000  # their clocks drop when idle
 _MOST_LATENCIES = 20_000
@@ -31,19 +31,19 @@ class RunningTrial:
         job = job_for(cell, work.groups, work.settings)
         self.process = Process(launcher, job, work.settings.timeout + serving)
         self._rss_trace: list[int] = []
-        self._cycle_ns = 0
+        self.cycle_ns = 0
         self._runs_left = work.settings.runs - 1
         self._cold_start_ms: float | None = None
 
     def first_run(self) -> None:
-        self._cycle_ns = self.process.wait_for("ready")["cycle_ns"]
+        self.cycle_ns = self.process.wait_for("ready")["cycle_ns"]
         self._cold_start_ms = (time.perf_counter() - self.process.spawned) * 1e3
 
     def take_turn(self, runs: int) -> None:
         self._runs_left -= runs
         kept = self._runs_left < self._work.settings.average_last
-        below = _KEPT_RUNS_SETTLE_BELOW_NS if kept else _SETTLE_NS  # the others: where it is cheap
-        settle_ns = _SETTLE_NS if self._cycle_ns < below else 0
+        below = _KEPT_RUNS_SETTLE_BELOW_NS if kept else SETTLE_NS  # the others: where it is cheap
+        settle_ns = SETTLE_NS if self.cycle_ns < below else 0
         if not self.cell.target.on_cpu and not self._rss_trace:
             settle_ns = _ACCELERATOR_SETTLE_NS
         self._command(f"run {runs} {settle_ns}")
@@ -55,7 +55,7 @@ class RunningTrial:
         self.process.send(command)
         self.process.resume()
         turn = self.process.wait_for("turn")
-        self._cycle_ns = turn["cycle_ns"]
+        self.cycle_ns = turn["cycle_ns"]
         self._rss_trace.append(turn["rss"])
 
     def finish(self, **shared: Any) -> tuple[Trial, str]:

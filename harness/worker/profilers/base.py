@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from harness.worker.backends.base import Backend
+from harness.worker.job import Job
 
 Node = dict[str, Any]
 Span = tuple[str, str, int, int]  # name, category, and start and duration in nanoseconds
@@ -58,12 +59,19 @@ class Recording:
 
 
 class Profiler(Backend):
-    def end_warmup(self, runs: int) -> None:
-        """So many runs have been made, and none of them counts."""
-        self._warmups = runs
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._counts: list[bool] = []  # for each run so far
+
+    def warm(self, run: Callable[[], Steps], count: int) -> None:
+        """Make runs that do not count."""
+        self._counts += [False] * count
+        for _ in range(count):
+            run()
 
     def watch(self, run: Callable[[], Steps], count: int) -> list[Steps]:
         """Make runs that count."""
+        self._counts += [True] * count
         return [run() for _ in range(count)]
 
     def release_outputs(self) -> None:

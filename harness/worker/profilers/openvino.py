@@ -31,16 +31,18 @@ class OpenVinoProfiler(Profiler, OpenVino):
         counters = self._request.profiling_info
         return {each.node_name: each.real_time.total_seconds() * 1e9 for each in counters}
 
-    def end_warmup(self, runs: int) -> None:
-        super().end_warmup(runs)
-        self._warm = self._times_ns()
+    def warm(self, run: Any, count: int) -> None:
+        if any(self._counts):
+            return  # each stretch that is taken out of its rounded means would add to their error
+        super().warm(run, count)
+        self._warm, self._warmups = self._times_ns(), len(self._counts)
 
     def watch(self, run: Any, count: int) -> Any:
         if self.job.device == "cpu":
             return super().watch(run, count)
         steps = []
         for _ in range(count):  # other devices report their last run alone
-            steps.append(run())
+            steps += super().watch(run, 1)
             for name, time in self._times_ns().items():
                 self._summed[name] = self._summed.get(name, 0) + time
         return steps

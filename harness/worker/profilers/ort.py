@@ -41,7 +41,7 @@ class OnnxRuntimeProfiler(Profiler, OnnxRuntime):
 
     def finish(self, runs: int) -> Recording:
         with Path(self._session.end_profiling()).open(encoding="utf-8", errors="replace") as lines:
-            recording = read_events(lines, self._warmups)
+            recording = read_events(lines, iter(self._counts))
         if self.job.device != "cpu":
             recording.notes.append(
                 "on an accelerator, ONNX Runtime may time only the launch of an operator"
@@ -49,7 +49,7 @@ class OnnxRuntimeProfiler(Profiler, OnnxRuntime):
         return recording
 
 
-def read_events(lines: Iterable[str], warmups: int) -> Recording:
+def read_events(lines: Iterable[str], counts: Iterator[bool]) -> Recording:
     """An event is written when it ends, so a run is whole once its `model_run` has come."""
     recording = Recording()
     nodes: list[_Event] = []
@@ -63,9 +63,7 @@ def read_events(lines: Iterable[str], warmups: int) -> Recording:
         elif event.name.endswith("Executor::Execute"):
             executor = event
         elif event.name == "model_run":
-            if warmups:
-                warmups -= 1
-            else:
+            if next(counts):
                 _add_run(recording, event, executor, nodes)
             nodes, executor = [], None
     return recording
