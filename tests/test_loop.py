@@ -1,18 +1,22 @@
 """What the timing loop counts, shown with a clock that only the backend advances."""
 
+import weakref
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from harness.worker import loop, serving
+from harness.worker.backends import load_backend
 from harness.worker.job import Job
 
 
 class Backend:
     """Setting inputs takes 1 ns, executing takes the input's value, getting outputs takes 2."""
 
-    def __init__(self, monkeypatch, **job):
+    def __init__(self, monkeypatch, releasing=0, **job):
+        self.releasing = releasing
         self.job = Job(Path(), "measure", "none", **job)
         self.now = self.executions = self.fills = 0
         for module in (loop, serving):
@@ -28,6 +32,9 @@ class Backend:
         self.now += 2
         return self.cost
 
+    def release_outputs(self):
+        self.now += self.releasing
+
     def named(self, outputs):
         return outputs
 
@@ -40,7 +47,7 @@ class Backend:
 
 @pytest.mark.parametrize(("mode", "total", "fills"), [("full", 103, 3), ("inference_only", 100, 1)])
 def test_the_timed_span(monkeypatch, mode, total, fills):
-    backend = Backend(monkeypatch, runs=3, mode=mode)
+    backend = Backend(monkeypatch, releasing=50, runs=3, mode=mode)
     timer = loop.Loop(backend, [{"x": 100}])
     timer.run(1, 0)
     timer.run(2, 0)
@@ -69,3 +76,24 @@ def test_serving_counts_only_requests_after_settling(monkeypatch):
     clients.serve(2000, 1000)
     assert list(clients.total_ns) == [100] * 20
     assert clients.requests_per_s == pytest.approx(1e7)
+
+
+@pytest.mark.parametrize("mode", ["full", "inference_only"])
+def test_pytorch_holds_no_earlier_output_during_a_run(tmp_path, mode):
+    """Holding one made glibc trim its heap at every run, and layer norm 7 times slower."""
+    (tmp_path / "tanh.py").write_text("from torch.nn import Tanh")
+    source = {"kind": "python", "path": tmp_path / "tanh.py", "name": "Tanh", "seed": 0}
+    job = Job(tmp_path, "measure", "torch", model={"source": source}, mode=mode, runs=3)
+    backend, made, alive = load_backend("torch")(job), [], []
+    backend.load()
+    backend.prepare()
+
+    def note(module, inputs, output):
+        alive.append(sum(earlier() is not None for earlier in made))
+        made.append(weakref.ref(output))
+
+    backend._module.register_forward_hook(note)
+    timer = loop.Loop(backend, [{"x": np.ones(4, np.float32)}])
+    timer.run(1, 0)
+    timer.run(2, 0)
+    assert alive == [0, 0, 0]

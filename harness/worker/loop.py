@@ -37,6 +37,7 @@ class Loop:
             settling = clock() < settled
             for inputs in groups:
                 outputs = None
+                backend.release_outputs()
                 start = clock()
                 if refill:
                     set_inputs(inputs)

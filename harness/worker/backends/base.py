@@ -77,6 +77,10 @@ class Backend(ABC):
     def get_outputs(self) -> Any:
         """Bring the outputs to host memory, in the runtime's own containers."""
 
+    def release_outputs(self) -> None:
+        """Let go of the last run's outputs, so that the next can use their memory. Never timed."""
+        self._result: Any = None
+
     @abstractmethod
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
         """Flatten what `get_outputs` gave. Never timed."""

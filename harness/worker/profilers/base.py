@@ -74,8 +74,5 @@ class Profiler(Backend):
         self._counts += [True] * count
         return [run() for _ in range(count)]
 
-    def release_outputs(self) -> None:
-        self._result: Any = None
-
     @abstractmethod
     def finish(self, runs: int) -> Recording: ...
