@@ -53,6 +53,20 @@ def test_a_conversion_holds_its_precision(tmp_path, runtime, precision, least, m
     assert sorted(file.name for file in own.iterdir()) == ["m.onnx", "weights.bin"]
 
 
+def test_fp16_never_serialises_external_weights(tmp_path, monkeypatch):
+    """Past 2 GB, protobuf cannot."""
+    infer, sizes = onnx.shape_inference.infer_shapes, []
+
+    def noting_size(model, **keys):
+        sizes.append(model.ByteSize())
+        return infer(model, **keys)
+
+    model = Model(tmp_path, onnx=linear(tmp_path / "m.onnx", **EXTERNAL))
+    monkeypatch.setattr(onnx.shape_inference, "infer_shapes", noting_size)
+    converted(model, "ort", "fp16")
+    assert 0 < max(sizes) < (tmp_path / "weights.bin").stat().st_size
+
+
 @pytest.mark.parametrize("runtime", ["ort", "openvino"])
 def test_int8_calibrates_on_the_given_rows(tmp_path, runtime):
     """Calibrated on values in [0, 1), these would all be clipped."""

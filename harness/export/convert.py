@@ -76,14 +76,18 @@ def _is_large(path: Path) -> bool:
 
 def _ort_fp16(task: Convert, to: Path) -> Exported:
     import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    large = _is_large(task.path)
-    model = OnnxModel(onnx.load(task.path, format="protobuf"))
-    model.convert_float_to_float16(
-        use_symbolic_shape_infer=False, keep_io_types=True, disable_shape_infer=large
-    )
-    model.save_model_to_file(str(to), use_external_data_format=large)
+    from harness.export import onnx_files
+
+    # Inferring types serialises the model, which is possible only before large weights are in it.
+    typed = onnx.shape_inference.infer_shapes(onnx_files.read(task.path))
+    onnx.load_external_data_for_model(typed, str(task.path.parent))
+    model = OnnxModel(convert_float_to_float16(typed, keep_io_types=True, disable_shape_infer=True))
+    model.remove_cascaded_cast_nodes()
+    model.remove_useless_cast_nodes()
+    model.save_model_to_file(str(to), use_external_data_format=_is_large(task.path))
     return Exported(file=Path(to.name))
 
 
