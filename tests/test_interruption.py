@@ -14,6 +14,12 @@ from support import HARNESS, Done, eventually, harness, is_gone, onnx_model, wri
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 
 
+@pytest.fixture(autouse=True)
+def own_lock(tmp_path, monkeypatch):
+    """A command that a failing test leaves behind must not make the next test wait."""
+    monkeypatch.setenv("HARNESS_LOCK", str(tmp_path / "machine.lock"))
+
+
 def start(matrix, out, **options):
     command = [*HARNESS, "run", str(matrix), "--out", str(out)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
