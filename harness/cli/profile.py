@@ -1,30 +1,35 @@
 """`harness profile`"""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from harness.cli.selection import BatchSizes, Dims, Only, Shapes, Source, Targets, select
+from harness.cli.selection import (
+    AverageLast,
+    BatchSizes,
+    Dims,
+    Mode,
+    Only,
+    Out,
+    Shapes,
+    Source,
+    Targets,
+    select,
+)
 
 
 def profile(
     source: Source,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A new or empty folder; else one in results/."),
-    ] = None,
+    out: Out = None,
     only: Only = None,
     batch_sizes: BatchSizes = None,
     targets: Targets = None,
     shapes: Shapes = None,
     dims: Dims = None,
     runs: Annotated[str | None, typer.Option(metavar="M", help="Runs, with the warm-up.")] = None,
-    average_last: Annotated[
-        str | None, typer.Option(metavar="N", help="How many of the last runs count.")
-    ] = None,
-    mode: Annotated[str | None, typer.Option(help="full or inference_only.")] = None,
+    average_last: AverageLast = None,
+    mode: Mode = None,
 ) -> None:
     """Show where each target spends its time, operator by operator and side by side."""
     matrix = select(

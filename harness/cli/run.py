@@ -1,20 +1,27 @@
 """`harness run`"""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from harness.cli.selection import BatchSizes, Dims, Only, Shapes, Source, Targets, select
+from harness.cli.selection import (
+    AverageLast,
+    BatchSizes,
+    Dims,
+    Mode,
+    Only,
+    Out,
+    Shapes,
+    Source,
+    Targets,
+    select,
+)
 
 
 def run(
     source: Source,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A new or empty folder; else one in results/."),
-    ] = None,
+    out: Out = None,
     trials: Annotated[
         str | None, typer.Option(metavar="N|auto", help="Fresh processes a cell.")
     ] = None,
@@ -24,10 +31,8 @@ def run(
     shapes: Shapes = None,
     dims: Dims = None,
     runs: Annotated[str | None, typer.Option(metavar="M", help="Timed runs a trial.")] = None,
-    average_last: Annotated[
-        str | None, typer.Option(metavar="N", help="How many of the last runs count.")
-    ] = None,
-    mode: Annotated[str | None, typer.Option(help="full or inference_only.")] = None,
+    average_last: AverageLast = None,
+    mode: Mode = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and stop.")] = False,
     resume: Annotated[
         bool, typer.Option("--resume", help="Measure what the run in --out still lacks.")

@@ -36,6 +36,13 @@ Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", "--dims", metavar="AXIS=SIZES", help="As length=16,128. Repeatable."),
 ]
+AverageLast = Annotated[
+    str | None, typer.Option(metavar="N", help="How many of the last runs count.")
+]
+Mode = Annotated[str | None, typer.Option(help="full or inference_only.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="A new or empty folder; else one in results/.")
+]
 
 
 def select(

@@ -7,7 +7,7 @@ from rich.console import Console
 from harness.report import details, machines, wording
 from harness.report.blocks import Block, Heading, Items, Table, markdown, print_blocks
 from harness.report.footnotes import Footnotes
-from harness.results.cells import Cell, Results
+from harness.results.cells import Cell, Results, by_model
 from harness.results.records import Workload
 
 MARKS = {
@@ -34,12 +34,7 @@ def grid_markdown(results: Results) -> str:
 
 def _blocks(results: Results, by_phase: bool) -> Iterator[Block]:
     names = {machine.id: machine.name for machine in results.machines}
-    models: dict[tuple[str, str], list[Cell]] = {}
-    workloads: dict[tuple[str, str], list[Workload]] = {}
-    for cell in results.cells:
-        models.setdefault((cell.machine, cell.model), []).append(cell)
-    for workload in results.workloads:
-        workloads.setdefault((workload.machine, workload.model), []).append(workload)
+    models, workloads = by_model(results.cells), by_model(results.workloads)
     titles = {
         (machine, model): f"{model} on {names[machine]}" if len(names) > 1 else model
         for machine, model in models

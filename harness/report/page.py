@@ -13,8 +13,7 @@ from harness.report import charts, details, drawing, grid, machines, wording
 from harness.report.blocks import Block, Heading, Items
 from harness.report.charts import Chart
 from harness.report.profile import column_blocks
-from harness.results.cells import Cell, Results, columns_of
-from harness.results.records import Workload
+from harness.results.cells import Cell, Results, by_model, columns_of
 
 MOST_CHARTS = 48
 _TITLES = {
@@ -100,12 +99,7 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
 
 
 def _models(results: Results) -> list[ModelSection]:
-    cells: dict[tuple[str, str], list[Cell]] = {}
-    workloads: dict[tuple[str, str], list[Workload]] = {}
-    for cell in results.cells:
-        cells.setdefault((cell.machine, cell.model), []).append(cell)
-    for workload in results.workloads:
-        workloads.setdefault((workload.machine, workload.model), []).append(workload)
+    cells, workloads = by_model(results.cells), by_model(results.workloads)
     verdicts = wording.verdicts(results)
     return [
         ModelSection(

@@ -1,7 +1,7 @@
 """Results as typed records. Dumped as JSON, they are `results.json`. What is unknown is None."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -180,6 +180,17 @@ class Results(BaseModel, frozen=True):
         harmless = {"ok", "skipped"} if strict else {"ok", "skipped", "unavailable", "unsupported"}
         statuses = {cell.status for cell in self.cells}
         return 0 if "ok" in statuses and statuses <= harmless else 1
+
+
+_OfModel = TypeVar("_OfModel", Cell, Workload)
+
+
+def by_model(records: Iterable[_OfModel]) -> dict[tuple[str, str], list[_OfModel]]:
+    """By machine id and model, in the order of their first appearance."""
+    grouped: dict[tuple[str, str], list[_OfModel]] = {}
+    for record in records:
+        grouped.setdefault((record.machine, record.model), []).append(record)
+    return grouped
 
 
 def columns_of(cells: Iterable[Cell]) -> list[Column]:

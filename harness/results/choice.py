@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.errors import BadInputError
-from harness.results.cells import Cell, Interval, Results
+from harness.results.cells import Cell, Interval, Results, by_model
 from harness.results.figures import items_a_run
 from harness.results.ranking import alpha_for, speed
 from harness.results.statistics import Comparison, Comparisons, Series, interval
@@ -51,10 +51,7 @@ def choose(
     batch_size: int | None = None,
 ) -> list[Choice]:
     """One choice for each machine and model. Budgets are in milliseconds, bytes and L2 error."""
-    models: dict[tuple[str, str], list[Cell]] = {}
-    for cell in results.cells:
-        if batch_size in (None, cell.batch_size):
-            models.setdefault((cell.machine, cell.model), []).append(cell)
+    models = by_model(cell for cell in results.cells if batch_size in (None, cell.batch_size))
     if not results.cells:
         raise BadInputError("the results hold no cells")
     if not models:
