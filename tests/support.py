@@ -85,6 +85,27 @@ def run_matrix(folder, *flags, env=None, **keys):
     return done
 
 
+# Runs the script where importing the harness fails, then keeps one output for the test.
+_DRIVER = """
+import runpy, sys, numpy
+sys.modules["harness"] = None
+script = runpy.run_path(sys.argv[1])
+script["main"]()
+inputs = script["read"]("inputs-0.npz")
+numpy.savez(sys.argv[2], script["load"]()()(inputs)[0], **inputs)
+"""
+
+
+def run_script(folder):
+    """The unit that a deployment folder's script prints, and its inputs with its first output."""
+    command = [sys.executable, "-c", _DRIVER, folder / "run.py", folder / "seen.npz"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder.parent)
+    assert done.returncode == 0, done.stderr
+    figure, unit = done.stdout.split()
+    assert float(figure) > 0
+    return unit, dict(np.load(folder / "seen.npz"))
+
+
 def onnx_model(path, text, opset=18, **weights):
     """Save a graph written in ONNX's text syntax, with arrays as its initializers."""
     import onnx

@@ -3,14 +3,12 @@
 import json
 import os
 import runpy
-import subprocess
-import sys
 from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 from journals import example
-from support import harness, onnx_model, run_matrix
+from support import harness, onnx_model, run_matrix, run_script
 
 from harness.report import script
 from harness.results.summary import load
@@ -37,24 +35,6 @@ class Scaled(torch.nn.Module):
     def forward(self, x, *, scale):
         return {"y": self.inner(x) * scale}
 """
-# Runs the script where importing the harness fails, then keeps one output for the test.
-DRIVER = """
-import runpy, sys, numpy
-sys.modules["harness"] = None
-script = runpy.run_path(sys.argv[1])
-script["main"]()
-inputs = script["read"]("inputs-0.npz")
-numpy.savez(sys.argv[2], script["load"]()()(inputs)[0], **inputs)
-"""
-
-
-def run_script(folder):
-    command = [sys.executable, "-c", DRIVER, folder / "run.py", folder / "seen.npz"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=folder.parent)
-    assert done.returncode == 0, done.stderr
-    figure, unit = done.stdout.split()
-    assert float(figure) > 0
-    return unit, dict(np.load(folder / "seen.npz"))
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,21 @@
-"""A run that the first release stored. Its files are never rewritten, and must always open."""
+"""What the first release stored and offered. Those files are never rewritten, and must hold."""
 
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import harness
+from support import harness, run_script
+from surface import surface
 
 from harness.results import journal
+from harness.results.summary import load
+from harness.run.handover import hand_over
 
 STORED = Path(__file__).with_name("format1")
+WIDE = Path(__file__).with_name("format1_wide")  # with its models, so that it can be deployed
+WEIGHTS = ((np.arange(32).reshape(4, 8) % 5 - 2) / 8).T  # of those models
+each_folder = pytest.mark.parametrize("folder", [STORED, WIDE / "run"], ids=["first", "wide"])
 # What a later release may compute better. The rest is as measured.
 JUDGED = {"rank", "standing", "ratio_interval", "interval_ms", "items_per_s_interval"}
 WORDED = {"warnings", "notes"}
@@ -27,16 +34,18 @@ def assert_holds(found, stored, free=()):
         assert found == (pytest.approx(stored) if isinstance(stored, float) else stored)
 
 
-def test_every_record_is_read_whole():
-    stored = list(map(json.loads, (STORED / journal.NAME).read_bytes().splitlines()))
+@each_folder
+def test_every_record_is_read_whole(folder):
+    stored = list(map(json.loads, (folder / journal.NAME).read_bytes().splitlines()))
     assert len({record["type"] for record in stored}) == 6
-    assert_holds([record.model_dump(mode="json") for record in journal.read(STORED)], stored)
+    assert_holds([record.model_dump(mode="json") for record in journal.read(folder)], stored)
 
 
-def test_its_results_keep_every_field_and_figure(tmp_path):
-    assert harness("report", STORED, "--out", tmp_path).code == 0
+@each_folder
+def test_its_results_keep_every_field_and_figure(folder, tmp_path):
+    assert harness("report", folder, "--out", tmp_path).code == 0
     found, stored = (
-        json.loads((each / "results.json").read_bytes()) for each in (tmp_path, STORED)
+        json.loads((each / "results.json").read_bytes()) for each in (tmp_path, folder)
     )
     assert_holds(found, stored, JUDGED | WORDED | {"log"})  # a report's folder files logs anew
     assert {cell["status"] for cell in found["cells"]} >= {"ok", "mismatch", "failed", "skipped"}
@@ -46,3 +55,50 @@ def test_it_can_be_picked_from_and_compared():
     picks = json.loads(harness("pick", STORED, "--json").stdout)["picks"]
     assert {pick["model"]: pick["target"] for pick in picks}["sum"] == "ort-cpu"
     assert harness("compare", STORED, STORED, "--fail-above", "10%").code == 0
+
+
+def test_every_flag_key_field_and_name_is_still_there(tmp_path):
+    released = set((WIDE / "surface.txt").read_text(encoding="utf-8").splitlines())
+    assert not released - surface(tmp_path)
+
+
+def test_every_status_opens_with_a_profile_beside_it(tmp_path):
+    assert harness("report", WIDE / "run", WIDE / "profile", "--out", tmp_path).code == 0
+    assert len({cell.status for cell in load(tmp_path).cells}) == 9
+    assert "matrix product" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    found, stored = (each / "profile.json" for each in (tmp_path / "profiles/1", WIDE / "profile"))
+    assert_holds(json.loads(found.read_bytes()), json.loads(stored.read_bytes()))
+
+
+def deployed(out, model, target):
+    results = load(WIDE / "run")
+    cell = results.cell(model=model, batch_size=1, target=target)
+    hand_over([WIDE / "run"], results, [cell], out, one_each=False)
+    return run_script(out)
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "unit", "tolerance"),
+    [
+        ("shapes", "ort", "ms", 1e-6),
+        ("shapes", "ort-cpu-int8", "ms", 0.05),
+        ("shapes", "openvino-cpu-fp16", "ms", 1e-2),
+        ("shapes", "openvino-cpu-c2", "items/s", 1e-6),
+        ("rows", "openvino-cpu", "ms", 1e-6),
+        ("linear", "torch-cpu-int8", "ms", 0.05),
+    ],
+)
+def test_its_cells_can_be_deployed(tmp_path, model, target, unit, tolerance):
+    printed, seen = deployed(tmp_path / "out", model, target)
+    expected = seen["x"] @ WEIGHTS
+    assert printed == unit
+    error = np.linalg.norm(seen["arr_0"] - expected) / np.linalg.norm(expected)
+    assert (1e-4 if "int8" in target else 0) <= error < tolerance
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "shape"),
+    [("softmax", "ort", (4, 8)), ("shufflenet", "torch-cpu", (1, 1000))],
+)
+def test_models_without_a_file_keep_their_identity(tmp_path, model, target, shape):
+    assert deployed(tmp_path / "out", model, target)[1]["arr_0"].shape == shape
