@@ -16,15 +16,15 @@ import onnx
 import psutil
 
 from harness.matrix.reading import load_matrix
+from harness.orchestrator.measuring.trial import RunningTrial
+from harness.orchestrator.preparing.describe import describe_model
+from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.preparing.prepare import prepare_column
+from harness.orchestrator.work import ColumnWork
 from harness.results.records import Trial
-from harness.run.cache import Cache
-from harness.run.measuring.trial import RunningTrial
-from harness.run.preparing.describe import describe_model
-from harness.run.preparing.exporter import Exporter
-from harness.run.preparing.prepare import prepare_column
-from harness.run.processes.process import OWN_PYTHON
-from harness.run.progress import Progress
-from harness.run.work import ColumnWork
+from harness.system.cache import Cache
+from harness.system.processes.process import OWN_PYTHON
+from harness.system.progress import Progress
 
 ROOT = Path(__file__).parent.parent
 HARNESS = [sys.executable, "-m", "harness"]

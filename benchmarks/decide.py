@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from common import lone_trial, prepared, ratio, save_onnx
 
+from harness.orchestrator.work import ColumnWork
 from harness.results import journal
 from harness.results.changes import changes
 from harness.results.records import CellRecord, Planned, Record, Trial, Workload
 from harness.results.summary import load
-from harness.run.work import ColumnWork
 
 QUICK = "--quick" in sys.argv
 

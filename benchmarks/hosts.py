@@ -14,9 +14,9 @@ from common import one_node, ratio
 
 import harness
 from harness.matrix.targets import Target
-from harness.run.cache import Cache
-from harness.run.progress import Progress
-from harness.run.stacks.launch import launchers_for
+from harness.orchestrator.launch import launchers_for
+from harness.system.cache import Cache
+from harness.system.progress import Progress
 
 NATIVE = {"ort-cpu-cpp": "ort-cpu", "ort-cpu-csharp": "ort-cpu", "openvino-cpu-cpp": "openvino-cpu"}
 TARGETS = [

@@ -9,8 +9,8 @@ from pathlib import Path
 import yaml
 from common import CPU_TARGETS, HARNESS, ROOT, cost_of, prepared
 
-from harness.run.processes.process import child_environment
-from harness.run.work import job_for
+from harness.orchestrator.work import job_for
+from harness.system.processes.process import child_environment
 
 MATRIX = ROOT / "configs/matrix.yaml"
 _SETUP = """

@@ -19,10 +19,10 @@ from typing import Any
 
 from common import CPU_TARGETS, lone_trial, one_node, prepared, ratio
 
-from harness.run.processes.process import child_environment
-from harness.run.work import job_for
+from harness.orchestrator.work import job_for
+from harness.protocol.job import Job
+from harness.system.processes.process import child_environment
 from harness.worker.backends import load_backend
-from harness.worker.job import Job
 from harness.worker.loop import Loop
 from harness.worker.tensors import Inputs, read_group
 

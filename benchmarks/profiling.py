@@ -8,7 +8,7 @@ from statistics import median
 
 from common import CPU_TARGETS, HARNESS, cost_of, ratio, save_onnx
 
-from harness.run.processes.process import OWN_PYTHON, Process
+from harness.system.processes.process import OWN_PYTHON, Process
 
 MODEL = sys.argv[1] if sys.argv[1:] else "efficientnet_b4"
 NODES = 200

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from common import CPU_TARGETS, prepared, ratio, save_onnx
 
-from harness.run.measuring.trial import RunningTrial
-from harness.run.processes.process import OWN_PYTHON
+from harness.orchestrator.measuring.trial import RunningTrial
+from harness.system.processes.process import OWN_PYTHON
 
 TURNS = 300
 ALONE_AFTER_MS = 100

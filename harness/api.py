@@ -8,10 +8,10 @@ from typing import Any
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
 from harness.matrix.reading import load_matrix
+from harness.orchestrator.run import run_matrix
 from harness.results import summary
 from harness.results.cells import Cell, Results
-from harness.run.orchestrator import run_matrix
-from harness.run.progress import Progress, on_stderr
+from harness.system.progress import Progress, on_stderr
 
 __all__ = ["BadInputError", "Cell", "Results", "load", "measure", "measure_model"]
 

@@ -39,7 +39,7 @@ class Description(BaseModel):
     random_weights: bool = False
     size_bytes: int | None = None
     files: list[Path] = []  # every file of the user's that the model is read from
-    source: dict[str, Any] | None = None  # a PyTorch model's recipe: see worker/torch_models.py
+    source: dict[str, Any] | None = None  # a PyTorch model's recipe: see worker/modules.py
     needs_weights: bool = False  # MakeWeights must provide source["weights"]
     notes: list[str] = []
 

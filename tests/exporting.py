@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from harness.export.main import perform
+from harness.exporter import perform
 from harness.matrix.models import InputSpec, ModelSpec
 from harness.tasks import Describe, ExporterJob, Input, MakeInputs
 from harness.worker import tensors

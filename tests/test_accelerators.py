@@ -9,14 +9,14 @@ import onnxruntime
 import pytest
 import torch
 
+from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
+from harness.protocol.failures import UnavailableError, UnsupportedError, describe
+from harness.protocol.job import Job
+from harness.runtimes.openvino import backend as openvino_backend
+from harness.runtimes.ort import backend as ort_backend
+from harness.runtimes.ort.gpus import CudaGpu, cuda_gpus
+from harness.runtimes.torch import backend as torch_backend
 from harness.worker import loop
-from harness.worker.adapters import CudaGpu, cuda_gpus
-from harness.worker.backends import openvino as openvino_backend
-from harness.worker.backends import ort as ort_backend
-from harness.worker.backends import torch as torch_backend
-from harness.worker.backends.base import PROBE_MODEL, PROBE_SHAPE
-from harness.worker.failures import UnavailableError, UnsupportedError, describe
-from harness.worker.job import Job
 
 X = {"x": np.ones(PROBE_SHAPE, np.float32)}
 
@@ -147,7 +147,7 @@ def device_spy(monkeypatch):
         lambda array: SimpleNamespace(to=spy.upload, is_floating_point=lambda: True),
     )
     monkeypatch.setattr(torch, "is_tensor", lambda value: True)
-    monkeypatch.setattr(torch_backend.torch_models, "builder", lambda source: lambda: spy.module)
+    monkeypatch.setattr(torch_backend.modules, "builder", lambda source: lambda: spy.module)
     yield spy
     torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False
 

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from harness.run.measuring.check import check_outputs
-from harness.run.preparing.reference import tensors_in
+from harness.orchestrator.measuring.check import check_outputs
+from harness.orchestrator.preparing.reference import tensors_in
 from harness.worker.tensors import write
 
 RAMP = np.arange(1, 7, dtype=np.float32).reshape(2, 3)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from harness.profile.costs import Cost, cost_of
-from harness.profile.families import family_of
-from harness.profile.nodes import Node, Operand, Recording
-from harness.profile.summary import summarise
-from harness.run.profile_pair import outcome
+from harness.orchestrator.profile_pair import outcome
+from harness.results.profiles.costs import Cost, cost_of
+from harness.results.profiles.families import family_of
+from harness.results.profiles.nodes import Node, Operand, Recording
+from harness.results.profiles.summary import summarise
 
 
 def node(kind, inputs, output, weights=(), **fields):

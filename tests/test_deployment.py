@@ -10,11 +10,11 @@ import pytest
 from journals import example
 from support import harness, onnx_model, run_matrix, run_script
 
-from harness.report import script
+from harness.deploy import script
+from harness.deploy.winners import deploy_winners
+from harness.protocol.job import Job
 from harness.results.summary import load
-from harness.run.handover import hand_over
 from harness.worker.backends import load_backend
-from harness.worker.job import Job
 
 WEIGHTS = np.random.default_rng(0).standard_normal((8, 4), np.float32)
 FACTORY = """
@@ -78,7 +78,7 @@ def measured(tmp_path_factory):
 def test_the_script_gives_the_measured_output(measured, tmp_path, target, unit):
     results = load(measured)
     cell = results.cell(target=target)
-    hand_over([measured], results, [cell], tmp_path, one_each=True)
+    deploy_winners([measured], results, [cell], tmp_path, one_each=True)
     [folder] = tmp_path.iterdir()
     printed, seen = run_script(folder)
     expected = seen["x"] @ WEIGHTS

@@ -12,13 +12,13 @@ from filelock import FileLock
 from support import harness, require, run_matrix, tiny_onnx
 
 from harness.matrix.targets import Target
+from harness.orchestrator.launch import launchers_for
 from harness.results.records import Gpu
-from harness.run.cache import Cache
-from harness.run.processes.process import OWN_PYTHON
-from harness.run.progress import Progress
-from harness.run.stacks import environments
-from harness.run.stacks.launch import launchers_for
-from harness.run.stopped import StoppedError
+from harness.system import environments
+from harness.system.cache import Cache
+from harness.system.processes.process import OWN_PYTHON
+from harness.system.progress import Progress
+from harness.system.stopped import StoppedError
 
 OLD = "1.20.1" if sys.version_info < (3, 14) else "1.24.1"
 WINDOWS, LINUX, MAC = ("Windows", "AMD64"), ("Linux", "x86_64"), ("Darwin", "arm64")

@@ -9,8 +9,8 @@ from exporting import Model, ask, constant, error, linear, node, run_onnx, save,
 from onnx.numpy_helper import to_array
 from support import require
 
+from harness.protocol.failures import UnavailableError, UnsupportedError
 from harness.tasks import Convert, Reshape
-from harness.worker.failures import UnavailableError, UnsupportedError
 
 EXTERNAL = {"save_as_external_data": True, "size_threshold": 0, "location": "weights.bin"}
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from exporting import Model, ask, error, run_onnx
 
-from harness.export import to_onnx
+from harness.formats.onnx import export as to_onnx
+from harness.formats.torch import modules
+from harness.protocol.failures import UnsupportedError
 from harness.tasks import ExportOnnx
-from harness.worker import torch_models
-from harness.worker.failures import UnsupportedError
 
 FACTORIES = """
 import numpy, torch
@@ -61,7 +61,7 @@ def test_one_export_serves_sizes_that_it_never_saw(tmp_path):
     assert proto.ir_version <= 10
     assert str(tmp_path).encode() not in path.read_bytes()
     assert Model(tmp_path, onnx=path).declared["x"].shape == ["batch", "length", 16]
-    module = torch_models.builder(model.description.source)()
+    module = modules.builder(model.description.source)()
     for batch, length in ((1, 1), (7, 9)):
         feed = model.feed(batch, length=length)
         expected = module(torch.tensor(feed["x"])).detach().numpy()

@@ -16,7 +16,7 @@ from support import HARNESS, eventually, is_gone, onnx_model, run_matrix, write_
 
 import harness
 from harness.results.journal import Journal
-from harness.run.cache import Cache
+from harness.system.cache import Cache
 
 
 def writes(text, made=None):

@@ -23,12 +23,12 @@ from support import (
 )
 
 from harness.matrix.targets import Target
-from harness.run.cache import Cache
-from harness.run.processes.process import OWN_PYTHON, Launcher, Process
-from harness.run.progress import Progress
-from harness.run.stacks import toolchains
-from harness.run.stacks.launch import launchers_for
-from harness.run.stopped import StoppedError
+from harness.orchestrator.launch import launchers_for
+from harness.system import toolchains
+from harness.system.cache import Cache
+from harness.system.processes.process import OWN_PYTHON, Launcher, Process
+from harness.system.progress import Progress
+from harness.system.stopped import StoppedError
 from harness.worker import tensors
 
 ORT_HOSTS = ["ort-cpp", "ort-csharp"]

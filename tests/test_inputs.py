@@ -7,8 +7,8 @@ from exporting import Model, constant, identity, node, run_onnx, save, value, we
 from onnx import TensorProto as T
 from PIL import Image
 
-from harness.export import inputs
-from harness.worker.failures import InvalidError, UnsupportedError
+from harness.inputs import generate as inputs
+from harness.protocol.failures import InvalidError, UnsupportedError
 from harness.worker.tensors import widen_bfloat16
 
 

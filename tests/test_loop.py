@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.worker import loop, serving
+from harness.protocol.job import Job
+from harness.scenarios.closed_loop import driver as serving
+from harness.worker import loop
 from harness.worker.backends import load_backend
-from harness.worker.job import Job
 
 
 class Backend:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from harness.run.hardware import conditions, machine
+from harness.system.hardware import conditions, machine
 
 
 def write_tree(root, files):

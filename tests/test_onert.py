@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from support import ROOT, require, run_matrix
 
-from harness.export.main import perform
+from harness.exporter import perform
 from harness.matrix.models import ModelSpec
+from harness.protocol.failures import InvalidError
+from harness.protocol.job import Job
 from harness.tasks import Describe
-from harness.worker.failures import InvalidError
-from harness.worker.job import Job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*TICO")
-LINEAR = ROOT / "harness" / "worker" / "backends" / "probe.circle"  # [1, 4] to [1, 4]
+LINEAR = ROOT / "harness" / "runtimes" / "onert" / "probe.circle"  # [1, 4] to [1, 4]
 FACTORY = """
 import torch
 
@@ -90,7 +90,7 @@ def test_refuses_what_is_not_a_circle_file(tmp_path, name, damage, words):
 
 def test_computes_the_right_values_at_each_new_shape(lookup):
     """A circle file's reference is onert itself, so here it is held against NumPy."""
-    from harness.worker.backends.onert import Onert
+    from harness.runtimes.onert.backend import Onert
 
     path, table = lookup
     shapes = [(3, 7), (2, 9), (3, 7)]

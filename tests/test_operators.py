@@ -9,14 +9,14 @@ import pytest
 import torch
 from support import ROOT, harness, run_matrix, write_matrix
 
-from harness.export.operators import describe
+from harness.formats.torch import modules
 from harness.matrix.models import ModelSpec
 from harness.matrix.reading import load_matrix
-from harness.run.measuring.check import check_outputs
-from harness.run.measuring.top_k import TopK
+from harness.orchestrator.measuring.check import check_outputs
+from harness.orchestrator.measuring.top_k import TopK
+from harness.protocol.failures import InvalidError
+from harness.sources.operators.describe import describe
 from harness.tasks import Describe, Tensor
-from harness.worker import torch_models
-from harness.worker.failures import InvalidError
 
 QKV = {"Q": [1, 4, 5, 8], "K": [1, 2, 5, 8], "V": [1, 2, 5, 8]}
 IMAGE = {"X": [1, 4, 7, 8], "W": [6, 2, 3, 2]}
@@ -52,8 +52,8 @@ def test_pytorch_computes_the_same(tmp_path, op, inputs, attributes):
     }
     session = ort.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     source = description.source | {"path": tmp_path / description.source["path"]}
-    found = torch_models.builder(source)()(*map(torch.from_numpy, feed.values()))
-    for (_, ours), theirs in zip(torch_models.arrays(found), session.run(None, feed), strict=True):
+    found = modules.builder(source)()(*map(torch.from_numpy, feed.values()))
+    for (_, ours), theirs in zip(modules.arrays(found), session.run(None, feed), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=1e-5)
 
 

@@ -8,8 +8,8 @@ import pytest
 from journals import Synthetic, example
 from support import harness, require
 
-from harness.profile.records import Profile, ProfiledCell, Total
 from harness.report import charts, page
+from harness.results.profiles.records import Profile, ProfiledCell, Total
 from harness.results.records import GroupInfo
 from harness.results.summary import summarise
 

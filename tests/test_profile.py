@@ -9,13 +9,13 @@ import pytest
 from support import harness, onnx_model, write_matrix
 
 from harness.errors import BadInputError
-from harness.profile import records
+from harness.protocol.job import Job
 from harness.report.blocks import markdown
 from harness.report.profile import column_blocks
-from harness.worker.job import Job
+from harness.results.profiles import records
+from harness.runtimes.openvino.profiler import OpenVinoProfiler
+from harness.runtimes.ort.profiler import OnnxRuntimeProfiler, read_events
 from harness.worker.profile import _run
-from harness.worker.profilers.openvino import OpenVinoProfiler
-from harness.worker.profilers.ort import OnnxRuntimeProfiler, read_events
 
 TARGETS = ["torch-cpu", "ort-cpu", "openvino-cpu"]
 FACTORY = """

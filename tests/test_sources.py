@@ -14,10 +14,10 @@ from exporting import Model, ask, error, linear, node, save, value, weight
 from onnx import TensorProto as T
 from support import require
 
-from harness.export import weights
+from harness.formats.torch import modules, weights
+from harness.protocol.failures import InvalidError, UnsupportedError
 from harness.tasks import Describe, ExporterJob, MakeWeights
-from harness.worker import boot, torch_models
-from harness.worker.failures import InvalidError, UnsupportedError
+from harness.worker import boot
 
 EXTERNAL = {"save_as_external_data": True, "size_threshold": 0, "location": "weights.bin"}
 EXAMPLES = Path(__file__).parents[1] / "export" / "models.py"
@@ -37,16 +37,16 @@ def outputs(model, feed):
     if model.description.needs_weights:
         made, out = ask(MakeWeights(source=source, inputs=[], dims={}), model.folder)
         source = source | {"weights": str(out / made.file)}
-    call = torch_models.caller(torch_models.builder(source)(), source)
+    call = modules.caller(modules.builder(source)(), source)
     with torch.no_grad():
-        return dict(torch_models.arrays(call(*map(torch.from_numpy, feed.values()))))
+        return dict(modules.arrays(call(*map(torch.from_numpy, feed.values()))))
 
 
 def test_an_onnx_file_is_described_without_pytorch(tmp_path):
     model = Model(tmp_path, onnx=linear(tmp_path / "m.onnx"))
     job = ExporterJob(task=Describe(model=model.spec, seed=0, batch_size=1), out=tmp_path)
     (tmp_path / "job.json").write_text(job.model_dump_json())
-    command = [sys.executable, "-I", "-v", boot.__file__, tmp_path, "harness.export.main"]
+    command = [sys.executable, "-I", "-v", boot.__file__, tmp_path, "harness.exporter"]
     log = subprocess.run(command, input="", capture_output=True, text=True, check=True).stderr
     assert json.loads((tmp_path / "answer.json").read_text())["inputs"][0]["shape"] == ["batch", 64]
     assert "import 'onnx'" in log
@@ -140,7 +140,7 @@ def test_a_head_that_starts_at_zero_is_filled():
     module, images = VisionTransformer(16, 8, 1, 2, 8, 8).eval(), torch.randn(2, 3, 16, 16)
     with torch.no_grad():
         assert not module(images).any()
-        weights.enliven(module, images)
+        weights.calibrate(module, images)
         assert error(*module(images).numpy()) > 0.01
 
 

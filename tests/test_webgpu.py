@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import onnx_model, require, run_matrix
 
-from harness.worker import adapters
+from harness.runtimes.ort import gpus as adapters
 
 WEBGPU = {"name": "gpu", "runtime": "ort", "device": "webgpu", "packages": ["onnxruntime-webgpu"]}
 

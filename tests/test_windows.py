@@ -12,8 +12,8 @@ import pytest
 from scripted import echo_model, scripted, steps
 from support import ROOT, eventually, is_gone, require, run_matrix, tiny_onnx
 
-from harness.run.processes.process import OWN_PYTHON, Launcher, Process
-from harness.run.stopped import StoppedError
+from harness.system.processes.process import OWN_PYTHON, Launcher, Process
+from harness.system.stopped import StoppedError
 
 AWKWARD = "mes modèles à 模型"
 # A worker in a few lines: it starts a child, says who they are, and then counts without end.
@@ -123,7 +123,8 @@ class TestOnWindows:
     def test_workers_die_when_the_orchestrator_is_killed(self, tmp_path):
         orchestrator = f"""
 import json, os, sys, time
-from harness.run.processes.process import Launcher, Process
+from harness.system.processes.process import Launcher
+from harness.system.processes.process import Process
 process = Process(Launcher({python(COUNTER).command!r}), {{}}, 300)
 pids = process.wait_for("ready")["pids"]
 process.suspend()
@@ -143,7 +144,7 @@ time.sleep(600)
 
 
 def has_gpu():
-    from harness.worker.adapters import directx_adapters
+    from harness.runtimes.ort.gpus import directx_adapters
 
     return bool(directx_adapters())
 

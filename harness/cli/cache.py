@@ -24,8 +24,8 @@ def cache(
     """List or clear the stored exports, inputs, environments and hosts."""
     from rich.filesize import decimal
 
-    from harness.run.cache import default_root
-    from harness.run.stored import remove, stored
+    from harness.system.cache import default_root
+    from harness.system.cache_entries import remove, stored
 
     root = default_root()
     entries = stored(root)

@@ -5,9 +5,9 @@ def devices() -> None:
     """List the targets that this machine can run, and for the rest why not."""
     from rich.console import Console
 
+    from harness.orchestrator.inventory import take_inventory
     from harness.report.devices import print_devices
-    from harness.run.inventory import take_inventory
-    from harness.run.progress import on_stderr
+    from harness.system.progress import on_stderr
 
     progress = on_stderr()
     try:

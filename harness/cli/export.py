@@ -29,8 +29,8 @@ def export(
     dims: Dims = None,
 ) -> None:
     """Write a model as ONNX and OpenVINO IR, checked against PyTorch, for use elsewhere."""
-    from harness.run.exporting import export_models
-    from harness.run.progress import on_stderr
+    from harness.orchestrator.exporting import export_models
+    from harness.system.progress import on_stderr
 
     is_matrix = Path(source).suffix.lower() in (".yaml", ".yml", ".json")
     given: Path | dict[str, Any] = Path(source) if is_matrix else {"models": [source]}

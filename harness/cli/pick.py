@@ -33,7 +33,7 @@ def pick(
 
     from rich.console import Console
 
-    from harness.matrix.spelling import canonical
+    from harness.matrix.field_types import canonical
     from harness.report import units
     from harness.report.blocks import print_blocks
     from harness.report.pick import blocks, document
@@ -57,9 +57,9 @@ def pick(
     choices = choose(results, objective, budgets, batch_size)
     winners = [choice.winner for choice in choices if choice.winner]
     if out and winners:
-        from harness.run.handover import hand_over
+        from harness.deploy.winners import deploy_winners
 
-        hand_over(folders, results, winners, out, one_each=len(choices) > 1)
+        deploy_winners(folders, results, winners, out, one_each=len(choices) > 1)
     if as_json:
         print(json.dumps(document(results, choices, objective), indent=2))
     else:

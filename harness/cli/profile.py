@@ -39,10 +39,10 @@ def profile(
 
     from rich.console import Console
 
+    from harness.orchestrator.profiling import profile_matrix
     from harness.report.blocks import print_blocks
     from harness.report.profile import profile_blocks
-    from harness.run.profiling import profile_matrix
-    from harness.run.progress import on_stderr
+    from harness.system.progress import on_stderr
 
     progress = on_stderr()
     try:

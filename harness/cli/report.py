@@ -22,6 +22,7 @@ def report(
     """Write the report and the grid again from journals, with several machines side by side."""
     from rich.console import Console
 
+    from harness.orchestrator.recording.folder import check_usable
     from harness.report import machines
     from harness.report.blocks import print_blocks
     from harness.report.grid import print_grid
@@ -29,7 +30,6 @@ def report(
     from harness.report.write import write_outputs
     from harness.results import journal
     from harness.results.summary import summarise
-    from harness.run.recording.folder import check_usable
 
     folders = [each.parent if each.name == journal.NAME else each for each in folders]
     if out is None and len(folders) > 1:

@@ -60,9 +60,9 @@ def run(
 
     from rich.console import Console
 
+    from harness.orchestrator.run import run_matrix
     from harness.report.grid import print_grid
-    from harness.run.orchestrator import run_matrix
-    from harness.run.progress import on_stderr
+    from harness.system.progress import on_stderr
 
     progress = on_stderr()
     try:

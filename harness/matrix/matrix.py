@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
 
 from harness.matrix.document import Document, Key
+from harness.matrix.field_types import Listed, Text
 from harness.matrix.models import ModelSpec
 from harness.matrix.settings import Settings
-from harness.matrix.spelling import Listed, Text
 from harness.matrix.targets import Target, device_name, parse_shorthand, runtime_name
 
 

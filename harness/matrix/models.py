@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from harness.matrix import limits
-from harness.matrix.spelling import (
+from harness.matrix.field_types import (
     Count,
     Counts,
     Dtype,

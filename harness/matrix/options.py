@@ -1,7 +1,7 @@
 """Runtime options. Runtimes accept many misspellings silently, so they are checked here."""
 
 from harness.errors import suggest
-from harness.matrix.spelling import canonical
+from harness.matrix.field_types import canonical
 
 Option = bool | int | float | str
 

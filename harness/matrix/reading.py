@@ -13,10 +13,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from harness.errors import BadInputError, suggest
 from harness.matrix import limits
 from harness.matrix.document import Document, Key, parse_document, read_document
+from harness.matrix.field_types import Counts, listed
 from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
 from harness.matrix.models import SUFFIXES, InputSpec, ModelSpec, spelt_out
 from harness.matrix.settings import Settings
-from harness.matrix.spelling import Counts, listed
 from harness.matrix.targets import AXES, DEFAULT_TARGETS, RUNTIMES, Target, parse_shorthand
 
 M = TypeVar("M", bound=BaseModel)

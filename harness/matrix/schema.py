@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from harness.matrix.field_types import Counts
 from harness.matrix.matrix import Exclusion
 from harness.matrix.models import ModelSpec
 from harness.matrix.settings import Settings
-from harness.matrix.spelling import Counts
 from harness.matrix.targets import AXES, RUNTIMES, Target
 
 Schema = dict[str, Any]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from harness.matrix import limits
-from harness.matrix.spelling import Count, Real, Seconds, choice
+from harness.matrix.field_types import Count, Real, Seconds, choice
 
 Mode = Literal["full", "inference_only"]
 Schedule = Literal["turns", "solo"]

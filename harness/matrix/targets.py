@@ -18,8 +18,7 @@ from pydantic import (
 )
 
 from harness.errors import suggest
-from harness.matrix.options import Option, checked_options
-from harness.matrix.spelling import (
+from harness.matrix.field_types import (
     Count,
     ExistingPath,
     Listed,
@@ -29,6 +28,7 @@ from harness.matrix.spelling import (
     existing,
     folder_of,
 )
+from harness.matrix.options import Option, checked_options
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from itertools import accumulate
 import numpy as np
 from markupsafe import Markup
 
-from harness.profile.records import ProfiledCell
 from harness.report import drawing, wording
 from harness.report.drawing import Bar, Line, Row, Strip
 from harness.results.cells import Cell, Column, TrialResult
+from harness.results.profiles.records import ProfiledCell
 from harness.results.samples import Floats
 
 # From Okabe and Ito's palette, which holds for every common kind of colour blindness.

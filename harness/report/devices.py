@@ -5,13 +5,13 @@ from rich.console import Console
 from harness.matrix.targets import RUNTIMES
 from harness.report.blocks import Block, Heading, Items, Table, print_blocks
 from harness.report.wording import system
-from harness.results.records import Doubt, Failure, Machine, TargetInfo
+from harness.results.records import CellWarning, Failure, Machine, TargetInfo
 
 
 def print_devices(
     machine: Machine,
     targets: list[tuple[TargetInfo, Failure | None]],
-    conflict: Doubt | None,
+    conflict: CellWarning | None,
     console: Console,
 ) -> None:
     about = [("Machine:", system(machine))]

@@ -8,12 +8,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from harness.matrix.targets import RUNTIMES
-from harness.profile.records import Profile
 from harness.report import charts, details, drawing, grid, machines, wording
 from harness.report.blocks import Block, Heading, Items
 from harness.report.charts import Chart
 from harness.report.profile import column_blocks
 from harness.results.cells import Cell, Results, by_model, columns_of
+from harness.results.profiles.records import Profile
 
 MOST_CHARTS = 48
 _TITLES = {

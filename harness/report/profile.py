@@ -5,13 +5,13 @@ import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from harness.profile import records
-from harness.profile.records import OUTSIDE, Figures, Op, Profile, ProfiledCell, Total
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table, markdown
 from harness.report.spreadsheet import inert
 from harness.report.wording import UNKNOWN, figure
 from harness.report.write import write_whole
+from harness.results.profiles import records
+from harness.results.profiles.records import OUTSIDE, Figures, Op, Profile, ProfiledCell, Total
 
 _NOT_EXPOSED = "not exposed"
 _OUTSIDE = "outside operators"

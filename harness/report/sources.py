@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from harness.profile import records as profile_file
-from harness.profile.records import Profile
 from harness.report.write import write_whole
 from harness.results import journal
+from harness.results.profiles import records as profile_file
+from harness.results.profiles.records import Profile
 from harness.results.records import Header, Record, Stopped, Trial
 
 _MORE_PROFILES = "profiles"  # a merged folder keeps each in profiles/NUMBER/

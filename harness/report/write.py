@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.profile.records import Profile
 from harness.report.grid import grid_markdown
 from harness.report.spreadsheet import grid_csv
 from harness.results.cells import Results
+from harness.results.profiles.records import Profile
 
 
 def write_outputs(results: Results, folder: Path, profiles: Sequence[Profile] = ()) -> None:

@@ -9,7 +9,7 @@ from harness.matrix.settings import Settings
 from harness.results.records import (
     FORMAT,
     Actual,
-    Doubt,
+    CellWarning,
     Machine,
     Status,
     TargetInfo,
@@ -108,7 +108,7 @@ class Cell(BaseModel, frozen=True):
     device_memory_bytes: int | None = None
 
     actual: Actual = Actual()
-    warnings: list[Doubt] = []
+    warnings: list[CellWarning] = []
     notes: list[str] = []
     shapes: list[Shape] = []  # empty where there is one shape
     trials: list[TrialResult] = []

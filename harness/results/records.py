@@ -19,7 +19,7 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Doubt(Model):
+class CellWarning(Model):
     """A warning: something that a reader of the figure should know."""
 
     code: str

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from harness.errors import BadInputError
 from harness.matrix.settings import Settings
-from harness.results import doubts, journal
+from harness.results import journal
 from harness.results.cells import Cell, Results, Run, columns_of
 from harness.results.figures import figures
 from harness.results.ranking import alpha_for, places, speed
 from harness.results.records import Failure, Machine, Record, TargetInfo, Workload
 from harness.results.replay import CellKey, CellState, RunState, replay
 from harness.results.samples import Kept
+from harness.results.warnings import notes_of, warnings_of
 
 _NOT_REACHED = Failure(status="skipped", reason="not reached")
 
@@ -125,7 +126,7 @@ def _cell(
     kept = [Kept.of(trial, workload.groups if workload else [], study.settings) for trial in trials]
     if not all(each.total.size for each in kept):
         raise BadInputError(f"the journal is damaged: a trial of {target} has too few samples")
-    notes = doubts.notes(trials, state.spec, workload)
+    notes = notes_of(trials, state.spec, workload)
     if study.name != study.model:
         notes.append(f"kept apart from {study.model}: the model, inputs or settings differ")
     if target != trials[0].target:
@@ -135,7 +136,7 @@ def _cell(
         for _, each in attempts
         if each.failure and each.reached
     ]
-    warnings = doubts.warnings(kept, state.spec, workload, machine)
+    warnings = warnings_of(kept, state.spec, workload, machine)
     return Cell.model_validate(
         {**common, **figures(kept, state.spec, workload), "warnings": warnings, "notes": notes}
     )

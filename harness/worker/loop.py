@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from time import perf_counter_ns
 from typing import Any
 
-from harness.worker.backends.base import Backend
+from harness.protocol.backend import Backend
 from harness.worker.tensors import Array, Inputs
 
 

@@ -3,8 +3,8 @@
 import importlib
 from pathlib import Path
 
-from harness.worker.channel import Channel
-from harness.worker.job import Job
+from harness.protocol.channel import Channel
+from harness.protocol.job import Job
 
 
 def main(folder: Path) -> None:

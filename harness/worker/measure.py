@@ -4,13 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from harness.protocol.backend import Backend
+from harness.protocol.channel import Channel
+from harness.protocol.job import Job
+from harness.scenarios.closed_loop.driver import Clients
 from harness.worker.backends import load_backend
-from harness.worker.backends.base import Backend
-from harness.worker.channel import Channel
-from harness.worker.job import Job
 from harness.worker.loop import Loop
 from harness.worker.memory import resident
-from harness.worker.serving import Clients
 from harness.worker.tensors import read_group, write
 
 

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
+from harness.protocol.backend import Backend, Device
+from harness.protocol.channel import Channel
+from harness.protocol.failures import describe
+from harness.protocol.job import Job
 from harness.worker.backends import installed_bytes, load_backend
-from harness.worker.backends.base import Backend, Device
-from harness.worker.channel import Channel
-from harness.worker.failures import describe
-from harness.worker.job import Job
 
 
 def perform(job: Job, channel: Channel) -> None:

@@ -1,18 +1,18 @@
 """The `profile` task: run a model under its runtime's profiler, as the orchestrator commands."""
 
+import importlib
 import json
 from functools import partial
 from time import perf_counter_ns
 
-from harness.worker.channel import Channel
-from harness.worker.job import Job
-from harness.worker.profilers import load_profiler
-from harness.worker.profilers.base import Profiler, Steps
+from harness.protocol.channel import Channel
+from harness.protocol.job import Job
+from harness.worker.profiler import Profiler, Steps
 from harness.worker.tensors import Inputs, read_group
 
 
 def perform(job: Job, channel: Channel) -> None:
-    profiler = load_profiler(job.runtime)(job)
+    profiler = importlib.import_module(f"harness.runtimes.{job.runtime}.profiler").PROFILER(job)
     with profiler.explaining(), profiler.thread_context():
         for phase, step in (("load", profiler.load), ("prepare", profiler.prepare)):
             channel.announce(phase)

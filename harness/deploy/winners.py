@@ -1,0 +1,52 @@
+"""`pick --out`: fetch each winner's model, and write all of the deployments or none."""
+
+import re
+import shutil
+from pathlib import Path
+
+from harness.deploy.folder import write_deployment
+from harness.deploy.rebuild import model_for
+from harness.errors import BadInputError
+from harness.results import journal
+from harness.results.cells import Cell, Results
+from harness.results.records import Trial
+from harness.system.progress import Progress
+
+
+def deploy_winners(
+    folders: list[Path], results: Results, winners: list[Cell], out: Path, one_each: bool
+) -> None:
+    """With `one_each`, every winner gets a folder of its own inside `out`."""
+    existed, progress = out.exists(), Progress()
+    if existed and (not out.is_dir() or any(out.iterdir())):
+        raise BadInputError(f"{out}: is not empty; give --out a new folder")
+    # The journal has a cell's names as its matrix had them; results may have numbered them.
+    origins = {
+        record.id: (folder, record)
+        for folder in folders
+        for record in journal.read(folder)
+        if isinstance(record, Trial)
+    }
+    try:
+        for cell in winners:
+            folder, trial = origins[cell.trials[-1].id]
+            found = model_for(folder, trial.model, trial.batch_size, trial.target, progress)
+            place = _new_folder(out, results, cell) if one_each else out
+            cautions = write_deployment(place, results, cell, found.job, found.model_files)
+            for line in (f"wrote {place / 'run.py'}, with its model and requirements", *cautions):
+                progress.notice(line)
+    except BaseException as error:
+        shutil.rmtree(out, ignore_errors=True)
+        if existed:
+            out.mkdir(exist_ok=True)
+        if isinstance(error, OSError):
+            raise BadInputError(f"{out}: cannot write there: {error.strerror}") from None
+        raise
+
+
+def _new_folder(out: Path, results: Results, cell: Cell) -> Path:
+    machine = f"-{results.machine_of(cell).name}" if len(results.machines) > 1 else ""
+    name = re.sub(r"[^\w-]+", "_", cell.model + machine)[:60]
+    while (out / name).exists():
+        name += "_"
+    return out / name

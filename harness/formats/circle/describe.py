@@ -1,0 +1,194 @@
+"""Circle files, which onert runs: describe one, or convert a PyTorch model into one."""
+
+import math
+import traceback
+from pathlib import Path
+from typing import Any
+
+from harness import digests
+from harness.formats.files import check_present
+from harness.formats.graphs import Lookups, float_precision
+from harness.inputs import declarations
+from harness.inputs import generate as inputs
+from harness.protocol.failures import (
+    InvalidError,
+    UnavailableError,
+    UnsupportedError,
+    is_out_of_memory,
+    one_line,
+)
+from harness.tasks import Axis, DeclaredInput, Describe, Description, ExportCircle, File
+
+_REMEDY = "pip install 'inference-harness[onert]'"
+_FEEDABLE = ("float32", "bool", "int8", "uint8", "int16", "int32", "int64")
+# Operators whose outputs hold elements of their first input, unchanged.
+_CARRIERS = (
+    "broadcast_to", "cast", "expand_dims", "gather", "reshape", "slice", "split", "split_v",
+    "squeeze", "strided_slice", "tile", "transpose",
+)  # fmt: skip
+_LONG_OPERATOR_CODE = 127  # in the schema's older one-byte field: see the newer one
+
+
+def export(task: ExportCircle, out: Path) -> File:
+    try:
+        import tico
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"{error.name} is not installed", _REMEDY) from error
+    import torch
+
+    from harness.formats.onnx.export import Flattened
+
+    for item in task.inputs:
+        _check_feedable(item.declared.name, item.declared.dtype)
+    module, file = Flattened(task.source), Path("model.circle")
+    example = inputs.arrays(task.inputs, task.dims, task.source["seed"])
+    try:
+        with torch.no_grad():
+            program = torch.export.export(module, tuple(map(torch.tensor, example.values())))
+        _suit_onert(program)
+        converted = tico.convert_from_exported_program(program)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        traceback.print_exc()
+        raise UnsupportedError(f"it does not convert to circle: {one_line(error)}") from error
+    converted.save(str(out / file))
+    return File(file=file)
+
+
+def _suit_onert(program: Any) -> None:
+    """Rewrite two common patterns that onert 0.1 gets wrong, into ones that mean the same."""
+    import torch
+
+    aten, graph = torch.ops.aten, program.graph
+    for node in graph.find_nodes(op="call_function", target=aten.mean.dim):
+        source, axes, result = node.args[0], node.args[1], node.meta["val"]
+        if (source.meta["val"].ndim, result.ndim) == (4, 2):  # it assumes channels come last
+            kept = _follow_with(node, aten.reshape.default, list(result.shape))
+            kept.args, kept.kwargs = (source, axes, True), {}
+            kept.meta["val"] = source.meta["val"].mean(axes, keepdim=True)
+    output = graph.output_node()
+    for node in output.all_input_nodes:
+        readers = [user for user in node.users if user is not output]
+        # It reuses the memory of an output that later operators read, so the output is a copy.
+        if readers and node.op == "call_function" and node.meta["val"].is_floating_point():
+            original = _follow_with(node, aten.mul.Tensor, 1.0)
+            for reader in readers:
+                reader.replace_input_with(node, original)
+    program.graph_module.recompile()
+
+
+def _follow_with(node: Any, operator: Any, operand: Any) -> Any:
+    """Move a node's work to a new one, which is returned: the signature knows outputs by name."""
+    with node.graph.inserting_before(node):
+        moved = node.graph.node_copy(node)
+    node.target, node.args, node.kwargs = operator, (moved, operand), {}
+    return moved
+
+
+def describe(task: Describe, out: Path) -> Description:
+    path = Path(str(task.model.circle))
+    graph = _Graph(path)
+    declared = graph.inputs()
+    notes = declarations.complete(declared, task.model)
+    for item in declared:
+        spec = task.model.inputs.get(item.name)
+        pairs = zip(item.shape or [], spec.shape or [] if spec else [], strict=False)
+        if any(isinstance(own, int) and own != wanted for own, wanted in list(pairs)[1:]):
+            notes.append(f"{item.name}: onert does not check that the graph can take this shape")
+    content = digests.of_files([path])
+    return Description(
+        inputs=declared,
+        precision=graph.precision(),
+        content=content,
+        identity=content,
+        weights=path.name,
+        size_bytes=path.stat().st_size,
+        files=[path],
+        notes=notes,
+    )
+
+
+class _Graph:
+    """A file's main graph, in which tensors and operators are known by their numbers."""
+
+    def __init__(self, path: Path) -> None:
+        start = check_present(path, "circle")
+        if start[4:8] != b"CIR0":
+            hint = "; convert TensorFlow Lite with tflite2circle" if start[4:8] == b"TFL3" else ""
+            raise InvalidError(f"{path.name} is not a circle model{hint}", "circle")
+        if path.suffix != ".circle":
+            raise InvalidError(f"onert needs {path.name} to end in .circle; rename it", "circle")
+        try:
+            from circle_schema import circle
+        except ModuleNotFoundError as error:
+            raise UnavailableError(f"{error.name} is not installed", _REMEDY) from error
+        try:
+            self._model = circle.Model.ModelT.InitFromPackedBuf(path.read_bytes())
+            self._graph = self._model.subgraphs[0]
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            problem = f"{path.name} is damaged or cut short; export or download it again"
+            raise InvalidError(problem, "circle") from error
+        self._types = _names(circle.TensorType.TensorType)
+        self._operators = _names(circle.BuiltinOperator.BuiltinOperator)
+
+    def inputs(self) -> list[DeclaredInput]:
+        lookups, found = self._lookups(), []
+        for place, number in enumerate(self._graph.inputs):
+            tensor = self._graph.tensors[number]
+            name = (tensor.name or b"").decode(errors="replace") or f"input_{place}"
+            dtype = self._dtype(tensor)
+            _check_feedable(name, dtype)
+            bound = lookups.bound(number) if "int" in dtype else None
+            found.append(
+                DeclaredInput(name=name, dtype=dtype, shape=_shape(tensor), index_bound=bound)
+            )
+        return found
+
+    def precision(self) -> str:
+        tensors = self._graph.tensors
+        if any(each.quantization and each.quantization.scale is not None for each in tensors):
+            return "int8"
+        stored = [each for each in tensors if self._model.buffers[each.buffer].data is not None]
+        return float_precision((self._dtype(each), math.prod(_sizes(each))) for each in stored)
+
+    def _dtype(self, tensor: Any) -> str:
+        return self._types.get(tensor.type, "unknown")
+
+    def _lookups(self) -> Lookups:
+        lookups, tensors = Lookups(), self._graph.tensors
+        for operator in self._graph.operators or []:
+            code = self._model.operatorCodes[operator.opcodeIndex]
+            short = code.deprecatedBuiltinCode
+            kind = self._operators.get(code.builtinCode if short == _LONG_OPERATOR_CODE else short)
+            if kind in _CARRIERS:
+                for result in operator.outputs:
+                    lookups.add_flow(operator.inputs[0], result)
+            if kind == "gather":
+                table, indices = operator.inputs
+                lookups.add_table(indices, _sizes(tensors[table])[operator.builtinOptions.axis])
+            elif kind == "embedding_lookup":
+                indices, table = operator.inputs
+                lookups.add_table(indices, _sizes(tensors[table])[0])
+        return lookups
+
+
+def _names(enumeration: type) -> dict[int, str]:
+    return {value: name.lower() for name, value in vars(enumeration).items() if name.isupper()}
+
+
+def _sizes(tensor: Any) -> list[int]:
+    return [] if tensor.shape is None else [int(size) for size in tensor.shape]
+
+
+def _shape(tensor: Any) -> list[Axis]:
+    """A free axis is stored as 1, and marked in the signature."""
+    signature = () if tensor.shapeSignature is None else tensor.shapeSignature
+    return [int(size) if size >= 0 else None for size in signature] or [*_sizes(tensor)]
+
+
+def _check_feedable(name: str, dtype: str) -> None:
+    if dtype not in _FEEDABLE:
+        raise UnsupportedError(f"the input '{name}' is {dtype}, which onert cannot be fed")

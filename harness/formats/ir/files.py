@@ -1,0 +1,147 @@
+"""OpenVINO IR as a source."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+
+from harness import digests
+from harness.formats.files import check_present
+from harness.formats.graphs import Lookups, float_precision
+from harness.inputs import declarations
+from harness.protocol.failures import InvalidError, UnsupportedError, one_line
+from harness.tasks import Axis, DeclaredInput, Describe, Description
+
+_DTYPES = {
+    "f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64",
+    "boolean": "bool", "string": "string",
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}  # fmt: skip
+# Operators whose outputs hold elements of these inputs, unchanged.
+_CARRIERS = {
+    **dict.fromkeys(
+        (
+            "Broadcast", "Convert", "ConvertLike", "Gather", "GatherElements", "Pad", "Reshape",
+            "Slice", "Split", "Squeeze", "StridedSlice", "Tile", "Transpose", "Unsqueeze",
+            "VariadicSplit",
+        ),
+        slice(1),
+    ),
+    "Concat": slice(None),
+    "Select": slice(1, None),
+}  # fmt: skip
+
+
+def describe(task: Describe, out: Path) -> Description:
+    path = Path(str(task.model.openvino))
+    check_present(path, "openvino")
+    weights = path.with_suffix(".bin")
+    files = [path, weights] if weights.is_file() else [path]
+    try:
+        model = ov.Core().read_model(path)
+    except RuntimeError as error:
+        if weights.is_file():
+            check_present(weights, "openvino")
+        cause = one_line(error) if weights.is_file() else f"{weights.name} is not beside it"
+        raise InvalidError(
+            f"cannot read {path.name} as OpenVINO IR: {cause}", "openvino"
+        ) from error
+    lookups = _lookups(model)
+    inputs = [_declared(port, lookups) for port in model.inputs]
+    content = digests.of_files(files)
+    return Description(
+        notes=declarations.complete(inputs, task.model),
+        inputs=inputs,
+        precision=precision(model),
+        content=content,
+        identity=content,
+        weights=files[-1].name,
+        size_bytes=sum(file.stat().st_size for file in files),
+        files=files,
+    )
+
+
+def names(port: Any) -> list[str]:
+    """Every name of an input, the one that its author most likely gave it first."""
+    friendly = port.get_node().get_friendly_name()
+    known = sorted(port.get_names(), key=lambda name: (name != friendly, name.isdigit(), name))
+    return [*known, friendly]
+
+
+def _declared(port: Any, lookups: Lookups) -> DeclaredInput:
+    name, element_type = names(port)[0], port.get_element_type().get_type_name()
+    if element_type not in _DTYPES:
+        raise UnsupportedError(f"the input '{name}' is of type {element_type}, which cannot be fed")
+    return DeclaredInput(
+        name=name,
+        dtype=_DTYPES[element_type],
+        shape=_shape(port),
+        index_bound=lookups.bound(_identity(port)) if "int" in _DTYPES[element_type] else None,
+    )
+
+
+def _shape(port: Any) -> list[Axis] | None:
+    shape = port.get_partial_shape()
+    if shape.rank.is_dynamic:
+        return None
+    return [axis.get_length() if axis.is_static else None for axis in shape]
+
+
+def precision(model: Any) -> str:
+    sizes = [(port.get_element_type().get_type_name(), 1) for port in model.inputs]
+    for op in model.get_ops():
+        if op.get_type_name() == "FakeQuantize":
+            return "int8"
+        if op.get_type_name() == "Constant":
+            sizes.append((op.get_element_type().get_type_name(), math.prod(op.shape)))
+    quantised = sum(size for name, size in sizes if name in ("i8", "u8", "i4", "u4"))
+    if 2 * quantised > sum(size for _, size in sizes) and quantised > len(model.inputs):
+        return "int8"
+    return float_precision((_DTYPES.get(name, ""), size) for name, size in sizes)
+
+
+def has_attention(model: Any) -> bool:
+    """Whether a softmax's weights multiply other activations, as in a transformer."""
+    weights = set()
+    for op in model.get_ordered_ops():
+        kind = op.get_type_name()
+        weighted = any(port.get_node().get_name() in weights for port in op.input_values())
+        if "Attention" in kind or (weighted and kind in ("MatMul", "Einsum")):
+            return True
+        if kind == "Softmax" or (weighted and kind in _CARRIERS):
+            weights.add(op.get_name())
+    return False
+
+
+def _identity(port: Any) -> tuple[str, int]:
+    return port.get_node().get_name(), port.get_index()
+
+
+def _largest(port: Any) -> int | None:
+    node = port.get_node()
+    if node.get_type_name() != "Constant" or not port.get_element_type().is_integral():
+        return None
+    return int(node.get_data().max()) if math.prod(node.shape) else None
+
+
+def _lookups(model: Any) -> Lookups:
+    lookups = Lookups()
+    for op in model.get_ops():
+        kind, ports = op.get_type_name(), op.input_values()
+        for source in ports[_CARRIERS.get(kind, slice(0))]:
+            for result in op.outputs():
+                lookups.add_flow(_identity(source), _identity(result))
+        if kind == "Add":
+            for source, other in (ports, ports[::-1]):
+                if (offset := _largest(other)) is not None:
+                    lookups.add_flow(_identity(source), _identity(op.output(0)), offset)
+        elif kind == "OneHot":
+            lookups.add_table(_identity(ports[0]), _largest(ports[1]))
+        elif kind in ("Gather", "GatherElements") or kind.startswith("Embedding"):
+            axis = _largest(ports[2]) if kind == "Gather" else op.get_attributes().get("axis", 0)
+            shape = _shape(ports[0])
+            if shape and axis is not None and isinstance(rows := shape[axis], int):
+                lookups.add_table(_identity(ports[1]), rows)
+    return lookups

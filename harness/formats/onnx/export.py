@@ -1,0 +1,251 @@
+"""Export a PyTorch model to ONNX, and believe the export only once it agrees with PyTorch."""
+
+import shutil
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import torch
+
+from harness.formats.onnx import files as onnx_files
+from harness.formats.torch import modules
+from harness.inputs import data
+from harness.inputs import generate as inputs
+from harness.protocol.failures import UnsupportedError, is_out_of_memory, one_line
+from harness.tasks import Exported, ExportOnnx, Input
+from harness.worker.tensors import Array, leaves
+
+_OPSET = 18
+_IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
+_EXAMPLE_BATCH = 2  # an axis of 1 is taken for a constant, or broadcast
+_OTHER_BATCH = 3
+_TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
+_TOLERANCE = 1e-3
+_FILE = "model.onnx"
+
+
+@dataclass(frozen=True)
+class _Case:
+    dims: dict[str, int]
+    feed: dict[str, Array]
+    outputs: list[tuple[str, Array]]
+
+
+class Flattened(torch.nn.Module):  # type: ignore[misc]
+    """A model as exporters like it: tensors in, in order, and a flat tuple of tensors out."""
+
+    def __init__(self, source: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = modules.builder(source)()
+        self.source = source
+        self.training = False
+
+    def train(self, mode: bool = True) -> "Flattened":
+        return self  # exporters call eval(), on which a loaded pt2 raises
+
+    def call(self, *tensors: Any) -> Any:
+        return modules.caller(self.model, self.source)(*tensors)
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        return tuple(item for _, item in leaves(self.call(*tensors)) if torch.is_tensor(item))
+
+
+def export(task: ExportOnnx, out: Path) -> Exported:
+    ort.disable_telemetry_events()
+    module = Flattened(task.source)
+    free = {axis for item in task.inputs for axis in item.axes if isinstance(axis, str)}
+    example_dims, *checks = _sizes(task.checks, free)
+    try:
+        example = _case(module, task, example_dims)
+    except Exception as error:
+        if "batch" not in free or is_out_of_memory(error):
+            raise
+        return Exported(file=None, problem=f"PyTorch fails on a batch of 2: {one_line(error)}")
+    cases = _cases(module, task, checks) or [example]
+    if any(len(case.outputs) != len(example.outputs) for case in cases):
+        return Exported(file=None, problem="its number of outputs depends on the input's size")
+
+    problems, doubtful = [], None
+    for name in ["torchscript"] if task.source.get("traced") else _EXPORTERS:
+        path = out / name / _FILE
+        path.parent.mkdir()
+        try:
+            _EXPORTERS[name](module, example, task, path)
+            notes = _finish(path, task)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            traceback.print_exc()
+            problems.append(_cause(error))
+            continue
+        if problems:
+            notes.append(
+                f"exported with TorchScript, as torch.export's result failed: {problems[0]}"
+            )
+        if (problem := _disagreement(path, cases)) is None:
+            return _keep(path, out, notes)
+        problems.append(problem)
+        doubtful = doubtful or (path, notes, problem)
+    path, notes, problem = doubtful or (out, [], problems[0])
+    if free:
+        _clear(out)
+        return Exported(file=None, problem=problem)
+    if not doubtful:
+        raise UnsupportedError(f"it does not export to ONNX: {problem}")
+    # Its cells will be measured, and judged by their own outputs.
+    return _keep(path, out, [*notes, f"the ONNX export is in doubt: {problem}"])
+
+
+def _sizes(checks: list[dict[str, int]], free: set[str]) -> list[dict[str, int]]:
+    """The example's sizes, then those to check at."""
+    wanted = [{axis: dims.get(axis, _OTHER_BATCH) for axis in free} for dims in checks or [{}]]
+    example = max(wanted, key=lambda dims: sum(dims.values()) - dims.get("batch", 0))
+    if "batch" in free:
+        example = example | {"batch": _EXAMPLE_BATCH}
+        if all(dims["batch"] <= _EXAMPLE_BATCH for dims in wanted):
+            wanted.append(example | {"batch": _OTHER_BATCH})
+    return [example, *wanted]
+
+
+def _tensors(feed: dict[str, Array]) -> tuple[Any, ...]:
+    return tuple(
+        torch.from_numpy(array.astype(np.float32)).bfloat16()
+        if array.dtype.name == "bfloat16"
+        else torch.tensor(array)
+        for array in feed.values()
+    )
+
+
+def _case(module: Flattened, task: ExportOnnx, dims: dict[str, int]) -> _Case:
+    feed = inputs.arrays(task.inputs, dims, task.source["seed"])
+    with torch.no_grad():
+        return _Case(dims, feed, modules.arrays(module.call(*_tensors(feed))))
+
+
+def _cases(module: Flattened, task: ExportOnnx, checks: list[dict[str, int]]) -> list[_Case]:
+    cases = []
+    for dims in checks:
+        try:
+            cases.append(_case(module, task, dims))
+        except Exception:  # a size that PyTorch itself refuses says nothing about the export
+            traceback.print_exc()
+    return cases
+
+
+def _arguments(example: _Case, task: ExportOnnx, path: Path) -> dict[str, Any]:
+    outputs = [
+        f"output_{name}" if name[0].isdigit() or name in example.feed else name
+        for name, _ in example.outputs
+    ]
+    return {
+        "args": _tensors(example.feed),
+        "f": str(path),
+        "input_names": list(example.feed),
+        "output_names": outputs,
+        "opset_version": task.opset or _OPSET,
+    }
+
+
+def _free_axes(item: Input) -> dict[int, str]:
+    return {index: axis for index, axis in enumerate(item.axes) if isinstance(axis, str)}
+
+
+def _with_dynamo(module: Flattened, example: _Case, task: ExportOnnx, path: Path) -> None:
+    shapes = tuple(_free_axes(item) or None for item in task.inputs)
+    torch.onnx.export(
+        module,
+        **_arguments(example, task, path),
+        dynamo=True,
+        dynamic_shapes=(shapes,) if any(shapes) else None,
+        external_data=False,  # past protobuf's 2 GB, the weights go into a second file anyway
+    )
+
+
+def _with_torchscript(module: Flattened, example: _Case, task: ExportOnnx, path: Path) -> None:
+    axes = {item.declared.name: _free_axes(item) for item in task.inputs}
+    torch.onnx.export(module, **_arguments(example, task, path), dynamo=False, dynamic_axes=axes)
+
+
+_EXPORTERS: dict[str, Callable[[Flattened, _Case, ExportOnnx, Path], None]] = {
+    "dynamo": _with_dynamo,
+    "torchscript": _with_torchscript,
+}
+
+
+def _finish(path: Path, task: ExportOnnx) -> list[str]:
+    """Declare the inputs exactly as asked, and read the opset back."""
+    model = onnx_files.read(path)
+    model.ir_version = min(model.ir_version, _IR_VERSION)
+    values = {value.name: value for value in model.graph.input}
+    for item in task.inputs:
+        name = item.declared.name
+        if name not in values:  # TorchScript drops an input that nothing uses
+            dtype = onnx.helper.np_dtype_to_tensor_dtype(data.numpy_type(item.declared.dtype))
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, item.axes))
+            continue
+        for index, axis in _free_axes(item).items():
+            if size := values[name].type.tensor_type.shape.dim[index].dim_value:
+                raise ValueError(f"the export fixes {axis} at {size}")
+    onnx_files.declare(model, task.inputs)
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    path.write_bytes(model.SerializeToString())
+    wanted = task.opset or _OPSET
+    opset = next((entry.version for entry in model.opset_import if not entry.domain), wanted)
+    return (
+        [] if opset == wanted else [f"exported at opset {opset}: it does not convert to {wanted}"]
+    )
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__:  # the exporter wraps it in a page of advice
+        error = error.__cause__
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return one_line(Exception(" ".join([first, *rest[: first.endswith(":")]])))
+
+
+def _disagreement(path: Path, cases: list[_Case]) -> str | None:
+    where = ""
+    try:
+        session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+        for case in cases:
+            where = "".join(f" at {axis} {size}" for axis, size in sorted(case.dims.items()))
+            actual = session.run(None, case.feed)
+            for (name, expected), found in zip(case.outputs, actual, strict=True):
+                if difference := _difference(expected, found):
+                    return f"'{name}' {difference}{where}"
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"ONNX Runtime fails{where}: {one_line(error)}"
+    return None
+
+
+def _difference(expected: Array, found: Array) -> str | None:
+    if expected.shape != found.shape:
+        return f"has the shape {data.spell(found.shape)}, not {data.spell(expected.shape)}"
+    finite = np.isfinite(expected) & (data.kind(expected.dtype) == "float")
+    if not np.array_equal(expected[~finite], found[~finite], equal_nan=True):
+        return "differs from PyTorch's"
+    wanted = expected[finite].astype(np.float64)
+    distance, size = np.linalg.norm(found[finite] - wanted), np.linalg.norm(wanted)
+    if distance <= size * _TOLERANCES.get(found.dtype.name, _TOLERANCE):
+        return None
+    return "differs from PyTorch's" + (f" by {distance / size:.2g}" if size else "")
+
+
+def _keep(path: Path, out: Path, notes: list[str]) -> Exported:
+    for file in list(path.parent.iterdir()):
+        file.rename(out / file.name)
+    _clear(out)
+    return Exported(file=Path(_FILE), notes=notes)
+
+
+def _clear(out: Path) -> None:
+    for attempt in _EXPORTERS:
+        shutil.rmtree(out / attempt, ignore_errors=True)

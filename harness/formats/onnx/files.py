@@ -1,0 +1,119 @@
+"""ONNX files as a source: check one, describe it, and declare other input shapes."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from harness import digests
+from harness.formats.files import check_present
+from harness.formats.onnx import graphs as onnx_graphs
+from harness.inputs import declarations
+from harness.protocol.failures import InvalidError, is_out_of_memory
+from harness.tasks import Describe, Description, File, Input, Reshape
+
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, perhaps a PyTorch file: give it as `pt2` or `weights`",
+    b"<?xml": "XML, perhaps OpenVINO IR: give it as `openvino`",
+    b"<!doctype html": "a web page: download the raw file",
+}
+
+
+def describe(task: Describe, out: Path) -> Description:
+    key, path = task.model.source, task.model.onnx
+    if path is None:
+        from harness.sources import hub
+
+        path = hub.onnx_file(str(task.model.huggingface))
+    model = read(path, key)
+    files = [path, *(path.parent / name for name in external_files(model, path, key))]
+    precision = onnx_graphs.precision(model)
+    inputs = onnx_graphs.inputs(model)
+    notes = declarations.complete(inputs, task.model)
+    if any(node.op_type.endswith("NBits") for node in onnx_graphs.nodes(model)):
+        notes.append("its weights are quantised in blocks, perhaps to 4 bits; it counts as int8")
+    content = digests.of_files(files)
+    return Description(
+        inputs=inputs,
+        precision=precision,
+        content=content,
+        identity=content,
+        weights=path.name,
+        size_bytes=sum(file.stat().st_size for file in files),
+        files=files,
+        notes=notes,
+    )
+
+
+def read(path: Path, key: str = "onnx") -> Any:
+    """The model without its external data."""
+    start = check_present(path, key)
+    for signature, what in _OTHER_FORMATS.items():
+        if start.lower().startswith(signature.lower()):
+            raise InvalidError(f"{path.name} is not an ONNX model but {what}", key)
+    problem = f"{path.name} is not an ONNX model, or is cut short; export or download it again"
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InvalidError(problem, key) from error
+    if not model.graph.output or not model.opset_import:
+        raise InvalidError(problem, key)
+    return model
+
+
+def external_files(model: Any, path: Path, key: str = "onnx") -> list[str]:
+    """The files that hold the model's weights, relative to its folder. Each is there, whole."""
+    ends: dict[str, int] = {}
+    for tensor in onnx_graphs.stored_tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            place = {entry.key: entry.value for entry in tensor.external_data}
+            name = os.path.normpath(place.get("location", ""))
+            end = int(place.get("offset", 0)) + int(place.get("length", 0))
+            ends[name] = max(end, ends.get(name, 0))
+    # In a hub's cache, the model and its data are both links into one folder of blobs.
+    folders = (path.parent.resolve(), path.resolve().parent)
+    for name, end in ends.items():
+        file = path.parent / name
+        escapes = Path(name).anchor or ".." in Path(name).parts
+        if escapes or not any(map(file.resolve().is_relative_to, folders)):
+            raise InvalidError(f"{path.name} names weights outside its own folder: {name}", key)
+        if not file.is_file():
+            problem = f"{path.name} keeps its weights in {name}, which is missing; put it beside it"
+            raise InvalidError(problem, key)
+        check_present(file, key)
+        if (size := file.stat().st_size) < end:
+            raise InvalidError(f"{name} is cut short: it has {size:,} of {end:,} bytes", key)
+    return sorted(ends)
+
+
+def declare(model: Any, inputs: list[Input]) -> None:
+    """Declare each input with its settled axes."""
+    values = {value.name: value for value in model.graph.input}
+    for item in inputs:
+        shape = onnx_graphs.tensor_type(values[item.declared.name]).shape
+        shape.CopyFrom(onnx.helper.make_tensor_type_proto(0, item.axes).tensor_type.shape)
+
+
+def copy(model: Any, path: Path, to: Path) -> None:
+    """Save `model`, which was read from `path`, with its external data beside it."""
+    for name in external_files(model, path):
+        (to.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path.parent / name, to.parent / name)
+    to.write_bytes(model.SerializeToString())
+
+
+def reshape(task: Reshape, out: Path) -> File:
+    model = read(task.path)
+    declare(model, task.inputs)
+    # Runtimes trust recorded shapes, and those were inferred from the old inputs.
+    for graph in onnx_graphs.graphs(model.graph):
+        del graph.value_info[:]
+        for value in graph.output:
+            for axis in onnx_graphs.tensor_type(value).shape.dim:
+                axis.Clear()
+    copy(model, task.path, out / "model.onnx")
+    return File(file=Path("model.onnx"))

@@ -1,0 +1,168 @@
+"""Describe a PyTorch model: build it, settle how it is called, and identify it."""
+
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import digests
+from harness.errors import suggest
+from harness.formats.graphs import float_precision
+from harness.formats.torch import modules, tracing, weights
+from harness.inputs import data, declarations
+from harness.matrix.models import InputSpec, ModelSpec
+from harness.protocol.failures import InvalidError
+from harness.sources import recipes
+from harness.tasks import DeclaredInput, Describe, Description
+from harness.worker.tensors import leaves
+
+_FLOATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def describe(task: Describe, out: Path) -> Description:
+    model, recipe = task.model, recipes.recipe(task.model)
+    source = recipe.source | {"seed": task.seed}
+    imported = set(sys.modules)
+    build = modules.builder(source)
+    module = build()
+    sizes = [
+        (str(tensor.dtype).removeprefix("torch."), tensor.numel()) for tensor in _stored(module)
+    ]
+    precision = float_precision(sizes)
+    inputs = _inputs(model, recipe.inputs, _FLOATS[precision])
+    if model.python or model.huggingface:
+        source["keywords"] = _keywords(module, [item.name for item in inputs])
+
+    state, repeatable, files = None, True, recipe.files
+    if model.python:
+        state = _state_digest(module)
+        repeatable = _state_digest(build()) == state
+    answers = None
+    if not (model.torchvision or model.timm):
+        seen = tracing.rehearse(module, source, inputs, task)
+        source["writes_to_inputs"] = seen.writes_to_inputs
+        answers = seen.answers if model.python else None  # shows settings read from other files
+    if model.python:
+        files += _own_modules(set(sys.modules) - imported, files)
+    source["bfloat16"] = any(item.dtype == "bfloat16" for item in inputs)
+
+    portable = {key: source.get(key) for key in ("kind", "name", "arguments")}
+    seeding = (task.seed, weights.RECIPE) if recipe.seeded else None
+    identity = digests.of_values(portable, seeding, digests.of_files(files), state)
+    notes = recipe.notes + declarations.complete(inputs, model)
+    if not repeatable:
+        notes.append("the factory gave other weights each time, so one set was saved for all cells")
+    if any("quantized" in type(layer).__module__ for layer in module.modules()):
+        precision = "int8"
+    return Description(
+        inputs=inputs,
+        precision=precision,
+        content=digests.of_values(identity, answers, source.get("keywords")),
+        identity=identity,
+        weights=recipe.weights,
+        random_weights=recipe.seeded,
+        size_bytes=sum(tensor.numel() * tensor.element_size() for tensor in _stored(module)),
+        files=files,
+        source=source,
+        needs_weights=recipe.seeded or not repeatable,
+        notes=notes,
+    )
+
+
+def _stored(module: Any) -> list[Any]:
+    """Weights and buffers, each once. A lazy layer has none before its first call."""
+    found = leaves([module.state_dict(keep_vars=True), list(module.buffers())])
+    tensors = {id(item): item for _, item in found if torch.is_tensor(item)}
+    return [tensor for tensor in tensors.values() if not torch.nn.parameter.is_lazy(tensor)]
+
+
+def _inputs(model: ModelSpec, defaults: list[DeclaredInput], floats: str) -> list[DeclaredInput]:
+    inputs = {item.name: item for item in defaults}
+    for name, spec in model.inputs.items():
+        if name not in inputs and (model.python or (model.huggingface and spec.shape is not None)):
+            inputs[name] = _from_settings(name, spec, floats)
+        elif name in inputs and spec.shape and not model.pt2:
+            same_rank = len(spec.shape) == len(inputs[name].shape or [])  # or it is refused later
+            inputs[name].shape = list(spec.shape) if same_rank else inputs[name].shape
+    if not inputs:
+        problem = "this model needs its inputs' shapes: inputs: {x: {shape: [batch, 16]}}"
+        raise InvalidError(problem, model.source)
+    return list(inputs.values())
+
+
+def _from_settings(name: str, spec: InputSpec, floats: str) -> DeclaredInput:
+    given = data.given(name, spec)
+    dtype: str = spec.dtype or floats
+    if not spec.dtype and given is not None and data.kind(given.dtype) != "float":
+        is_filler = not spec.file and not given.ndim and spec.shape  # `value: 1` for a tensor
+        if not is_filler or data.kind(given.dtype) == "bool":
+            dtype = "string" if data.kind(given.dtype) == "string" else given.dtype.name
+    if dtype == "string":
+        raise InvalidError("a PyTorch model takes no strings", "inputs", name)
+    declared = DeclaredInput(name=name, dtype=dtype, shape=None)
+    if spec.shape is not None:
+        declared.shape = list(spec.shape)
+    elif given is not None:
+        declared.shape = ["batch", *given.shape[1:]] if spec.file and given.ndim else [*given.shape]
+    return declared
+
+
+def _keywords(module: Any, names: list[str]) -> list[str]:
+    """The last inputs, which go by name. Those before them go in order."""
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except ValueError:  # a traced module has no signature
+        return []
+    known = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    ordered = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    kinds = {p.kind for p in parameters}
+    if not ordered and inspect.Parameter.VAR_KEYWORD in kinds and len(kinds) == 1:
+        return names
+    # Whatever already stands in its own place needs no name, and a name unknown has only its place.
+    placed = 0
+    while placed < len(names) and (
+        names[placed] not in known or ordered[placed : placed + 1] == [names[placed]]
+    ):
+        placed += 1
+    keywords = names[placed:]
+    unknown = [name for name in names if name not in known]
+    misplaced = set(keywords) & {*unknown, *ordered[:placed]}
+    if misplaced or (placed > len(ordered) and inspect.Parameter.VAR_POSITIONAL not in kinds):
+        problem = f"forward() has no parameter '{unknown[-1]}'; {suggest(unknown[-1], known)}"
+        raise InvalidError(problem, "inputs", unknown[-1])
+    for p in parameters:
+        needed = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        if needed and p.name not in (*ordered[:placed], *keywords):
+            raise InvalidError(f"forward() also needs '{p.name}'; give its shape", "inputs")
+    return keywords
+
+
+def _state_digest(module: Any) -> str:
+    digest = hashlib.sha256()
+    for tensor in _stored(module):
+        dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        digest.update(f"{tensor.dtype} {tensor.shape}".encode())
+        digest.update(dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def _own_modules(names: Iterable[str], known: list[Path]) -> list[Path]:
+    """The source files of these modules that are not installed libraries."""
+    libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+    libraries.append(Path(__file__).parents[2])
+    paths = {
+        Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "") for name in names
+    }
+    return sorted(
+        path
+        for path in paths - set(known)
+        if path.is_absolute()
+        and path.is_file()
+        and "site-packages" not in path.parts
+        and not any(map(path.is_relative_to, libraries))
+    )

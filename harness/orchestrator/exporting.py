@@ -1,0 +1,106 @@
+"""`harness export`: copy a matrix's models out of the cache as ONNX and OpenVINO IR."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from harness.errors import BadInputError
+from harness.matrix.matrix import Matrix
+from harness.matrix.targets import RUNTIMES
+from harness.orchestrator.preparing.artifacts import Artifacts
+from harness.orchestrator.preparing.describe import Described, batch_sizes, describe_models
+from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.recording.folder import check_usable
+from harness.orchestrator.work import Artifact
+from harness.system.cache import Cache
+from harness.system.processes import signals
+from harness.system.progress import Progress
+from harness.system.stopped import StoppedError
+
+_LOWER = ("fp16", "bf16", "int8")
+_BOOKKEEPING = ("answer.json", "manifest.json")
+
+
+@dataclass(frozen=True)
+class Written:
+    what: str
+    file: Path | None = None
+    notes: tuple[str, ...] = ()
+    error: StoppedError | None = None
+
+
+def export_models(matrix: Matrix, out: Path, progress: Progress) -> Iterator[Written]:
+    """Every model in fp32, and in each lower precision that the matrix's targets ask for."""
+    check_usable(out)
+    if circles := [model.label for model in matrix.models if model.circle]:
+        raise BadInputError(f"{circles[0]}: a circle file cannot be converted")
+    exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
+    lower = {(t.runtime, t.precision) for t in matrix.targets if t.precision in _LOWER}
+    taken: set[str] = set()
+    with signals.handled():
+        for label, model in describe_models(matrix, exporter).items():
+            if isinstance(model, StoppedError):
+                yield Written(label, error=model)
+                continue
+            artifacts = Artifacts(exporter, model, matrix.settings.seed)
+            try:
+                sizes = batch_sizes(matrix, model.spec, model)
+                versions = {(made := artifacts.portable(n)).content: (n, made) for n in sizes}
+            except StoppedError as error:
+                yield Written(label, error=error)
+                continue
+            for size, artifact in versions.values():
+                stem = re.sub(r"[^\w.=-]+", "_", label).strip("._") or "model"
+                stem += f"-batch{size}" if artifact.fixed_batch else ""
+                while stem.lower() in taken:
+                    stem += "_"
+                taken.add(stem.lower())
+                yield from _write_all(artifacts, model, artifact, size, sorted(lower), out / stem)
+
+
+def _write_all(
+    artifacts: Artifacts,
+    model: Described,
+    artifact: Artifact,
+    size: int | None,
+    lower: list[tuple[str, str | None]],
+    stem: Path,
+) -> Iterator[Written]:
+    if artifact.content != model.description.content or model.spec.op:  # not the user's own file
+        yield _copied(artifact, stem)
+    convert = partial(artifacts.converted, artifact, batch_size=size)
+    for runtime, precision in [("openvino", "fp32"), *lower]:
+        # OpenVINO computes in bf16 from the fp32 file, and PyTorch converts as it loads.
+        needs_none = (runtime, precision) == ("openvino", "bf16")
+        if needs_none or artifact.format not in RUNTIMES[runtime].formats:
+            continue
+        name = stem.with_name(stem.name + ("" if precision == "fp32" else f"-{precision}"))
+        try:
+            yield _copied(convert(runtime, precision), name)
+        except StoppedError as error:
+            yield Written(f"{name.name} for {runtime}", error=error)
+
+
+def _copied(artifact: Artifact, stem: Path) -> Written:
+    assert artifact.path
+    files = [file for file in artifact.path.parent.iterdir() if file.name not in _BOOKKEEPING]
+    # An ONNX file names its external data, so those keep their names, in a folder of their own.
+    keeps_names = artifact.format == "onnx" and len(files) > 1
+    places = {
+        file: stem / file.name if keeps_names else stem.with_name(stem.name + file.suffix)
+        for file in files
+    }
+    try:
+        for file, place in places.items():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            unfinished = place.with_name(f"{place.name}.partial")
+            try:
+                shutil.copyfile(file, unfinished).replace(place)
+            finally:
+                unfinished.unlink(missing_ok=True)
+    except OSError as error:
+        return Written(stem.name, error=StoppedError("failed", f"cannot write: {error.strerror}"))
+    return Written(stem.name, places[artifact.path], tuple(artifact.notes))

@@ -1,0 +1,125 @@
+"""A fleet as a executor: each kind of machine measures the whole matrix, and twins share it."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TypeVar
+
+from harness.errors import BadInputError
+from harness.matrix.targets import Target
+from harness.orchestrator.executor import RunContext
+from harness.orchestrator.plan import Column, Survey
+from harness.orchestrator.preparing.prepare import prepare_column
+from harness.system.cache import Cache
+from harness.system.hardware.conditions import machine_reserved
+from harness.system.progress import Progress
+
+try:
+    from harness.orchestrator.fleet import agent as fleet_agent
+    from harness.orchestrator.fleet.cluster import Member, RemoteError, connected
+    from harness.orchestrator.fleet.files import Courier
+    from harness.orchestrator.fleet.work_queue import WorkQueue, kind_of
+except ModuleNotFoundError as error:
+    raise BadInputError(
+        f"--scheduler needs {error.name}; install it with: pip install 'inference-harness[fleet]'"
+    ) from None
+
+Answer = TypeVar("Answer")
+
+
+class FleetExecutor:
+    def __init__(self, address: str, cache: Cache, progress: Progress) -> None:
+        self._address, self._progress = address, progress
+        self._courier = Courier()
+        self._describing = ExitStack()
+        self._preparing = threading.Lock()
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        self._progress.stage("reaching the fleet")
+        with connected(self._address, self._progress) as self._cluster, self._describing:
+            self._members = {member.machine.id: member for member in self._cluster.members()}
+            # This machine may be one of the fleet, so it is held only while we work on it.
+            self._describing.enter_context(machine_reserved(self._progress))
+            yield
+
+    def survey(self, targets: list[Target]) -> list[Survey]:
+        def ask(member: Member) -> Survey:
+            try:
+                return Survey(member.machine, member.call(partial(fleet_agent.survey, targets)))
+            except RemoteError as error:
+                raise BadInputError(f"{member.machine.name} {error} while probing") from None
+
+        self._describing.close()
+        return self._together([partial(ask, member) for member in self._members.values()])
+
+    def measure(self, grids: list[tuple[Survey, list[Column]]], context: RunContext) -> None:
+        kinds: dict[str, list[tuple[Survey, list[Column]]]] = {}
+        for survey, columns in grids:
+            kinds.setdefault(kind_of(survey), []).append((survey, columns))
+        everything = [
+            WorkQueue.of(
+                [survey.machine for survey, _ in twins], set(self._members), twins[0][1], context
+            )
+            for twins in kinds.values()
+        ]
+        self._export(everything, context)
+        self._together(
+            [
+                partial(self._work_through, work_queue, self._members[machine])
+                for work_queue in everything
+                for machine in work_queue.begun
+            ]
+        )
+        for work_queue in everything:
+            work_queue.mark_undone(
+                work_queue.free, work_queue.twins[0], "no machine of this kind was left"
+            )
+
+    def _export(self, everything: list[WorkQueue], context: RunContext) -> None:
+        """Fill the cache first: a later export could disturb a measurement on this machine."""
+        queues = [
+            queue
+            for work_queue in everything
+            for queue in (work_queue.free, *work_queue.begun.values())
+        ]
+        with machine_reserved(self._progress):
+            for column in (column for queue in queues for column in queue):
+                if model := column.described:
+                    size, targets = column.batch_size, column.runnable
+                    prepare_column(context.exporter, context.settings, model, size, targets)
+
+    def _work_through(self, work_queue: WorkQueue, member: Member) -> None:
+        machine, reason = member.machine, ""
+        while member.workers and (column := work_queue.take(machine.id)):
+            work_queue.assign(column, machine.id)
+            try:
+                self._measure(column, member, work_queue.context)
+            except RemoteError as error:
+                reason = f"the machine {error}"
+                self._progress.notice(f"{machine.name} {error}; --resume finishes what it left")
+                work_queue.mark_undone([column], machine.id, reason)
+        work_queue.mark_undone(work_queue.begun[machine.id], machine.id, reason)
+
+    def _measure(self, column: Column, member: Member, context: RunContext) -> None:
+        with self._preparing:
+            left = context.prepare(column, member.machine.id)
+        if left and column.described:
+            work, earlier = left
+            there = self._courier.delivered(work, column.described, member)
+            step = partial(fleet_agent.measure, there, member.machine.id, earlier)
+            member.call(step, context.recorder.add_with_logs)
+
+    def _together(self, jobs: Sequence[Callable[[], Answer]]) -> list[Answer]:
+        """A thread waits for each machine. An error in one, or Ctrl-C, stops them all."""
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            try:
+                futures = [pool.submit(job) for job in jobs]
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            except BaseException:
+                self._cluster.stopping.set()
+                raise
+        return [future.result() for future in futures]

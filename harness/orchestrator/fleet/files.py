@@ -1,0 +1,93 @@
+"""Send a column's files to a machine, unless its cache has their content already."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harness.orchestrator.fleet import agent as fleet_agent
+from harness.orchestrator.fleet.agent import Listing
+from harness.orchestrator.fleet.cluster import Member, RemoteError
+from harness.orchestrator.preparing.describe import Described
+from harness.orchestrator.work import ColumnWork
+from harness.system.cache import digest, file_digest
+
+_CHUNK_BYTES = 8 * 2**20  # it passes through the scheduler's memory
+
+
+@dataclass
+class Courier:
+    _digests: dict[Path, str] = field(default_factory=dict)
+    _delivered: dict[tuple[str, str], str] = field(default_factory=dict)  # by machine and content
+
+    def delivered(self, work: ColumnWork, model: Described, member: Member) -> dict[str, Any]:
+        """The work as data, with its paths leading into that machine's cache."""
+        own = [_absolute(model.folder / file) for file in model.description.files]
+
+        def there(name: str) -> str:
+            path = _absolute(Path(name))
+            root, files = _companions(path, own)
+            return f"{self._send(root, files, member)}/{path.relative_to(root).as_posix()}"
+
+        data = work.model_dump(mode="json")
+        for group in data["groups"]:
+            for tensor in (*group["inputs"], *(group["reference"] or [])):
+                tensor["file"] = there(tensor["file"])
+        for cell, original in zip(data["cells"], work.cells, strict=True):
+            cell["target"] = original.target  # its paths are that machine's own
+            artifact, source = cell["artifact"], cell["artifact"]["source"] or {}
+            for holder, key in ((artifact, "path"), (source, "path"), (source, "weights")):
+                if holder.get(key):
+                    holder[key] = there(holder[key])
+        return data
+
+    def _send(self, root: Path, files: Iterable[Path], member: Member) -> str:
+        listing = {file.relative_to(root).as_posix(): self._digest(file) for file in files}
+        key = member.machine.id, digest(listing)
+        if key not in self._delivered:
+            look = partial(fleet_agent.folder_of, listing)
+            if not (folder := member.call(look)):
+                _upload(root, listing, member)
+                folder = member.call(look)
+            if not folder:
+                raise RemoteError("got damaged files: they changed while they were sent")
+            self._delivered[key] = folder
+        return self._delivered[key]
+
+    def _digest(self, file: Path) -> str:
+        if file not in self._digests:
+            self._digests[file] = file_digest(file)
+        return self._digests[file]
+
+
+def _absolute(path: Path) -> Path:
+    """Links stay: in a Hugging Face cache, only they have the files' names."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def _companions(path: Path, own: list[Path]) -> tuple[Path, list[Path]]:
+    """The files that must travel with `path`, and the folder that holds them all.
+
+    Of the user's folders, only what the model was read from is sent.
+    """
+    if path.is_dir():  # a Hugging Face or timm model
+        files = {*(file for file in own if file.is_relative_to(path)), *path.glob("*.json")}
+        return path, sorted(files)
+    if path in own:
+        return Path(os.path.commonpath([file.parent for file in own])), own
+    if (manifest := path.with_name("manifest.json")).is_file():  # an entry of our cache
+        return path.parent, [f for f in path.parent.iterdir() if f.is_file() and f != manifest]
+    return path.parent, [path]
+
+
+def _upload(root: Path, listing: Listing, member: Member) -> None:
+    for name in listing:
+        size = (root / name).stat().st_size
+        sent = f"{member.machine.name}: sending {Path(name).name} ({size / 1e6:.1f} MB)"
+        member.cluster.progress.stage(sent)
+        with (root / name).open("rb") as file:
+            for offset in range(0, size or 1, _CHUNK_BYTES):
+                data = file.read(_CHUNK_BYTES)
+                member.call(partial(fleet_agent.receive, listing, name, offset, data))

@@ -1,0 +1,34 @@
+"""How a target's processes are started."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from harness.matrix.targets import Target
+from harness.system.cache import Cache
+from harness.system.environments import python_for
+from harness.system.hosts import host_for
+from harness.system.processes.process import Launcher
+from harness.system.progress import Progress
+
+
+@dataclass(frozen=True)
+class Launchers:
+    probe: Launcher  # always the Python worker of the target's environment
+    trial: Launcher
+
+
+# Asked before every trial, so answers are kept for as long as the command's cache lives.
+_known: WeakKeyDictionary[Cache, dict[str, Launchers]] = WeakKeyDictionary()
+
+
+def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers:
+    """Raises StoppedError where the target's environment or host cannot be had."""
+    known = _known.setdefault(cache, {})
+    stack = target.model_dump_json(
+        include={"runtime", "device", "host", "packages", "index", "python", "release"}
+    )
+    if stack not in known:
+        python = python_for(target, cache, progress)
+        trial = python if target.host == "python" else host_for(target, python, cache, progress)
+        known[stack] = Launchers(python, trial)
+    return known[stack]

@@ -1,0 +1,81 @@
+"""Read every model before anything is exported or timed, so that bad input costs nothing."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from harness.errors import BadInputError
+from harness.matrix.matrix import Matrix
+from harness.matrix.models import ModelSpec
+from harness.matrix.shapes import ShapeError, Shapes, settle_shapes
+from harness.orchestrator.preparing.exporter import Exporter
+from harness.sources.operators.facts import fed_part
+from harness.system.stopped import InvalidModelError, StoppedError
+from harness.tasks import Describe, Description
+
+
+@dataclass(frozen=True)
+class Described:
+    spec: ModelSpec
+    description: Description
+    shapes: Shapes
+    folder: Path  # where the description's relative paths lead
+    smallest_batch: int
+
+    @property
+    def label(self) -> str:
+        return self.spec.label
+
+
+def describe_models(matrix: Matrix, exporter: Exporter) -> dict[str, Described | StoppedError]:
+    """By label. A model whose every cell is skipped is not read."""
+    wanted = {
+        model.label: model
+        for model, size, target in matrix.cells()
+        if not (matrix.batch_sizes_of(model) and matrix.why_skipped(model.label, size, target))
+    }
+    found: dict[str, Described | StoppedError] = {}
+    problems: list[str] = []
+    for label, model in wanted.items():
+        try:
+            found[label] = describe_model(matrix, model, exporter)
+        except BadInputError as error:
+            problems += error.problems
+        except StoppedError as error:
+            found[label] = error
+    if problems:
+        raise BadInputError(*dict.fromkeys(problems))
+    return found
+
+
+def describe_model(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described:
+    locate = partial(matrix.locate, "models", model.label)
+    try:
+        return _describe(matrix, model, exporter)
+    except InvalidModelError as error:
+        raise BadInputError(locate(error.key or [model.source], str(error))) from None
+    except ShapeError as error:
+        raise BadInputError(*(locate(*problem) for problem in error.problems)) from None
+
+
+def batch_sizes(matrix: Matrix, model: ModelSpec, found: object) -> list[int | None]:
+    """Where the matrix names none, a model with a fixed batch is measured at that."""
+    own = found.shapes.own_batch if isinstance(found, Described) else None
+    if model.op and own and not model.batch_sizes:
+        return [own]
+    return matrix.batch_sizes_of(model) or [own or 1]
+
+
+def _describe(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described:
+    smallest = min(size or 1 for size in matrix.batch_sizes_of(model) or [1])
+    stage = f"reading {model.label}"
+    # Only these depend on nothing but the matrix: a file or a factory may read other files.
+    if model.torchvision or model.op:
+        bare = model.model_copy(update={"name": None, "batch_sizes": None, "tolerance": None})
+        task = Describe(model=bare, seed=matrix.settings.seed, batch_size=1)
+        description, folder = exporter.cached(task, Description, stage)
+    else:
+        task = Describe(model=model, seed=matrix.settings.seed, batch_size=smallest)
+        description, folder = exporter.fresh(task, Description, stage)
+    fed = fed_part(model, description.inputs) if model.op else model
+    return Described(model, description, settle_shapes(fed, description.inputs), folder, smallest)

@@ -1,0 +1,182 @@
+"""Prepare a column: its inputs, its reference, and the model in the form each cell needs."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.matrix.settings import Settings
+from harness.matrix.shapes import BATCH
+from harness.matrix.targets import Target
+from harness.orchestrator.preparing import operators
+from harness.orchestrator.preparing.artifacts import Artifacts
+from harness.orchestrator.preparing.describe import Described
+from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.preparing.reference import compute_reference
+from harness.orchestrator.work import CellWork, ColumnWork, Group
+from harness.results.records import GroupInfo, InputInfo, Workload
+from harness.system.cache import digest
+from harness.system.hardware.machine import available_memory
+from harness.system.stopped import StoppedError
+from harness.tasks import Inputs, MakeInputs
+
+_ITEM_BYTES = {"bfloat16": 2, "string": 64}
+_SHARE_OF_MEMORY = 0.5  # a runtime needs at least as much again as the inputs
+
+
+@dataclass(frozen=True)
+class Prepared:
+    work: ColumnWork
+    workload: Workload | None  # with no machine yet; None where no cell can run
+    stopped: dict[str, StoppedError]  # by target
+
+
+def precision_label(model: Described, target: Target) -> str:
+    own = model.description.precision
+    return own if own != "fp32" else target.precision or "fp32"
+
+
+def prepare_column(
+    exporter: Exporter,
+    settings: Settings,
+    model: Described,
+    batch_size: int | None,
+    targets: list[Target],
+    *,
+    with_reference: bool = True,
+) -> Prepared:
+    """What goes wrong costs only the cells that needed it."""
+    work = ColumnWork(
+        model=model.label, batch_size=batch_size, settings=settings, groups=[], cells=[]
+    )
+    try:
+        _check_batch(model, batch_size)
+        _check_memory(model, batch_size)
+        work.groups, origins = _make_inputs(exporter, model, work)
+    except StoppedError as error:
+        return Prepared(work, None, {target.label: error for target in targets})
+    artifacts, stopped = Artifacts(exporter, model, settings.seed), {}
+    for target in targets:
+        try:
+            half = operators.in_half_precision(exporter, model, target, work)
+            work.cells.append(half or _cell(artifacts, model, target, batch_size))
+        except StoppedError as error:
+            stopped[target.label] = error
+    if not work.cells:
+        return Prepared(work, None, stopped)
+    work.top_k = operators.top_k(model)
+    reference = _add_reference(exporter, artifacts, model, work) if with_reference else None
+    return Prepared(work, _workload(exporter, model, work, origins, reference), stopped)
+
+
+def _check_batch(model: Described, batch_size: int | None) -> None:
+    own = model.shapes.own_batch
+    if own is None or own == batch_size:
+        return
+    remedy = None
+    if first := next((each for each in model.shapes.inputs if each.axes), None):
+        shape = ", ".join(map(str, [BATCH, *first.axes[1:]]))
+        remedy = f"try `inputs: {{{first.declared.name}: {{shape: [{shape}]}}}}`"
+    raise StoppedError("unsupported", f"the model's batch size is fixed at {own}", remedy=remedy)
+
+
+def _check_memory(model: Described, batch_size: int | None) -> None:
+    needed = sum(
+        math.prod(each.shape(dims))
+        * (_ITEM_BYTES.get(each.declared.dtype) or np.dtype(each.declared.dtype).itemsize)
+        for each in model.shapes.inputs
+        for dims in model.shapes.dims(batch_size)
+    )
+    if needed > (free := available_memory()) * _SHARE_OF_MEMORY:
+        reason = f"the inputs alone need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free"
+        raise StoppedError("out_of_memory", reason, phase="inputs", remedy="use a smaller batch")
+
+
+def _make_inputs(
+    exporter: Exporter, model: Described, work: ColumnWork
+) -> tuple[list[Group], dict[str, str]]:
+    groups, origins, shapes = [], dict[str, str](), model.shapes
+    for dims, (own, weight) in zip(shapes.dims(work.batch_size), shapes.groups, strict=True):
+        task = MakeInputs(inputs=shapes.inputs, dims=dims, seed=work.settings.seed)
+        made, folder = exporter.cached(task, Inputs, f"making inputs for {work.title}")
+        tensors = [each.model_copy(update={"file": folder / each.file}) for each in made.tensors]
+        info = GroupInfo(dims=own, weight=weight, items=dims[BATCH])
+        groups.append(Group(info=info, inputs=tensors))
+        origins = made.origins | origins
+    return groups, origins
+
+
+def _cell(
+    artifacts: Artifacts, model: Described, target: Target, batch_size: int | None
+) -> CellWork:
+    own = model.description.precision
+    if own != "fp32" and target.precision not in (None, "fp32", "auto", own):
+        reason = f"the model is {own} already, so it is not converted to {target.precision}"
+        raise StoppedError("unsupported", reason, remedy="start from the fp32 model")
+    return CellWork(
+        target=target,
+        artifact=artifacts.for_target(target, batch_size),
+        precision=precision_label(model, target),
+        own_precision=own != "fp32",
+        tolerance=model.spec.tolerance,
+    )
+
+
+def _add_reference(
+    exporter: Exporter, artifacts: Artifacts, model: Described, work: ColumnWork
+) -> str | None:
+    try:
+        if model.spec.format == "torch":
+            original = artifacts.torch()
+        elif model.spec.format == "circle":
+            original = artifacts.circle(work.batch_size)
+        else:
+            original = artifacts.portable(work.batch_size)
+        name, outputs = compute_reference(
+            exporter, original, work.groups, work.settings.timeout, work.title
+        )
+    except StoppedError as error:
+        work.unchecked = f"the reference could not be computed ({error.failure.status}: {error})"
+        return None
+    for group, tensors in zip(work.groups, outputs, strict=True):
+        group.reference = tensors
+    return name
+
+
+def identity_of(exporter: Exporter, model: Described, seed: int) -> str:
+    """Equal where model, weights and the recipe of the inputs are, on any machine."""
+    inputs = [each.model_dump(exclude={"declared"}) for each in model.shapes.inputs]
+    recipe = [model.description.identity, exporter.by_content(inputs), model.shapes.groups, seed]
+    return digest(recipe)
+
+
+def _workload(
+    exporter: Exporter,
+    model: Described,
+    work: ColumnWork,
+    origins: dict[str, str],
+    reference: str | None,
+) -> Workload:
+    fixed = {BATCH: work.batch_size} if work.batch_size else {}
+    inputs = [
+        InputInfo(
+            name=each.declared.name,
+            dtype=tensor.dtype,
+            shape=[fixed.get(axis, axis) if isinstance(axis, str) else axis for axis in each.axes],
+            origin=origins[each.declared.name],
+        )
+        for each, tensor in zip(model.shapes.inputs, work.groups[0].inputs, strict=True)
+    ]
+    described = {"weights", "random_weights", "precision", "size_bytes", "notes"}
+    return Workload(
+        machine="",
+        model=work.model,
+        batch_size=work.batch_size,
+        identity=identity_of(exporter, model, work.settings.seed),
+        source=model.spec.source,
+        inputs=inputs,
+        groups=[group.info for group in work.groups],
+        reference=reference,
+        **model.description.model_dump(include=described),
+        **operators.costs(model, work),
+    )

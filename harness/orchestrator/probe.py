@@ -1,0 +1,158 @@
+"""Find out what this machine can run, and turn each target into the devices that it stands for."""
+
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.matrix.targets import RUNTIMES, Target
+from harness.orchestrator.launch import launchers_for
+from harness.results.records import Failure, TargetInfo
+from harness.system.cache import Cache
+from harness.system.processes.process import Event, Launcher, Process
+from harness.system.progress import Progress
+from harness.system.stopped import StoppedError
+
+# Importing a runtime from a cold disk must not count against a short `timeout` meant for trials.
+_PROBE_TIMEOUT = 300
+
+
+class Probed(BaseModel):
+    """A target on one device of this machine."""
+
+    asked: str  # the label in the matrix
+    target: Target  # with its name, index and precision settled
+    info: TargetInfo
+    known_options: list[str] | None = None
+    failure: Failure | None = None
+    log: str = ""
+
+
+def unprobed(target: Target) -> Probed:
+    return _probed(target, target.label, {}, {})
+
+
+def probe(
+    targets: list[Target], cache: Cache, progress: Progress, *, every_device: bool = False
+) -> list[Probed]:
+    """A GPU target with no index gives one device of each kind, or all with `every_device`."""
+    found: dict[str, list[Probed]] = {}
+    by_process: dict[tuple[Launcher, str], list[Target]] = defaultdict(list)
+    for target in targets:
+        try:
+            launcher = launchers_for(target, cache, progress).probe
+            by_process[launcher, target.runtime].append(target)
+        except StoppedError as error:
+            stopped = {"failure": error.failure, "log": error.log}
+            found[target.label] = [unprobed(target).model_copy(update=stopped)]
+    progress.stage("probing devices")
+    with ExitStack() as processes:
+        # Started together, since each spends its time importing.
+        askers = [_Asker(*key, group, processes) for key, group in by_process.items()]
+        for group, asker in zip(by_process.values(), askers, strict=True):
+            answer = asker.answers()
+            found |= {each.label: _expand(each, answer[each.kind], every_device) for each in group}
+    spelt_out = {target.label for target in targets}
+    return [
+        each
+        for target in targets
+        for each in found[target.label]
+        if each.target.label == target.label or each.target.label not in spelt_out
+    ]
+
+
+class _Asker:
+    """One process tries every kind of device. If one kills it, a new process tries the rest."""
+
+    def __init__(
+        self, launcher: Launcher, runtime: str, targets: list[Target], processes: ExitStack
+    ) -> None:
+        self._launcher, self._runtime, self._processes = launcher, runtime, processes
+        self._left = list(dict.fromkeys(target.kind for target in targets))
+        self._process: Process | None = None
+        with suppress(StoppedError):  # `answers` tries again, and reports it
+            self._process = self._start()
+
+    def _start(self) -> Process:
+        job = {"task": "probe", "runtime": self._runtime, "devices": self._left}
+        return self._processes.enter_context(Process(self._launcher, job, _PROBE_TIMEOUT))
+
+    def answers(self) -> dict[str, Event]:
+        answers: dict[str, Event] = {}
+        while self._left:
+            try:
+                self._process = self._process or self._start()
+                answer, count = self._process.wait_for("device"), 1
+            except StoppedError as error:
+                self._process = None
+                answer = {"found": [], "problem": error.failure.model_dump() | {"log": error.log}}
+                count = 1 if error.failure.phase == "probe" else len(self._left)
+            answers |= dict.fromkeys(self._left[:count], answer)
+            self._left = self._left[count:]
+        return answers
+
+
+def _expand(target: Target, answer: Event, every_device: bool) -> list[Probed]:
+    devices: list[dict[str, Any]] = answer["found"]
+    if not devices:
+        return [_probed(target, target.label, answer, answer)]
+    if target.device_index is not None:
+        chosen = [device for device in devices if device["index"] == target.device_index]
+        if not chosen:
+            title, seen = RUNTIMES[target.runtime].title, [str(each["index"]) for each in devices]
+            reason = f"{title} finds no {target.device}, only index {', '.join(seen)}"
+            missing = {"problem": {"reason": reason, "remedy": "see `harness devices`"}}
+            return [_probed(target, target.label, answer, missing)]
+    elif every_device:
+        chosen = devices
+    else:
+        by_kind: dict[str | None, dict[str, Any]] = {}
+        for device in sorted(devices, key=lambda device: "problem" in device):
+            by_kind.setdefault(device["name"], device)
+        chosen = sorted(by_kind.values(), key=devices.index)
+    return [
+        _probed(target, _indexed(target, device) if chosen[1:] else target.label, answer, device)
+        for device in chosen
+    ]
+
+
+def _indexed(target: Target, device: dict[str, Any]) -> str:
+    plain = f"{target.runtime}-{target.kind}"
+    if target.label.startswith(plain):
+        return f"{plain}:{device['index']}{target.label.removeprefix(plain)}"
+    return f"{target.label}:{device['index']}"
+
+
+def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) -> Probed:
+    index = device.get("index")
+    settled = target.model_copy(
+        update={
+            "name": name,
+            "device": target.device if index is None else f"{target.kind}:{index}",
+            "precision": target.precision or ("fp32" if device.get("has_fp32", True) else "auto"),
+        }
+    )
+    info = TargetInfo(
+        **settled.model_dump(include=set(TargetInfo.model_fields), exclude_none=True),
+        device_name=device.get("name"),
+        version=answer.get("version"),
+        installed_bytes=answer.get("installed_bytes"),
+    )
+    problem, failure = device.get("problem"), None
+    if problem:
+        # A device that cannot run one small kernel is not there, as far as any model goes.
+        failure = Failure(
+            status="unavailable",
+            phase="probe",
+            reason=problem["reason"],
+            remedy=problem.get("remedy"),
+        )
+    return Probed(
+        asked=target.label,
+        target=settled,
+        info=info,
+        known_options=device.get("options"),
+        failure=failure,
+        log=(problem or {}).get("log", ""),
+    )

@@ -1,0 +1,66 @@
+"""The results folder: claiming it, and deciding whether what is in it may be resumed."""
+
+import itertools
+import re
+import tempfile
+from datetime import datetime
+from pathlib import Path
+
+from harness.errors import BadInputError
+from harness.results import journal
+from harness.results.records import Header, Record
+from harness.system.cache import digest
+
+MATRIX_FILE = "matrix.yaml"
+
+
+def default_folder(name: str) -> Path:
+    stem = f"{datetime.now():%Y-%m-%d_%H%M%S}_{name}"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(folder for each in names if not (folder := Path("results", each)).exists())
+
+
+def file_stem(*key: object) -> str:
+    """A name for a cell's files that is readable, distinct, and cannot leave the folder."""
+    readable = re.sub(r"[^\w-]+", "_", "-".join(map(str, key[-3:])), flags=re.ASCII)
+    return f"{readable[:100]}-{digest(key)[:6]}"
+
+
+def check_usable(folder: Path, resume: bool = False) -> None:
+    """Changes nothing."""
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise BadInputError(f"{folder}: is a file; --out takes a new or empty folder")
+        has_journal = (folder / journal.NAME).exists()
+        if folder.exists() and any(folder.iterdir()) and not (resume and has_journal):
+            hint = ", or pass --resume to finish that run" if has_journal else ""
+            raise BadInputError(f"{folder}: is not empty; give --out a new folder{hint}")
+        nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise BadInputError(f"{folder}: cannot write results there: {error.strerror}") from None
+
+
+def earlier_records(folder: Path, header: Header) -> list[Record]:
+    """What an interrupted run left, provided that it measured the same things."""
+    file = folder / journal.NAME
+    if not file.exists() or not _has_a_whole_line(file):
+        return []
+    records = journal.read(folder)
+    before = next(record for record in records if isinstance(record, Header)).fingerprint
+    changed = [
+        name
+        for name in before | header.fingerprint
+        if before.get(name) != header.fingerprint.get(name)
+    ]
+    if changed:
+        raise BadInputError(
+            f"{folder}: cannot resume, because {' and '.join(changed)} changed; "
+            "give --out a new folder"
+        )
+    return records
+
+
+def _has_a_whole_line(file: Path) -> bool:
+    with file.open("rb") as lines:
+        return lines.readline().endswith(b"\n")

@@ -1,0 +1,70 @@
+"""Put each record in the journal as it arrives, and its log in `logs/`."""
+
+import tempfile
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from harness.orchestrator.recording.folder import file_stem
+from harness.orchestrator.recording.privacy import Scrubber
+from harness.results.journal import Journal
+from harness.results.records import CellRecord, Header, Record, Stopped, Trial
+
+
+class JournalError(Exception):
+    """The results folder takes no more. The records are still in memory."""
+
+
+class Recorder:
+    def __init__(self, folder: Path, earlier: list[Record], scrubber: Scrubber) -> None:
+        self.records = list(earlier)
+        self._folder, self._scrubber = folder, scrubber
+        self._lock = threading.Lock()
+
+    def add(self, *records: Record) -> None:
+        self.add_with_logs((record, "") for record in records)
+
+    def add_with_logs(self, outcomes: Iterable[tuple[Record, str]]) -> None:
+        records = [self._filed(self._scrubbed(record), log) for record, log in outcomes]
+        with self._lock:
+            self.records += records
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                with Journal(self._folder) as journal:
+                    journal.append(*records)
+            except OSError as error:
+                raise JournalError(error.strerror) from error
+
+    def rescue(self, elsewhere: Path) -> Path | None:
+        """Write the whole journal to another disk, if one has room."""
+        for parent in (None, elsewhere):
+            with suppress(OSError):
+                folder = Path(tempfile.mkdtemp(prefix="harness-results-", dir=parent))
+                with Journal(folder) as journal:
+                    journal.append(*self.records)
+                return folder
+        return None
+
+    def _scrubbed(self, record: Record) -> Record:
+        if isinstance(record, Header):
+            return record
+        data = record.model_dump()
+        names = {key: data[key] for key in CellRecord.model_fields if key in data}
+        return type(record).model_validate(self._scrubber.data(data) | names)
+
+    def _filed(self, record: Record, log: str) -> Record:
+        if not log.strip() or not isinstance(record, Trial | Stopped):
+            return record
+        ending = f"round{record.round + 1}" if isinstance(record, Trial) else record.failure.status
+        name = f"logs/{file_stem(*record.key)}-{ending}.log"
+        try:
+            (self._folder / "logs").mkdir(parents=True, exist_ok=True)
+            (self._folder / name).write_text(self._scrubber.text(log), encoding="utf-8")
+        except OSError:
+            return record  # the record matters more than its log
+        if isinstance(record, Trial):
+            return record.model_copy(update={"log": name})
+        return record.model_copy(
+            update={"failure": record.failure.model_copy(update={"log": name})}
+        )

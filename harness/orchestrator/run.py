@@ -1,0 +1,153 @@
+"""A whole run: describe, probe, plan, measure, and write what was measured."""
+
+import shlex
+import uuid
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from harness import __version__
+from harness.errors import BadInputError
+from harness.matrix.matrix import Matrix
+from harness.matrix.saving import as_data, as_yaml
+from harness.orchestrator.executor import Executor, LocalExecutor, RunContext
+from harness.orchestrator.plan import Models, Survey, plan_columns, targets_in_use
+from harness.orchestrator.preparing.describe import Described, describe_models
+from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.preparing.prepare import identity_of
+from harness.orchestrator.recording.folder import (
+    MATRIX_FILE,
+    check_usable,
+    default_folder,
+    earlier_records,
+)
+from harness.orchestrator.recording.privacy import Scrubber
+from harness.orchestrator.recording.recorder import JournalError, Recorder
+from harness.report.write import write_outputs
+from harness.results.cells import Results
+from harness.results.records import Header, MachineRecord
+from harness.results.summary import summarise
+from harness.system.cache import Cache, digest
+from harness.system.processes import signals
+from harness.system.progress import Progress
+
+
+@dataclass(frozen=True)
+class Run:
+    results: Results
+    folder: Path | None  # None where no disk had room
+    interrupted: bool = False
+    problem: str | None = None  # why the results are not all where they were to go
+
+
+def run_matrix(
+    matrix: Matrix,
+    out: Path | None,
+    progress: Progress,
+    *,
+    resume: bool = False,
+    machine_name: str | None = None,
+    scheduler: str | None = None,
+) -> Run:
+    if resume and out is None:
+        raise BadInputError("--resume needs the --out folder of the run to finish")
+    name = Path(matrix.document.name).stem
+    check_usable(out or default_folder(name), resume)
+    cache = Cache(progress)
+    exporter = Exporter(cache, progress, matrix.settings.timeout)
+    executor = _executor(cache, progress, machine_name, scheduler)
+
+    with signals.handled(), executor.opened():
+        models = describe_models(matrix, exporter)
+        surveys = executor.survey(targets_in_use(matrix, models))
+        grids = [(survey, plan_columns(matrix, models, survey.probed)) for survey in surveys]
+
+        folder = out or default_folder(name)
+        check_usable(folder, resume)  # again: another command may have taken it while we waited
+        fingerprint = _fingerprint(matrix, exporter, models, surveys, fleet=bool(scheduler))
+        header = _header(matrix, folder, fingerprint)
+        earlier = earlier_records(folder, header)
+        recorder = Recorder(folder, earlier, Scrubber.of(matrix, cache.root))
+        interrupted, trouble = False, None
+        try:
+            machines = [MachineRecord(machine=survey.machine) for survey in surveys]
+            recorder.add(*([] if earlier else [header]), *(m for m in machines if m not in earlier))
+            with suppress(OSError):  # the journal holds it too
+                (folder / MATRIX_FILE).write_text(header.matrix, encoding="utf-8")
+            executor.measure(grids, RunContext(exporter, recorder, matrix.settings))
+        except KeyboardInterrupt:
+            interrupted = True
+        except JournalError as error:
+            trouble = str(error)
+        progress.position = ""
+        progress.stage("writing the results")
+        return _conclude(recorder, folder, cache, interrupted, trouble)
+
+
+def _executor(
+    cache: Cache, progress: Progress, name: str | None, scheduler: str | None
+) -> Executor:
+    if scheduler is None:
+        return LocalExecutor(cache, progress, name)
+    if name:
+        raise BadInputError("--machine-name: in a fleet, set HARNESS_MACHINE_NAME on each worker")
+    from harness.orchestrator.fleet.executor import FleetExecutor  # Dask is an extra
+
+    return FleetExecutor(scheduler, cache, progress)
+
+
+def _conclude(
+    recorder: Recorder, folder: Path, cache: Cache, interrupted: bool, trouble: str | None
+) -> Run:
+    results = summarise(recorder.records)
+    if trouble:
+        rescued = recorder.rescue(cache.root)
+        where = f"the journal so far is in {rescued}" if rescued else "the grid so far is above"
+        return Run(results, rescued, interrupted, f"cannot write to {folder}: {trouble}; {where}")
+    try:
+        write_outputs(results, folder)
+    except OSError as error:
+        problem = (
+            f"cannot write to {folder}: {error.strerror}; its journal is whole, "
+            "and `harness report` writes the rest from it"
+        )
+        return Run(results, folder, interrupted, problem)
+    return Run(results, folder, interrupted)
+
+
+def _header(matrix: Matrix, folder: Path, fingerprint: dict[str, str]) -> Header:
+    only = [word for pattern in matrix.only for word in ("--only", pattern)]
+    return Header(
+        harness=__version__,
+        run=uuid.uuid4().hex[:16],
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=shlex.join(["harness", "run", MATRIX_FILE, *only]),
+        matrix=as_yaml(matrix, folder),
+        settings=matrix.settings,
+        fingerprint=fingerprint,
+    )
+
+
+def _fingerprint(
+    matrix: Matrix, exporter: Exporter, models: Models, surveys: list[Survey], fleet: bool
+) -> dict[str, str]:
+    """What `--resume` requires to be unchanged, under the names that its refusal uses."""
+    # Usable memory shifts with each boot. A fleet's machines come and go, but their kinds stay.
+    passing = {"memory_bytes", *(["id", "name"] if fleet else [])}
+    machines = {digest(survey.machine.model_dump(exclude=passing)) for survey in surveys}
+    versions = defaultdict(set)
+    for probed in (each for survey in surveys for each in survey.probed):
+        versions[f"the runtime version of {probed.asked}"].add(probed.info.version or "")
+    return {
+        "the matrix": digest([as_data(matrix, lambda path: path.name), matrix.only]),
+        "the machine": digest(sorted(machines)),
+        "the version of harness": __version__,
+        **{
+            f"the model {label}": identity_of(exporter, model, matrix.settings.seed)
+            for label, model in models.items()
+            if isinstance(model, Described)
+        },
+        **{name: ", ".join(sorted(found)) for name, found in versions.items()},
+    }

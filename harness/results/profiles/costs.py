@@ -1,0 +1,133 @@
+"""What one call of an operator costs, from its real shapes. The same rules for every runtime.
+
+Products count as in PyTorch's FLOP counter: 2 a multiply-add, and nothing for a bias. That counter
+knows no other operator and needs PyTorch, and onnx-tool reads only ONNX graphs and counts x86
+instructions (32 for an exponential), so neither can cost the nodes that a runtime really ran.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+
+from harness.results.profiles.families import kind_of, weights_shape
+from harness.results.profiles.nodes import Node, Operand
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: int | None = None
+    bytes_read: int | None = None
+    bytes_written: int | None = None
+    param_bytes: int | None = None
+
+
+def cost_of(node: Node) -> Cost:
+    if node.is_view:
+        return Cost(0, 0, 0, 0)
+    inputs = [operand for operand in node.inputs if operand]
+    if not inputs or not node.outputs:
+        return Cost()
+    read, written = _bytes(inputs), _bytes(node.outputs)
+    match kind_of(node.type):
+        case "slice" | "lookup":  # only what is taken is read
+            read = _bytes([*node.outputs, *inputs[1:]])
+        case "reshape" if not node.type.startswith("aten::"):  # it may or may not have copied
+            read = written = None
+    told = all(operand.constant is not None for operand in inputs)
+    parameters = _bytes(operand for operand in inputs if operand.constant) if told else None
+    return Cost(_flops(node), read, written, parameters)
+
+
+def _bytes(operands: Iterable[Operand]) -> int | None:
+    sizes = [operand.bytes for operand in operands]
+    return None if None in sizes else sum(filter(None, sizes))
+
+
+def _flops(node: Node) -> int | None:
+    rule = _subgraph if node.type == "Subgraph" else _RULES.get(kind_of(node.type) or "")
+    with suppress(LookupError, ZeroDivisionError):
+        return rule(node) if rule else None
+    return None
+
+
+def _convolution(node: Node) -> int | None:
+    if node.attributes.get("transposed"):
+        return _transposed_convolution(node)
+    if "conv" in map(kind_of, node.fused):  # the shape between the two is not told
+        return None
+    return 2 * prod(node.output_shape) * prod(weights_shape(node)[1:])
+
+
+def _transposed_convolution(node: Node) -> int:
+    image = node.input_shape(0)
+    return 2 * prod(image) * prod(node.input_shape(1)) // image[1]
+
+
+def _linear(node: Node, rows: int = 0) -> int:
+    """Each element of one operand meets each column of the result."""
+    return 2 * prod(node.input_shape(rows)) * node.output_shape[-1]
+
+
+def _matmul(node: Node, second: int = 1) -> int:
+    left, result = node.input_shape(0), node.output_shape
+    if node.attributes.get("transBatchA"):
+        return _linear(node)
+    if len(left) == 1 or len(node.input_shape(second)) == 1:
+        return 2 * prod(result) * left[-1]
+    inner = left[-1] * left[-2] // result[-2]  # whether or not the operand is transposed
+    return 2 * prod(result) * inner
+
+
+def _attention(node: Node) -> int | None:
+    """Scores, then their weighted sum. A mask saves nothing."""
+    query, key, result = node.input_shape(0), node.input_shape(1), node.output_shape
+    if len(key) == 2 and "num_heads" in node.attributes:  # ONNX Runtime's own, which projects too
+        return 2 * prod(query) * key[1] + 4 * query[1] * prod(result)
+    if len(node.outputs) > 1 and not node.type.startswith("aten::"):
+        key = node.outputs[1].shape or key  # with the keys of earlier steps
+    return 2 * key[-2] * (prod(query) + prod(result)) if len(key) == len(query) else None
+
+
+def _subgraph(node: Node) -> int | None:
+    """OpenVINO's generated kernels: a chain of elementwise steps, or attention."""
+    kinds = [kind_of(part) for part in node.fused]
+    if kinds and set(kinds) <= {"elementwise", "activation"}:
+        return len(kinds) * prod(node.output_shape)
+    if kinds.count("matmul") != 2 or "copy" in kinds:
+        return None
+    query, key, result = node.input_shape(0), node.input_shape(1), node.output_shape
+    if query[:-1] != result[:-1] or query[:-2] != key[:-2] or query[-1] not in key[-2:]:
+        return None
+    return 2 * (key[-1] * key[-2] // query[-1]) * (prod(query) + prod(result))
+
+
+def _pool(node: Node) -> int:
+    window = node.attributes.get("kernel_shape") or node.attributes["kernel_size"]
+    sides = 3 if "3d" in node.type else 2 if "2d" in node.type else 1
+    return prod(node.output_shape) * int(window[0] ** sides if len(window) == 1 else prod(window))
+
+
+def _an_element(flops: int) -> Callable[[Node], int]:
+    return lambda node: flops * prod(node.output_shape)
+
+
+_RULES: dict[str, Callable[[Node], int | None]] = {
+    "conv": _convolution,
+    "quantised conv": _convolution,
+    "transposed conv": _transposed_convolution,
+    "matmul": _matmul,
+    "quantised matmul": lambda node: _matmul(node, second=3),
+    "linear": _linear,
+    "biased linear": lambda node: _linear(node, rows=1),
+    "attention": _attention,
+    "batch norm": _an_element(2),  # scale, shift
+    "layer norm": _an_element(7),  # sum, centre, square, sum, divide, scale, shift
+    "rms norm": _an_element(4),  # square, sum, divide, scale
+    "softmax": _an_element(5),  # maximum, subtract, exponential, sum, divide
+    "activation": _an_element(1),
+    "elementwise": _an_element(1),
+    "pool": _pool,
+    "reduce": lambda node: prod(node.input_shape(0)),
+    **dict.fromkeys(("copy", "reshape", "slice", "lookup"), lambda node: 0),
+}

@@ -1,0 +1,179 @@
+"""Warnings and notes. The thresholds lie beyond what a shared, drifting machine does by itself."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations, pairwise
+from statistics import median
+
+import numpy as np
+
+from harness.results.records import BITS, CellWarning, Machine, TargetInfo, Trial, Workload
+from harness.results.samples import Floats, Kept
+
+_SLICES = 10  # a long trial is judged by the medians of this many stretches
+_LEAK_BYTES = 4 * 2**20
+
+
+def warnings_of(
+    kept: Sequence[Kept], spec: TargetInfo, workload: Workload | None, machine: Machine | None
+) -> list[CellWarning]:
+    trials = [each.trial for each in kept]
+    found = (
+        None if spec.concurrency else _not_settled(kept),
+        _noisy(kept, under_load=bool(spec.concurrency)),
+        _busy_machine(trials, machine),
+        _power_saving(trials),
+        _memory_growth(trials),
+        _cpu_fallback(trials[-1]),
+        _unchecked_output(trials),
+        _emulated_precision(trials[-1], spec, workload),
+    )
+    return [warning for warning in found if warning]
+
+
+def notes_of(trials: Sequence[Trial], spec: TargetInfo, workload: Workload | None) -> list[str]:
+    found = list(dict.fromkeys(note for trial in trials for note in trial.notes))
+    actual = trials[-1].actual
+    if spec.precision == "fp32" and _lower(actual.default_precision, "fp32"):
+        found.append(
+            f"left to itself the runtime would compute in {actual.default_precision}; "
+            "`precision: auto` measures that"
+        )
+    lowered = _lower(actual.precision, "fp32") or _lower(spec.precision, "fp32")
+    if workload and workload.random_weights and lowered:
+        found.append("the weights are random, so the error predicts nothing about accuracy")
+    return found
+
+
+def _lower(precision: str | None, than: str | None) -> bool:
+    return precision in BITS and than in BITS and BITS[precision] < BITS[than]
+
+
+def _not_settled(kept: Sequence[Kept]) -> CellWarning | None:
+    """Drift makes trends too, but not the same one in every process."""
+    trends = [_trend(each.cycles_ms) for each in kept if len(each.total) >= 6]
+    if not trends:
+        return None
+    change = median(change for change, _ in trends)
+    least_change, least_order = (1.15, 0.55) if len(trends) >= 3 else (1.5, 0.8)
+    orders = [math.copysign(1, change) * order for _, order in trends]
+    if abs(change) < math.log(least_change) or median(orders) < least_order:
+        return None
+    if sum(order > least_order / 2 for order in orders) < 0.75 * len(orders):
+        return None
+    direction = "longer" if change > 0 else "less"
+    return CellWarning(
+        code="not_settled",
+        message=f"the later kept runs take {abs(math.expm1(change)):.0%} {direction} "
+        "than the earlier ones",
+        remedy="raise `runs`, so that the kept runs come later; if they slow down, check cooling",
+    )
+
+
+def _trend(times: Floats) -> tuple[float, float]:
+    """The log of the later half over the earlier half, and Kendall's tau against time."""
+    values = times.tolist()
+    size = max(1, len(values) // _SLICES)
+    slices = [median(values[at : at + size]) for at in range(0, len(values) - size + 1, size)]
+    half = len(slices) // 2
+    earlier, later = median(slices[:half]), median(slices[-half:])
+    signs = [(b > a) - (b < a) for a, b in combinations(slices, 2)]
+    return math.log(later / earlier) if earlier and later else 0, sum(signs) / len(signs)
+
+
+def _noisy(kept: Sequence[Kept], under_load: bool) -> CellWarning | None:
+    means = [each.mean_ms for each in kept]
+    scatter = median(float(each.cycles_ms.std()) / each.mean_ms for each in kept)
+    if scatter > (0.5 if len(kept) >= 3 else 0.75) and not under_load:
+        message = f"the kept runs scatter by {scatter:.0%} of their mean"
+    elif np.log(means).std() > 0.4:
+        message = f"its slowest trial took {max(means) / min(means):.1f} times its fastest"
+    else:
+        return None
+    return CellWarning(
+        code="noisy",
+        message=message,
+        remedy="close other programs, or raise `runs`, `average_last` and `trials`",
+    )
+
+
+def _busy_machine(trials: Sequence[Trial], machine: Machine | None) -> CellWarning | None:
+    loads = [trial.other_load for trial in trials if trial.other_load is not None]
+    limit = max(0.5, 0.1 * machine.usable_cpus) if machine else 0.5
+    busy = [load for load in loads if load >= limit]
+    if not busy or len(busy) < len(loads) / 3:
+        return None
+    return CellWarning(
+        code="busy_machine",
+        message=f"other programs kept {median(busy):.1f} CPUs busy meanwhile",
+        remedy="stop them and measure again",
+    )
+
+
+def _power_saving(trials: Sequence[Trial]) -> CellWarning | None:
+    if state := next((trial.power_saving for trial in trials if trial.power_saving), None):
+        return CellWarning(
+            code="power_saving",
+            message=f"the machine was saving power ({state})",
+            remedy="plug it in and choose the power mode that the deployment will have",
+        )
+    return None
+
+
+def _memory_growth(trials: Sequence[Trial]) -> CellWarning | None:
+    growth = median(_steady_growth(trial.rss_trace) for trial in trials)
+    if growth < _LEAK_BYTES:
+        return None
+    return CellWarning(
+        code="memory_growth",
+        message=f"memory climbs with the runs, by {growth / 1e6:.0f} MB in a trial",
+        remedy="raise `runs` to see whether it levels off; if not, the model or runtime leaks",
+    )
+
+
+def _steady_growth(trace: list[int]) -> int:
+    """A leak grows in every quarter. An arena grows at first, or in a step, and then stays."""
+    if len(trace) < 4:
+        return 0
+    marks = [trace[(len(trace) - 1) * quarter // 4] for quarter in (1, 2, 3, 4)]
+    growth = marks[-1] - marks[0]
+    return growth if all(b - a > growth / 8 for a, b in pairwise(marks)) else 0
+
+
+def _cpu_fallback(trial: Trial) -> CellWarning | None:
+    operators = trial.actual.cpu_operators
+    if not operators or trial.actual.device == "cpu":
+        return None
+    commonest = sorted(operators.items(), key=lambda item: -item[1])
+    listed = ", ".join(f"{count} {kind}" for kind, count in commonest[:5])
+    return CellWarning(
+        code="cpu_fallback",
+        message=f"operators left on the CPU: {sum(operators.values())} "
+        f"({listed}{', ...' if commonest[5:] else ''})",
+        remedy="`harness profile` shows what they cost; shape arithmetic there is harmless",
+    )
+
+
+def _unchecked_output(trials: Sequence[Trial]) -> CellWarning | None:
+    if why := next((trial.check.unchecked for trial in trials if trial.check.unchecked), None):
+        return CellWarning(
+            code="unchecked_output",
+            message=f"the output was not checked: {why}",
+            remedy="give real inputs with `file` or `images`, or a valid `range` or `value`",
+        )
+    return None
+
+
+def _emulated_precision(
+    trial: Trial, spec: TargetInfo, workload: Workload | None
+) -> CellWarning | None:
+    computed = trial.actual.compute_precision or trial.actual.precision
+    # Of a quantised file, runtimes name only the precision of the layers left in floats.
+    quantised_file = workload is not None and workload.precision == "int8"
+    if quantised_file or not _lower(spec.precision, computed):
+        return None
+    return CellWarning(
+        code="emulated_precision",
+        message=f"this device computes {spec.precision} in {computed}",
+        remedy=f"expect no gain here; measure on a device that has {spec.precision}",
+    )

@@ -1,1 +1,0 @@
-"""What starts a target's processes: environments, native hosts and their toolchains."""

@@ -1,0 +1,215 @@
+"""OpenVINO on the CPU, GPU and NPU."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
+from harness.protocol.backend import Actual, Backend, Device
+from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError
+from harness.protocol.job import Job
+from harness.worker.tensors import Array, Inputs, widen_bfloat16
+
+_HINTS = {"fp16": "f16", "bf16": "bf16"}
+_PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
+_HEAVY_LAYERS = ("Convolution", "FullyConnected", "MatMul", "Gemm", "Deconvolution")
+_HINT = "INFERENCE_PRECISION_HINT"
+
+
+class OpenVino(Backend):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._core = ov.Core()
+        self._device = _full_name(job)
+
+    @staticmethod
+    def version() -> str:
+        return str(ov.get_version()).split("-")[0]
+
+    @classmethod
+    def devices(cls, kind: str) -> list[Device]:
+        core = ov.Core()
+        found = [
+            Device(
+                index=None if kind == "cpu" else int(name.partition(".")[2] or 0),
+                name=None if kind == "cpu" else core.get_property(name, "FULL_DEVICE_NAME"),
+                has_fp32="FP32" in core.get_property(name, "OPTIMIZATION_CAPABILITIES"),
+                options=[*_writable(core.get_property(name, "SUPPORTED_PROPERTIES")), "CACHE_DIR"],
+            )
+            for name in core.available_devices
+            if name.partition(".")[0] == kind.upper()
+        ]
+        if not found:
+            remedy = f"use an Intel {kind.upper()} and install its compute driver"
+            raise UnavailableError(f"OpenVINO finds no {kind.upper()} device", remedy)
+        return found
+
+    @classmethod
+    def try_kernel(cls, job: Job) -> None:
+        ov.Core().compile_model(PROBE_MODEL, _full_name(job))(np.ones(PROBE_SHAPE, np.float32))
+
+    def load(self) -> None:
+        self._model = self._core.read_model(self.job.model["path"])
+
+    def prepare(self) -> None:
+        shapes = self.job.input_shapes()
+        # Conversion drops inputs that nothing uses.
+        self._names = [_name_of(port, shapes) for port in self._model.inputs]
+        self._model.reshape(dict(enumerate(ov.PartialShape(shapes[name]) for name in self._names)))
+        self._compiled = self._core.compile_model(self._model, self._device, self.properties())
+        del self._model
+        self._types = [port.get_element_type() for port in self._compiled.inputs]
+        self._start_request()
+
+    def properties(self) -> dict[str, Any]:
+        job = self.job
+        serving = (job.concurrency or 1) > 1
+        properties: dict[str, Any] = {"PERFORMANCE_HINT": "THROUGHPUT" if serving else "LATENCY"}
+        if serving:
+            properties["PERFORMANCE_HINT_NUM_REQUESTS"] = str(job.concurrency)
+        if job.threads and job.device == "cpu":
+            properties["INFERENCE_NUM_THREADS"] = job.threads
+        # Left alone, most devices compute in bf16 or f16. A quantised graph may off the CPU.
+        if job.precision != "auto" and (job.precision != "int8" or job.device == "cpu"):
+            # Asked for a type that it lacks, a CPU would take its default, which may be bf16.
+            native = self._core.get_property(self._device, "OPTIMIZATION_CAPABILITIES")
+            lacks = job.device == "cpu" and job.precision.upper() not in native
+            properties[_HINT] = "f32" if lacks else _HINTS.get(job.precision, "f32")
+        for key, value in job.options.items():
+            properties[key] = ("YES" if value else "NO") if isinstance(value, bool) else str(value)
+        return properties
+
+    def _start_request(self) -> None:
+        self._request = self._compiled.create_infer_request()
+        self._wrapped: dict[int, Any] = {}
+        self._remote = self.job.inference_only and self.job.device == "gpu"
+        if self._remote:
+            for number, port in enumerate(self._compiled.outputs):
+                if port.get_partial_shape().is_static:
+                    tensor = self._on_device(port.get_element_type(), port.get_shape())
+                    self._request.set_output_tensor(number, tensor)
+
+    def _on_device(self, element_type: Any, shape: Any) -> Any:
+        context = self._core.get_default_context(self._device)
+        return context.create_tensor(element_type, shape, {})
+
+    def client(self) -> Backend:
+        client: Any = super().client()
+        client._start_request()
+        return client  # type: ignore[no-any-return]
+
+    def set_inputs(self, inputs: Inputs) -> None:
+        for number, name in enumerate(self._names):
+            array = inputs[name]
+            # Wrapping shares the array's memory, so a deployment does it once a buffer.
+            tensor = self._wrapped.get(id(array))
+            if tensor is None:
+                tensor = self._wrapped[id(array)] = _wrap(array, self._types[number])
+            if self._remote:
+                host, tensor = tensor, self._on_device(tensor.element_type, tensor.shape)
+                tensor.copy_from(host)
+            self._request.set_input_tensor(number, tensor)
+
+    def execute(self) -> None:
+        if self._remote:  # the wrapper around infer() would try to read the outputs
+            self._request.start_async()
+            self._request.wait()
+        else:
+            self._result = self._request.infer(share_outputs=True)
+
+    def get_outputs(self) -> Any:
+        if self._remote:
+            return [_on_host(tensor) for tensor in self._request.output_tensors]
+        return self._result
+
+    def named(self, outputs: Any) -> list[tuple[str, Array]]:
+        named = []
+        for number, port in enumerate(self._compiled.outputs):
+            array = outputs[number]
+            if port.get_element_type() == ov.Type.bf16:
+                array = widen_bfloat16(array)
+            named.append((min(port.get_names(), default=f"output_{number}"), array))
+        return named
+
+    def actual(self) -> Actual:
+        devices = self._compiled.get_property("EXECUTION_DEVICES")
+        name = devices if isinstance(devices, str) else devices[0]
+        kind, _, index = name.lower().partition(".")
+        on_cpu = kind == "cpu"
+        return Actual(
+            device=kind if on_cpu else f"{kind}:{index or 0}",
+            precision=self._precision(),
+            threads=self._compiled.get_property("INFERENCE_NUM_THREADS") if on_cpu else None,
+            device_name=None if on_cpu else self._core.get_property(name, "FULL_DEVICE_NAME"),
+            default_precision=_precision_name(self._core.get_property(name, _HINT)),
+        )
+
+    def _precision(self) -> str | None:
+        if self.job.device == "npu":
+            return "int8" if self.job.precision == "int8" else "fp16"
+        if self.job.precision == "int8":  # the hint speaks only of the layers left in floats
+            layers = [op.get_rt_info() for op in self._compiled.get_runtime_model().get_ops()]
+            heavy = Counter(
+                _PRECISIONS.get(layer["runtimePrecision"].astype(str).lower())
+                for layer in layers
+                if layer["layerType"].astype(str) in _HEAVY_LAYERS
+            )
+            if heavy["int8"]:
+                return "int8"
+        return _precision_name(self._compiled.get_property(_HINT))
+
+    def device_memory(self) -> int | None:
+        if self.job.device != "gpu":
+            return None
+        return int(sum(self._core.get_property(self._device, "GPU_MEMORY_STATISTICS").values()))
+
+    def explain(self, error: Exception) -> RefusalError | None:
+        text = str(error)
+        if missing := re.search(r"(?:rule found for|the following ONNX) operations?: (.*)", text):
+            return UnsupportedError(f"OpenVINO has no operator {missing[1].strip()}")
+        if refused := re.search(
+            r".*(?:Unsupported (?:operation|data type|element type)|doesn't support"
+            r"|Conversion is failed for).*",
+            text,
+        ):
+            return UnsupportedError(f"OpenVINO: {refused[0].strip(' -')}")
+        return None
+
+
+def _full_name(job: Job) -> str:
+    return job.device.upper() + (f".{job.index}" if job.index else "")
+
+
+def _writable(properties: dict[str, str]) -> list[str]:
+    return [name for name, access in properties.items() if "W" in access]
+
+
+def _precision_name(element_type: Any) -> str | None:
+    return _PRECISIONS.get(element_type.get_type_name())
+
+
+def _name_of(port: Any, shapes: dict[str, list[int]]) -> str:
+    names = {*port.get_names(), port.get_node().get_friendly_name()}
+    return next(name for name in shapes if name in names)
+
+
+def _on_host(tensor: Any) -> Any:
+    host = ov.Tensor(tensor.element_type, tensor.shape)
+    tensor.copy_to(host)
+    return host.data
+
+
+def _wrap(array: Array, element_type: Any) -> Any:
+    if array.dtype == object:
+        return ov.Tensor(array.astype(str))
+    if element_type == ov.Type.bf16:
+        return ov.Tensor(array, ov.Shape(array.shape), element_type)
+    if array.dtype != element_type.to_dtype():  # an IR may hold int64 inputs as int32
+        return ov.Tensor(array.astype(element_type.to_dtype()))
+    return ov.Tensor(array, shared_memory=bool(array.ndim and array.size))
+
+
+BACKEND = OpenVino

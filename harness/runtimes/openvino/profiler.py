@@ -1,0 +1,137 @@
+"""OpenVINO's performance counters, with shapes from the graph that it really runs."""
+
+from typing import Any
+
+from harness.runtimes.openvino.backend import OpenVino
+from harness.worker.profiler import Node, Profiler, Recording
+
+# Anything under a microsecond reads as not run, but these have arithmetic to count.
+_ALWAYS_RUN = ("Convolution", "FullyConnected", "MatMul", "Subgraph", "Eltwise")
+_FINEST_ERROR_US = 3
+
+
+class OpenVinoProfiler(Profiler, OpenVino):
+    def properties(self) -> dict[str, Any]:
+        return {**super().properties(), "PERF_COUNT": "YES"}
+
+    def prepare(self) -> None:
+        # Compiling forgets what a fused node was made of, and the size of a pooling window.
+        originals = self._model.get_ops()
+        self._original_types = {op.get_friendly_name(): op.get_type_name() for op in originals}
+        self._windows = {
+            op.get_friendly_name(): op.get_attributes().get("kernel")
+            for op in originals
+            if op.get_type_name() in ("MaxPool", "AvgPool")
+        }
+        del originals
+        super().prepare()
+        self._summed: dict[str, float] = {}
+
+    def _times_ns(self) -> dict[str, float]:
+        counters = self._request.profiling_info
+        return {each.node_name: each.real_time.total_seconds() * 1e9 for each in counters}
+
+    def warm(self, run: Any, count: int) -> None:
+        if any(self._counts):
+            return  # each stretch that is taken out of its rounded means would add to their error
+        super().warm(run, count)
+        self._warm, self._warmups = self._times_ns(), len(self._counts)
+
+    def watch(self, run: Any, count: int) -> Any:
+        if self.job.device == "cpu":
+            return super().watch(run, count)
+        steps = []
+        for _ in range(count):  # other devices report their last run alone
+            steps += super().watch(run, 1)
+            for name, time in self._times_ns().items():
+                self._summed[name] = self._summed.get(name, 0) + time
+        return steps
+
+    def _totals_ns(self, runs: int) -> dict[str, float]:
+        """The CPU's counters are means since compiling, so the warm-up has to be taken out."""
+        if self.job.device != "cpu":
+            return self._summed
+        return {
+            name: max(0, mean * (self._warmups + runs) - self._warm.get(name, 0) * self._warmups)
+            for name, mean in self._times_ns().items()
+        }
+
+    def finish(self, runs: int) -> Recording:
+        recording, totals = Recording(runs), self._totals_ns(runs)
+        counters = {each.node_name: each for each in self._request.profiling_info}
+        layers, constants = self._layers()
+        absorbed = {name: each.node_type for name, each in counters.items() if name not in layers}
+        types = self._original_types | absorbed
+        for name, counter in counters.items():
+            layer = layers.get(name)
+            ran = counter.status == counter.Status.EXECUTED
+            if name in constants or not (
+                ran or (layer and _told(layer, "layerType") in _ALWAYS_RUN)
+            ):
+                continue
+            recording.nodes[name] = {
+                "name": name,
+                "type": counter.node_type,
+                "kernel": counter.exec_type,
+                "device": self.job.device,
+                **(self._details(layer, counter.node_type, types, constants) if layer else {}),
+            }
+            recording.add(name, totals.get(name, 0), calls=runs)
+        error = (self._warmups + runs) / runs
+        if self.job.device == "cpu" and error > _FINEST_ERROR_US:
+            recording.notes.append(
+                f"OpenVINO rounds its counters, so an operator may be off by {error:.0f} us; "
+                "count more of the runs with --average-last"
+            )
+        return recording
+
+    def _layers(self) -> tuple[dict[str, Any], set[str]]:
+        """The nodes that are run, by name, and the names of those that are worked out once."""
+        try:
+            self._graph = self._compiled.get_runtime_model()
+        except RuntimeError:  # an NPU does not show it
+            return {}, set()
+        layers = {op.get_friendly_name(): op for op in self._graph.get_ordered_ops()}
+        constants: set[str] = set()
+        for name, layer in layers.items():
+            sources = {_source(port) for port in layer.inputs()}
+            if _told(layer, "layerType") == "Const" or (sources and sources <= constants):
+                constants.add(name)
+        return layers, constants
+
+    def _details(self, layer: Any, kind: str, types: dict[str, str], constants: set[str]) -> Node:
+        names = list(filter(None, _told(layer, "originalLayersNames").split(",")))
+        parts = [types.get(name, "unknown") for name in names]
+        inputs = [_operand(port, _source(port) in constants) for port in layer.inputs()]
+        outputs = [_operand(port, False) for port in layer.outputs()]
+        window = next(filter(None, map(self._windows.get, names)), None)
+        attributes: Node = {"kernel_shape": window} if window else {}
+        if _told(layer, "layerType") == "Convolution" and inputs[1:]:
+            weights, image = inputs[1]["shape"], inputs[0]["shape"]
+            if weights and image and len(weights) > len(image):  # groups come first: as in ONNX
+                attributes["group"], channels, *rest = weights
+                inputs[1]["shape"] = [weights[0] * channels, *rest]
+        return {
+            "inputs": inputs,
+            "outputs": outputs,
+            "attributes": attributes,
+            "fused": parts if kind == "Subgraph" else parts[1:],
+        }
+
+
+def _told(layer: Any, key: str) -> str:
+    facts = layer.get_rt_info()
+    return str(facts[key].astype(str)) if key in facts else ""
+
+
+def _source(port: Any) -> str:
+    return str(port.get_source_output().get_node().get_friendly_name())
+
+
+def _operand(port: Any, constant: bool) -> Node:
+    shape = list(port.get_shape()) if port.get_partial_shape().is_static else None
+    bits = 0 if shape == [0] else port.get_element_type().bitwidth or None  # [0] is "no bias"
+    return {"shape": shape, "bits": bits, "constant": constant}
+
+
+PROFILER = OpenVinoProfiler

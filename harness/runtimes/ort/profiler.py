@@ -1,0 +1,125 @@
+"""ONNX Runtime's profiler, which writes every run of a session to one file."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.runtimes.ort.backend import OnnxRuntime
+from harness.worker.profiler import Node, Profiler, Recording, Span
+
+_EVENT = re.compile(
+    r'"dur" ?: ?(\d+), ?"ts" ?: ?(\d+),.*?"name" ?: ?"(.*)", ?"args" ?: ?(\{.*\})\s*\}', re.DOTALL
+)
+_INDEX = re.compile(r'"node_index" ?: ?"(\d+)"')
+_HOLDS_A_GRAPH = re.compile(r'"op_name" ?: ?"(If|Loop|Scan|\w+Search|Sampling)"')
+_NODE_SUFFIX = "_kernel_time"
+_BITS = {"float": 32, "double": 64, "bool": 8}
+_SAVES_ITS_GRAPH = ("cpu", "cuda")  # the others compile theirs, and then saving fails
+
+
+class _Event(NamedTuple):
+    name: str
+    start_ns: int
+    duration_ns: int
+    arguments: str  # JSON, which is parsed once a node
+
+
+class OnnxRuntimeProfiler(Profiler, OnnxRuntime):
+    def session_options(self) -> Any:
+        options, folder = super().session_options(), self.job.folder
+        options.enable_profiling = True
+        options.profile_file_prefix = str(folder / "events")
+        if self.job.device in _SAVES_ITS_GRAPH:
+            # The profile omits attributes and packed weights: export/optimised.py finds them here.
+            options.optimized_model_filepath = str(folder / "optimised.onnx")
+            key = "session.optimized_model_external_initializers_file_name"
+            options.add_session_config_entry(key, "optimised.data")
+        return options
+
+    def finish(self, runs: int) -> Recording:
+        with Path(self._session.end_profiling()).open(encoding="utf-8", errors="replace") as lines:
+            recording = read_events(lines, iter(self._counts))
+        if self.job.device != "cpu":
+            recording.notes.append(
+                "on an accelerator, ONNX Runtime may time only the launch of an operator"
+            )
+        return recording
+
+
+def read_events(lines: Iterable[str], counts: Iterator[bool]) -> Recording:
+    """An event is written when it ends, so a run is whole once its `model_run` has come."""
+    recording = Recording()
+    nodes: list[_Event] = []
+    executor = None
+    for event in _events(lines):
+        if event.name.endswith(_NODE_SUFFIX):
+            if _HOLDS_A_GRAPH.search(event.arguments):  # its time includes its inner nodes'
+                while nodes and nodes[-1].start_ns >= event.start_ns:
+                    nodes.pop()
+            nodes.append(event)
+        elif event.name.endswith("Executor::Execute"):
+            executor = event
+        elif event.name == "model_run":
+            if next(counts):
+                _add_run(recording, event, executor, nodes)
+            nodes, executor = [], None
+    return recording
+
+
+def _events(lines: Iterable[str]) -> Iterator[_Event]:
+    text = ""
+    for line in lines:
+        text = line if line.startswith('{"cat"') else text + line  # a name may hold a line break
+        if found := _EVENT.search(text):
+            yield _Event(found[3], int(found[2]) * 1000, int(found[1]) * 1000, found[4])
+            text = ""
+
+
+def _add_run(
+    recording: Recording, run: _Event, executor: _Event | None, nodes: list[_Event]
+) -> None:
+    recording.runs += 1
+    if executor:
+        recording.outside_ns["setup"] += executor.start_ns - run.start_ns
+    timeline: list[Span] = [("run", "run", run.start_ns, run.duration_ns)]
+    for event in nodes:
+        key = event.name, *_INDEX.findall(event.arguments)
+        if key not in recording.nodes:
+            recording.nodes[key] = _node(event)
+        recording.add(key, event.duration_ns)
+        node = recording.nodes[key]
+        timeline.append((node["name"], node["type"], event.start_ns, event.duration_ns))
+    recording.timelines.append(timeline)
+
+
+def _node(event: _Event) -> Node:
+    arguments, name = json.loads(event.arguments), event.name.removesuffix(_NODE_SUFFIX)
+    with suppress(ValueError):  # only some releases escape it
+        name = json.loads(f'"{name}"')
+    provider = arguments.get("provider", "").removesuffix("ExecutionProvider").lower()
+    return {
+        "name": name,
+        "type": arguments["op_name"],
+        "device": {"dml": "directml"}.get(provider, provider) or None,
+        "inputs": _operands(arguments.get("input_type_shape", []), constant=None),
+        "outputs": _operands(arguments.get("output_type_shape", []), constant=False),
+    }
+
+
+def _operands(tensors: list[dict[str, list[int]]], constant: bool | None) -> list[Node]:
+    return [
+        {"shape": shape, "bits": _bits(dtype), "constant": constant}
+        for tensor in tensors
+        for dtype, shape in tensor.items()
+    ]
+
+
+def _bits(dtype: str) -> int | None:
+    found = re.search(r"\d+", dtype)
+    return int(found[0]) if found else _BITS.get(dtype)
+
+
+PROFILER = OnnxRuntimeProfiler

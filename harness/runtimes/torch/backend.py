@@ -1,0 +1,206 @@
+"""PyTorch on the CPU, CUDA, XPU and MPS."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from harness.formats.onnx.probe import PROBE_SHAPE
+from harness.formats.torch import modules
+from harness.protocol.backend import Actual, Backend, Device
+from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
+from harness.protocol.job import Job
+from harness.worker.tensors import Array, Inputs, leaves
+
+_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_PRECISIONS = {torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_REMEDIES = {
+    "cuda": "install an NVIDIA driver and a CUDA build of PyTorch",
+    "xpu": "install an Intel GPU driver and an XPU build of PyTorch",
+    "mps": "use a Mac with Apple silicon",
+}
+
+
+class Torch(Backend):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        if job.threads:
+            torch.set_num_threads(job.threads)
+        self._device = _device(job)
+        self._synchronize = _synchronizer(self._device)
+        self._half = _HALF_TYPES.get(job.precision)
+        self._channels_last = job.options.get("channels_last", False)
+        self._converts = bool(job.device != "cpu" or self._half or self._channels_last)
+        self._build = modules.builder(job.model["source"])
+        self._arguments: list[Any] = []
+        self._result: Any = None
+
+    @staticmethod
+    def version() -> str:
+        return str(torch.__version__)
+
+    @classmethod
+    def devices(cls, kind: str) -> list[Device]:
+        if kind == "cpu":
+            return [Device()]
+        api = getattr(torch, kind, None)
+        if api is None or not api.is_available():
+            raise UnavailableError(f"PyTorch finds no {kind.upper()} device", _REMEDIES[kind])
+        if kind == "mps":
+            return [Device(0, _device_name(torch.device("mps")))]
+        return [Device(index, api.get_device_name(index)) for index in range(api.device_count())]
+
+    @classmethod
+    def try_kernel(cls, job: Job) -> None:
+        ones = torch.ones(PROBE_SHAPE, device=_device(job))
+        torch.nn.functional.conv2d(ones @ ones, ones).cpu()
+
+    def load(self) -> None:
+        self._module = self._build()
+
+    def prepare(self) -> None:
+        job, module = self.job, self._module
+        if job.device in ("cuda", "xpu"):
+            getattr(torch, job.device).set_device(self._device)
+        if job.device == "cuda":
+            torch.backends.cudnn.benchmark = job.options.get("cudnn_benchmark", False)
+            if job.precision != "auto":
+                _allow_tf32(job.precision == "tf32")
+        if job.precision == "int8":
+            module = self._module = self._quantised(module)
+        module.to(self._device, dtype=self._half)
+        if self._channels_last:
+            module.to(memory_format=torch.channels_last)
+        if mode := job.options.get("compile"):
+            module = torch.compile(module, mode=None if mode is True else mode)
+            self.combined = ("compile",)
+        self._call = modules.caller(module, job.model["source"])
+        self._synchronize()
+
+    def _quantised(self, module: Any) -> Any:
+        if self.job.device != "cpu":
+            raise UnavailableError("PyTorch's int8 kernels run on the CPU only")
+        if not any(type(layer) is torch.nn.Linear for layer in module.modules()):
+            raise UnsupportedError("PyTorch's int8 covers Linear layers, and this model has none")
+        quantization = torch.ao.quantization
+        layers = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
+        return quantization.quantize_dynamic(module, layers, inplace=True)
+
+    def thread_context(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = torch.inference_mode()
+        return context
+
+    def set_inputs(self, inputs: Inputs) -> None:
+        self._arguments = list(map(torch.from_numpy, inputs.values()))
+        if self._converts:
+            self._arguments = list(map(self._converted, self._arguments))
+            self._synchronize()
+
+    def _converted(self, tensor: Any) -> Any:
+        tensor = tensor.to(self._device, dtype=self._half if tensor.is_floating_point() else None)
+        if self._channels_last and tensor.dim() == 4:
+            return tensor.contiguous(memory_format=torch.channels_last)
+        return tensor
+
+    def execute(self) -> None:
+        self._result = self._call(*self._arguments)
+        self._synchronize()
+
+    def get_outputs(self) -> Any:
+        result, self._result = self._result, None
+        if self.job.device == "cpu":
+            return result
+        return {name: tensor.cpu() for name, tensor in leaves(result) if torch.is_tensor(tensor)}
+
+    def named(self, outputs: Any) -> list[tuple[str, Array]]:
+        return modules.arrays(outputs)
+
+    def actual(self) -> Actual:
+        weights = [*self._module.parameters(), *self._module.buffers(), *self._arguments]
+        floats = [tensor for tensor in weights if tensor.is_floating_point()]
+        largest = max(floats or weights, key=torch.numel)
+        device = largest.device
+        precision = _PRECISIONS.get(largest.dtype, "fp32")
+        if any("quantized" in type(layer).__module__ for layer in self._module.modules()):
+            precision = "int8"
+        elif precision == "fp32" and device.type == "cuda" and _uses_tf32(device):
+            precision = "tf32"
+        elif precision in _HALF_TYPES and not _computes_natively(precision, device):
+            precision = "fp32"
+        return Actual(
+            device=str(device) if device.type != "mps" else "mps:0",
+            precision=precision,
+            threads=torch.get_num_threads(),
+            device_name=_device_name(device),
+            default_precision="tf32" if device.type == "cuda" and _is_ampere(device) else None,
+        )
+
+    def device_memory(self) -> int | None:
+        if self.job.device == "cpu":
+            return None
+        if self.job.device == "mps":
+            return int(torch.mps.driver_allocated_memory())
+        return int(getattr(torch, self.job.device).max_memory_reserved(self._device))
+
+    def explain(self, error: Exception) -> RefusalError | None:
+        text = str(error)
+        if "InvalidCxxCompiler" in text:
+            return UnavailableError("torch.compile finds no C++ compiler", "install g++ or MSVC")
+        if isinstance(error, NotImplementedError) or "not implemented for" in text:
+            return UnsupportedError(one_line(error))
+        if "MPS" in text and "float64" in text:
+            return UnsupportedError("MPS has no float64")
+        return None
+
+
+def _device(job: Job) -> Any:
+    numbered = job.device in ("cuda", "xpu")
+    return torch.device(job.device, job.index or 0) if numbered else torch.device(job.device)
+
+
+def _device_name(device: Any) -> str | None:
+    if device.type == "cpu":
+        return None
+    if device.type == "mps":
+        return str(getattr(torch.backends.mps, "get_name", lambda: "Apple GPU")())
+    return str(getattr(torch, device.type).get_device_name(device))
+
+
+def _synchronizer(device: Any) -> Callable[[], object]:
+    if device.type == "cpu":
+        return tuple  # the cheapest call that does nothing
+    synchronize: Callable[..., object] = getattr(torch, device.type).synchronize
+    return synchronize if device.type == "mps" else partial(synchronize, device)
+
+
+def _allow_tf32(allowed: bool) -> None:
+    # The older switches exist in every release, and torch.compile raises after the newer ones.
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
+
+
+def _is_ampere(device: Any) -> bool:
+    return bool(torch.cuda.get_device_capability(device) >= (8, 0))
+
+
+def _uses_tf32(device: Any) -> bool:
+    allowed = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
+    return bool(allowed) and _is_ampere(device)
+
+
+def _computes_natively(precision: str, device: Any) -> bool:
+    if device.type == "cuda":
+        return precision == "fp16" or _is_ampere(device)
+    if device.type != "cpu":
+        return True
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(has for name, has in torch.cpu.get_capabilities().items() if precision in name)
+    if sys.platform == "darwin":
+        return precision == "fp16"
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")())
+
+
+BACKEND = Torch

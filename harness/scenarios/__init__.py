@@ -1,0 +1,1 @@
+"""A folder a scenario: a way in which requests arrive while a trial measures."""

@@ -1,0 +1,257 @@
+"""`op:` as a source: a model of one ONNX node."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from harness import digests
+from harness.formats.torch import operators as torch_operators
+from harness.inputs import data, declarations
+from harness.inputs import generate as inputs
+from harness.matrix.models import InputSpec, ModelSpec
+from harness.matrix.shapes import ShapeError, settle_shapes
+from harness.protocol.failures import InvalidError, is_out_of_memory, one_line
+from harness.results.profiles.nodes import Operand
+from harness.sources.operators import facts as operator
+from harness.sources.operators.schemas import Signature
+from harness.tasks import Axis, DeclaredInput, Describe, Description
+from harness.worker.tensors import Array
+
+_HALF_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_LARGEST_REHEARSAL = 2**26  # elements
+# Others get normal values: with positive ones alone, a Relu that did nothing would pass the check.
+_POSITIVE_ONLY = """
+    Acos Asin Atanh BatchNormalization Div Log Mod Pow Reciprocal ReduceLogSum ReduceProd Sqrt
+"""
+_FOLDED = ("Shape", "Size")
+
+
+@dataclass(frozen=True)
+class _OneNode:
+    signature: Signature
+    attributes: dict[str, Any]
+    order: list[str]
+    declared: list[DeclaredInput]
+    constants: dict[str, Array]
+
+    def model(self, shapes: dict[str, list[Axis]], lowered: dict[str, str]) -> Any:
+        """Raises where ONNX finds that the types or the shapes do not fit."""
+        signature = self.signature
+        parts = self.attributes.get("num_outputs")
+        if signature.name == "Split" and self.order[-1] in self.constants:
+            parts = self.constants[self.order[-1]].size
+        outputs = [f"{n}_out" if n in self.order else n for n in signature.outputs(parts)]
+        node = helper.make_node(signature.name, self.order, outputs, signature.name)
+        for name, value in self.attributes.items():
+            kind = signature.schema.attributes[name].type
+            stored = numpy_helper.from_array(np.float32(value)) if kind.name == "TENSOR" else value
+            node.attribute.append(helper.make_attribute(name, stored, attr_type=int(kind)))
+        values = [
+            helper.make_tensor_value_info(
+                each.name,
+                helper.np_dtype_to_tensor_dtype(
+                    data.numpy_type(lowered.get(each.name, each.dtype))
+                ),
+                shapes[each.name],
+            )
+            for each in self.declared
+        ]
+        constants = [
+            numpy_helper.from_array(
+                array.astype(data.numpy_type(lowered[name])) if name in lowered else array, name
+            )
+            for name, array in self.constants.items()
+        ]
+        results = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        opsets = [helper.make_opsetid("", signature.opset)]
+        model = helper.make_model(
+            helper.make_graph([node], signature.name, values, results, constants),
+            opset_imports=opsets,
+            ir_version=helper.find_min_ir_version_for(opsets),
+        )
+        return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+
+
+def describe(task: Describe, out: Path) -> Description:
+    spec = task.model
+    node = _read(spec)
+    notes = declarations.complete(node.declared, spec)
+    shapes = {each.name: _named_axes(each, spec) for each in node.declared}
+    try:
+        model = node.model(shapes, {})
+        _rehearse(node, task)
+    except Exception as error:
+        if isinstance(error, InvalidError) or is_out_of_memory(error):
+            raise
+        node.signature.refuse(f"the inputs and attributes do not fit: {one_line(error)}", "inputs")
+    path = out / "model.onnx"
+    onnx.save(model, path)
+    _write_facts(node, shapes, out)
+    if node.signature.name in _FOLDED:
+        notes.append(f"runtimes work out {spec.op} while compiling, so this times an empty run")
+    content = digests.of_files([path])
+    return Description(
+        inputs=node.declared,
+        precision=_own_precision(node),
+        content=content,
+        identity=content,
+        weights="the given constants" if node.constants else "none",
+        size_bytes=path.stat().st_size,
+        files=[Path(path.name)],
+        source=_torch_source(node, task.seed, out),
+        notes=notes,
+    )
+
+
+def _read(spec: ModelSpec) -> _OneNode:
+    signature = Signature(spec)
+    attributes = signature.attributes(spec.attributes)
+    order = signature.ordered(list(spec.inputs))
+    given = {position: name for position, name in enumerate(order) if name}
+    # Inputs that must share a type follow the one that names it.
+    chosen: dict[str, str] = {
+        signature.formal(position).type_str: named
+        for position, name in given.items()
+        if (named := spec.inputs[name].dtype)
+    }
+    fed = [name for name in given.values() if spec.inputs[name].value is None]
+    fed = fed or [given[min(given)]]  # a node of constants alone would be folded away
+    positive = signature.name in _POSITIVE_ONLY.split()
+    declared, constants = [], {}
+    for position, name in given.items():
+        each, allowed = spec.inputs[name], signature.dtypes(position)
+        usual = chosen.get(signature.formal(position).type_str, allowed[0])
+        dtype = each.dtype or usual
+        if dtype not in allowed:
+            signature.refuse(f"it takes {', '.join(sorted(set(allowed)))}", "inputs", name, "dtype")
+        if name not in fed:
+            constants[name] = _constant(name, each, dtype, spec, signature.name)
+        elif each.shape is None and each.value is None and not each.file:
+            signature.refuse("give it a `shape` or a `value`", "inputs", name)
+        else:
+            values = data.given(name, each)
+            shape = list(values.shape) if each.shape is None and values is not None else each.shape
+            fill = "uniform" if positive else "normal"
+            declared.append(DeclaredInput(name=name, dtype=dtype, shape=shape, fill=fill))
+    return _OneNode(signature, attributes, order, declared, constants)
+
+
+def _constant(name: str, each: InputSpec, dtype: str, spec: ModelSpec, op: str) -> Array:
+    """Names of `dims` may stand for numbers, in the value as in the shape."""
+
+    def sized(value: Any) -> Any:
+        if isinstance(value, list):
+            return [sized(item) for item in value]
+        return spec.sizes.get(value, value) if isinstance(value, str) else value
+
+    array = data.given(name, each.model_copy(update={"value": sized(each.value)}))
+    assert array is not None
+    array = data.cast(array, dtype, name, "value")
+    if each.shape is None:
+        return np.atleast_1d(array) if op == "TopK" else array
+    shape = sized(list(each.shape))
+    if free := [axis for axis in shape if isinstance(axis, str)]:
+        problem = f"a constant has one shape, so {free[0]} needs a size in `dims`"
+        raise InvalidError(problem, "inputs", name, "shape")
+    try:
+        return np.broadcast_to(array, shape).copy()
+    except ValueError:
+        problem = f"it has the shape {data.spell(array.shape)}, not {data.spell(shape)}"
+        raise InvalidError(problem, "inputs", name, "value") from None
+
+
+def _named_axes(declared: DeclaredInput, spec: ModelSpec) -> list[Axis]:
+    """Size what `dims` sizes, in the description too: the file holds those sizes."""
+    declared.shape = [
+        spec.sizes.get(axis, axis) if isinstance(axis, str) else axis
+        for axis in declared.shape or []
+    ]
+    return declared.shape
+
+
+def _rehearse(node: _OneNode, task: Describe) -> None:
+    """Run the node once, since ONNX's own checks let many a misfit through."""
+    import onnxruntime as ort
+    from onnxruntime.capi import onnxruntime_pybind11_state as errors
+
+    try:
+        shapes = settle_shapes(operator.fed_part(task.model, node.declared), node.declared)
+    except ShapeError:
+        return  # the orchestrator reports it
+    ort.disable_telemetry_events()
+    for dims in shapes.dims(task.batch_size):
+        sized: dict[str, Any] = {each.declared.name: each.shape(dims) for each in shapes.inputs}
+        model = node.model(sized, {})
+        too_large = sum(map(math.prod, sized.values())) > _LARGEST_REHEARSAL
+        if too_large or any(each.dtype == "bfloat16" for each in node.declared):
+            continue
+        try:
+            session = ort.InferenceSession(
+                model.SerializeToString(), providers=["CPUExecutionProvider"]
+            )
+        except (errors.NotImplemented, errors.Fail) as error:
+            if isinstance(error, errors.NotImplemented) or "opset" in str(error).lower():
+                return  # another runtime may have it
+            raise
+        session.run(None, inputs.arrays(shapes.inputs, dims, task.seed))
+
+
+def _own_precision(node: _OneNode) -> str:
+    dtypes = {each.dtype for each in node.declared}
+    return next((name for name, dtype in _HALF_TYPES.items() if dtype in dtypes), "fp32")
+
+
+def _write_facts(node: _OneNode, shapes: dict[str, list[Axis]], out: Path) -> None:
+    dtypes = {each.name: each.dtype for each in node.declared}
+    dtypes |= {name: array.dtype.name for name, array in node.constants.items()}
+    lowered = [
+        name
+        for position, name in enumerate(node.order)
+        if dtypes.get(name) == "float32" and "float16" in node.signature.dtypes(position)
+    ]
+    half_files = {}
+    for precision, dtype in _HALF_TYPES.items() if lowered else ():
+        try:
+            model = node.model(shapes, dict.fromkeys(lowered, dtype))
+        except onnx.shape_inference.InferenceError:
+            continue  # the operator is not defined for this type
+        half_files[precision] = Path(f"model-{precision}.onnx")
+        onnx.save(model, out / half_files[precision])
+    facts = operator.SingleOperator(
+        type=node.signature.name,
+        attributes=node.attributes,
+        inputs=node.order,
+        constants={
+            name: Operand(shape=list(array.shape), bits=8 * array.itemsize, constant=True)
+            for name, array in node.constants.items()
+        },
+        half_files=half_files,
+        lowered=lowered,
+    )
+    (out / operator.NAME).write_text(facts.model_dump_json(), encoding="utf-8")
+
+
+def _torch_source(node: _OneNode, seed: int, out: Path) -> dict[str, Any] | None:
+    signature = node.signature
+    dtypes = {each.dtype for each in node.declared}
+    is_plain = all(array.dtype.kind in "fiub" for array in node.constants.values())
+    if not is_plain or not torch_operators.has_equivalent(
+        signature.name, signature.opset, node.attributes, node.order
+    ):
+        return None
+    positions = {str(node.order.index(name)): array for name, array in node.constants.items()}
+    np.savez(out / "constants.npz", allow_pickle=False, **positions)
+    return {
+        "kind": "op",
+        "name": signature.name,
+        "seed": seed,
+        "path": "constants.npz",
+        "attributes": node.attributes,
+        "fed": [node.order.index(each.name) for each in node.declared],
+        "bfloat16": "bfloat16" in dtypes,
+    }

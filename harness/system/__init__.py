@@ -1,0 +1,1 @@
+"""What the operating system provides: processes, hardware, the cache and toolchains."""

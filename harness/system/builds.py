@@ -1,0 +1,103 @@
+"""Run the tools that build environments and hosts, and keep what they print."""
+
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from harness.system.cache import Cache, digest
+from harness.system.processes.containment import SPAWN_OPTIONS, Container
+from harness.system.processes.process import child_environment
+from harness.system.stopped import StoppedError
+
+ABOUT = "about.txt"  # one line in a cache entry, for `harness cache`
+_TIMEOUT = 3600  # several gigabytes may be on their way
+_LONGEST_REASON = 400
+# Each tool starts a paragraph with its first error; uv goes on with the causes.
+_FIRST_ERROR = re.compile(
+    r"^(?:error:| *× |CMake Error)(?:.|\n(?=[ \t]))*|\b(?:fatal )?error(?: [A-Z]+\d+)?: .*",
+    re.MULTILINE,
+)
+_failures: WeakKeyDictionary[Cache, dict[str, StoppedError]] = WeakKeyDictionary()
+
+
+class Build:
+    """The steps that fill one cache entry. A failure carries the log of them all."""
+
+    def __init__(self, what: str, folder: Path, remedy: str | None = None) -> None:
+        self._what, self._folder, self._remedy = what, folder, remedy
+        self._log = ""
+        (folder / ABOUT).write_text(what, encoding="utf-8")
+
+    def run(self, *words: str | Path, environment: Mapping[str, str] | None = None) -> str:
+        command = [str(word) for word in words]
+        self._log += f"$ {shlex.join(command)}\n"
+        try:
+            code, output = _contained(command, self._folder, environment or {})
+        except OSError as error:
+            raise self._failed(f"cannot start {Path(command[0]).name}: {error.strerror}") from error
+        self._log += output
+        if code is None:
+            raise self._failed(f"still not finished after {_TIMEOUT} s")
+        if code:
+            raise self._failed(_cause(output) or f"{Path(command[0]).name} exited with code {code}")
+        return output
+
+    def _failed(self, cause: str) -> StoppedError:
+        reason = f"cannot build {self._what}: {cause}"
+        return StoppedError("failed", reason, phase="build", remedy=self._remedy, log=self._log)
+
+
+def built(cache: Cache, kind: str, key: object, fill: Callable[[Path], None]) -> Path:
+    """The cache entry. What fails once is not tried again by this command."""
+    failures, name = _failures.setdefault(cache, {}), digest([kind, key])
+    if name not in failures:
+        try:
+            # Verified by size: hashing an environment would take seconds.
+            return cache.entry(kind, key, fill, lambda file: str(file.stat().st_size))
+        except StoppedError as error:
+            failures[name] = error
+        except OSError as error:
+            reason = f"cannot write to the cache: {error.strerror}"
+            remedy = "free some space, or move the cache with HARNESS_CACHE"
+            failures[name] = StoppedError("failed", reason, phase="build", remedy=remedy)
+    raise failures[name]
+
+
+def _contained(
+    command: list[str], folder: Path, environment: Mapping[str, str]
+) -> tuple[int | None, str]:
+    """The exit code, None after a timeout, and the output. No compiler outlives an interruption."""
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=child_environment(environment),
+            **SPAWN_OPTIONS,
+        )
+        container = Container(process.pid)
+        try:
+            code = process.wait(_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            code = None
+        finally:
+            container.kill()
+            container.release()
+            process.wait()
+        output.seek(0)
+        return code, output.read().decode(errors="replace").replace("\r\n", "\n")
+
+
+def _cause(output: str) -> str:
+    found = _FIRST_ERROR.search(output)
+    text = found[0] if found else output.strip().rpartition("\n")[2]
+    text = re.sub(r"\s*(?:[├╰]─▶|Caused by:|cause:)", ":", text)
+    text = " ".join(re.sub(r"^error:|[×│]", " ", text).split()).removesuffix(".")
+    half = _LONGEST_REASON // 2
+    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"

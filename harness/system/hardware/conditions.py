@@ -1,0 +1,91 @@
+"""What else the machine is doing while we measure."""
+
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from harness.system.hardware.machine import allowed_cpus
+from harness.system.hardware.system import output_of, text_of
+from harness.system.progress import Progress
+
+_SHORTEST_WINDOW = 0.5  # seconds; CPU time is counted in ticks of 10 ms or more
+_WINDOWS_POWER_SAVER = "a1841308-3541-4fab-bc81-f71556f20b4a"
+
+
+@contextmanager
+def machine_reserved(progress: Progress) -> Iterator[None]:
+    """Hold the machine against every other harness command, whatever its user or cache."""
+    shared = os.environ.get("PUBLIC", tempfile.gettempdir()) if sys.platform == "win32" else "/tmp"
+    lock = FileLock(os.environ.get("HARNESS_LOCK") or Path(shared, "harness.lock"), mode=0o666)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        progress.notice("waiting for another harness command to finish measuring")
+        lock.acquire(poll_interval=1)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class LoadMeter:
+    """How many of our CPUs other programs, or other guests of the host, keep busy."""
+
+    def __init__(self, pids: list[int]) -> None:
+        self._pids = [os.getpid(), *pids]
+        self._start = time.perf_counter()
+        self._before = self._others_seconds()
+
+    def other_load(self) -> float | None:
+        elapsed, after = time.perf_counter() - self._start, self._others_seconds()
+        if elapsed < _SHORTEST_WINDOW or after is None or self._before is None:
+            return None
+        return round(max(0.0, after - self._before) / elapsed, 2)
+
+    def _others_seconds(self) -> float | None:
+        with suppress(psutil.Error, IndexError):
+            times = psutil.cpu_times(percpu=True)
+            busy = sum(
+                getattr(times[cpu], state, 0.0)
+                for cpu in allowed_cpus()
+                for state in ("user", "nice", "system", "steal")
+            )
+            ours = sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid in self._pids)
+            return float(busy - ours)
+        return None
+
+
+def power_saving() -> str | None:
+    with suppress(OSError, AttributeError):
+        battery = psutil.sensors_battery()
+        if battery and battery.power_plugged is False:
+            return "on battery"
+    if sys.platform == "win32":
+        saving = _WINDOWS_POWER_SAVER in output_of("powercfg", "/getactivescheme")
+        return "the Power saver plan" if saving else None
+    if sys.platform == "darwin":
+        saving = re.search(r"powermode\s+1", output_of("pmset", "-g"))
+        return "Low Power Mode" if saving else None
+    return _linux_power_saving(Path("/sys"))
+
+
+def _linux_power_saving(root: Path) -> str | None:
+    if text_of(root / "firmware/acpi/platform_profile") == "low-power":
+        return "the low-power profile"
+    policy = root / "devices/system/cpu/cpu0/cpufreq"
+    # With a P-state driver, "powersave" is the ordinary dynamic governor, and the preference tells.
+    preference = text_of(policy / "energy_performance_preference")
+    if preference == "power":
+        return "the power-saving energy preference"
+    governed = "pstate" not in text_of(policy / "scaling_driver")
+    if governed and text_of(policy / "scaling_governor") == "powersave":
+        return "the powersave governor"
+    return None

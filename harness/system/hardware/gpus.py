@@ -1,0 +1,84 @@
+"""The machine's GPUs and their drivers, as the system and NVML report them."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from harness.results.records import Gpu
+from harness.system.hardware.system import output_of, text_of
+
+_DISPLAY_CLASS = "0x03"
+_WINDOWS_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
+
+
+def installed() -> list[Gpu]:
+    nvidia = []
+    with _nvml() as handles:
+        nvidia = [
+            Gpu(
+                name=pynvml.nvmlDeviceGetName(handle),
+                driver=pynvml.nvmlSystemGetDriverVersion(),
+                memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+            )
+            for handle in handles
+        ]
+    return nvidia + [gpu for gpu in _listed() if not (nvidia and "nvidia" in gpu.name.lower())]
+
+
+def memory_of(pid: int) -> int | None:
+    """What a process holds on NVIDIA GPUs. Windows and containers often do not tell."""
+    used = []
+    with _nvml() as handles:
+        used = [
+            process.usedGpuMemory
+            for handle in handles
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            if process.pid == pid and process.usedGpuMemory
+        ]
+    return sum(used) or None
+
+
+@contextmanager
+def _nvml() -> Iterator[list[Any]]:
+    try:
+        pynvml.nvmlInit()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        yield []
+        return
+    with suppress(pynvml.NVMLError):
+        yield handles
+    pynvml.nvmlShutdown()
+
+
+def _listed() -> Iterator[Gpu]:
+    if sys.platform == "win32":
+        import winreg
+
+        for number in range(32):
+            place = rf"{_WINDOWS_ADAPTERS}\{number:04}"
+            with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
+                name, driver = (
+                    winreg.QueryValueEx(key, value)[0] for value in ("DriverDesc", "DriverVersion")
+                )
+                yield Gpu(name=name, driver=driver)
+    elif sys.platform == "darwin":
+        listing = json.loads(output_of("system_profiler", "-json", "SPDisplaysDataType") or "{}")
+        for entry in listing.get("SPDisplaysDataType", []):
+            yield Gpu(name=entry.get("sppci_model", "GPU"))
+    else:
+        for device in sorted(Path("/sys/bus/pci/devices").glob("*")):
+            if text_of(device / "class").startswith(_DISPLAY_CLASS):
+                named = shlex.split(output_of("lspci", "-mm", "-s", device.name))[2:4]
+                ids = f"PCI {text_of(device / 'vendor')}:{text_of(device / 'device')}"
+                driver = device / "driver"
+                yield Gpu(
+                    name=" ".join(named) or ids,
+                    driver=driver.resolve().name if driver.exists() else None,
+                )

@@ -1,0 +1,122 @@
+"""Describe this machine: what it is made of, and how much of it we may use."""
+
+import hashlib
+import math
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from harness.results.records import Machine
+from harness.system.hardware import gpus
+from harness.system.hardware.system import output_of, text_of
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def describe_machine(name: str | None = None) -> Machine:
+    cpu, found = _cpu_name(), gpus.installed()
+    marks = [text_of(Path("/etc/machine-id")), platform.node(), cpu, *(gpu.name for gpu in found)]
+    identity = hashlib.sha256("\n".join([*marks, name or ""]).encode()).hexdigest()[:12]
+    return Machine(
+        id=identity,
+        name=name or f"{cpu.partition(',')[0]} ({identity[:4]})",  # a host name may be a user's
+        cpu=cpu,
+        cores=psutil.cpu_count(logical=False),
+        usable_cpus=usable_cpus(),
+        memory_bytes=min([psutil.virtual_memory().total, *(cap for cap, _ in _memory_limits())]),
+        gpus=found,
+        os=_os_name(),
+        python=platform.python_version(),
+    )
+
+
+def allowed_cpus() -> list[int]:
+    if hasattr(psutil.Process, "cpu_affinity"):
+        return psutil.Process().cpu_affinity() or []
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cpus() -> int:
+    quotas = [text_of(folder / "cpu.max").split() for folder in _cgroup_folders("")]
+    quotas += [
+        [text_of(folder / "cpu.cfs_quota_us"), text_of(folder / "cpu.cfs_period_us")]
+        for folder in _cgroup_folders("cpu")
+    ]
+    shares = [int(quota[0]) / int(quota[1]) for quota in quotas if quota and quota[0].isdecimal()]
+    return max(1, min([len(allowed_cpus()), *map(math.floor, shares)]))
+
+
+def thread_limit() -> int | None:
+    """The threads to ask for where a runtime's default would overrun affinity or a quota."""
+    usable = usable_cpus()
+    if usable >= (os.cpu_count() or 1):
+        return None
+    return min(usable, psutil.cpu_count(logical=False) or usable)
+
+
+def available_memory() -> int:
+    spare = [cap - used for cap, used in _memory_limits()]
+    return min([psutil.virtual_memory().available, *spare])
+
+
+def _memory_limits() -> list[tuple[int, int]]:
+    """Each cgroup's cap, and the memory under it that cannot be reclaimed."""
+    limits = []
+    for controller, file, field in (
+        ("", "memory.max", "anon"),
+        ("memory", "memory.limit_in_bytes", "total_rss"),
+    ):
+        for folder in _cgroup_folders(controller):
+            if (cap := text_of(folder / file)).isdecimal():
+                words = text_of(folder / "memory.stat").split()
+                used = dict(zip(words[::2], words[1::2], strict=True)).get(field, 0)
+                limits.append((int(cap), int(used)))
+    return limits
+
+
+def _cgroup_folders(controller: str) -> list[Path]:
+    """Our cgroup and its ancestors. The controller "" is version 2's single tree."""
+    for line in text_of(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            return [_CGROUPS / controller / folder for folder in (own, *own.parents)]
+    return []
+
+
+def _cpu_name() -> str:
+    if sys.platform == "win32":
+        import winreg
+
+        place = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
+            name = str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
+    elif sys.platform == "darwin":
+        name = output_of("sysctl", "-n", "machdep.cpu.brand_string")
+    else:  # on Arm, only lscpu has a name
+        name = _listed_cpu(text_of(Path("/proc/cpuinfo"))) or _listed_cpu(output_of("lscpu"))
+    return " ".join(name.split()) or platform.machine()
+
+
+def _listed_cpu(listing: str) -> str:
+    """Clouds hide the model number, and would give processors years apart the same name."""
+    lines = (line.partition(":") for line in reversed(listing.splitlines()))
+    fields = {key.strip().lower(): value.strip() for key, _, value in lines}
+    name = fields.get("model name", "")
+    if name and "cpu family" in fields and not re.search(r"\d", name.partition("@")[0]):
+        return f"{name}, family {fields['cpu family']} model {fields.get('model')}"
+    return name
+
+
+def _os_name() -> str:
+    name = f"{platform.system()} {platform.release()}"
+    if sys.platform == "darwin":
+        name = f"macOS {platform.mac_ver()[0]}"
+    with suppress(OSError):
+        name = f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {name}"
+    return f"{name}, {platform.machine()}"

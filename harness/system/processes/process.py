@@ -1,0 +1,225 @@
+"""The orchestrator's end of the protocol: one worker or exporter process, from spawn to death."""
+
+import json
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from io import BufferedReader
+from pathlib import Path
+from typing import Any, Self, cast
+
+from harness.results.records import Status
+from harness.system.processes import signals
+from harness.system.processes.containment import SPAWN_OPTIONS, Container
+from harness.system.stopped import InvalidModelError, StoppedError
+
+Event = dict[str, Any]
+
+BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
+_ENVIRONMENT = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "DOTNET_CLI_TELEMETRY_OPTOUT": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # number GPUs as nvidia-smi does
+    "PYTORCH_ENABLE_MPS_FALLBACK": "0",  # or operators would move to the CPU unseen
+}
+# Each binds some runtimes and not others, and Dask sets several. `threads` is the fair way.
+_DROPPED = (
+    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS",
+    "MALLOC_TRIM_THRESHOLD_", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE",
+)  # fmt: skip
+_LOG_BYTES = 128 * 1024  # kept from each end of a log
+_LONGEST_EVENT = 16 * 2**20
+# On Windows a wait cannot be interrupted, so it is cut up for Ctrl-C to get through.
+_LONGEST_WAIT = 0.5 if sys.platform == "win32" else threading.TIMEOUT_MAX
+_WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "a fail-fast abort"}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    command: tuple[str, ...]  # the job's folder follows
+    environment: Mapping[str, str] = field(default_factory=dict, hash=False)
+    after: tuple[str, ...] = ()  # arguments that follow the job's folder
+
+
+# -P, not -I: our own runtimes may lie in the user's site-packages or on PYTHONPATH.
+OWN_PYTHON = Launcher((sys.executable, "-P", "-X", "utf8", str(BOOT)))
+EXPORTER = Launcher(OWN_PYTHON.command, after=("harness.exporter",))
+
+
+def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _DROPPED}
+    return {**inherited, **_ENVIRONMENT, **extra}
+
+
+class Process:
+    """Whatever goes wrong in the process is raised as a StoppedError with its phase and log."""
+
+    def __init__(self, launcher: Launcher, job: Mapping[str, Any], timeout: float) -> None:
+        self._kept = os.environ.get("HARNESS_KEEP_JOBS")
+        if self._kept:
+            Path(self._kept).mkdir(parents=True, exist_ok=True)
+        self.folder = Path(tempfile.mkdtemp(prefix="harness-job-", dir=self._kept)).absolute()
+        self.phase = "start"
+        self.suspended = False
+        self.worked = 0.0  # seconds that we have waited for it
+        self._timeout = timeout
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._head, self._tail, self._log_bytes = b"", b"", 0
+        self._oom_kills = _oom_kills()
+        try:
+            (self.folder / "job.json").write_text(json.dumps(job, default=str), encoding="ascii")
+            self.spawned = time.perf_counter()
+            self._popen = subprocess.Popen(
+                [*launcher.command, str(self.folder), *launcher.after],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=child_environment(launcher.environment),
+                **SPAWN_OPTIONS,
+            )
+        except OSError as error:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            reason = f"cannot start {Path(launcher.command[0]).name}: {error.strerror}"
+            raise StoppedError("failed", reason, phase=self.phase) from error
+        self.pid = self._popen.pid  # until it reports its own: Windows venvs start a launcher
+        self._container = Container(self.pid)
+        signals.children.add(self)
+        self._readers = [_in_background(self._read_events), _in_background(self._read_log)]
+        self._watcher = _in_background(self._watch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def send(self, command: str) -> None:
+        assert self._popen.stdin
+        with suppress(OSError):  # it has died, which `wait_for` will tell
+            os.write(self._popen.stdin.fileno(), f"{command}\n".encode())
+
+    def wait_for(self, name: str) -> Event:
+        while (event := self._next_event())["event"] != name:
+            match event["event"]:
+                case "started":
+                    self.pid = event["pid"]
+                case "phase":
+                    self.phase = event["name"]
+                case "error" if event["status"] == "invalid":
+                    raise InvalidModelError(event["reason"], *event["key"])
+                case "error":
+                    raise self.stopped(event["status"], event["reason"], event.get("remedy"))
+                case "exited":
+                    raise self.stopped(*self._cause_of_death())
+        return event
+
+    def suspend(self) -> None:
+        if not self.suspended:
+            self.suspended = True
+            self._container.suspend(self.pid)
+
+    def resume(self) -> None:
+        if self.suspended:
+            self._container.resume(self.pid)
+            self.suspended = False
+
+    def stopped(self, status: Status, reason: str, remedy: str | None = None) -> StoppedError:
+        return StoppedError(status, reason, phase=self.phase, remedy=remedy, log=self.end())
+
+    def end(self) -> str:
+        """Kill the process and all that it started, and return its log."""
+        if self in signals.children:
+            self._container.kill()
+            self._watcher.join()
+            self._container.release()
+            signals.children.discard(self)
+            assert self._popen.stdin
+            self._popen.stdin.close()
+        dropped = self._log_bytes - len(self._head) - len(self._tail)
+        gap = f"\n[{dropped:,} bytes left out]\n".encode() if dropped else b""
+        # ONNX Runtime on Windows logs in UTF-16.
+        return (self._head + gap + self._tail).replace(b"\0", b"").decode(errors="replace")
+
+    def close(self) -> None:
+        self.end()
+        if not self._kept:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _next_event(self) -> Event:
+        while True:
+            start, pauses, event = time.perf_counter(), signals.pauses(), None
+            with suppress(queue.Empty):
+                left = max(0.0, self._timeout - self.worked)
+                event = self._events.get(timeout=min(left, _LONGEST_WAIT))
+            if signals.pauses() == pauses:
+                self.worked += time.perf_counter() - start
+            if event:
+                return event
+            if self.worked >= self._timeout:
+                reason = f"still not finished after {self._timeout:g} s"
+                raise self.stopped("timeout", reason, "raise `timeout` if it is only slow")
+
+    def _cause_of_death(self) -> tuple[Status, str]:
+        code = self._popen.returncode
+        if code == -9 and _oom_kills() > self._oom_kills:
+            return "out_of_memory", "the system ran out of memory and killed the process"
+        if code < 0:
+            name = (
+                signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+            )
+            return "crashed", f"the process was ended by {name}"
+        if code in _WINDOWS_CRASHES:
+            return "crashed", f"the process was ended by {_WINDOWS_CRASHES[code]}"
+        last_words = "".join(f": {line[:200]}" for line in self.end().strip().splitlines()[-1:])
+        return "crashed", f"the process exited with code {code}{last_words}"
+
+    def _read_events(self) -> None:
+        with cast(BufferedReader, self._popen.stdout) as stream:
+            while line := stream.readline(_LONGEST_EVENT):
+                if line.startswith(b'{"event"'):
+                    with suppress(ValueError):
+                        self._events.put(json.loads(line))
+                        continue
+                if line.strip():
+                    self._log(line)
+
+    def _read_log(self) -> None:
+        with cast(BufferedReader, self._popen.stderr) as stream:
+            while chunk := stream.read1():
+                self._log(chunk)
+
+    def _log(self, chunk: bytes) -> None:
+        self._log_bytes += len(chunk)
+        room = _LOG_BYTES - len(self._head)
+        self._head += chunk[:room]
+        self._tail = (self._tail + chunk[room:])[-_LOG_BYTES:]
+
+    def _watch(self) -> None:
+        self._popen.wait()
+        self._container.kill()  # a child left behind would hold the pipes open
+        for reader in self._readers:
+            reader.join(timeout=2)
+        self._events.put({"event": "exited"})
+
+
+def _in_background(work: Any) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
+
+
+def _oom_kills() -> int:
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/vmstat").read_text().split("oom_kill ")[1].split()[0])
+    return 0
