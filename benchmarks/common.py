@@ -20,6 +20,8 @@ from harness.orchestrator.measuring.trial import RunningTrial
 from harness.orchestrator.preparing.describe import describe_model
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.prepare import prepare_column
+from harness.orchestrator.probe import probe
+from harness.orchestrator.resolve import resolve
 from harness.orchestrator.work import ColumnWork
 from harness.results.records import Trial
 from harness.system.cache import Cache
@@ -76,8 +78,9 @@ def prepared(model: object, targets: Sequence[object], batch: int = 1, **keys: A
     matrix = load_matrix({"models": [model], "targets": list(targets), **keys})
     exporter = Exporter(Cache(), Progress(), matrix.settings.timeout)
     described = describe_model(matrix, matrix.models[0], exporter)
-    settled = [t.model_copy(update={"precision": t.precision or "fp32"}) for t in matrix.targets]
-    column = prepare_column(exporter, matrix.settings, described, batch, settled)
+    probed = probe(matrix.targets, exporter.cache, exporter.progress)
+    resolved = [resolve(each, described, matrix.settings) for each in probed]
+    column = prepare_column(exporter, matrix.settings, described, batch, resolved)
     for error in column.stopped.values():
         raise error
     return column.work
@@ -86,8 +89,8 @@ def prepared(model: object, targets: Sequence[object], batch: int = 1, **keys: A
 def lone_trial(work: ColumnWork) -> Trial:
     """One trial of a column's only cell."""
     [cell] = work.cells
-    trial = RunningTrial(OWN_PYTHON, cell, work)
-    with trial.process:
+    with RunningTrial(OWN_PYTHON, cell, work) as trial:
         trial.first_run()
-        trial.serve() if cell.target.concurrency else trial.take_turn(work.settings.runs - 1)
+        while trial.take_turn():
+            pass
         return trial.finish(machine="", round=0, block=None)[0]

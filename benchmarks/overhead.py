@@ -21,10 +21,11 @@ from common import CPU_TARGETS, lone_trial, one_node, prepared, ratio
 
 from harness.orchestrator.work import job_for
 from harness.protocol.job import Job
+from harness.protocol.tensors import Inputs
 from harness.system.processes.process import child_environment
 from harness.worker.backends import load_backend
 from harness.worker.loop import Loop
-from harness.worker.tensors import Inputs, read_group
+from harness.worker.tensors import read_group
 
 PAIRS = 60
 APP_PAIRS = 10
@@ -42,8 +43,8 @@ def bare_call(backend: Any, inputs: Inputs) -> Callable[[], object]:
 
 
 def alternate(fields: dict[str, Any], block: int) -> str:
-    job = Job(Path(), **{**fields, "runs": PAIRS * block})
-    backend, inputs = load_backend(job.runtime)(job), read_group(job.groups[0])
+    job = Job.from_data(Path(), {**fields, "runs": PAIRS * block})
+    backend, inputs = load_backend(job)(job), read_group(job.groups[0])
     with backend.thread_context():
         backend.load()
         backend.prepare()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from harness.api import BadInputError, Cell, Results, load, measure, measure_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["BadInputError", "Cell", "Results", "load", "measure", "measure_model"]
 
 

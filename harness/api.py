@@ -63,4 +63,5 @@ def _run(matrix: Matrix, out: PathLike | None, resume: bool, show: bool) -> Resu
         raise OSError(done.problem)
     if done.interrupted:
         raise KeyboardInterrupt(f"the results so far are in {done.folder}")
-    return done.results
+    assert isinstance(done.summary, Results)
+    return done.summary

@@ -1,6 +1,6 @@
 """Bad input: what ends a command with exit code 2, before anything is measured."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
 
@@ -21,3 +21,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if not shown:
         return "there are none"
     return "choose from " + ", ".join(shown[:16]) + (", ..." if len(shown) > 16 else "")
+
+
+def canonical(value: object, names: Sequence[str], aliases: Mapping[str, str], what: str) -> str:
+    """One of `names`, given in any letter case or under an alias. `what` is for the ValueError."""
+    word = str(value).strip().lower()
+    word = aliases.get(word, word)
+    for spelling in (word, word.replace("-", "_").replace(" ", "_")):
+        if spelling in names:
+            return spelling
+    raise ValueError(f"unknown {what} '{value}'; {suggest(word, names)}")

@@ -5,27 +5,16 @@ A task is the `job.json` of an exporter process. It writes its files and its ans
 the files that the task made relative to `out`.
 """
 
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from harness.matrix.models import InputSpec, ModelSpec
-
-Axis = int | str | None  # fixed, free and named, or free and unnamed
-
-
-class DeclaredInput(BaseModel):
-    """An input as the model declares it. A PyTorch model declares what the matrix says."""
-
-    name: str
-    dtype: str
-    shape: list[Axis] | None  # None where even the rank is unknown
-    fill: Literal["uniform", "normal", "ones", "zeros"] = "uniform"
-    index_bound: int | None = None  # the rows of the smallest table that it looks up
-    file_shape: list[int] | None = None  # of its `file`, or of a `value` that is a list
-    image_sizes: list[tuple[int, int]] = []  # distinct (height, width) among its `images`
-    layout: Literal["nchw", "nhwc"] | None = None  # set where it has `images`
+from harness.matrix.inputs import DeclaredInput, Input
+from harness.matrix.models import ModelSpec
+from harness.protocol.job import Recipe
+from harness.registry import formats
 
 
 class Description(BaseModel):
@@ -39,30 +28,42 @@ class Description(BaseModel):
     random_weights: bool = False
     size_bytes: int | None = None
     files: list[Path] = []  # every file of the user's that the model is read from
-    source: dict[str, Any] | None = None  # a PyTorch model's recipe: see worker/modules.py
-    needs_weights: bool = False  # MakeWeights must provide source["weights"]
+    recipe: Recipe | None = None  # of a PyTorch module
+    needs_weights: bool = False  # MakeWeights must provide the recipe's weights
     notes: list[str] = []
 
 
-class Input(BaseModel):
-    """An input with every axis settled: a size, or a name that a group of dims sizes."""
-
-    declared: DeclaredInput
-    spec: InputSpec
-    axes: list[int | str]
-
-    def shape(self, dims: dict[str, int]) -> list[int]:
-        return [dims[axis] if isinstance(axis, str) else axis for axis in self.axes]
-
-
 class Tensor(BaseModel):
+    """A tensor on disk: see worker/tensors.py."""
+
     name: str
     dtype: str
     shape: list[int]
     file: Path
 
 
-class Describe(BaseModel):
+class Task(BaseModel, ABC):
+    """One step of preparing, which takes a process of its own."""
+
+    task: str
+
+    @property
+    @abstractmethod
+    def function(self) -> str:
+        """What performs it, as "module:function". It takes the task and `out`."""
+
+    @property
+    def kind(self) -> str:
+        """Its name in the cache, and the phase of a failure."""
+        return self.task
+
+    @property
+    def code(self) -> str:
+        """Where its work is done, which may be in a plug-in."""
+        return self.function
+
+
+class Describe(Task):
     """Read a model, and the data files that its inputs name. Bad input is found here."""
 
     task: Literal["describe"] = "describe"
@@ -70,41 +71,57 @@ class Describe(BaseModel):
     seed: int
     batch_size: int  # the smallest that will be measured
 
+    @property
+    def function(self) -> str:
+        return self.model.origin.describe
 
-class MakeWeights(BaseModel):
+
+class MakeWeights(Task):
     """Write weights that every process will load. Answers File."""
 
     task: Literal["weights"] = "weights"
-    source: dict[str, Any]
-    inputs: list[Input]
-    dims: dict[str, int]
+    recipe: Recipe
+
+    @property
+    def function(self) -> str:
+        return "harness.formats.torch.weights:make"
 
 
-class MakeInputs(BaseModel):
-    """Write one group's input tensors. Answers Inputs."""
+class MakeInputs(Task):
+    """Write one group's input tensors. Answers MadeInputs."""
 
     task: Literal["inputs"] = "inputs"
     inputs: list[Input]
     dims: dict[str, int]
     seed: int
 
+    @property
+    def function(self) -> str:
+        return "harness.inputs.generate:make"
 
-class Inputs(BaseModel):
+
+class MadeInputs(BaseModel):
     tensors: list[Tensor]
     origins: dict[str, str]  # by input, in words: "uniform integers in [0, 30522)"
 
 
-class ExportOnnx(BaseModel):
-    """Export with every named axis free, and check it against PyTorch. Answers Exported.
+class Export(Task):
+    """Export a PyTorch module with every named axis free. Answers Exported."""
 
-    Inputs with no named axis give a static export.
-    """
-
-    task: Literal["onnx"] = "onnx"
-    source: dict[str, Any]
+    task: Literal["export"] = "export"
+    format: str
+    recipe: Recipe
     inputs: list[Input]
-    checks: list[dict[str, int]]  # sizes at which it must agree with PyTorch
-    opset: int | None
+    checks: list[dict[str, int]]  # the sizes at which it must be right; one for a static format
+    opset: int | None = None
+
+    @property
+    def function(self) -> str:
+        return str(formats()[self.format].export)
+
+    @property
+    def kind(self) -> str:
+        return self.format
 
 
 class Exported(BaseModel):
@@ -113,42 +130,60 @@ class Exported(BaseModel):
     notes: list[str] = []
 
 
-class Reshape(BaseModel):
-    """Copy an ONNX file with its inputs declared as `axes`. Answers File."""
+class Reshape(Task):
+    """Copy a file with its inputs declared as `axes`. Answers File."""
 
     task: Literal["reshape"] = "reshape"
+    format: str
     path: Path
     inputs: list[Input]
 
+    @property
+    def function(self) -> str:
+        return str(formats()[self.format].reshape)
 
-class Convert(BaseModel):
+
+class Convert(Task):
     """Make the file that a runtime runs at a precision, with its own tools. Answers Exported."""
 
     task: Literal["convert"] = "convert"
-    path: Path  # ONNX, or OpenVINO IR
-    runtime: Literal["ort", "openvino"]
-    precision: Literal["fp32", "fp16", "bf16", "int8"]  # fp32 is plain OpenVINO IR
+    converter: str
+    path: Path
+    precision: str
     inputs: list[Input]
     dims: dict[str, int]  # sizes to calibrate at
     seed: int
 
+    @property
+    def function(self) -> str:
+        return "harness.exporter:convert"
 
-class ExportCircle(BaseModel):
-    """Convert a PyTorch model for onert, at fixed sizes. Answers File."""
+    @property
+    def code(self) -> str:
+        return self.converter
 
-    task: Literal["circle"] = "circle"
-    source: dict[str, Any]
-    inputs: list[Input]
-    dims: dict[str, int]
+
+class CompleteRecording(Task):
+    """Add to a profiler's recording from the files beside it. Answers Recording."""
+
+    task: Literal["complete"] = "complete"
+    completer: str
+    recording: Path
+    inputs: list[Tensor]
+
+    @property
+    def function(self) -> str:
+        return self.completer
 
 
 class File(BaseModel):
     file: Path
 
 
-Task = Describe | MakeWeights | MakeInputs | ExportOnnx | Reshape | Convert | ExportCircle
+AnyTask = Describe | MakeWeights | MakeInputs | Export | Reshape | Convert | CompleteRecording
 
 
 class ExporterJob(BaseModel):
-    task: Annotated[Task, Field(discriminator="task")]
+    task: Annotated[AnyTask, Field(discriminator="task")]
     out: Path
+    mount: dict[str, str] = {}  # as in a worker's job: the folder of a plug-in's package

@@ -17,6 +17,14 @@ else:
     settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        action="append",
+        help="Run the conformance suite on this target alone, such as a plug-in's. Repeatable.",
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache_and_lock(tmp_path_factory):
     """Tests neither touch the user's cache nor wait for a real measurement, or for each other."""

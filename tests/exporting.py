@@ -7,8 +7,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from harness.exporter import perform
+from harness.matrix.inputs import Input
 from harness.matrix.models import InputSpec, ModelSpec
-from harness.tasks import Describe, ExporterJob, Input, MakeInputs
+from harness.tasks import Describe, ExporterJob, MakeInputs
 from harness.worker import tensors
 
 node = helper.make_node

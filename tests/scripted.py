@@ -134,9 +134,15 @@ class Worker:
             rss += self.script.get("growth", 0)
             self.send("turn", cycle_ns=samples[-1], rss=rss)
         (self.folder / "samples.bin").write_bytes(samples)
-        device = job["device"] + ("" if job["index"] is None else f":{job['index']}")
-        precision = job["precision"].replace("auto", "fp32")
-        actual = {"device": device, "precision": precision, "threads": job["threads"]}
+        provider, clients = job["settings"]["providers"][0], job["scenario"].get("concurrency")
+        kind = provider["name"].removesuffix("ExecutionProvider").lower().replace("dml", "directml")
+        actual = {
+            "device": kind
+            if kind == "cpu"
+            else f"{kind}:{provider['options'].get('device_id', 0)}",
+            "precision": job["model"]["precision"],
+            "threads": job["settings"]["intra_op_num_threads"] or None,
+        }
         self.send(
             "result",
             phases_ns={
@@ -152,7 +158,7 @@ class Worker:
                 "execute": rss,
                 "peak": rss,
             },
-            requests_per_s=job["concurrency"] and job["concurrency"] * 1e9 / samples[-1],
+            requests_per_s=clients and clients * 1e9 / samples[-1],
             outputs=[[self.echo(number, group[0])] for number, group in enumerate(job["groups"])],
             actual=actual
             | {"host": "python", "version": self.version}
@@ -160,6 +166,22 @@ class Worker:
         )
         self.misbehave("after")
         sys.stdin.readline()
+
+    def profile(self):
+        """Each run that counts spends 1 ms in one operator, and 1 ms around it."""
+        self.send("ready")
+        runs = 0
+        while (command := sys.stdin.readline().split()) != ["finish"]:
+            if not command:
+                return
+            self.note("profile", command=command)
+            runs += int(command[2])
+            self.send("turn")
+        node = {"name": "/usr/Relu", "type": "Relu", "calls": runs, "total_ns": runs * 10**6}
+        recording = {"runs": runs, "run_ns": runs * 2 * 10**6, "nodes": [node], "notes": []}
+        recording |= {"outside_ns": {"release_outputs": 0}, "spans": []}
+        (self.folder / "recording.json").write_text(json.dumps(recording))
+        self.send("result")
 
     def echo(self, number, tensor):
         values = array("f", Path(tensor["file"]).read_bytes())

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -123,6 +124,18 @@ def tiny_onnx(folder, name="tiny.onnx"):
     text = "tiny (float[batch,8] x) => (float[batch,4] y) { h = MatMul(x, w)  y = Tanh(h) }"
     w = np.random.default_rng(0).standard_normal((8, 4), np.float32)
     return onnx_model(folder / name, text, w=w)
+
+
+def wheel(folder, name, code=""):
+    """Version 1.0 of a package with one module."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path, info = folder / f"{name}-1.0-py3-none-any.whl", f"{name}-1.0.dist-info"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(f"{name}.py", code)
+        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{info}/RECORD", "")
+    return path
 
 
 def eventually(condition, seconds=120):

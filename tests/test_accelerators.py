@@ -1,6 +1,5 @@
 """Our side of the calls to devices that may be absent: options, order and synchronisation."""
 
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -8,10 +7,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from jobs import job_of
 
 from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol.failures import UnavailableError, UnsupportedError, describe
-from harness.protocol.job import Job
+from harness.protocol.job import Model, Recipe
 from harness.runtimes.openvino import backend as openvino_backend
 from harness.runtimes.ort import backend as ort_backend
 from harness.runtimes.ort.gpus import CudaGpu, cuda_gpus
@@ -23,8 +23,8 @@ X = {"x": np.ones(PROBE_SHAPE, np.float32)}
 
 def job(runtime, device, **keys):
     tensor = {"name": "x", "dtype": "float32", "shape": list(PROBE_SHAPE)}
-    model = {"path": str(PROBE_MODEL), "source": {}}
-    return Job(Path(), "measure", runtime, device, model=model, groups=[[tensor]], **keys)
+    model = Model(str(PROBE_MODEL), Recipe("python"), shapes={"x": list(PROBE_SHAPE)})
+    return job_of(runtime, device, model=model, groups=[[tensor]], **keys)
 
 
 def timed_calls(backend, spy, monkeypatch):
@@ -76,18 +76,22 @@ def test_a_real_silent_fallback_is_unavailable():
 
 @pytest.mark.parametrize(
     ("precision", "sent", "ran"),
-    [("fp32", {"use_tf32": 0}, "fp32"), ("tf32", {"use_tf32": 1}, "tf32"), ("auto", {}, "tf32")],
+    [
+        ("fp32", {"use_tf32": "0"}, "fp32"),
+        ("tf32", {"use_tf32": "1"}, "tf32"),
+        ("auto", {}, "tf32"),
+    ],
 )
 def test_ort_cuda_options_and_read_back(session, precision, sent, ran):
-    actual = loaded("cuda", index=1, precision=precision).actual()
-    assert session.asked.providers == [("CUDAExecutionProvider", {"device_id": 1, **sent})]
+    actual = loaded("cuda", index=1, precision=precision).read_back()
+    assert session.asked.providers == [("CUDAExecutionProvider", {"device_id": "1", **sent})]
     assert session.asked.keywords == {"enable_fallback": False}
     assert session.mock_calls[0][0] == "preload_dlls"
     assert (actual.device, actual.device_name, actual.precision) == ("cuda:1", "B", ran)
 
 
 def test_tf32_on_an_older_gpu_reads_fp32(session):
-    assert loaded("cuda", index=0, precision="tf32").actual().precision == "fp32"
+    assert loaded("cuda", index=0, precision="tf32").read_back().precision == "fp32"
 
 
 def test_tensorrt_is_followed_by_cuda_on_the_same_gpu(session):
@@ -95,29 +99,35 @@ def test_tensorrt_is_followed_by_cuda_on_the_same_gpu(session):
     assert session.asked.providers == [
         (
             "TensorrtExecutionProvider",
-            {"device_id": 1, "trt_fp16_enable": False, "trt_engine_cache_enable": True},
+            {"device_id": "1", "trt_fp16_enable": "False", "trt_engine_cache_enable": "True"},
         ),
-        ("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0}),
+        ("CUDAExecutionProvider", {"device_id": "1", "use_tf32": "0"}),
     ]
 
 
 def test_directml_gets_its_options_and_an_explicit_adapter(session):
     loaded("directml", index=0)
-    assert session.asked.providers == [("DmlExecutionProvider", {"device_id": 0})]
+    assert session.asked.providers == [("DmlExecutionProvider", {"device_id": "0"})]
     assert session.asked.options.enable_mem_pattern is False
     assert session.asked.options.execution_mode == onnxruntime.ExecutionMode.ORT_SEQUENTIAL
     with pytest.raises(UnsupportedError, match="one request at a time"):
         loaded("directml", concurrency=2).prepare()
 
 
-@pytest.mark.parametrize(("device", "memory"), [("cuda", "cuda"), ("directml", "dml")])
-def test_bound_runs_wait_for_the_device_inside_the_timed_span(session, monkeypatch, device, memory):
+@pytest.mark.parametrize(
+    ("device", "memory", "index"), [("cuda", "cuda", 1), ("directml", "dml", 0)]
+)
+def test_bound_runs_wait_for_the_device_inside_the_timed_span(
+    session, monkeypatch, device, memory, index
+):
     backend = ort_backend.OnnxRuntime(job("ort", device, index=1, mode="inference_only"))
     assert (
         timed_calls(backend, session, monkeypatch) == "| | run_with_iobinding synchronize_outputs |"
     )
     backend.set_inputs(X)
-    session.io_binding().bind_output.assert_called_once_with("y", memory, 1)
+    session.io_binding().bind_output.assert_called_once_with(
+        "y", device_type=memory, device_id=index
+    )
     assert session.io_binding().mock_calls[-1][0] == "synchronize_inputs"
 
 
@@ -128,7 +138,7 @@ def test_operators_left_on_the_cpu(session):
 
     placement = session.get_provider_graph_assignment_info
     placement.return_value = [part("CUDA", "Conv"), part("CPU", "Det", "Det")]
-    assert loaded("cuda").actual().cpu_operators == {"Det": 2}
+    assert loaded("cuda").read_back().cpu_operators == {"Det": 2}
     placement.return_value = [part("CPU", "Det")]
     with pytest.raises(UnsupportedError, match="takes none"):
         loaded("cuda")

@@ -64,6 +64,7 @@ def test_shell_completion_offers_the_commands():
     assert harness(env=env).stdout.split() == ["devices"]
 
 
+@pytest.mark.slow
 def test_exported_files_stand_alone_and_a_second_export_makes_nothing(tmp_path):
     (tmp_path / "net.py").write_text("import torch\ndef net(): return torch.nn.Linear(6, 3)\n")
     arguments = ["net.py:net", "--shape", "x=batch,6", "--precision", "fp16", "--out"]

@@ -1,17 +1,23 @@
 """What every target must do, whatever its runtime, device and host language.
 
 Each target runs the same model through the real command: in both modes, on a shape sequence.
+`pytest tests/test_conformance.py --target NAME` runs it on any other, such as a plug-in's.
 """
 
 import importlib.util
+import json
 import os
 import shutil
 
 import pytest
 from support import require, run_matrix
 
+from harness import registry
+from harness.matrix.targets import parse_shorthand
+
 RUNS = 5
 LENGTHS = (4, 9)
+SLOW = pytest.mark.slow
 FACTORY = """
 import torch
 
@@ -27,10 +33,10 @@ class Net(torch.nn.Module):
 """
 
 
-def target(runtime, device, host="python", gpu=False, **keys):
+def target(runtime, device, host="python", marks=(), **keys):
     name = "-".join(filter(None, [runtime, device, host != "python" and host]))
     spec = {"name": name, "runtime": runtime, "device": device, "host": host, **keys}
-    return pytest.param(spec, id=name, marks=[pytest.mark.gpu] * gpu)
+    return pytest.param(spec, id=name, marks=marks)
 
 
 ACCELERATORS = [
@@ -42,13 +48,18 @@ ACCELERATORS = [
 ]
 TARGETS = [
     *(target(runtime, "cpu", threads=1) for runtime in ("torch", "ort", "openvino")),
-    target("ort", "cpu", "cpp", threads=1),
-    target("ort", "cpu", "csharp", threads=1),
-    target("openvino", "cpu", "cpp", threads=1),
-    target("onert", "cpu"),
-    target("ort", "webgpu", packages=["onnxruntime-webgpu"]),
-    *(target(*each, gpu=True) for each in ACCELERATORS),
+    target("ort", "cpu", "cpp", SLOW, threads=1),
+    target("ort", "cpu", "csharp", SLOW, threads=1),
+    target("openvino", "cpu", "cpp", SLOW, threads=1),
+    target("onert", "cpu", marks=SLOW),
+    target("ort", "webgpu", marks=SLOW, packages=["onnxruntime-webgpu"]),
+    *(target(*each, marks=[pytest.mark.gpu, *[SLOW] * len(each[2:])]) for each in ACCELERATORS),
 ]
+
+
+def pytest_generate_tests(metafunc):
+    named = [target(**parse_shorthand(each)) for each in metafunc.config.option.target or []]
+    metafunc.parametrize("spec", named or TARGETS, indirect=True)
 
 
 def is_worth_trying(spec):
@@ -60,11 +71,14 @@ def is_worth_trying(spec):
 
 
 @pytest.fixture(scope="module")
-def grids(tmp_path_factory):
-    """One run a mode, of every target at once, so that they also take turns with each other."""
+def grids(request, tmp_path_factory):
+    """One run a mode, of every selected target at once, so that they are also interleaved."""
     folder = tmp_path_factory.mktemp("conformance")
     (folder / "net.py").write_text(FACTORY)
-    specs = [each.values[0] for each in TARGETS if is_worth_trying(each.values[0])]
+    selected = [
+        item.callspec.params["spec"] for item in request.session.items if item.path == request.path
+    ]
+    specs = list({each["name"]: each for each in selected if is_worth_trying(each)}.values())
 
     def model(name, width, **keys):
         inputs = {"image": ["batch", 3, 6, width], "bias": ["batch", 5]}
@@ -76,7 +90,7 @@ def grids(tmp_path_factory):
     return {mode: run_matrix(folder, mode=mode, **keys) for mode in ("full", "inference_only")}
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture
 def spec(request):
     require(is_worth_trying(request.param), "its extra, toolchain or Vulkan driver is missing")
     return request.param
@@ -110,13 +124,19 @@ def test_measures_checks_and_reads_back(grids, spec, mode):
     for cell in cells_of(grids[mode], spec, "fixed"):
         assert cell["status"] == "ok", cell["reason"]
         actual, [trial] = cell["actual"], cell["trials"]
-        assert actual["device"].partition(":")[0] == spec["device"]
+        if actual["device"] is None:  # a runtime that does not tell must have been told
+            assert spec["device"] in json.dumps(cell["settings"])
+            assert spec["runtime"] not in ("torch", "ort", "openvino")
+        else:
+            assert actual["device"].partition(":")[0] == spec["device"]
         assert actual["host"] == spec["host"]
         assert actual["version"][0].isdigit()
         if spec["device"] not in ("npu", "coreml"):  # one has no fp32, and the other will not say
             assert actual["precision"] == "fp32"
             assert cell["error"] < 1e-5
-        if "threads" in spec:
+        if "threads" in spec and spec["runtime"] == "ort":  # test_hosts.py counts them
+            assert (actual["threads"], cell["settings"]["intra_op_num_threads"]) == (None, 1)
+        elif "threads" in spec:
             assert actual["threads"] == 1
 
         samples = trial["samples_ns"]
@@ -142,9 +162,14 @@ def test_measures_checks_and_reads_back(grids, spec, mode):
         )
 
 
+def has_static_shapes(spec):
+    loads = registry.runtime(spec["runtime"]).formats
+    return spec["device"] == "npu" or registry.formats()[loads[0]].static
+
+
 def test_cycles_through_a_shape_sequence(grids, spec, mode):
     for cell in cells_of(grids[mode], spec, "sequence"):
-        if spec["runtime"] == "onert" or spec["device"] == "npu":  # static shapes only
+        if has_static_shapes(spec):
             assert cell["status"] in ("unsupported", "failed")
             continue
         assert cell["status"] == "ok", cell["reason"]

@@ -2,11 +2,11 @@
 
 import pytest
 
-from harness.orchestrator.profile_pair import outcome
 from harness.results.profiles.costs import Cost, cost_of
 from harness.results.profiles.families import family_of
-from harness.results.profiles.nodes import Node, Operand, Recording
-from harness.results.profiles.summary import summarise
+from harness.results.profiles.operators import operator_figures
+from harness.results.profiles.summary import outcome
+from harness.results.recording import Node, Operand, Recording
 
 
 def node(kind, inputs, output, weights=(), **fields):
@@ -89,7 +89,7 @@ def recording(runs):
 
 
 def test_a_total_says_how_much_of_the_time_its_cost_covers():
-    fields = summarise(recording(2))
+    fields = operator_figures(recording(2))
     total = fields["total"]
     assert (total.flops, total.flops_coverage, total.bytes_coverage) == (2_000_000, 0.75, 1)
     assert total.gflop_per_s == pytest.approx(2 / 3)

@@ -3,18 +3,18 @@
 import json
 import os
 import runpy
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from jobs import backend_of
 from journals import example
-from support import harness, onnx_model, run_matrix, run_script
+from support import harness, onnx_model, require, run_matrix, run_script, tiny_onnx, write_matrix
 
-from harness.deploy import script
+from harness.deploy.script import script
 from harness.deploy.winners import deploy_winners
-from harness.protocol.job import Job
+from harness.protocol.job import Model, Recipe
 from harness.results.summary import load
-from harness.worker.backends import load_backend
 
 WEIGHTS = np.random.default_rng(0).standard_normal((8, 4), np.float32)
 FACTORY = """
@@ -99,6 +99,7 @@ def test_the_command_writes_the_winner_and_overwrites_nothing(measured, tmp_path
     assert (tmp_path / "out" / "run.py").read_text() == text
 
 
+@pytest.mark.slow
 def test_a_factory_travels_with_its_neighbours_until_it_changes(tmp_path):
     import torch
 
@@ -120,41 +121,79 @@ def test_a_factory_travels_with_its_neighbours_until_it_changes(tmp_path):
     assert not (tmp_path / "again").exists()
 
 
-def job_of(runtime, device, precision, options, concurrency=None):
+def script_of(job, folder):
+    """The globals of the script for a job, and the variables that it sets."""
+    results = example().results()
+    text = script(job, results.cells[0], results.runs[0].settings, results.workloads[0].groups)
+    (folder / "run.py").write_text(text)
+    with patch.dict(os.environ, clear=True):
+        return runpy.run_path(str(folder / "run.py")), dict(os.environ)
+
+
+def keys_of(precision, options):
     tensor = {"name": "x", "dtype": "float32", "shape": [1, 8]}
-    return {
-        "task": "measure", "runtime": runtime, "device": device, "index": 1, "threads": 3,
-        "precision": precision, "options": options, "concurrency": concurrency,
-        "groups": [[tensor], [{**tensor, "shape": [2, 8]}]],
-    }  # fmt: skip
+    model = Model("model.onnx", dims={"batch": 1}, shapes={"x": [-1, 8]})
+    cell = {"index": 1, "threads": 3, "precision": precision, "options": options}
+    return {**cell, "model": model, "groups": [[tensor]]}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "auto", "tf32", "fp16", "int8"])
 @pytest.mark.parametrize("device", ["cpu", "cuda", "tensorrt", "directml", "coreml", "webgpu"])
 def test_onnx_runtime_settings_are_the_workers(tmp_path, monkeypatch, device, precision):
     monkeypatch.setattr("onnxruntime.preload_dlls", lambda: None)
-    options = {"optimization_level": "disable", "session.disable_prepacking": True, "other": 2}
-    job = job_of("ort", device, precision, options)
-    worker, ours = load_backend("ort")(Job(tmp_path, **job)), script._ort(job)
-    theirs = worker.session_options()
-    assert ours["providers"] == worker._providers()
-    assert ours["level"] == theirs.graph_optimization_level.name
     key = "session.disable_prepacking"
-    assert ours["entries"] == {key: theirs.get_session_config_entry(key)}
+    options = {"optimization_level": "disable", key: True, "other": 2}
+    worker = backend_of("ort", device, **keys_of(precision, options))
+    deployed, variables = script_of(worker.job, tmp_path)
+    with patch("onnxruntime.InferenceSession", side_effect=InterruptedError) as created:
+        for load_model in (worker.load, deployed["load"]):
+            with pytest.raises(InterruptedError):
+                load_model()
+
+    def given(call):
+        _, options, providers = call.args
+        numbers = options.intra_op_num_threads, options.enable_mem_pattern
+        entry = options.get_session_config_entry(key)
+        return providers, options.graph_optimization_level.name, entry, numbers, call.kwargs
+
+    theirs, ours = map(given, created.call_args_list)
+    assert ours == theirs
+    assert ours[1:4] == ("ORT_DISABLE_ALL", "1", (3, device != "directml"))
+    assert worker.job.settings["environment"].items() <= variables.items()
+    assert variables["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "auto", "fp16", "bf16", "int8"])
 @pytest.mark.parametrize(("device", "concurrency"), [("cpu", None), ("cpu", 4), ("gpu", 1)])
 def test_openvino_settings_are_the_workers(tmp_path, device, concurrency, precision):
-    options = {"NUM_STREAMS": 2, "ENABLE_CPU_PINNING": False}
-    job = job_of("openvino", device, precision, options, concurrency)
-    worker = load_backend("openvino")(Job(tmp_path, **job))
-    native = worker._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    worker._core = Mock(get_property=lambda *_: native)  # there may be no GPU to ask
-    computed = precision if precision.upper() in native else "fp32"
-    ours = script._openvino({**job, "computed_in": computed})
-    assert (ours["properties"], ours["device"]) == (worker.properties(), worker._device)
-    assert ours["shapes"] == worker.job.input_shapes()
+    keys = keys_of(precision, {"NUM_STREAMS": 2, "ENABLE_CPU_PINNING": False})
+    worker = backend_of("openvino", device, concurrency=concurrency, **keys)
+    deployed, _ = script_of(worker.job, tmp_path)
+    with patch("openvino.Core") as core:
+        deployed["load"]()
+    assert core().compile_model.call_args.args[1:] == (worker._device, worker.properties())
+    assert deployed["SHAPES"] == worker.job.model.shapes
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it confines a process to a CPU")
+def test_the_script_has_the_measuring_machines_threads_and_its_paths(tmp_path):
+    require(len(os.sched_getaffinity(0)) > 1, "it needs two CPUs")
+    one_cpu = {"preexec_fn": lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])}
+    options = {"CACHE_DIR": str(tmp_path / "compiled")}
+    target = {"name": "cached", "runtime": "openvino", "options": options}
+    matrix = write_matrix(tmp_path, models=[tiny_onnx(tmp_path)], targets=[target])
+
+    def deployed(name, measuring, picking):
+        assert harness("run", matrix, "--out", tmp_path / name, **measuring).code == 0
+        assert harness("pick", tmp_path / name, "--out", tmp_path / name / "d", **picking).code == 0
+        stored = load(tmp_path / name).cell().settings["properties"]
+        applied = runpy.run_path(str(tmp_path / name / "d/run.py"))["PROPERTIES"]
+        assert stored["CACHE_DIR"] == "<CACHE_DIR>"
+        assert applied == stored | options
+        return applied.get("INFERENCE_NUM_THREADS")
+
+    assert deployed("confined", one_cpu, {}) == "1"
+    assert deployed("free", {}, one_cpu) != "1"
 
 
 @pytest.mark.filterwarnings("ignore:torch.*deprecated")
@@ -162,25 +201,17 @@ def test_pytorch_int8_is_the_workers(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)  # so that it is taken off again
     (tmp_path / "factory.py").write_text(FACTORY)
     (tmp_path / "scaled_layer.py").write_text(LAYERS)
-    source = {"kind": "python", "name": "make", "path": str(tmp_path / "factory.py"), "seed": 1}
+    recipe = Recipe(
+        "python", "make", path=str(tmp_path / "factory.py"), seed=1, keywords=("scale",)
+    )
     inputs = {"x": WEIGHTS.T.copy(), "scale": np.ones(4, np.float32)}
-    job = job_of("torch", "cpu", "int8", {}) | {
-        "threads": None,
-        "model": {"source": {**source, "keywords": ["scale"]}},
-        "groups": [[{"name": name} for name in inputs]],
-    }
-    worker = load_backend("torch")(Job(tmp_path, **job))
+    group = [{"name": name, "dtype": "float32", "shape": []} for name in inputs]
+    worker = backend_of("torch", precision="int8", model=Model(recipe=recipe), groups=[group])
     worker.load()
     worker.prepare()
     worker.set_inputs(inputs)
     worker.execute()
     [(_, expected)] = worker.named(worker.get_outputs())
 
-    results = example().results()
-    text = script.script(
-        job, results.cells[0], results.runs[0].settings, results.workloads[0].groups
-    )
-    (tmp_path / "run.py").write_text(text)
-    with patch.dict(os.environ):
-        infer = runpy.run_path(str(tmp_path / "run.py"))["load"]()()
+    infer = script_of(worker.job, tmp_path)[0]["load"]()()
     np.testing.assert_array_equal(infer(inputs)[0], expected)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from support import harness, require, run_matrix, tiny_onnx
+from support import harness, require, run_matrix, tiny_onnx, wheel
 
 from harness.matrix.targets import Target
 from harness.orchestrator.launch import launchers_for
 from harness.results.records import Gpu
-from harness.system import environments
+from harness.runtimes.ort import wheels
 from harness.system.cache import Cache
 from harness.system.processes.process import OWN_PYTHON
 from harness.system.progress import Progress
@@ -24,18 +24,6 @@ OLD = "1.20.1" if sys.version_info < (3, 14) else "1.24.1"
 WINDOWS, LINUX, MAC = ("Windows", "AMD64"), ("Linux", "x86_64"), ("Darwin", "arm64")
 NVIDIA = Gpu(name="NVIDIA GeForce GTX 1070 Ti", memory_bytes=8 * 2**30)
 INTEL, SOFTWARE = Gpu(name="Intel Arc A770"), Gpu(name="Microsoft Basic Display Adapter")
-
-
-def wheel(folder, name, code=""):
-    """Version 1.0 of a package with one module."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path, info = folder / f"{name}-1.0-py3-none-any.whl", f"{name}-1.0.dist-info"
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr(f"{name}.py", code)
-        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr(f"{info}/RECORD", "")
-    return path
 
 
 @pytest.fixture
@@ -64,6 +52,7 @@ def evaluate(python, module, expression):
     return subprocess.check_output([python, "-IB", "-c", code], text=True).strip()
 
 
+@pytest.mark.slow
 def test_two_releases_and_a_users_interpreter_share_a_grid(tmp_path):
     packages = [f"onnxruntime=={OLD}"]
     try:
@@ -80,7 +69,7 @@ def test_two_releases_and_a_users_interpreter_share_a_grid(tmp_path):
 
     assert done.statuses == {"installed": "ok", "old": "ok", "given": "ok", "typo": "failed"}
     versions = [done.cell(name)["actual"]["version"] for name in ("installed", "old", "given")]
-    assert versions == [*environments.ort_wheels().values(), OLD, OLD]
+    assert versions == [*wheels.installed_wheels().values(), OLD, OLD]
     typo = done.cell("typo")
     assert "no version of onnxruntime==0.0.99" in typo["reason"]
     assert "\n" not in typo["reason"]
@@ -141,16 +130,16 @@ def test_no_network_is_told_in_one_line_and_leaves_nothing(index, monkeypatch):
 def test_another_wheel_is_fetched_only_for_present_hardware(
     kind, installed, system, gpus, expected
 ):
-    wheels = {f"onnxruntime-{installed}": "1.24.4"}
-    assert environments.missing_wheel(kind, wheels, system, lambda: gpus) == expected
+    own = {f"onnxruntime-{installed}": "1.24.4"}
+    assert wheels.missing_wheel(kind, own, system, lambda: gpus) == expected
 
 
 def test_cuda_beside_directml_gets_its_own_environment_with_no_setting(index, monkeypatch):
     monkeypatch.setenv("UV_INDEX", index)
-    monkeypatch.setattr(environments, "ort_wheels", lambda: {"onnxruntime-directml": "1.24.4"})
-    monkeypatch.setattr(environments.gpus, "installed", lambda: [NVIDIA])
-    monkeypatch.setattr(environments.platform, "system", lambda: "Windows")
-    monkeypatch.setattr(environments.platform, "machine", lambda: "AMD64")
+    monkeypatch.setattr(wheels, "installed_wheels", lambda: {"onnxruntime-directml": "1.24.4"})
+    monkeypatch.setattr("harness.system.hardware.gpus.installed", lambda: [NVIDIA])
+    monkeypatch.setattr(wheels.platform, "system", lambda: "Windows")
+    monkeypatch.setattr(wheels.platform, "machine", lambda: "AMD64")
     python, [notice] = launch(device="cuda")
     assert "downloading onnxruntime-gpu" in notice
     assert evaluate(python, "onnxruntime_gpu", "origin") == "index"
@@ -158,11 +147,11 @@ def test_cuda_beside_directml_gets_its_own_environment_with_no_setting(index, mo
 
 
 def test_two_wheels_in_one_environment_are_recognised(tmp_path, monkeypatch):
-    assert environments.wheel_conflict() is None
-    [ours] = environments.ort_wheels()
+    assert wheels.conflict() is None
+    [ours] = wheels.installed_wheels()
     zipfile.ZipFile(wheel(tmp_path, "onnxruntime_qnn")).extractall(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    uninstall, _, install = environments.wheel_conflict().remedy.partition(", then ")
+    uninstall, _, install = wheels.conflict().partition("; ")[2].partition(", then ")
     assert set(uninstall.split()[3:]) == {ours, "onnxruntime-qnn"}
     assert install.startswith("pip install onnxruntime-")
 

@@ -9,6 +9,7 @@ from exporting import Model, ask, constant, error, linear, node, run_onnx, save,
 from onnx.numpy_helper import to_array
 from support import require
 
+from harness import registry
 from harness.protocol.failures import UnavailableError, UnsupportedError
 from harness.tasks import Convert, Reshape
 
@@ -19,9 +20,10 @@ def converted(model, runtime, precision):
     """The converted file as a model of its own, its output on the original's inputs, and notes."""
     if (runtime, precision) == ("openvino", "int8"):
         require(importlib.util.find_spec("nncf"), "nncf is not installed")
-    settings = {"runtime": runtime, "precision": precision, "dims": {"batch": 2}, "seed": 0}
+    converter = registry.runtime(runtime).converter
+    settings = {"converter": converter, "precision": precision, "dims": {"batch": 2}, "seed": 0}
     answer, out = ask(
-        Convert(path=model.spec.onnx, inputs=model.inputs(), **settings), model.folder
+        Convert(path=model.spec.file, inputs=model.inputs(), **settings), model.folder
     )
     path, feed = out / answer.file, model.feed()
     if runtime == "ort":
@@ -48,7 +50,7 @@ def test_a_conversion_holds_its_precision(tmp_path, runtime, precision, least, m
     result, output, notes = converted(model, runtime, precision)
     assert result.description.precision == precision
     assert (result.declared["x"].dtype, output.dtype) == ("float32", np.float32)
-    assert least <= error(output, run_onnx(model.spec.onnx, model.feed())[0]) < most
+    assert least <= error(output, run_onnx(model.spec.file, model.feed())[0]) < most
     assert ("random data only" in "".join(notes)) == (precision == "int8")
     assert sorted(file.name for file in own.iterdir()) == ["m.onnx", "weights.bin"]
 
@@ -74,7 +76,7 @@ def test_int8_calibrates_on_the_given_rows(tmp_path, runtime):
     model = Model(tmp_path, onnx=linear(tmp_path / "m.onnx"), inputs={"x": {"file": "rows.npy"}})
     _, output, notes = converted(model, runtime, "int8")
     assert notes == ["int8 was calibrated on 20 of the given samples"]
-    assert error(output, run_onnx(model.spec.onnx, model.feed())[0]) < 0.1
+    assert error(output, run_onnx(model.spec.file, model.feed())[0]) < 0.1
 
 
 def test_an_old_opset_still_gets_a_scale_for_each_channel(tmp_path):
@@ -98,7 +100,7 @@ def test_onnx_runtime_quantises_attention_dynamically(tmp_path):
     model = Model(tmp_path, onnx=save(tmp_path / "m.onnx", nodes, *ends, [weight("w", 16, 8)]))
     result, output, notes = converted(model, "ort", "int8")
     assert (result.description.precision, "dynamic" in notes[0]) == ("int8", True)
-    assert 0 < error(output, run_onnx(model.spec.onnx, model.feed())[0]) < 5e-2
+    assert 0 < error(output, run_onnx(model.spec.file, model.feed())[0]) < 5e-2
 
 
 @pytest.mark.parametrize("runtime", ["ort", "openvino"])
@@ -119,7 +121,7 @@ def test_a_fixed_batch_can_be_declared_free(tmp_path):
     ends = [value("x", [1, 4])], [value("y", [1, 4])]
     path = save(tmp_path / "m.onnx", nodes, *ends, [weight("w", 4, 4)], **EXTERNAL)
     model = Model(tmp_path, onnx=path, inputs={"x": ["batch", 4]})
-    answer, out = ask(Reshape(path=path, inputs=model.inputs()), tmp_path)
+    answer, out = ask(Reshape(format="onnx", path=path, inputs=model.inputs()), tmp_path)
     rows = model.feed(batch=3)["x"]
     expected = np.concatenate([run_onnx(path, {"x": row[None]})[0] for row in rows])
     assert error(run_onnx(out / answer.file, {"x": rows})[0], expected) < 1e-6

@@ -9,7 +9,7 @@ from exporting import Model, ask, error, run_onnx
 from harness.formats.onnx import export as to_onnx
 from harness.formats.torch import modules
 from harness.protocol.failures import UnsupportedError
-from harness.tasks import ExportOnnx
+from harness.tasks import Export
 
 FACTORIES = """
 import numpy, torch
@@ -46,8 +46,10 @@ def described(folder, name, inputs=None):
 
 
 def exported(model, checks=({"batch": 1, "length": 5},), opset=None, **fixed):
-    source = model.description.source
-    task = ExportOnnx(source=source, inputs=model.inputs(**fixed), checks=checks, opset=opset)
+    recipe = model.description.recipe
+    task = Export(
+        format="onnx", recipe=recipe, inputs=model.inputs(**fixed), checks=checks, opset=opset
+    )
     answer, out = ask(task, model.folder)
     assert [file.name for file in out.iterdir()] == ([answer.file.name] if answer.file else [])
     return answer, answer.file and out / answer.file
@@ -61,7 +63,7 @@ def test_one_export_serves_sizes_that_it_never_saw(tmp_path):
     assert proto.ir_version <= 10
     assert str(tmp_path).encode() not in path.read_bytes()
     assert Model(tmp_path, onnx=path).declared["x"].shape == ["batch", "length", 16]
-    module = modules.builder(model.description.source)()
+    module = modules.builder(model.description.recipe)()
     for batch, length in ((1, 1), (7, 9)):
         feed = model.feed(batch, length=length)
         expected = module(torch.tensor(feed["x"])).detach().numpy()

@@ -103,6 +103,7 @@ def test_a_full_disk_stops_the_run_and_the_journal_is_saved_elsewhere(tmp_path, 
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+@pytest.mark.slow
 def test_kill_9_during_an_export_leaves_nothing_that_is_trusted(tmp_path):
     text = "m (float[batch,2000000] x) => (float[batch,2000000] y) { y = Identity(x) }"
     keys = {"models": [onnx_model(tmp_path / "m.onnx", text)], "targets": [scripted(tmp_path, "a")]}

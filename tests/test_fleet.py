@@ -86,6 +86,7 @@ def test_twins_share_the_matrix_column_by_column(twins, tmp_path):
     assert [turn["env"] for turn in steps(tmp_path, "turn") if turn["env"]] == []
 
 
+@pytest.mark.slow
 def test_models_travel_by_content(twins, tmp_path):
     import onnx
 
@@ -110,6 +111,7 @@ def test_models_travel_by_content(twins, tmp_path):
     assert "a: sending big.data" not in second.stderr
 
 
+@pytest.mark.slow
 def test_a_pytorch_factory_travels_with_its_modules(twins, tmp_path):
     (tmp_path / "sizes.py").write_text("WIDTH = 4\n")
     factory = "import torch, sizes\ndef net(): return torch.nn.Linear(8, sizes.WIDTH)\n"
@@ -154,6 +156,7 @@ def test_ctrl_c_keeps_the_trials_and_stops_the_machines(twins, tmp_path):
 
 
 @pytest.mark.parametrize("returns", [True, False], ids=["it returns", "a twin takes over"])
+@pytest.mark.slow
 def test_resume_finishes_what_a_lost_worker_left(tmp_path, returns):
     out, target = tmp_path / "out", scripted(tmp_path, "t", fault="hang", trials=[1])
     matrix = write_matrix(
@@ -180,6 +183,7 @@ def test_resume_finishes_what_a_lost_worker_left(tmp_path, returns):
     assert (streamed["id"] in [each["id"] for each in done.cell("t", 1)["trials"]]) == returns
 
 
+@pytest.mark.slow
 def test_a_lost_scheduler_costs_no_trial(tmp_path):
     out, target = tmp_path / "out", scripted(tmp_path, "t", fault="hang", trials=[1])
     matrix = write_matrix(tmp_path, models=[echo_model(tmp_path)], targets=[target], trials=2)
@@ -193,6 +197,7 @@ def test_a_lost_scheduler_costs_no_trial(tmp_path):
     assert done.cell("t")["reason"] == "the machine was lost with the scheduler"
 
 
+@pytest.mark.slow
 def test_each_kind_measures_everything_over_tls(tmp_path):
     require(shutil.which("openssl"), "openssl is not installed")
     require(psutil.cpu_count() > 1 and sys.platform == "linux", "needs affinity and two CPUs")
@@ -227,6 +232,7 @@ def refused(folder, address):
     return done.stderr
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_does_not_answer(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
@@ -234,6 +240,7 @@ def test_a_scheduler_that_does_not_answer(tmp_path):
     assert "no Dask scheduler answers" in refused(tmp_path, "tpc://127.0.0.1")
 
 
+@pytest.mark.slow
 def test_a_fleet_with_no_workers_or_another_version(tmp_path):
     (tmp_path / "old" / "harness").mkdir(parents=True)
     (tmp_path / "old" / "harness" / "__init__.py").write_text('__version__ = "0.0.1"')

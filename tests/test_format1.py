@@ -100,5 +100,25 @@ def test_its_cells_can_be_deployed(tmp_path, model, target, unit, tolerance):
     ("model", "target", "shape"),
     [("softmax", "ort", (4, 8)), ("shufflenet", "torch-cpu", (1, 1000))],
 )
+@pytest.mark.slow
 def test_models_without_a_file_keep_their_identity(tmp_path, model, target, shape):
     assert deployed(tmp_path / "out", model, target)[1]["arr_0"].shape == shape
+
+
+def test_its_settings_are_rebuilt_from_what_was_asked_and_what_ran():
+    results = load(WIDE / "run")
+
+    def settings(target):
+        return results.cell(model="linear", batch_size=1, target=target).settings
+
+    assert settings("ort")["intra_op_num_threads"] == 1
+    assert settings("ort")["graph_optimization_level"] == "ORT_ENABLE_BASIC"
+    assert settings("ort-cpu-c2")["intra_op_num_threads"] == 0
+    assert settings("torch-cpu-int8")["quantize_dynamic"]
+    assert settings("torch-mps") is None
+    # That machine had two cores, and no fp16.
+    assert settings("openvino-cpu-fp16")["properties"] == {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": "2",
+        "INFERENCE_PRECISION_HINT": "f32",
+    }

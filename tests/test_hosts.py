@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
+from jobs import job_data
 from support import (
     HARNESS,
     ROOT,
@@ -24,9 +26,12 @@ from support import (
 
 from harness.matrix.targets import Target
 from harness.orchestrator.launch import launchers_for
+from harness.orchestrator.work import start_worker
+from harness.protocol.failures import UnsupportedError
+from harness.protocol.job import Model
 from harness.system import toolchains
 from harness.system.cache import Cache
-from harness.system.processes.process import OWN_PYTHON, Launcher, Process
+from harness.system.processes.process import OWN_PYTHON, Launcher
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
 from harness.worker import tensors
@@ -48,6 +53,7 @@ class Measured:
     turns: list
     samples: np.ndarray
     outputs: list
+    threads: int  # that the process has
 
 
 @dataclass
@@ -57,15 +63,21 @@ class Worker:
     launcher: Launcher
     folder: Path
 
-    def measure(self, graph, *groups, commands=(), **settings):
-        model = onnx_model(self.folder / "modèle.onnx", graph)
-        job = {
-            "task": "measure",
-            "runtime": self.runtime,
-            "model": {"format": "onnx", "path": model, "precision": "fp32"},
-            "groups": [self._written(number, group) for number, group in enumerate(groups)],
+    def measure(self, graph, *groups, commands=(), dims=None, altered=None, **keys):
+        """`keys` go to `job_data`, and `altered` replaces fields of the job that it gives."""
+        path = onnx_model(self.folder / "modèle.onnx", graph)
+        shapes = {
+            name: [-1 if groups[1:] else size for size in array.shape]
+            for name, array in groups[0].items()
         }
-        with Process(self.launcher, job | settings, 120) as process:
+        job = job_data(
+            self.runtime,
+            host=self.language,
+            model=Model(str(path), dims=dims or {}, shapes=shapes),
+            groups=[self._written(number, group) for number, group in enumerate(groups)],
+            **keys,
+        )
+        with start_worker(self.launcher, job | (altered or {}), 120) as process:
             process.wait_for("ready")
             turns = [process.send(command) or process.wait_for("turn") for command in commands]
             process.send("finish")
@@ -77,7 +89,10 @@ class Worker:
                 }
                 for group in result["outputs"]
             ]
-            return Measured(result, turns, np.fromfile(folder / "samples.bin", "<i8"), outputs)
+            samples = np.fromfile(folder / "samples.bin", "<i8")
+            return Measured(
+                result, turns, samples, outputs, psutil.Process(process.pid).num_threads()
+            )
 
     def failure(self, *arguments, **settings):
         with pytest.raises(StoppedError) as stopped:
@@ -195,8 +210,8 @@ def test_turns_fill_each_sample_once_and_read_back_as_python_does(host, python, 
 
 
 @every_host
-def test_serving_keeps_requests_in_flight(host):
-    served = host.measure(DOUBLE, X, commands=["serve 50000000 0"], concurrency=3)
+def test_a_closed_loop_keeps_requests_in_flight(host):
+    served = host.measure(DOUBLE, X, commands=["run 50000000 0"], concurrency=3)
     assert len(served.samples) >= 3
     # Little's law: three clients can have at most three requests in flight.
     assert 0 < served.result["requests_per_s"] * served.samples.min() / 1e9 <= 3
@@ -207,6 +222,14 @@ def test_serving_keeps_requests_in_flight(host):
 def test_memory_does_not_grow_with_runs_or_turns(host):
     turns = host.measure(DOUBLE, X, commands=["run 50 0"] * 1000, runs=50_001, threads=1).turns
     assert turns[-1]["rss"] - turns[200]["rss"] < 1e6
+
+
+@ort_hosts
+def test_onnx_runtime_starts_the_threads_that_it_will_not_tell(host, python):
+    for worker in (host, python):
+        one, nine = (worker.measure(DOUBLE, X, threads=count) for count in (1, 9))
+        assert nine.threads - one.threads in (7, 8, 9)  # its own helpers come and go
+        assert nine.result["actual"]["threads"] is None
 
 
 @ort_hosts
@@ -237,10 +260,11 @@ def test_properties_reach_openvino(host, python):
 @pytest.mark.parametrize(
     ("setting", "named"),
     [
-        ({"task": "profile"}, "profile"),
+        ({"altered": {"task": "profile"}}, "profile"),
+        ({"altered": {"scenario": {"name": "bursts"}}}, "bursts"),
         ({"mode": "streaming"}, "streaming"),
-        ({"power_limit": 5}, "power_limit"),
-        ({"runtime": "torch"}, "torch"),
+        ({"altered": {"power_limit": 5}}, "power_limit"),
+        ({"altered": {"runtime": "torch"}}, "torch"),
         ({"commands": ["dance 1 0"]}, "dance"),
     ],
 )
@@ -255,7 +279,8 @@ def test_a_provider_that_cannot_start_never_gives_a_cpu_time(host):
     absent = "directml" if sys.platform != "win32" else "cuda"
     assert host.failure(DOUBLE, X, device="cuda", index=99).status in ("unavailable", "failed")
     assert host.failure(DOUBLE, X, device=absent).status == "unavailable"
-    assert "tensorrt" in host.failure(DOUBLE, X, device="tensorrt").reason
+    with pytest.raises(UnsupportedError, match="tensorrt"):
+        host.measure(DOUBLE, X, device="tensorrt")
 
 
 @every_host
@@ -279,6 +304,7 @@ def test_a_failing_run_reports_its_phase_and_cause(host):
 
 
 @pytest.mark.parametrize("language", ["cpp", "csharp"])
+@pytest.mark.slow
 def test_an_accelerator_runs_and_is_never_timed_in_doubt(tmp_path, language):
     require(os.environ.get("VK_ICD_FILENAMES"), "it needs a Vulkan driver")
     host = worker_in(tmp_path, "ort", language, device="webgpu", packages=["onnxruntime-webgpu"])
@@ -286,7 +312,8 @@ def test_an_accelerator_runs_and_is_never_timed_in_doubt(tmp_path, language):
     assert_same(measured.outputs[0], {"y": 2 * X["x"]})
     assert measured.result["actual"]["device"] == "webgpu:0"
 
-    assert "cannot wait" in host.failure(DOUBLE, X, device="webgpu", mode="inference_only").reason
+    with pytest.raises(UnsupportedError, match="cannot wait"):
+        host.measure(DOUBLE, X, device="webgpu", mode="inference_only")
     all_on_cpu = "g (float[2,2] x) => (float d) { d = Det(x) }"
     failure = host.failure(all_on_cpu, {"x": np.eye(2, dtype=np.float32)}, device="webgpu")
     assert failure.status == "unsupported"
@@ -294,6 +321,7 @@ def test_an_accelerator_runs_and_is_never_timed_in_doubt(tmp_path, language):
 
 
 @pytest.mark.parametrize("language", ["cpp", "csharp"])
+@pytest.mark.slow
 def test_one_build_runs_on_an_older_wheel(tmp_path, language):
     require(sys.version_info < (3, 14), "that wheel is for older Pythons")
     host = worker_in(tmp_path, "ort", language, packages=["onnxruntime==1.20.1"])
@@ -304,6 +332,7 @@ def test_one_build_runs_on_an_older_wheel(tmp_path, language):
 
 
 @pytest.mark.parametrize("language", ["cpp", "csharp"])
+@pytest.mark.slow
 def test_a_release_replaces_the_wheels_library(tmp_path, language):
     launcher_of(runtime="ort", host="cpp")
     root = Path(os.environ.get("ONNXRUNTIME_ROOT", tmp_path))
@@ -362,6 +391,7 @@ def test_no_compiler_is_unavailable(tmp_path, monkeypatch):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_killed_build_leaves_no_compiler_and_nothing_to_trust(tmp_path, monkeypatch):
     marker = tmp_path / "compiling"
     script = f"[ -e '{marker}' ] && exit 1; echo $$ > '{marker}'; exec sleep 600"

@@ -68,6 +68,7 @@ def test_a_signal_leaves_no_worker_and_resume_finishes_the_run(tmp_path, name):
     assert len(steps(tmp_path, "load")) == 2 * (2 + 2)
 
 
+@pytest.mark.slow
 def test_resume_measures_nothing_twice_and_refuses_what_changed(tmp_path):
     matrix, out = two_cells(tmp_path), tmp_path / "out"
     assert resume(matrix, out).code == 0
@@ -92,6 +93,7 @@ def test_resume_measures_nothing_twice_and_refuses_what_changed(tmp_path):
     assert (out / "journal.jsonl").read_bytes() == kept
 
 
+@pytest.mark.slow
 def test_ctrl_z_neither_spoils_a_figure_nor_causes_a_timeout(tmp_path):
     # The trial that is paused reports a time that must not reach the results.
     targets = [scripted(tmp_path, "a", ms=[999, 5], sleep=0.5)]

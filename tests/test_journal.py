@@ -89,3 +89,15 @@ def test_a_folder_without_a_journal_holds_no_results(tmp_path):
 def test_an_undecodable_file_name_does_not_cost_the_record(run, tmp_path):
     run.stop("torch-cpu", "failed", "cannot open caf\udce9.pt")
     assert load(run.write(tmp_path)).cell(target="torch-cpu").reason == "cannot open caf?.pt"
+
+
+def test_fields_that_a_later_release_adds_are_ignored(tmp_path):
+    run = example()
+    file = run.write(tmp_path) / journal.NAME
+    lines = list(map(json.loads, file.read_bytes().splitlines()))
+    for record in lines:
+        for key in record.keys() & {"settings", "spec", "actual", "check", "failure"}:
+            record[key] = record[key] and record[key] | {"close_enough": 0.05}
+        record["hourly_cost"] = 0.34
+    file.write_text("".join(json.dumps(record) + "\n" for record in lines))
+    assert journal.read(tmp_path) == run.records

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from jobs import backend_of
 
-from harness.protocol.job import Job
-from harness.scenarios.closed_loop import driver as serving
+from harness.protocol.job import Job, Model, Recipe
+from harness.scenarios.closed_loop import driver
 from harness.worker import loop
-from harness.worker.backends import load_backend
 
 
 class Backend:
@@ -18,9 +18,9 @@ class Backend:
 
     def __init__(self, monkeypatch, releasing=0, **job):
         self.releasing = releasing
-        self.job = Job(Path(), "measure", "none", **job)
+        self.job = Job(Path(), **job)
         self.now = self.executions = self.fills = 0
-        for module in (loop, serving):
+        for module in (loop, driver):
             monkeypatch.setattr(module, "perf_counter_ns", lambda: self.now)
 
     def set_inputs(self, inputs):
@@ -64,7 +64,7 @@ def test_groups_cycle_and_each_keeps_its_own_output(monkeypatch, mode, io):
     assert dict(timer.outputs()) == {0: 100, 1: 500}
 
 
-def test_settling_runs_are_extra_and_untimed(monkeypatch):
+def test_warm_up_runs_are_extra_and_untimed(monkeypatch):
     backend = Backend(monkeypatch, runs=2)
     timer = loop.Loop(backend, [{"x": 97}])
     timer.run(1, 0)
@@ -72,9 +72,11 @@ def test_settling_runs_are_extra_and_untimed(monkeypatch):
     assert (backend.executions, list(timer.total_ns)) == (2 + 10, [100, 100])
 
 
-def test_serving_counts_only_requests_after_settling(monkeypatch):
-    clients = serving.Clients(Backend(monkeypatch, concurrency=1), [{"x": 97}])
-    clients.serve(2000, 1000)
+def test_a_closed_loop_counts_only_requests_after_the_warm_up(monkeypatch):
+    backend, groups = Backend(monkeypatch, scenario={"concurrency": 1}), [{"x": 97}]
+    clients = driver.ClosedLoopDriver(backend, groups, loop.Loop(backend, groups))
+    clients.run(2000, 1000)
+    clients = clients.measurement()
     assert list(clients.total_ns) == [100] * 20
     assert clients.requests_per_s == pytest.approx(1e7)
 
@@ -83,9 +85,8 @@ def test_serving_counts_only_requests_after_settling(monkeypatch):
 def test_pytorch_holds_no_earlier_output_during_a_run(tmp_path, mode):
     """Holding one made glibc trim its heap at every run, and layer norm 7 times slower."""
     (tmp_path / "tanh.py").write_text("from torch.nn import Tanh")
-    source = {"kind": "python", "path": tmp_path / "tanh.py", "name": "Tanh", "seed": 0}
-    job = Job(tmp_path, "measure", "torch", model={"source": source}, mode=mode, runs=3)
-    backend, made, alive = load_backend("torch")(job), [], []
+    model = Model(recipe=Recipe("python", "Tanh", path=str(tmp_path / "tanh.py")))
+    backend, made, alive = backend_of("torch", model=model, mode=mode, runs=3), [], []
     backend.load()
     backend.prepare()
 

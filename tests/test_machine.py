@@ -46,7 +46,7 @@ def test_a_memory_cap_counts_less_what_is_used(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() < 2, reason="needs affinity")
 def test_threads_are_held_to_affinity():
     code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
-    code += "from harness.run.hardware.machine import thread_limit; print(thread_limit())"
+    code += "from harness.system.hardware.machine import thread_limit; print(thread_limit())"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"1"
 
 

@@ -13,6 +13,7 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 def test_the_main_job_in_brief(tmp_path):
     [command] = re.findall(r"^python3 .* && \.venv/bin/harness (.*)", README, re.MULTILINE)
     brief = ["--only", "*@1", "--trials", 1, "--runs", 2, "--average-last", 1, "--out", tmp_path]
@@ -22,6 +23,7 @@ def test_the_main_job_in_brief(tmp_path):
         assert results.cell(batch_size=1, target=target).error < 1e-4
 
 
+@pytest.mark.slow
 def test_the_other_commands_in_order(tmp_path):
     tiny_onnx(tmp_path, "model.onnx")
     shutil.copytree(ROOT / "results/example", tmp_path / "results/example")

@@ -16,7 +16,7 @@ from harness.matrix import limits
 from harness.matrix.reading import load_matrix
 from harness.matrix.saving import as_data, as_yaml
 from harness.matrix.schema import json_schema
-from harness.matrix.targets import DEFAULT_TARGETS
+from harness.registry import DEFAULT_TARGETS
 
 CLEAN = """\
 models:
@@ -227,7 +227,7 @@ def test_a_problem_names_its_line_and_the_fix(read, rest, expected):
         ("{torchvision: vgg11, timm: vgg11}", "exactly one source"),
         ("{python: m.yaml}", "expected file.py:function"),
         ("{python: 'm.yaml:build'}", "a factory needs its inputs' shapes"),
-        ("model.pth", "is not a .onnx"),
+        ("model.pth", ".onnx, .pt2 file; for another source"),
         (
             "{name: a, inputs: {x: {shap: [1]}}}",
             "inputs.x.shap: unknown key; did you mean 'shape'?",

@@ -133,6 +133,7 @@ def test_a_weighted_sequence_that_varies_the_batch(grid):
     assert cell["mean_ms"] == pytest.approx((3 * common + rare) / 4)
 
 
+@pytest.mark.slow
 def test_maps_strings_and_a_model_that_never_ends(tmp_path):
     maps = onnx_model(
         tmp_path / "maps.onnx",

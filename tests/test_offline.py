@@ -34,6 +34,7 @@ def test_the_watch_sees_a_connection(connections):
         assert connections(sys.executable, "-c", script)
 
 
+@pytest.mark.slow
 def test_exporting_quantising_and_measuring_stay_offline(connections, tmp_path):
     (tmp_path / "net.py").write_text("import torch\ndef net(): return torch.nn.Linear(24, 16)\n")
     precisions = ["fp32", "int8"] if importlib.util.find_spec("nncf") else ["fp32"]

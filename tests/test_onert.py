@@ -4,15 +4,16 @@ import importlib.util
 
 import numpy as np
 import pytest
+from jobs import backend_of
 from support import ROOT, require, run_matrix
 
 from harness.exporter import perform
 from harness.matrix.models import ModelSpec
 from harness.protocol.failures import InvalidError
-from harness.protocol.job import Job
+from harness.protocol.job import Model
 from harness.tasks import Describe
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*TICO")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*TICO"), pytest.mark.slow]
 LINEAR = ROOT / "harness" / "runtimes" / "onert" / "probe.circle"  # [1, 4] to [1, 4]
 FACTORY = """
 import torch
@@ -90,12 +91,11 @@ def test_refuses_what_is_not_a_circle_file(tmp_path, name, damage, words):
 
 def test_computes_the_right_values_at_each_new_shape(lookup):
     """A circle file's reference is onert itself, so here it is held against NumPy."""
-    from harness.runtimes.onert.backend import Onert
 
     path, table = lookup
     shapes = [(3, 7), (2, 9), (3, 7)]
     groups = [[{"name": "ids", "shape": shape}] for shape in shapes]
-    backend = Onert(Job(path.parent, "measure", "onert", model={"path": str(path)}, groups=groups))
+    backend = backend_of("onert", model=Model(str(path)), groups=groups)
     backend.load()
     backend.prepare()
     for seed, shape in enumerate(shapes):
@@ -116,7 +116,9 @@ def test_a_fixed_batch_is_unsupported_until_a_shape_frees_it(grid):
 
 
 def test_the_device_picks_the_backend_and_no_other_stands_in(grid):
-    assert grid.cell("onert-ruy", model="linear")["actual"]["device"] == "ruy"
+    on_ruy = grid.cell("onert-ruy", model="linear")
+    assert (on_ruy["status"], on_ruy["settings"]["backends"]) == ("ok", "ruy")
+    assert on_ruy["actual"]["device"] is None  # onert does not tell
     beyond_ruy = grid.cell("onert-ruy", model="freed")
     assert beyond_ruy["status"] == "unsupported"
     assert "Gather" in beyond_ruy["reason"]

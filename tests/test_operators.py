@@ -1,5 +1,6 @@
 """`op:` models: one node, through the ordinary grid."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,8 @@ from harness.formats.torch import modules
 from harness.matrix.models import ModelSpec
 from harness.matrix.reading import load_matrix
 from harness.orchestrator.measuring.check import check_outputs
-from harness.orchestrator.measuring.top_k import TopK
+from harness.orchestrator.measuring.top_k import by_value
+from harness.orchestrator.work import TopK
 from harness.protocol.failures import InvalidError
 from harness.sources.operators.describe import describe
 from harness.tasks import Describe, Tensor
@@ -51,16 +53,16 @@ def test_pytorch_computes_the_same(tmp_path, op, inputs, attributes):
         each.name: random.standard_normal(each.shape, np.float32) for each in description.inputs
     }
     session = ort.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
-    source = description.source | {"path": tmp_path / description.source["path"]}
+    source = replace(description.recipe, path=str(tmp_path / description.recipe.path))
     found = modules.builder(source)()(*map(torch.from_numpy, feed.values()))
     for (_, ours), theirs in zip(modules.arrays(found), session.run(None, feed), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=1e-5)
 
 
 def test_what_pytorch_would_compute_otherwise_has_no_equivalent(tmp_path):
-    assert described(tmp_path, "Attention", QKV, {"softcap": 1.0}).source is None
-    assert described(tmp_path, "Softmax", {"x": [2, 3, 4]}, opset=11).source is None
-    assert described(tmp_path, "Hardmax", {"x": [2, 3]}).source is None
+    assert described(tmp_path, "Attention", QKV, {"softcap": 1.0}).recipe is None
+    assert described(tmp_path, "Softmax", {"x": [2, 3, 4]}, opset=11).recipe is None
+    assert described(tmp_path, "Hardmax", {"x": [2, 3]}).recipe is None
 
 
 def test_a_node_of_constants_keeps_an_input(tmp_path):
@@ -116,7 +118,7 @@ def test_the_example_describes_its_operators(tmp_path):
     models = load_matrix(ROOT / "configs" / "operators.yaml").models
     found = [describe(Describe(model=each, seed=0, batch_size=1), tmp_path) for each in models]
     assert found[0].inputs[0].shape == [1, 384, 1024]
-    assert all(description.source for description in found)
+    assert all(description.recipe for description in found)
 
 
 @pytest.mark.parametrize(
@@ -130,8 +132,11 @@ def test_top_k_may_break_a_tie_either_way(tmp_path, indices, right):
     groups = [SimpleNamespace(inputs=[tensor("x", [[0, 5, 1, 5], [9, 8, 0, 0]], "float32")])]
     values = tensor("values", [[5, 5], [9, 8]], "float32")
     found, expected = (
-        TopK(axis=-1, sorted=True).by_value(
-            [[values, tensor(name, [first, [0, 1]], "int64")]], groups, tmp_path
+        by_value(
+            TopK(axis=-1, sorted=True),
+            [[values, tensor(name, [first, [0, 1]], "int64")]],
+            groups,
+            tmp_path,
         )
         for name, first in (("found", indices), ("expected", [1, 3]))
     )

@@ -156,7 +156,7 @@ def test_accelerators_and_serving_cells_run_alone(tmp_path):
     assert order_of(tmp_path) == ["cpu", "gpu", "load"]
     first = {turn["name"]: turn["command"] for turn in reversed(steps(tmp_path, "turn"))}
     assert first["gpu"] == ["run", "1", "500000000"]
-    assert first["load"][:2] == ["serve", "7000000000"]
+    assert first["load"][:2] == ["run", "7000000000"]
     assert done.cell("load")["items_per_s"] == pytest.approx(2 * 3 / 0.004)
     assert done.code == 0
     assert run(tmp_path, "--strict", targets=[targets[1], targets[4]]).code == 1

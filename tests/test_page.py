@@ -85,7 +85,7 @@ def test_the_charts_are_to_scale_in_their_runtimes_colours(visit, html):
 
     def drawn(title, runtime, kind="fill"):
         figure = tab.locator("figure", has_text=title).first
-        return figure.locator(f'path[style*="{kind}: {charts.COLOURS[runtime]}"]')
+        return figure.locator(f'path[style*="{kind}: {charts.colour(runtime)}"]')
 
     ort, torch = (drawn("Latency, batch 1", name).bounding_box() for name in ("ort", "torch"))
     assert ort["x"] == torch["x"]

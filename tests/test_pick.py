@@ -7,6 +7,7 @@ from support import harness
 from harness.errors import BadInputError
 from harness.report import units
 from harness.results.choice import choose
+from harness.results.metrics import METRICS
 from harness.results.records import Check
 
 
@@ -43,12 +44,12 @@ def folder(run, tmp_path_factory):
     ],
 )
 def test_the_best_within_the_budgets_is_picked(run, objective, budgets, picked):
-    [choice] = choose(run.results(), objective, budgets)
+    [choice] = choose(run.results(), METRICS[objective], budgets)
     assert (choice.winner.target, choice.winner.batch_size) == picked
 
 
 def test_the_throughput_margin_counts_items(run):
-    [choice] = choose(run.results(), "throughput", {})
+    [choice] = choose(run.results(), METRICS["throughput"], {})
     assert choice.rivals[0][1].ratio == pytest.approx(1.5, rel=0.01)
 
 
@@ -58,7 +59,7 @@ def test_the_throughput_margin_counts_items(run):
 def test_what_is_not_known_to_fit_is_not_picked(budgets, fits):
     run = Synthetic()
     run.cell("ort-cpu", [10], check=Check(unchecked="no reference"))
-    assert bool(choose(run.results(), "latency", budgets)[0].winner) is fits
+    assert bool(choose(run.results(), METRICS["latency"], budgets)[0].winner) is fits
 
 
 def test_each_machine_gets_its_own_pick():
@@ -67,7 +68,9 @@ def test_each_machine_gets_its_own_pick():
         run.machine(machine)
         run.cell("ort-cpu", ms)
         run.cell("torch-cpu", 10)
-    picks = [(each.machine, each.winner.target) for each in choose(run.results(), "latency", {})]
+    picks = [
+        (each.machine, each.winner.target) for each in choose(run.results(), METRICS["latency"], {})
+    ]
     assert picks == [("m1", "ort-cpu"), ("m2", "torch-cpu")]
 
 

@@ -2,17 +2,21 @@
 
 import csv
 import json
+import subprocess
 
 import numpy as np
 import onnx
 import pytest
-from support import harness, onnx_model, write_matrix
+from jobs import job_of
+from scripted import echo_model, scripted, steps
+from support import HARNESS, eventually, harness, onnx_model, run_matrix, write_matrix
 
 from harness.errors import BadInputError
-from harness.protocol.job import Job
+from harness.protocol.job import Model
 from harness.report.blocks import markdown
 from harness.report.profile import column_blocks
 from harness.results.profiles import records
+from harness.results.summary import load
 from harness.runtimes.openvino.profiler import OpenVinoProfiler
 from harness.runtimes.ort.profiler import OnnxRuntimeProfiler, read_events
 from harness.worker.profile import _run
@@ -50,6 +54,7 @@ def resnet(tmp_path_factory):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_resnet50_has_its_published_totals(resnet, target):
     cell = resnet.by_target[target]
     assert sum(op.flops or 0 for op in cell.ops) / 2 == pytest.approx(4.09e9, rel=0.02)
@@ -60,6 +65,7 @@ def test_resnet50_has_its_published_totals(resnet, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_the_parts_add_up_to_the_run(resnet, target):
     cell = resnet.by_target[target]
     outside = [ms for ms in cell.outside_ms.values() if ms is not None]
@@ -71,11 +77,13 @@ def test_the_parts_add_up_to_the_run(resnet, target):
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.slow
 def test_fused_nodes_are_shown_as_fused(resnet, target):
     first = next(op for op in resnet.by_target[target].ops if op.family == "convolution")
     assert "Relu" in first.fused
 
 
+@pytest.mark.slow
 def test_one_screen_compares_the_targets(resnet):
     lines = resnet.stdout.splitlines()
     assert len(lines) <= 40
@@ -96,10 +104,11 @@ def test_the_largest_difference_is_named_first():
     cells = [cell("a", 56, convolution=52, activation=9), cell("b", 48, convolution=50)]
     text = markdown(column_blocks([*cells, cell("c", 49, convolution=55)]))
     assert "8.00 ms slower than b; as profiled, activation +9.00, convolution +2.00" in text
-    assert "**c:** about level with b" in text  # only its profiler is slower
+    assert "**c:** about tied with b" in text  # only its profiler is slower
     assert text.index("| activation") < text.index("| convolution")
 
 
+@pytest.mark.slow
 def test_the_lists_and_traces_are_written(resnet):
     with (resnet.out / "operators.csv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
@@ -143,8 +152,8 @@ def test_ort_counts_a_branch_once_and_only_whole_runs(tmp_path):
     text = """m (float[4] x, bool c) => (float[4] y) {
         y = If(c) <then_branch = t () => (float[4] a) { a = Sin(x) },
                    else_branch = e () => (float[4] b) { b = Cos(x) }> }"""
-    model = {"path": str(onnx_model(tmp_path / "m.onnx", text))}
-    profiler = OnnxRuntimeProfiler(Job(tmp_path, "profile", "ort", model=model))
+    model = Model(str(onnx_model(tmp_path / "m.onnx", text)))
+    profiler = OnnxRuntimeProfiler(job_of("ort", folder=tmp_path, model=model))
     profiler.load()
     profiler.prepare()
     profiler.set_inputs({"x": np.ones(4, np.float32), "c": np.array(True)})
@@ -162,21 +171,56 @@ def test_openvino_leaves_the_warm_up_out_of_its_running_means(tmp_path):
     """The warm-up has 20,000 times the rows, so a counter that kept it would exceed the run."""
     text = "m (float[n,256] x) => (float[n,256] y) { y = MatMul(x, w) }"
     path = onnx_model(tmp_path / "m.onnx", text, w=np.ones((256, 256), np.float32))
-    groups = [[{"name": "x", "shape": [rows, 256]}] for rows in (1, 2)]
-    profiler = OpenVinoProfiler(
-        Job(tmp_path, "profile", "openvino", model={"path": str(path)}, groups=groups)
-    )
+    profiler = OpenVinoProfiler(job_of("openvino", model=Model(str(path), shapes={"x": [-1, 256]})))
     profiler.load()
     profiler.prepare()
     large, small = ({"x": np.ones((rows, 256), np.float32)} for rows in (20_000, 1))
     profiler.set_inputs(large)
     profiler.warm(profiler.execute, 1)
     profiler.set_inputs(small)
-    [steps] = profiler.watch(lambda: _run(profiler, small), 1)
+    [timed] = profiler.watch(lambda: _run(profiler, small), 1)
     total_ns = sum(node["total_ns"] for node in profiler.finish(1).nodes.values())
-    assert 0 < total_ns <= steps.execute
+    assert 0 < total_ns <= timed.execute
 
 
 def test_a_folder_without_a_profile_is_bad_input(tmp_path):
     with pytest.raises(BadInputError, match="harness profile"):
         records.read(tmp_path)
+
+
+def test_a_profile_has_the_journal_the_retry_and_the_resuming_of_a_run(tmp_path):
+    targets = [
+        scripted(tmp_path, "steady", ms=0.5),
+        scripted(tmp_path, "crowded", fault="oom", trials=[0]),
+        scripted(tmp_path, "late", {"device": "cuda"}, fault="hang", trials=[0]),
+    ]
+    out = tmp_path / "out"
+    matrix = write_matrix(tmp_path, models=[echo_model(tmp_path)], targets=targets)
+    with subprocess.Popen([*HARNESS, "profile", matrix, "--out", out]) as command:
+        eventually(lambda: any(step["name"] == "late" for step in steps(tmp_path, "turn")))
+        command.terminate()
+    assert command.returncode == 130
+    steady, crowded, late = records.read(out).cells
+    assert (steady.status, crowded.status, late.status) == ("ok", "ok", "skipped")
+    assert (steady.run_ms, steady.unprofiled_ms, steady.slowdown) == (2, 0.5, 4)
+    assert steady.ops[0].name == "/usr/Relu"
+
+    refused = harness("run", matrix, "--out", out, "--resume")
+    assert (refused.code, "the command" in refused.stderr) == (2, True)
+    assert harness("profile", matrix, "--out", out, "--resume").code == 0
+    assert [step["name"] for step in steps(tmp_path, "load")].count("steady") == 1
+    finished = records.read(out)
+    assert (finished.cells[0], finished.cells[2].status) == (steady, "ok")
+
+    (out / "profile.json").unlink()
+    assert harness("report", out).code == 0
+    assert records.read(out) == finished
+    assert "holds a profile" in harness("pick", out).stderr
+
+
+def test_a_profiles_trials_are_not_pooled_with_results(tmp_path):
+    keys = {"models": [echo_model(tmp_path)], "targets": [scripted(tmp_path, "only")]}
+    run, why = run_matrix(tmp_path, **keys), profiled(tmp_path, **keys)
+    assert harness("report", run.out, why.out, "--out", tmp_path / "both").code == 0
+    assert len(load(tmp_path / "both").cell().trials) == 1
+    assert "Operators: echo" in (tmp_path / "both/report.html").read_text(encoding="utf-8")

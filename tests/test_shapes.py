@@ -2,9 +2,9 @@
 
 import pytest
 
+from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import ModelSpec
 from harness.matrix.shapes import ShapeError, settle_shapes
-from harness.tasks import DeclaredInput
 
 
 def settle(declared, **keys):

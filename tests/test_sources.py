@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +34,10 @@ def forward(signature, result):
 
 
 def outputs(model, feed):
-    source = model.description.source
+    source = model.description.recipe
     if model.description.needs_weights:
-        made, out = ask(MakeWeights(source=source, inputs=[], dims={}), model.folder)
-        source = source | {"weights": str(out / made.file)}
+        made, out = ask(MakeWeights(recipe=source), model.folder)
+        source = replace(source, weights=str(out / made.file))
     call = modules.caller(modules.builder(source)(), source)
     with torch.no_grad():
         return dict(modules.arrays(call(*map(torch.from_numpy, feed.values()))))
@@ -349,5 +350,5 @@ def test_an_onnx_file_on_the_hub_is_an_onnx_source(tmp_path, monkeypatch):
     path = linear(tmp_path / "saved" / "onnx" / "model.onnx", **EXTERNAL)
     in_hub_cache(tmp_path / "saved", "someone/linear", monkeypatch)
     fetched = Model(tmp_path, huggingface="someone/linear/onnx/model.onnx").description
-    assert fetched.source is None
+    assert fetched.recipe is None
     assert fetched.content == Model(tmp_path, onnx=path).description.content

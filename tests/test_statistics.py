@@ -213,9 +213,10 @@ def test_unpartnered_trials_cannot_turn_a_verdict_round():
     assert [cell.rank for cell in run.results().cells] == [1, 1]
 
 
-def undecided(run, concurrency=None):
+def undecided(run):
     trials = [record for record in run.records if isinstance(record, Trial)]
-    return first_place_undecided(trials, [], run.settings, concurrency or {})
+    scenarios = {r.target: r.spec.scenario for r in run.records if r.type == "cell"}
+    return first_place_undecided(trials, [], run.settings, scenarios)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +236,7 @@ def test_auto_does_not_wait_for_wrong_cells_or_unlike_loads():
     run.cell("ort-cpu", [10, 10, 10])
     run.cell("openvino-cpu", [9.5, 11, 10.6], check=Check(mismatch="wrong"))
     run.cell("ort-cpu-c1", [9.5, 11, 10.6], spec={"concurrency": 1})
-    assert not undecided(run, {"ort-cpu-c1": 1})
+    assert not undecided(run)
 
 
 tables = st.integers(2, 5).flatmap(

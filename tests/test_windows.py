@@ -9,9 +9,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from jobs import job_data
 from scripted import echo_model, scripted, steps
 from support import ROOT, eventually, is_gone, require, run_matrix, tiny_onnx
 
+from harness.protocol.job import Model
 from harness.system.processes.process import OWN_PYTHON, Launcher, Process
 from harness.system.stopped import StoppedError
 
@@ -79,8 +81,7 @@ class TestOnWindows:
 
     def test_directml_never_falls_back_to_the_cpu(self, tmp_path):
         """Left to itself, ONNX Runtime gives a working CPU session for an absent adapter."""
-        job = {"task": "measure", "runtime": "ort", "device": "directml", "index": 30}
-        job["model"] = {"path": tiny_onnx(tmp_path)}
+        job = job_data("ort", "directml", index=30, model=Model(str(tiny_onnx(tmp_path))))
         with Process(OWN_PYTHON, job, 300) as process, pytest.raises(StoppedError) as caught:
             process.wait_for("ready")
         assert caught.value.failure.phase == "load"
@@ -149,6 +150,7 @@ def has_gpu():
     return bool(directx_adapters())
 
 
+@pytest.mark.slow
 class TestUnderWine:
     __test__ = sys.platform != "win32"
 

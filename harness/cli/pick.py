@@ -1,7 +1,7 @@
 """`harness pick`."""
 
 from pathlib import Path
-from typing import Annotated, cast, get_args
+from typing import Annotated
 
 import typer
 
@@ -14,7 +14,7 @@ def pick(
         str, typer.Option("--for", help="latency, throughput, memory or cold-start.")
     ] = "latency",
     max_latency: Annotated[
-        str | None, typer.Option(metavar="20ms", help="Limit the mean time of a run.")
+        str | None, typer.Option(metavar="20ms", help="Limit the mean latency.")
     ] = None,
     max_memory: Annotated[
         str | None, typer.Option(metavar="500MB", help="Limit the whole process's peak memory.")
@@ -33,19 +33,20 @@ def pick(
 
     from rich.console import Console
 
-    from harness.matrix.field_types import canonical
+    from harness.errors import canonical
     from harness.report import units
     from harness.report.blocks import print_blocks
     from harness.report.pick import blocks, document
-    from harness.results.choice import Objective, Quantity, choose
+    from harness.results.choice import choose
+    from harness.results.metrics import METRICS, OBJECTIVES
     from harness.results.summary import load
 
     try:
-        name = canonical(goal, get_args(Objective), {"cold_start": "cold-start"}, "objective")
+        name = canonical(goal, OBJECTIVES, {"cold_start": "cold-start"}, "objective")
     except ValueError as error:
         raise BadInputError(f"--for: {error}") from None
-    objective = cast(Objective, name)
-    budgets: dict[Quantity, float] = {}
+    objective = METRICS[name]
+    budgets: dict[str, float] = {}
     if max_latency is not None:
         budgets["latency"] = units.milliseconds(max_latency, "--max-latency")
     if max_memory is not None:

@@ -1,10 +1,10 @@
 """`harness profile`"""
 
-import sys
 from typing import Annotated
 
 import typer
 
+from harness.cli.measuring import measure_and_exit
 from harness.cli.selection import (
     AverageLast,
     BatchSizes,
@@ -12,6 +12,7 @@ from harness.cli.selection import (
     Mode,
     Only,
     Out,
+    Resume,
     Shapes,
     Source,
     Targets,
@@ -30,6 +31,7 @@ def profile(
     runs: Annotated[str | None, typer.Option(metavar="M", help="Runs, with the warm-up.")] = None,
     average_last: AverageLast = None,
     mode: Mode = None,
+    resume: Resume = False,
 ) -> None:
     """Show where each target spends its time, operator by operator and side by side."""
     matrix = select(
@@ -37,21 +39,4 @@ def profile(
         runs=runs, average_last=average_last, mode=mode,
     )  # fmt: skip
 
-    from rich.console import Console
-
-    from harness.orchestrator.profiling import profile_matrix
-    from harness.report.blocks import print_blocks
-    from harness.report.profile import profile_blocks
-    from harness.system.progress import on_stderr
-
-    progress = on_stderr()
-    try:
-        done = profile_matrix(matrix, out, progress)
-    finally:
-        progress.clear()
-    print_blocks(profile_blocks(done.profile), Console())
-    if done.problem:
-        print(f"error: {done.problem}", file=sys.stderr)
-    else:
-        progress.notice(f"{'interrupted; ' * done.interrupted}the full lists are in {done.folder}")
-    raise typer.Exit(130 if done.interrupted else 1 if done.problem else done.profile.exit_code())
+    measure_and_exit(matrix, out, profiled=True, resume=resume)

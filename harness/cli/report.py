@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from harness.cli.measuring import print_summary
 from harness.errors import BadInputError
 
 
@@ -25,11 +26,11 @@ def report(
     from harness.orchestrator.recording.folder import check_usable
     from harness.report import machines
     from harness.report.blocks import print_blocks
-    from harness.report.grid import print_grid
     from harness.report.sources import Sources
-    from harness.report.write import write_outputs
+    from harness.report.write import write_summary
     from harness.results import journal
-    from harness.results.summary import summarise
+    from harness.results.cells import Results
+    from harness.results.profiles.summary import summarise_any
 
     folders = [each.parent if each.name == journal.NAME else each for each in folders]
     if out is None and len(folders) > 1:
@@ -39,15 +40,16 @@ def report(
     if not in_place:
         check_usable(folder)
     sources = Sources.in_place(folder) if in_place else Sources.merged(folders)
-    results = summarise(sources.records)
+    results = summarise_any(sources.records)
     try:
         if not in_place:
             sources.write(folder)
-        write_outputs(results, folder, sources.profiles)
+        write_summary(results, folder, sources.profiles)
     except OSError as error:
         raise BadInputError(f"{folder}: cannot write results there: {error.strerror}") from None
-    if len(results.machines) > 1:
+    if isinstance(results, Results) and len(results.machines) > 1:
         print_blocks(machines.blocks(results), Console())
     else:
-        print_grid(results, Console())
-    print(f"the report is {folder / 'report.html'}", file=sys.stderr)
+        print_summary(results)
+    name = "report.html" if isinstance(results, Results) else "profile.md"
+    print(f"the report is {folder / name}", file=sys.stderr)

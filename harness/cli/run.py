@@ -1,10 +1,10 @@
 """`harness run`"""
 
-import sys
 from typing import Annotated
 
 import typer
 
+from harness.cli.measuring import measure_and_exit
 from harness.cli.selection import (
     AverageLast,
     BatchSizes,
@@ -12,6 +12,7 @@ from harness.cli.selection import (
     Mode,
     Only,
     Out,
+    Resume,
     Shapes,
     Source,
     Targets,
@@ -34,9 +35,7 @@ def run(
     average_last: AverageLast = None,
     mode: Mode = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and stop.")] = False,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Measure what the run in --out still lacks.")
-    ] = False,
+    resume: Resume = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit 1 for unavailable and unsupported cells too.")
     ] = False,
@@ -58,26 +57,6 @@ def run(
         print(list_cells(matrix))
         return
 
-    from rich.console import Console
-
-    from harness.orchestrator.run import run_matrix
-    from harness.report.grid import print_grid
-    from harness.system.progress import on_stderr
-
-    progress = on_stderr()
-    try:
-        done = run_matrix(
-            matrix, out, progress, resume=resume, machine_name=machine_name, scheduler=scheduler
-        )
-    finally:
-        progress.clear()
-    print_grid(done.results, Console())
-    if done.problem:
-        print(f"error: {done.problem}", file=sys.stderr)
-    elif done.interrupted:
-        progress.notice(f"interrupted; to finish, add: --out {done.folder} --resume")
-    else:
-        progress.notice(f"results are in {done.folder}")
-    raise typer.Exit(
-        130 if done.interrupted else 1 if done.problem else done.results.exit_code(strict)
+    measure_and_exit(
+        matrix, out, strict, resume=resume, machine_name=machine_name, scheduler=scheduler
     )

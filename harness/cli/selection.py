@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 Source = Annotated[
     Path,
     typer.Argument(
-        metavar="MATRIX|MODEL_FILE", help="A YAML matrix, or an .onnx, .xml, .pt2 or .circle file."
+        metavar="MATRIX|MODEL_FILE", help="A YAML matrix, or a model file, such as model.onnx."
     ),
 ]
 Only = Annotated[
@@ -40,6 +40,9 @@ AverageLast = Annotated[
     str | None, typer.Option(metavar="N", help="How many of the last runs count.")
 ]
 Mode = Annotated[str | None, typer.Option(help="full or inference_only.")]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Measure what the run in --out still lacks.")
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="A new or empty folder; else one in results/.")
 ]
@@ -59,11 +62,12 @@ def select(
 ) -> "Matrix":
     """The matrix, with flags taking the place of its keys."""
     from harness.matrix.reading import load_matrix
+    from harness.registry import EXPORT_RUNTIMES
 
     settings |= {"batch_sizes": _split(batch_sizes), "targets": _split(targets)}
     inputs = _pairs("--shape", shapes, "x=batch,3,224,224")
     if precision:
-        settings["targets"] = [{"runtime": ["ort", "openvino"], "precision": precision}]
+        settings["targets"] = [{"runtime": list(EXPORT_RUNTIMES), "precision": precision}]
     model = (model or {}) | {
         "inputs": {name: {"shape": shape} for name, shape in inputs.items()},
         "dims": _pairs("--dim", dims, "sequence_length=128"),

@@ -2,69 +2,66 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from harness import registry
 from harness.errors import BadInputError
 from harness.matrix.reading import load_saved_matrix
+from harness.matrix.targets import Target
 from harness.orchestrator.preparing.describe import describe_model
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.prepare import identity_of, prepare_column
-from harness.orchestrator.work import job_for
-from harness.results import journal
-from harness.results.records import Header, Planned, Workload
+from harness.orchestrator.probe import indexed_label
+from harness.orchestrator.work import ResolvedTarget, job_for
+from harness.protocol.job import Job
+from harness.results.cell_settings import rebuilt, with_paths
+from harness.results.records import Trial
+from harness.results.replay import RunState
 from harness.system.cache import Cache
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
 
 
 @dataclass(frozen=True)
-class Deliverable:
-    job: dict[str, Any]  # as a trial gets it, with absolute paths
+class Deployment:
+    job: Job  # as a trial gets it, with absolute paths
     model_files: list[Path]  # the user's own, which the job's model may read
 
 
-def model_for(
-    folder: Path, model: str, batch_size: int | None, target: str, progress: Progress | None = None
-) -> Deliverable:
-    """The model comes from the cache, or is exported again from the saved matrix."""
-    header, planned, workload = _stored(folder, model, batch_size, target)
-    matrix = load_saved_matrix(header.matrix, folder, model)
-    progress = progress or Progress()
+def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> Deployment:
+    """The settings are the stored ones. The model comes from the cache, or is exported again."""
+    cell, workload = run.cells[trial.key], run.workloads[trial.key[:3]]
+    if not registry.runtime(cell.spec.runtime).deploy_template:
+        raise BadInputError(
+            f"--out has no script for {cell.spec.title}: its plug-in is not installed here, or "
+            "offers none; pick without --out"
+        )
+    matrix = load_saved_matrix(run.header.matrix, folder, trial.model, cell.spec.runtime)
+    target = _asked(matrix.targets, trial.target, cell.spec.device)
+    # A model that was lowered already lends the cell its precision, which hides an `auto`.
+    spec = cell.spec.model_copy(update={"precision": "auto"} if target.precision == "auto" else {})
+    stored = cell.settings or rebuilt(spec, trial.actual, workload, matrix.settings.mode)
+    settings = with_paths(stored, target.options)
+    resolved = ResolvedTarget(target=target, settings=settings, precision=cell.spec.precision)
     exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
-    # Probing may have turned one target of the matrix into several, named by their index.
-    names = (target, target.replace(f":{planned.spec.device.partition(':')[2]}", "", 1))
-    asked = next(each for name in names for each in matrix.targets if each.label == name)
-    precision = asked.precision or ("auto" if planned.spec.precision == "auto" else "fp32")
-    settled = asked.model_copy(update={"device": planned.spec.device, "precision": precision})
     try:
-        described = describe_model(matrix, matrix.models[0], exporter)
-        if identity_of(exporter, described, matrix.settings.seed) != workload.identity:
-            raise BadInputError(f"{model} has changed since it was measured; run the matrix again")
+        model = describe_model(matrix, matrix.models[0], exporter)
+        if identity_of(exporter, model, matrix.settings.seed) != workload.identity:
+            problem = f"{trial.model} has changed since it was measured; run the matrix again"
+            raise BadInputError(problem)
         prepared = prepare_column(
-            exporter, matrix.settings, described, batch_size, [settled], with_reference=False
+            exporter, matrix.settings, model, trial.batch_size, [resolved], checked=False
         )
         for error in prepared.stopped.values():
             raise error
     except StoppedError as error:
-        raise BadInputError(f"cannot make {model} for {target} on this machine: {error}") from None
+        problem = f"cannot make {trial.model} for {trial.target} on this machine: {error}"
+        raise BadInputError(problem) from None
     job = job_for(prepared.work.cells[0], prepared.work.groups, matrix.settings)
-    return Deliverable(job, [described.folder / file for file in described.description.files])
+    files = [model.folder / file for file in model.description.files]
+    return Deployment(Job.from_data(folder, job), files)
 
 
-def _stored(
-    folder: Path, model: str, batch_size: int | None, target: str
-) -> tuple[Header, Planned, Workload]:
-    header = planned = None
-    for record in journal.read(folder):
-        if isinstance(record, Header):
-            header, planned = record, None
-        elif isinstance(record, Planned) and record.key[1:] == (model, batch_size, target):
-            planned = record
-        elif (
-            isinstance(record, Workload)
-            and (record.model, record.batch_size) == (model, batch_size)
-            and header
-            and planned
-        ):
-            return header, planned, record
-    raise BadInputError(f"{folder}: holds no measurement of {model} on {target}")
+def _asked(targets: list[Target], label: str, device: str) -> Target:
+    """The matrix's target of a cell. Probing may have made it several, named by their index."""
+    index = device.partition(":")[2]
+    return ({indexed_label(t, index): t for t in targets} | {t.label: t for t in targets})[label]

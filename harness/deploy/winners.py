@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 from harness.deploy.folder import write_deployment
-from harness.deploy.rebuild import model_for
+from harness.deploy.rebuild import rebuild
 from harness.errors import BadInputError
 from harness.results import journal
 from harness.results.cells import Cell, Results
-from harness.results.records import Trial
+from harness.results.replay import replay
 from harness.system.progress import Progress
 
 
@@ -22,17 +22,17 @@ def deploy_winners(
         raise BadInputError(f"{out}: is not empty; give --out a new folder")
     # The journal has a cell's names as its matrix had them; results may have numbered them.
     origins = {
-        record.id: (folder, record)
+        trial.id: (folder, run, trial)
         for folder in folders
-        for record in journal.read(folder)
-        if isinstance(record, Trial)
+        for run in replay(journal.read(folder))
+        for cell in run.cells.values()
+        for trial in cell.trials.values()
     }
     try:
         for cell in winners:
-            folder, trial = origins[cell.trials[-1].id]
-            found = model_for(folder, trial.model, trial.batch_size, trial.target, progress)
+            deployment = rebuild(*origins[cell.trials[-1].id], progress)
             place = _new_folder(out, results, cell) if one_each else out
-            cautions = write_deployment(place, results, cell, found.job, found.model_files)
+            cautions = write_deployment(place, results, cell, deployment)
             for line in (f"wrote {place / 'run.py'}, with its model and requirements", *cautions):
                 progress.notice(line)
     except BaseException as error:

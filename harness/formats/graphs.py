@@ -1,4 +1,4 @@
-"""What a graph tells about its inputs and its precision, whether it is ONNX or OpenVINO IR."""
+"""What a graph tells about its inputs and its precision, whatever its format."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable

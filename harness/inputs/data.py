@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from harness.errors import suggest
+from harness.matrix.inputs import Axis
 from harness.matrix.models import InputSpec
 from harness.protocol.failures import InvalidError, one_line
-from harness.tasks import Axis
-from harness.worker.tensors import Array
+from harness.protocol.tensors import Array
 
 _KINDS = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
 _KINDS |= dict.fromkeys("OUS", "string")

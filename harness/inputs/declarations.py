@@ -1,9 +1,9 @@
 """Check the matrix's settings for an input against what the model declares."""
 
 from harness.inputs import data
+from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import InputSpec, ModelSpec
 from harness.protocol.failures import InvalidError
-from harness.tasks import DeclaredInput
 
 _NAMES_SHOWN = 3
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from harness import digests
 from harness.inputs import data
-from harness.tasks import Input, Inputs, MakeInputs, Tensor
+from harness.matrix.inputs import Input
+from harness.protocol.tensors import Array
+from harness.tasks import MadeInputs, MakeInputs, Tensor
 from harness.worker import tensors
-from harness.worker.tensors import Array
 
 _CHUNK = 2**20  # elements made at a time, so that memory does not grow with the tensor
 _WORDS = np.array(["the", "a", "model", "runs", "fast", "slow", "on", "this", "machine"], object)
@@ -24,7 +25,7 @@ class Values:
     samples: int = 0  # rows or images that the user gave
 
 
-def make(task: MakeInputs, out: Path) -> Inputs:
+def make(task: MakeInputs, out: Path) -> MadeInputs:
     made, origins = [], {}
     for number, item in enumerate(task.inputs):
         name, dtype, file = item.declared.name, item.declared.dtype, Path(f"input_{number}.bin")
@@ -37,7 +38,7 @@ def make(task: MakeInputs, out: Path) -> Inputs:
                     stream.write(chunk.tobytes())
         made.append(Tensor(name=name, dtype=dtype, shape=item.shape(task.dims), file=file))
         origins[name] = found.origin
-    return Inputs(tensors=made, origins=origins)
+    return MadeInputs(tensors=made, origins=origins)
 
 
 def arrays(inputs: list[Input], dims: dict[str, int], seed: int, turn: int = 0) -> dict[str, Array]:

@@ -8,10 +8,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from harness.inputs.data import spell
+from harness.matrix.inputs import Axis
 from harness.matrix.models import InputSpec, Layout
 from harness.protocol.failures import InvalidError, one_line
-from harness.tasks import Axis
-from harness.worker.tensors import Array
+from harness.protocol.tensors import Array
 
 AXES = {"nchw": (1, 2, 3), "nhwc": (3, 1, 2)}  # where channels, height and width lie
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}

@@ -37,11 +37,21 @@ class _Node:
 class Document:
     name: str
     data: Any
-    problems: list[str] = field(default_factory=list)
+    problems: dict[str, int] = field(default_factory=dict)  # each with its line
     _root: _Node | None = None
 
     def locate(self, key: Key, message: str) -> str:
         """`file:line: key: message`, at the deepest part of the key that the file has."""
+        node, shown = self._follow(key)
+        place = f"{self.name}:{node.line}" if node else self.name
+        return ": ".join(filter(None, [place, shown.lstrip("."), message]))
+
+    def line_of(self, key: Key) -> int:
+        """0 where the matrix is not a file."""
+        node, _ = self._follow(key)
+        return node.line if node else 0
+
+    def _follow(self, key: Key) -> tuple[_Node | None, str]:
         node, shown = self._root, ""
         for part in key:
             if node and part in node.children:
@@ -49,8 +59,7 @@ class Document:
             elif node and isinstance(part, int):
                 continue  # one value was given where a list is usual
             shown += f"[{part}]" if isinstance(part, int) else f".{part}"
-        place = f"{self.name}:{node.line}" if node else self.name
-        return ": ".join(filter(None, [place, shown.lstrip("."), message]))
+        return node, shown
 
 
 def read_document(path: Path) -> Document:
@@ -116,7 +125,7 @@ def _scalar(event: yaml.ScalarEvent) -> Any:
 
 class _Builder:
     def __init__(self, name: str, events: Iterator[Any]) -> None:
-        self.problems: list[str] = []
+        self.problems: dict[str, int] = {}
         self._name = name
         self._events = events
         self._anchors: dict[str, _Node] = {}
@@ -182,7 +191,7 @@ class _Builder:
                     merged = source.children | merged
             elif name in own:
                 first = own[name].line
-                self.problems.append(f"{self._name}:{key.line}: {name}: repeats line {first}")
+                self.problems[f"{self._name}:{key.line}: {name}: repeats line {first}"] = key.line
             else:
                 own[name] = _Node(item.value, key.line, item.children, item.size, item.depth)
         return merged | own

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from harness.errors import suggest
+from harness.errors import canonical, suggest
 from harness.matrix import limits
 
 T = TypeVar("T")
@@ -40,15 +40,6 @@ def _printable(text: str) -> str:
     if re.search(r"[\x00-\x1f\x7f-\x9f]", text):
         raise ValueError("expected one line of text with no control characters")
     return text
-
-
-def canonical(value: Any, names: tuple[str, ...], aliases: Mapping[str, str], what: str) -> str:
-    word = str(value).strip().lower()
-    word = aliases.get(word, word)
-    for spelling in (word, word.replace("-", "_").replace(" ", "_")):
-        if spelling in names:
-            return spelling
-    raise ValueError(f"unknown {what} '{value}'; {suggest(word, names)}")
 
 
 def choice(literal: Any, what: str, aliases: Mapping[str, str] | None = None) -> BeforeValidator:

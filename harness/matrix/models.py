@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -11,10 +11,12 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
 
+from harness import registry
 from harness.matrix import limits
 from harness.matrix.field_types import (
     Count,
@@ -29,14 +31,27 @@ from harness.matrix.field_types import (
     existing,
     folder_of,
 )
+from harness.protocol.format import MODULE
+from harness.protocol.runtime import Runtime
 
-# A source's key, and the format in which it is first available.
-SOURCES = {
-    "torchvision": "torch", "python": "torch", "pt2": "torch", "timm": "torch",
-    "huggingface": "torch", "onnx": "onnx", "op": "onnx", "openvino": "openvino",
-    "circle": "circle",
-}  # fmt: skip
-SUFFIXES = {".onnx": "onnx", ".xml": "openvino", ".pt2": "pt2", ".circle": "circle"}
+
+class Source(NamedTuple):
+    """Where a model comes from."""
+
+    format: str  # in which it is first available
+    describe: str  # the exporter's function that reads it
+
+
+SUFFIXES = {each.suffix: each.key for each in registry.formats().values()}
+SOURCES = {  # by matrix key
+    "torchvision": Source(MODULE, "harness.sources.torchvision:describe"),
+    "python": Source(MODULE, "harness.sources.factory:describe"),
+    "timm": Source(MODULE, "harness.sources.timm:describe"),
+    "huggingface": Source(MODULE, "harness.sources.huggingface:describe"),
+    "op": Source("onnx", "harness.sources.operators.describe:describe"),
+    **{each.key: Source(name, each.describe) for name, each in registry.formats().items()},
+}
+_HUB_FILE = Source("onnx", "harness.sources.hub:describe_onnx")
 
 Layout = Literal["nchw", "nhwc"]
 
@@ -109,7 +124,7 @@ def _name_or_folder(value: Any, info: ValidationInfo) -> Any:
 NameOrFolder = Annotated[Text | Path, BeforeValidator(_name_or_folder)]
 
 
-def spelt_out(value: Any) -> Any:
+def as_keys(value: Any) -> Any:
     """A model given by its name or path alone, as keys."""
     if isinstance(value, str):
         if ".py:" in value:
@@ -126,18 +141,26 @@ def spelt_out(value: Any) -> Any:
     return value
 
 
-class ModelSpec(BaseModel):
+if TYPE_CHECKING:
+    _ModelFile = BaseModel
+else:  # each format brings the key that names its files
+    _ModelFile = create_model(
+        "_ModelFile",
+        name=(Text | None, None),
+        **dict.fromkeys(SUFFIXES.values(), (ExistingPath | None, None)),
+    )
+
+
+class ModelSpec(_ModelFile):
+    """One entry of `models`."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     name: Text | None = None
     torchvision: Text | None = None
-    onnx: ExistingPath | None = None
     python: Annotated[tuple[Path, str], BeforeValidator(_factory)] | None = None
-    pt2: ExistingPath | None = None
     timm: NameOrFolder | None = None
     huggingface: NameOrFolder | None = None
-    openvino: ExistingPath | None = None
-    circle: ExistingPath | None = None
     op: Text | None = None
     weights: str | Path | None = (
         None  # "random", "pretrained", a torchvision weights name, or a file
@@ -153,7 +176,7 @@ class ModelSpec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _shorthand(cls, value: Any) -> Any:
-        return spelt_out(value)
+        return as_keys(value)
 
     @field_validator("weights", mode="before")
     @classmethod
@@ -180,7 +203,7 @@ class ModelSpec(BaseModel):
             raise ValueError("`attributes` go with `op`")
         if self.weights and self.source not in ("torchvision", "python", "timm"):
             raise ValueError(f"`weights` do not apply to `{self.source}`")
-        if self.opset and self.format != "torch" and not self.op:
+        if self.opset and self.format != MODULE and not self.op:
             raise ValueError("`opset` applies to exported models, and this one is a file already")
         if self.python and not (self.inputs and all(map(_is_sized, self.inputs.values()))):
             raise ValueError(
@@ -192,12 +215,31 @@ class ModelSpec(BaseModel):
 
     @property
     def source(self) -> str:
+        """The key that names the model."""
         return next(key for key in SOURCES if getattr(self, key) is not None)
 
     @property
-    def format(self) -> str:
+    def origin(self) -> Source:
         is_hub_file = str(self.huggingface).lower().endswith(".onnx")
-        return "onnx" if is_hub_file else SOURCES[self.source]
+        return _HUB_FILE if is_hub_file else SOURCES[self.source]
+
+    @property
+    def format(self) -> str:
+        return self.origin.format
+
+    def format_for(self, runtime: Runtime) -> str | None:
+        """The format in which a runtime gets this model: its own, or one that it is exported to."""
+        if self.format in runtime.formats:
+            return self.format
+        if self.op:  # it may have an equivalent in PyTorch
+            return MODULE if MODULE in runtime.formats else None
+        exports = [name for name, each in registry.formats().items() if each.export]
+        return next((f for f in runtime.formats if f in exports and self.format == MODULE), None)
+
+    @property
+    def file(self) -> Path:
+        """Of a model whose key is a format's."""
+        return Path(getattr(self, self.source))
 
     @property
     def label(self) -> str:

@@ -10,14 +10,16 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from harness import registry
 from harness.errors import BadInputError, suggest
 from harness.matrix import limits
 from harness.matrix.document import Document, Key, parse_document, read_document
 from harness.matrix.field_types import Counts, listed
 from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
-from harness.matrix.models import SUFFIXES, InputSpec, ModelSpec, spelt_out
+from harness.matrix.models import SUFFIXES, InputSpec, ModelSpec, as_keys
 from harness.matrix.settings import Settings
-from harness.matrix.targets import AXES, DEFAULT_TARGETS, RUNTIMES, Target, parse_shorthand
+from harness.matrix.targets import AXES, Target, parse_shorthand
+from harness.registry import DEFAULT_TARGETS
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -53,22 +55,39 @@ def load_matrix(
     return _Reader(document, folder, settings or {}, model or {}).matrix(only or [])
 
 
-def load_saved_matrix(text: str, folder: Path, model: str) -> Matrix:
-    """One model's part of a matrix that was saved with its results."""
+def load_saved_matrix(text: str, folder: Path, model: str, runtime: str) -> Matrix:
+    """One model and one runtime of a matrix that was saved with its results.
+
+    The other targets may name a plug-in, and any may name an environment, that is not here.
+    """
     document = parse_document(text, str(folder / "matrix.yaml"))
     chosen = [entry for entry in document.data["models"] if entry["name"] == model]
-    document.data |= {"models": chosen, "exclude": None}
+    targets = [
+        {
+            key: value
+            for key, value in entry.items()
+            if key not in ("python", "packages", "index", "release")
+        }
+        for saved in document.data["targets"]
+        for entry in [saved if isinstance(saved, dict) else _usual_target(saved)]
+        if entry["runtime"] == runtime
+    ]
+    document.data |= {"models": chosen, "targets": targets, "exclude": None}
     return _Reader(document, folder.resolve(), {}, {}).matrix([])
 
 
-def _single_model(kind: str, path: Path) -> dict[str, Any]:
-    formats = {"pt2": ("torch", "onnx")}.get(kind, (kind,))
-    targets = [
-        name
-        for name in (*DEFAULT_TARGETS, *(["onert-cpu"] if kind == "circle" else []))
-        if set(formats) & set(RUNTIMES[name.split("-")[0]].formats)
-    ]
-    return {"models": [{kind: str(path)}], "targets": targets}
+def _usual_target(shorthand: str) -> dict[str, str]:
+    runtime, _, device = shorthand.rpartition("-")
+    return {"runtime": runtime, "device": device}
+
+
+def _single_model(key: str, path: Path) -> dict[str, Any]:
+    """The default targets that can run such a file, or else each runtime that can."""
+    model = ModelSpec.model_construct(None, **{key: path})
+    able = {name: each for name, each in registry.runtimes().items() if model.format_for(each)}
+    targets = [name for name in DEFAULT_TARGETS if parse_shorthand(name)["runtime"] in able]
+    others = [f"{n}-{each.devices[0]}" for n, each in able.items() if each.backend]
+    return {"models": [{key: str(path)}], "targets": targets or others}
 
 
 class _Reader:
@@ -84,7 +103,7 @@ class _Reader:
         # An `x-` key is a place to keep anchors, and `$schema` is for editors.
         given = {k: v for k, v in document.data.items() if not k.startswith(("x-", "$schema"))}
         self._data = {**given, **settings}
-        self._problems = dict.fromkeys(document.problems)
+        self._problems = dict(document.problems)  # each with its line
         self._keys: dict[tuple[str, str], Key] = {}
 
     def matrix(self, only: list[str]) -> Matrix:
@@ -108,19 +127,15 @@ class _Reader:
 
     def _problem(self, key: Key, message: str) -> None:
         if key and key[0] in self._overrides:
-            self._problems[f"--{str(key[0]).replace('_', '-')}: {message}"] = None
+            self._problems[f"--{str(key[0]).replace('_', '-')}: {message}"] = 0
         else:
-            self._problems[self._document.locate(key, message)] = None
+            self._problems[self._document.locate(key, message)] = self._document.line_of(key)
         if len(self._problems) >= _MOST_PROBLEMS:
             self._raise_problems()
 
     def _raise_problems(self) -> None:
-        def line(problem: str) -> int:
-            found = re.match(r":(\d+):", problem.removeprefix(self._document.name))
-            return int(found[1]) if found else 0
-
         if self._problems:
-            raise BadInputError(*sorted(self._problems, key=line))
+            raise BadInputError(*sorted(self._problems, key=self._problems.__getitem__))
 
     def _validate(self, kind: type[M], value: Any, key: Key) -> M | None:
         try:
@@ -172,7 +187,7 @@ class _Reader:
         for key, entry in self._entries("models"):
             if self._model_overrides:
                 with suppress(ValueError):  # validation says the same, with its line
-                    entry = _merged(spelt_out(entry), self._model_overrides)
+                    entry = _merged(as_keys(entry), self._model_overrides)
             if not (model := self._validate(ModelSpec, entry, key)):
                 continue
             self._within_limit(math.prod(map(len, model.dims.values())), [*key, "dims"])
@@ -221,8 +236,9 @@ class _Reader:
         columns = sum(len(matrix.batch_sizes_of(model) or [1]) for model in matrix.models)
         self._within_limit(columns * len(matrix.targets), ["models"])
         # A misspelt exclusion would quietly run the very cell that it was to prevent.
-        known: dict[str, set[object]] = {"runtime": set(RUNTIMES), "target": set(DEFAULT_TARGETS)}
-        known["device"] = {device for runtime in RUNTIMES.values() for device in runtime.devices}
+        runtimes = registry.runtimes()
+        known: dict[str, set[object]] = {"runtime": set(runtimes), "target": set(DEFAULT_TARGETS)}
+        known["device"] = {device for runtime in runtimes.values() for device in runtime.devices}
         for target in matrix.targets:
             known["target"].update(facts_of("", None, target)["target"])
         known["model"] = {name for m in matrix.models for name in (m.label, m.label.split("[")[0])}

@@ -13,7 +13,8 @@ from harness.matrix.field_types import Counts
 from harness.matrix.matrix import Exclusion
 from harness.matrix.models import ModelSpec
 from harness.matrix.settings import Settings
-from harness.matrix.targets import AXES, RUNTIMES, Target
+from harness.matrix.targets import AXES, Target
+from harness.registry import runtimes
 
 Schema = dict[str, Any]
 
@@ -44,10 +45,10 @@ def json_schema() -> str:
     schema = matrix.model_json_schema(schema_generator=_Generator)
     kinds = {name: each["properties"] for name, each in schema["$defs"].items()}
     text, number = {"type": "string"}, {"type": "integer"}
-    devices = sorted({device for runtime in RUNTIMES.values() for device in runtime.devices})
+    devices = sorted({device for runtime in runtimes().values() for device in runtime.devices})
 
     target = kinds["Target"]
-    target["runtime"] = {"enum": list(RUNTIMES)}
+    target["runtime"] = {"enum": list(runtimes())}
     target["device"] = {"anyOf": [{"enum": devices}, {**text, "pattern": r"^\w+:\d+$"}]}
     target["options"]["additionalProperties"] = _or_list(target["options"]["additionalProperties"])
     target |= {axis: _or_list(target[axis]) for axis in (*AXES, "options")}

@@ -28,7 +28,7 @@ class Settings(BaseModel):
     trials: Annotated[int | Literal["auto"], BeforeValidator(_trials)] = "auto"
     budget: Annotated[Real, Field(ge=0)] = 60
     timeout: Seconds = 600
-    duration: Seconds = 5  # of one trial under serving load
+    duration: Seconds = 5  # of one trial in a closed loop
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     mode: Annotated[Mode, choice(Mode, "mode")] = "full"
     schedule: Annotated[Schedule, choice(Schedule, "schedule")] = "turns"

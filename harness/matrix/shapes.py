@@ -7,8 +7,8 @@ from typing import NoReturn
 from harness.errors import suggest
 from harness.matrix import limits
 from harness.matrix.document import Key
+from harness.matrix.inputs import Axis, DeclaredInput, Input
 from harness.matrix.models import InputSpec, ModelSpec
-from harness.tasks import Axis, DeclaredInput, Input
 
 BATCH = "batch"
 _BATCH_NAMES = ("batch", "batch_size")

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shutil
-from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,52 +17,22 @@ from pydantic import (
     model_validator,
 )
 
-from harness.errors import suggest
+from harness import registry
+from harness.errors import canonical, suggest
 from harness.matrix.field_types import (
     Count,
     ExistingPath,
     Listed,
     Text,
-    canonical,
     choice,
     existing,
     folder_of,
 )
-from harness.matrix.options import Option, checked_options
+from harness.protocol.runtime import Option, Runtime
+from harness.protocol.scenario import Scenario
 
-
-@dataclass(frozen=True)
-class Runtime:
-    title: str
-    devices: tuple[str, ...]
-    formats: tuple[str, ...]  # the model formats that it loads
-    hosts: tuple[str, ...] = ("python",)
-
-
-RUNTIMES = {
-    "torch": Runtime("PyTorch", ("cpu", "cuda", "mps", "xpu"), ("torch",)),
-    "ort": Runtime(
-        "ONNX Runtime",
-        ("cpu", "cuda", "directml", "tensorrt", "coreml", "webgpu"),
-        ("onnx",),
-        ("python", "cpp", "csharp"),
-    ),
-    "openvino": Runtime("OpenVINO", ("cpu", "gpu", "npu"), ("onnx", "openvino"), ("python", "cpp")),
-    "onert": Runtime(
-        "onert", ("cpu", "ruy", "xnnpack", "acl_neon", "acl_cl", "gpu_cl", "trix"), ("circle",)
-    ),
-}
-DEFAULT_TARGETS = (
-    "torch-cpu", "torch-cuda", "torch-mps", "ort-cpu", "ort-cuda", "ort-directml",
-    "openvino-cpu", "openvino-gpu",
-)  # fmt: skip
 AXES = ("runtime", "device", "host", "precision", "threads", "concurrency", "python", "release")
-_CPU_DEVICES = ("cpu", "ruy", "xnnpack", "acl_neon")
-_RUNTIME_ALIASES = {
-    "pytorch": "torch", "pt": "torch", "onnxruntime": "ort", "onnx": "ort", "onnx runtime": "ort",
-    "onnx-runtime": "ort", "ov": "openvino",
-}  # fmt: skip
-_DEVICE_ALIASES = {"dml": "directml", "trt": "tensorrt"}
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _HOST_ALIASES = {"py": "python", "c++": "cpp", "c#": "csharp", "cs": "csharp", "dotnet": "csharp"}
 _PRECISION_ALIASES = {
     "f32": "fp32", "float32": "fp32", "f16": "fp16", "float16": "fp16", "half": "fp16",
@@ -74,7 +44,15 @@ Precision = Literal["fp32", "auto", "tf32", "fp16", "bf16", "int8"]
 
 
 def runtime_name(value: Any) -> str:
-    return canonical(value, tuple(RUNTIMES), _RUNTIME_ALIASES, "runtime")
+    """`PyTorch` and `onnxruntime` become `torch` and `ort`."""
+    return canonical(value, tuple(registry.runtimes()), _runtime_spellings(), "runtime")
+
+
+@cache
+def _runtime_spellings() -> dict[str, str]:
+    known = registry.runtimes()
+    aliases = {alias: name for name, each in known.items() for alias in each.aliases}
+    return aliases | {name: name for name in known}
 
 
 def device_name(value: Any) -> str:
@@ -82,19 +60,20 @@ def device_name(value: Any) -> str:
     found = re.fullmatch(r"(\w+?)(?:[:.](\d{1,3}))?", str(value).strip().lower())
     if not found:
         raise ValueError(f"'{value}' is not a device; write it like cuda or cuda:1")
-    kind = _DEVICE_ALIASES.get(found[1], found[1])
+    aliases = (each.device_aliases.get(found[1]) for each in registry.runtimes().values())
+    kind = next(filter(None, aliases), found[1])
     return f"{kind}:{int(found[2])}" if found[2] else kind
 
 
 def parse_shorthand(text: str) -> dict[str, str]:
     """`ort-cuda:1` as its runtime and device."""
-    found = re.fullmatch(r"(onnx-runtime|[^-_/ ]+)[-_/ ](.+)", text.strip().lower())
-    if found:
-        runtime = _RUNTIME_ALIASES.get(found[1], found[1])
-        device = device_name(found[2]) if re.fullmatch(r"[\w:.]+", found[2]) else ""
-        if runtime in RUNTIMES and device.partition(":")[0] in RUNTIMES[runtime].devices:
-            return {"runtime": runtime, "device": device}
-    known = [f"{name}-{device}" for name, each in RUNTIMES.items() for device in each.devices]
+    word = text.strip().lower()
+    for spelling, name in _runtime_spellings().items():
+        if found := re.fullmatch(rf"{re.escape(spelling)}[-_/ ](\w+(?:[:.]\d{{1,3}})?)", word):
+            device = device_name(found[1])
+            if registry.runtime(name).has_device(device.partition(":")[0]):
+                return {"runtime": name, "device": device}
+    known = [f"{n}-{device}" for n, each in registry.runtimes().items() for device in each.devices]
     raise ValueError(f"unknown target '{text}'; {suggest(text, known)}")
 
 
@@ -128,18 +107,18 @@ class Target(BaseModel):
     @classmethod
     def _device_of_runtime(cls, device: str, info: ValidationInfo) -> str:
         kind, _, number = device.partition(":")
-        runtime = RUNTIMES.get(info.data.get("runtime", ""))
-        if runtime and kind not in runtime.devices:
+        runtime = registry.runtimes().get(info.data.get("runtime", ""))
+        if runtime and not runtime.has_device(kind):
             hint = suggest(kind, runtime.devices)
             raise ValueError(f"{runtime.title} has no device '{kind}'; {hint}")
-        if number and kind in _CPU_DEVICES:
+        if number and runtime and kind in runtime.cpu_devices:
             raise ValueError(f"{kind} takes no index")
         return device
 
     @field_validator("host")
     @classmethod
     def _host_of_runtime(cls, host: str, info: ValidationInfo) -> str:
-        runtime = RUNTIMES.get(info.data.get("runtime", ""))
+        runtime = registry.runtimes().get(info.data.get("runtime", ""))
         if runtime and host not in runtime.hosts:
             raise ValueError(f"{runtime.title} has no {host} host; {suggest('', runtime.hosts)}")
         return host
@@ -149,7 +128,16 @@ class Target(BaseModel):
     def _known_options(cls, options: dict[str, Option], info: ValidationInfo) -> dict[str, Option]:
         if "runtime" not in info.data or "device" not in info.data:
             return options
-        return checked_options(info.data["runtime"], info.data["device"].split(":")[0], options)
+        runtime, checked = registry.runtime(info.data["runtime"]), {}
+        for key, given in options.items():
+            if own := runtime.reserved_options.get(key.lower()):
+                raise ValueError(f"set {key} with the target's `{own}`")
+            value = _TRUTHS.get(str(given).lower(), given)
+            name, value = runtime.check_option(info.data["device"].partition(":")[0], key, value)
+            if name in checked:
+                raise ValueError(f"{name} is given twice")
+            checked[name] = value
+        return checked
 
     @field_validator("packages")
     @classmethod
@@ -175,11 +163,19 @@ class Target(BaseModel):
             raise ValueError(
                 "`index` is where `packages` come from; a GPU's index is `device: cuda:1`"
             )
-        if self.threads and self.runtime == "onert":
-            raise ValueError("onert cannot be held to `threads`: its convolutions use every CPU")
+        if self.threads and not self.runtime_spec.sets_threads:
+            raise ValueError(f"{self.runtime_spec.title} cannot be held to `threads`")
         if self.release and self.host == "python":
             raise ValueError("`release` goes with `host: cpp` or csharp; for Python use `packages`")
         return self
+
+    @property
+    def runtime_spec(self) -> Runtime:
+        return registry.runtime(self.runtime)
+
+    @property
+    def scenario(self) -> Scenario:
+        return registry.scenario_of(self)
 
     @property
     def kind(self) -> str:
@@ -193,10 +189,11 @@ class Target(BaseModel):
 
     @property
     def on_cpu(self) -> bool:
-        return self.kind in _CPU_DEVICES
+        return self.kind in self.runtime_spec.cpu_devices
 
     @property
     def label(self) -> str:
+        """Its name in every output."""
         return self.name or "-".join([self.runtime, self.device, *self.differences().values()])
 
     def differences(self) -> dict[str, str]:
@@ -206,11 +203,11 @@ class Target(BaseModel):
             "host": self.host != "python" and self.host,
             "precision": self.precision != "fp32" and self.precision,
             "threads": self.threads and f"t{self.threads}",
-            "concurrency": self.concurrency and f"c{self.concurrency}",
+            "scenario": self.scenario.suffix,
             "options": "-".join(
                 key if value is True else f"{key}={value}".lower()
                 for key, value in self.options.items()
-                if value is not False or self.runtime != "torch"
+                if value is not self.runtime_spec.default_options.get(key)
             ),
             "packages": "-".join(
                 re.split(r"[/\\]", package)[-1].replace(" ", "") for package in self.packages or []

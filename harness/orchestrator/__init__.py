@@ -1,1 +1,1 @@
-"""The orchestrator: probing, preparing, scheduling and processes. It imports no runtime."""
+"""Probe, prepare, measure and record, for every command that times. It imports no runtime."""

@@ -1,4 +1,4 @@
-"""`harness export`: copy a matrix's models out of the cache as ONNX and OpenVINO IR."""
+"""`harness export`: copy a matrix's models out of the cache as files for use elsewhere."""
 
 import re
 import shutil
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from harness import registry
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
-from harness.matrix.targets import RUNTIMES
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described, batch_sizes, describe_models
 from harness.orchestrator.preparing.exporter import Exporter
@@ -35,10 +35,13 @@ class Written:
 def export_models(matrix: Matrix, out: Path, progress: Progress) -> Iterator[Written]:
     """Every model in fp32, and in each lower precision that the matrix's targets ask for."""
     check_usable(out)
-    if circles := [model.label for model in matrix.models if model.circle]:
-        raise BadInputError(f"{circles[0]}: a circle file cannot be converted")
+    usual = [registry.runtime(name) for name in registry.EXPORT_RUNTIMES]
+    for spec in matrix.models:
+        if not any(spec.format_for(runtime) for runtime in usual):
+            title = registry.formats()[spec.format].title
+            raise BadInputError(f"{spec.label}: a {title} file cannot be converted")
     exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
-    lower = {(t.runtime, t.precision) for t in matrix.targets if t.precision in _LOWER}
+    lower = {(t.runtime, str(t.precision)) for t in matrix.targets if t.precision in _LOWER}
     taken: set[str] = set()
     with signals.handled():
         for label, model in describe_models(matrix, exporter).items():
@@ -46,9 +49,12 @@ def export_models(matrix: Matrix, out: Path, progress: Progress) -> Iterator[Wri
                 yield Written(label, error=model)
                 continue
             artifacts = Artifacts(exporter, model, matrix.settings.seed)
+            name = next(filter(None, map(model.spec.format_for, usual)))
             try:
                 sizes = batch_sizes(matrix, model.spec, model)
-                versions = {(made := artifacts.portable(n)).content: (n, made) for n in sizes}
+                versions = {
+                    (made := artifacts.in_format(name, n)).content: (n, made) for n in sizes
+                }
             except StoppedError as error:
                 yield Written(label, error=error)
                 continue
@@ -66,22 +72,26 @@ def _write_all(
     model: Described,
     artifact: Artifact,
     size: int | None,
-    lower: list[tuple[str, str | None]],
+    lower: list[tuple[str, str]],
     stem: Path,
 ) -> Iterator[Written]:
     if artifact.content != model.description.content or model.spec.op:  # not the user's own file
         yield _copied(artifact, stem)
     convert = partial(artifacts.converted, artifact, batch_size=size)
-    for runtime, precision in [("openvino", "fp32"), *lower]:
-        # OpenVINO computes in bf16 from the fp32 file, and PyTorch converts as it loads.
-        needs_none = (runtime, precision) == ("openvino", "bf16")
-        if needs_none or artifact.format not in RUNTIMES[runtime].formats:
+    plain = [(name, "fp32") for name in registry.EXPORT_RUNTIMES]
+    for runtime_name, precision in [*plain, *lower]:
+        runtime = registry.runtime(runtime_name)
+        # At fp32 there is something to write only where the runtime has a format of its own.
+        wanted = (
+            runtime.converted_format if precision == "fp32" else runtime.converts("cpu", precision)
+        )
+        if not wanted or artifact.format not in runtime.formats:
             continue
         name = stem.with_name(stem.name + ("" if precision == "fp32" else f"-{precision}"))
         try:
             yield _copied(convert(runtime, precision), name)
         except StoppedError as error:
-            yield Written(f"{name.name} for {runtime}", error=error)
+            yield Written(f"{name.name} for {runtime_name}", error=error)
 
 
 def _copied(artifact: Artifact, stem: Path) -> Written:

@@ -2,11 +2,11 @@
 
 from importlib.util import find_spec
 
-from harness.matrix.targets import RUNTIMES, Target
+from harness.matrix.targets import Target
 from harness.orchestrator.probe import probe
-from harness.results.records import CellWarning, Failure, Machine, TargetInfo
+from harness.registry import runtimes
+from harness.results.records import Failure, Machine, TargetInfo
 from harness.system.cache import Cache
-from harness.system.environments import wheel_conflict
 from harness.system.hardware.conditions import machine_reserved
 from harness.system.hardware.machine import describe_machine
 from harness.system.processes import signals
@@ -15,13 +15,15 @@ from harness.system.progress import Progress
 
 def take_inventory(
     progress: Progress,
-) -> tuple[Machine, list[tuple[TargetInfo, Failure | None]], CellWarning | None]:
+) -> tuple[Machine, list[tuple[TargetInfo, Failure | None]], list[str]]:
+    """The machine, every target with why it cannot run, and what is wrong with the installation."""
     targets = [
         Target(runtime=name, device=device)
-        for name, runtime in RUNTIMES.items()
-        for device in runtime.devices
-        if name != "onert" or device == "cpu" or find_spec("onert")  # an extra: one line will do
+        for name, runtime in runtimes().items()
+        # For a runtime that is not installed, one line will do.
+        for device in runtime.devices[: None if find_spec(runtime.package) else 1]
     ]
     with signals.handled(), machine_reserved(progress):
         probed = probe(targets, Cache(progress), progress, every_device=True)
-    return describe_machine(), [(each.info, each.failure) for each in probed], wheel_conflict()
+    problems = list(filter(None, (each.check_installation() for each in runtimes().values())))
+    return describe_machine(), [(each.info, each.failure) for each in probed], problems

@@ -1,12 +1,12 @@
 """How a target's processes are started."""
 
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from weakref import WeakKeyDictionary
 
 from harness.matrix.targets import Target
 from harness.system.cache import Cache
 from harness.system.environments import python_for
-from harness.system.hosts import host_for
 from harness.system.processes.process import Launcher
 from harness.system.progress import Progress
 
@@ -28,7 +28,19 @@ def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers
         include={"runtime", "device", "host", "packages", "index", "python", "release"}
     )
     if stack not in known:
-        python = python_for(target, cache, progress)
-        trial = python if target.host == "python" else host_for(target, python, cache, progress)
+        python = trial = _python(target, cache, progress)
+        if target.host != "python":
+            build = resolve_name(str(target.runtime_spec.host_launcher))
+            trial = build(target, python, cache, progress)
         known[stack] = Launchers(python, trial)
     return known[stack]
+
+
+def _python(target: Target, cache: Cache, progress: Progress) -> Launcher:
+    if target.python or target.packages:
+        packages = target.packages or []
+        return python_for(packages, cache, progress, python=target.python, index=target.index)
+    runtime = target.runtime_spec
+    name = f"{target.runtime}-{target.kind}"
+    why = f"{name} needs another {runtime.title} wheel than the installed one: "
+    return python_for(runtime.missing_packages(target.kind), cache, progress, why=why)

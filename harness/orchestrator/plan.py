@@ -6,10 +6,14 @@ from harness.errors import BadInputError, suggest
 from harness.matrix.matrix import Matrix
 from harness.matrix.models import ModelSpec
 from harness.matrix.targets import Target
-from harness.orchestrator.preparing.artifacts import why_unloadable
+from harness.orchestrator.measuring.profiled_trial import why_not_profiled
 from harness.orchestrator.preparing.describe import Described, batch_sizes
-from harness.orchestrator.preparing.prepare import precision_label
 from harness.orchestrator.probe import Probed, unprobed
+from harness.orchestrator.resolve import precision_label, resolve
+from harness.orchestrator.work import ResolvedTarget
+from harness.protocol.job import RuntimeSettings
+from harness.registry import formats
+from harness.results.cell_settings import without_paths
 from harness.results.records import Failure, Machine, Planned, Stopped, TargetInfo
 from harness.system.stopped import StoppedError
 
@@ -30,24 +34,31 @@ class PlannedCell:
     info: TargetInfo
     failure: Failure | None = None  # known before anything is prepared
     log: str = ""
+    resolved: ResolvedTarget | None = None  # where there is no failure
+
+    @property
+    def stored_settings(self) -> RuntimeSettings | None:
+        return without_paths(self.resolved.settings, self.target.options) if self.resolved else None
 
 
 @dataclass(frozen=True)
-class Column:
+class PlannedColumn:
+    """A model at one batch size, with a cell for each target."""
+
     model: str
     batch_size: int | None
     described: Described | None
     cells: list[PlannedCell]
 
     @property
-    def runnable(self) -> list[Target]:
-        return [cell.target for cell in self.cells if not cell.failure]
+    def runnable(self) -> list[ResolvedTarget]:
+        return [cell.resolved for cell in self.cells if cell.resolved]
 
     def planned(self, machine: str) -> list[Planned]:
         return [
             Planned(
                 machine=machine, model=self.model, batch_size=self.batch_size,
-                target=cell.target.label, spec=cell.info,
+                target=cell.target.label, spec=cell.info, settings=cell.stored_settings,
             )
             for cell in self.cells
         ]  # fmt: skip
@@ -67,13 +78,16 @@ def targets_in_use(matrix: Matrix, models: Models) -> list[Target]:
         if any(
             not matrix.why_skipped(model.label, size, target)
             for model in matrix.models
-            if not why_unloadable(model, target)
+            if model.format_for(target.runtime_spec)
             for size in batch_sizes(matrix, model, models.get(model.label))
         )
     ]
 
 
-def plan_columns(matrix: Matrix, models: Models, probed: list[Probed]) -> list[Column]:
+def plan_columns(
+    matrix: Matrix, models: Models, probed: list[Probed], profiled: bool
+) -> list[PlannedColumn]:
+    """Every column of the matrix on one machine."""
     _check_options(matrix, probed)
     by_label: dict[str, list[Probed]] = {}
     for each in probed:
@@ -87,9 +101,9 @@ def plan_columns(matrix: Matrix, models: Models, probed: list[Probed]) -> list[C
     for model in matrix.models:
         found = models.get(model.label)
         for size in batch_sizes(matrix, model, found):
-            cells = [_cell(matrix, model, found, size, *row) for row in rows]
+            cells = [_cell(matrix, model, found, size, *row, profiled) for row in rows]
             described = found if isinstance(found, Described) else None
-            columns.append(Column(model.label, size, described, cells))
+            columns.append(PlannedColumn(model.label, size, described, cells))
     return columns
 
 
@@ -100,20 +114,29 @@ def _cell(
     size: int | None,
     asked: Target,
     probed: Probed,
+    profiled: bool,
 ) -> PlannedCell:
     target, info = probed.target, probed.info
     if isinstance(found, Described):
-        info = info.model_copy(update={"precision": precision_label(found, target)})
+        info = info.model_copy(update={"precision": precision_label(probed, found)})
     skipped = matrix.why_skipped(model.label, size, asked) or (
         matrix.is_excluded(model.label, size, target) and "excluded by the matrix"
     )
     if skipped:
         return PlannedCell(target, info, Failure(status="skipped", reason=skipped))
-    if unloadable := why_unloadable(model, target):
-        return PlannedCell(target, info, Failure(status="unsupported", reason=unloadable))
-    if not probed.failure and isinstance(found, StoppedError):
+    if not model.format_for(target.runtime_spec):
+        reason = f"{target.runtime_spec.title} does not load {formats()[model.format].title} files"
+        return PlannedCell(target, info, Failure(status="unsupported", reason=reason))
+    if probed.failure or found is None:
+        return PlannedCell(target, info, probed.failure, probed.log)
+    if isinstance(found, StoppedError):
         return PlannedCell(target, info, found.failure, found.log)
-    return PlannedCell(target, info, probed.failure, probed.log)
+    if profiled and (failure := why_not_profiled(target)):
+        return PlannedCell(target, info, failure)
+    try:
+        return PlannedCell(target, info, resolved=resolve(probed, found, matrix.settings))
+    except StoppedError as error:
+        return PlannedCell(target, info, error.failure)
 
 
 def _check_options(matrix: Matrix, probed: list[Probed]) -> None:

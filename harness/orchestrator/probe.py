@@ -6,10 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from harness.matrix.targets import RUNTIMES, Target
+from harness.matrix.targets import Target
 from harness.orchestrator.launch import launchers_for
+from harness.orchestrator.work import backend_fields
 from harness.results.records import Failure, TargetInfo
 from harness.system.cache import Cache
+from harness.system.hardware.machine import thread_limit
 from harness.system.processes.process import Event, Launcher, Process
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
@@ -25,11 +27,14 @@ class Probed(BaseModel):
     target: Target  # with its name, index and precision settled
     info: TargetInfo
     known_options: list[str] | None = None
+    device_precisions: list[str] | None = None
+    thread_limit: int | None = None  # of the machine, where affinity or a quota sets one
     failure: Failure | None = None
     log: str = ""
 
 
 def unprobed(target: Target) -> Probed:
+    """A target that no cell needs, or whose process could not be started."""
     return _probed(target, target.label, {}, {})
 
 
@@ -49,20 +54,20 @@ def probe(
     progress.stage("probing devices")
     with ExitStack() as processes:
         # Started together, since each spends its time importing.
-        askers = [_Asker(*key, group, processes) for key, group in by_process.items()]
-        for group, asker in zip(by_process.values(), askers, strict=True):
-            answer = asker.answers()
+        probers = [_Prober(*key, group, processes) for key, group in by_process.items()]
+        for group, prober in zip(by_process.values(), probers, strict=True):
+            answer = prober.answers()
             found |= {each.label: _expand(each, answer[each.kind], every_device) for each in group}
-    spelt_out = {target.label for target in targets}
+    named = {target.label for target in targets}
     return [
         each
         for target in targets
         for each in found[target.label]
-        if each.target.label == target.label or each.target.label not in spelt_out
+        if each.target.label == target.label or each.target.label not in named
     ]
 
 
-class _Asker:
+class _Prober:
     """One process tries every kind of device. If one kills it, a new process tries the rest."""
 
     def __init__(
@@ -75,7 +80,7 @@ class _Asker:
             self._process = self._start()
 
     def _start(self) -> Process:
-        job = {"task": "probe", "runtime": self._runtime, "devices": self._left}
+        job = {"task": "probe", **backend_fields(self._runtime), "devices": self._left}
         return self._processes.enter_context(Process(self._launcher, job, _PROBE_TIMEOUT))
 
     def answers(self) -> dict[str, Event]:
@@ -83,7 +88,10 @@ class _Asker:
         while self._left:
             try:
                 self._process = self._process or self._start()
-                answer, count = self._process.wait_for("device"), 1
+                answer, count = (
+                    self._process.wait_for("device") | {"thread_limit": thread_limit()},
+                    1,
+                )
             except StoppedError as error:
                 self._process = None
                 answer = {"found": [], "problem": error.failure.model_dump() | {"log": error.log}}
@@ -100,7 +108,7 @@ def _expand(target: Target, answer: Event, every_device: bool) -> list[Probed]:
     if target.device_index is not None:
         chosen = [device for device in devices if device["index"] == target.device_index]
         if not chosen:
-            title, seen = RUNTIMES[target.runtime].title, [str(each["index"]) for each in devices]
+            title, seen = target.runtime_spec.title, [str(each["index"]) for each in devices]
             reason = f"{title} finds no {target.device}, only index {', '.join(seen)}"
             missing = {"problem": {"reason": reason, "remedy": "see `harness devices`"}}
             return [_probed(target, target.label, answer, missing)]
@@ -112,16 +120,22 @@ def _expand(target: Target, answer: Event, every_device: bool) -> list[Probed]:
             by_kind.setdefault(device["name"], device)
         chosen = sorted(by_kind.values(), key=devices.index)
     return [
-        _probed(target, _indexed(target, device) if chosen[1:] else target.label, answer, device)
+        _probed(
+            target,
+            indexed_label(target, device["index"]) if chosen[1:] else target.label,
+            answer,
+            device,
+        )
         for device in chosen
     ]
 
 
-def _indexed(target: Target, device: dict[str, Any]) -> str:
+def indexed_label(target: Target, index: object) -> str:
+    """The name of one of the several GPUs that a target with no index stands for."""
     plain = f"{target.runtime}-{target.kind}"
     if target.label.startswith(plain):
-        return f"{plain}:{device['index']}{target.label.removeprefix(plain)}"
-    return f"{target.label}:{device['index']}"
+        return f"{plain}:{index}{target.label.removeprefix(plain)}"
+    return f"{target.label}:{index}"
 
 
 def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) -> Probed:
@@ -130,11 +144,13 @@ def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) ->
         update={
             "name": name,
             "device": target.device if index is None else f"{target.kind}:{index}",
-            "precision": target.precision or ("fp32" if device.get("has_fp32", True) else "auto"),
+            "precision": target.precision
+            or ("fp32" if "fp32" in (device.get("precisions") or ["fp32"]) else "auto"),
         }
     )
     info = TargetInfo(
         **settled.model_dump(include=set(TargetInfo.model_fields), exclude_none=True),
+        runtime_title=target.runtime_spec.title,
         device_name=device.get("name"),
         version=answer.get("version"),
         installed_bytes=answer.get("installed_bytes"),
@@ -153,6 +169,8 @@ def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) ->
         target=settled,
         info=info,
         known_options=device.get("options"),
+        device_precisions=device.get("precisions"),
+        thread_limit=answer.get("thread_limit"),
         failure=failure,
         log=(problem or {}).get("log", ""),
     )

@@ -4,15 +4,18 @@ import shlex
 import uuid
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 
 from harness import __version__
+from harness.digests import digest
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
 from harness.matrix.saving import as_data, as_yaml
-from harness.orchestrator.executor import Executor, LocalExecutor, RunContext
+from harness.orchestrator.context import RunContext
+from harness.orchestrator.executor import Executor, LocalExecutor
 from harness.orchestrator.plan import Models, Survey, plan_columns, targets_in_use
 from harness.orchestrator.preparing.describe import Described, describe_models
 from harness.orchestrator.preparing.exporter import Exporter
@@ -25,18 +28,19 @@ from harness.orchestrator.recording.folder import (
 )
 from harness.orchestrator.recording.privacy import Scrubber
 from harness.orchestrator.recording.recorder import JournalError, Recorder
-from harness.report.write import write_outputs
+from harness.report.write import write_summary
 from harness.results.cells import Results
-from harness.results.records import Header, MachineRecord
-from harness.results.summary import summarise
-from harness.system.cache import Cache, digest
+from harness.results.profiles.records import Profile
+from harness.results.profiles.summary import summarise_any
+from harness.results.records import Header, MachineRecord, StoredSettings
+from harness.system.cache import Cache
 from harness.system.processes import signals
 from harness.system.progress import Progress
 
 
 @dataclass(frozen=True)
-class Run:
-    results: Results
+class FinishedRun:
+    summary: Results | Profile
     folder: Path | None  # None where no disk had room
     interrupted: bool = False
     problem: str | None = None  # why the results are not all where they were to go
@@ -47,13 +51,20 @@ def run_matrix(
     out: Path | None,
     progress: Progress,
     *,
+    profiled: bool = False,
     resume: bool = False,
     machine_name: str | None = None,
     scheduler: str | None = None,
-) -> Run:
+) -> FinishedRun:
+    """Measure a matrix or, if `profiled`, profile it. Ctrl-C ends it with the results so far."""
+    if profiled:  # one trial, whose first run never counts, even where the grid would count it
+        runs = max(matrix.settings.runs, matrix.settings.average_last + 1)
+        matrix = replace(
+            matrix, settings=matrix.settings.model_copy(update={"runs": runs, "trials": 1})
+        )
     if resume and out is None:
         raise BadInputError("--resume needs the --out folder of the run to finish")
-    name = Path(matrix.document.name).stem
+    name = Path(matrix.document.name).stem + "_profile" * profiled
     check_usable(out or default_folder(name), resume)
     cache = Cache(progress)
     exporter = Exporter(cache, progress, matrix.settings.timeout)
@@ -62,12 +73,14 @@ def run_matrix(
     with signals.handled(), executor.opened():
         models = describe_models(matrix, exporter)
         surveys = executor.survey(targets_in_use(matrix, models))
-        grids = [(survey, plan_columns(matrix, models, survey.probed)) for survey in surveys]
+        grids = [
+            (survey, plan_columns(matrix, models, survey.probed, profiled)) for survey in surveys
+        ]
 
         folder = out or default_folder(name)
         check_usable(folder, resume)  # again: another command may have taken it while we waited
         fingerprint = _fingerprint(matrix, exporter, models, surveys, fleet=bool(scheduler))
-        header = _header(matrix, folder, fingerprint)
+        header = _header(matrix, folder, fingerprint, "profile" if profiled else "run")
         earlier = earlier_records(folder, header)
         recorder = Recorder(folder, earlier, Scrubber.of(matrix, cache.root))
         interrupted, trouble = False, None
@@ -76,7 +89,7 @@ def run_matrix(
             recorder.add(*([] if earlier else [header]), *(m for m in machines if m not in earlier))
             with suppress(OSError):  # the journal holds it too
                 (folder / MATRIX_FILE).write_text(header.matrix, encoding="utf-8")
-            executor.measure(grids, RunContext(exporter, recorder, matrix.settings))
+            executor.measure(grids, RunContext(exporter, recorder, matrix.settings, profiled))
         except KeyboardInterrupt:
             interrupted = True
         except JournalError as error:
@@ -95,38 +108,43 @@ def _executor(
         raise BadInputError("--machine-name: in a fleet, set HARNESS_MACHINE_NAME on each worker")
     from harness.orchestrator.fleet.executor import FleetExecutor  # Dask is an extra
 
-    return FleetExecutor(scheduler, cache, progress)
+    return FleetExecutor(scheduler, progress)
 
 
 def _conclude(
     recorder: Recorder, folder: Path, cache: Cache, interrupted: bool, trouble: str | None
-) -> Run:
-    results = summarise(recorder.records)
+) -> FinishedRun:
+    summary = summarise_any(recorder.records)
     if trouble:
         rescued = recorder.rescue(cache.root)
         where = f"the journal so far is in {rescued}" if rescued else "the grid so far is above"
-        return Run(results, rescued, interrupted, f"cannot write to {folder}: {trouble}; {where}")
+        return FinishedRun(
+            summary, rescued, interrupted, f"cannot write to {folder}: {trouble}; {where}"
+        )
     try:
-        write_outputs(results, folder)
+        write_summary(summary, folder)
     except OSError as error:
         problem = (
             f"cannot write to {folder}: {error.strerror}; its journal is whole, "
             "and `harness report` writes the rest from it"
         )
-        return Run(results, folder, interrupted, problem)
-    return Run(results, folder, interrupted)
+        return FinishedRun(summary, folder, interrupted, problem)
+    return FinishedRun(summary, folder, interrupted)
 
 
-def _header(matrix: Matrix, folder: Path, fingerprint: dict[str, str]) -> Header:
+def _header(
+    matrix: Matrix, folder: Path, fingerprint: dict[str, str], task: Literal["run", "profile"]
+) -> Header:
     only = [word for pattern in matrix.only for word in ("--only", pattern)]
     return Header(
         harness=__version__,
         run=uuid.uuid4().hex[:16],
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        command=shlex.join(["harness", "run", MATRIX_FILE, *only]),
+        command=shlex.join(["harness", task, MATRIX_FILE, *only]),
         matrix=as_yaml(matrix, folder),
-        settings=matrix.settings,
-        fingerprint=fingerprint,
+        settings=StoredSettings.model_validate(matrix.settings),
+        task=task,
+        fingerprint={"the command": task, **fingerprint},
     )
 
 

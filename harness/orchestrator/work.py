@@ -1,24 +1,27 @@
 """A column, ready to measure: all that a machine needs, with nothing left to export."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from harness import registry
 from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
-from harness.orchestrator.measuring.top_k import TopK
+from harness.protocol.job import Model, Recipe, RuntimeSettings
 from harness.results.records import GroupInfo
-from harness.system.hardware.machine import thread_limit
+from harness.system.processes.process import Launcher, Process
+from harness.system.stopped import StoppedError
 from harness.tasks import Tensor
 
 
 class Artifact(BaseModel):
     """The model in the form that one runtime loads."""
 
-    format: str  # torch, onnx, openvino or circle
+    format: str
     path: Path | None = None
-    source: dict[str, Any] | None = None  # the recipe of a PyTorch model
+    recipe: Recipe | None = None  # of a PyTorch module
     precision: str = "fp32"  # as stored
     dims: dict[str, int] = {}  # the file's free axes that are fixed before compiling
     fixed_batch: bool = False  # exported for this batch size alone
@@ -27,15 +30,30 @@ class Artifact(BaseModel):
 
 
 class Group(BaseModel):
+    """The inputs at one shape, and the outputs that they should give."""
+
     info: GroupInfo
     inputs: list[Tensor]
     reference: list[Tensor] | None = None
 
 
-class CellWork(BaseModel):
+class TopK(BaseModel):
+    """The attributes of a model that is that one operator."""
+
+    axis: int
+    sorted: bool
+
+
+class ResolvedTarget(BaseModel):
+    """A target on one device, with its settings for one model."""
+
     target: Target
+    settings: RuntimeSettings
+    precision: str = "fp32"  # its label: the target's, or the model's own where that is lower
+
+
+class CellWork(ResolvedTarget):
     artifact: Artifact
-    precision: str  # its label: the target's, or the model's own where that is lower
     own_precision: bool = False  # the model came in that precision
     tolerance: float | None = None  # None: the default of the precision that ran
     inputs: list[list[Tensor]] | None = None  # by group, for a single operator in a half type
@@ -48,6 +66,7 @@ class ColumnWork(BaseModel):
     groups: list[Group]
     unchecked: str | None = None  # why there is no reference
     top_k: TopK | None = None  # set where the model is that one operator
+    profiled: bool = False
     cells: list[CellWork]
 
     @property
@@ -57,26 +76,49 @@ class ColumnWork(BaseModel):
 
 def job_for(cell: CellWork, groups: list[Group], settings: Settings) -> dict[str, Any]:
     """The worker's `job.json`, on the machine that will run it."""
-    target = cell.target
-    precision: str = target.precision or "fp32"
-    if cell.own_precision and precision != "auto":
-        # PyTorch would convert a module that is asked for at a lower precision.
-        precision = "fp32" if target.runtime == "torch" else cell.precision
+    artifact, scenario = cell.artifact, cell.target.scenario
     inputs = cell.inputs or [group.inputs for group in groups]
+    path = str(artifact.path or "")
+    model = Model(path, artifact.recipe, artifact.precision, artifact.dims, _shapes(inputs))
     return {
         "task": "measure",
-        "runtime": target.runtime,
-        "device": target.kind,
-        "index": target.device_index,
-        "precision": precision,
-        "threads": target.threads or thread_limit(),
-        "concurrency": target.concurrency,
-        "options": target.options,
+        **backend_fields(cell.target.runtime),
+        "settings": cell.settings,
+        "scenario": {"name": scenario.name, "driver": scenario.driver, **asdict(scenario)},
         "mode": settings.mode,
-        "runs": 1 if target.concurrency else settings.runs,
-        "model": cell.artifact.model_dump(
-            mode="json", include={"format", "path", "source", "precision"}, exclude_none=True
-        ),
-        "dims": cell.artifact.dims,
+        "runs": scenario.runs(settings),
+        "model": asdict(model),
         "groups": [[each.model_dump(mode="json") for each in tensors] for tensors in inputs],
+    }
+
+
+def backend_fields(name: str) -> dict[str, Any]:
+    """The part of a job that leads a worker to a runtime's backend."""
+    runtime = registry.runtime(name)
+    if isinstance(runtime, registry.BrokenRuntime):
+        raise StoppedError("unavailable", runtime.problem, remedy="repair or reinstall the plug-in")
+    mount = registry.mount(runtime.backend)
+    return {"runtime": name, "package": runtime.package, "backend": runtime.backend, "mount": mount}
+
+
+def start_worker(launcher: Launcher, job: dict[str, Any], timeout: float) -> Process:
+    """With the variables of the job's settings."""
+    return Process(launcher.with_environment(job["settings"]["environment"]), job, timeout)
+
+
+def tensors_in(folder: Path, described: list[dict[str, object]]) -> list[Tensor]:
+    """The outputs that a worker wrote into its folder."""
+    return [
+        Tensor.model_validate({**each, "file": folder / str(each["file"])}) for each in described
+    ]
+
+
+def _shapes(groups: list[list[Tensor]]) -> dict[str, list[int]]:
+    """Each input's shape, with -1 on the axes that differ between groups."""
+    return {
+        versions[0].name: [
+            sizes[0] if len(set(sizes)) == 1 else -1
+            for sizes in zip(*(tensor.shape for tensor in versions), strict=True)
+        ]
+        for versions in zip(*groups, strict=True)
     }

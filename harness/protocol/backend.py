@@ -1,4 +1,4 @@
-"""What every runtime must offer. A backend never reads a clock."""
+"""What a runtime does inside a worker. A backend decides nothing, and never reads a clock."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -9,23 +9,25 @@ from typing import Any
 
 from harness.protocol.failures import RefusalError, is_out_of_memory
 from harness.protocol.job import Job
-from harness.worker.tensors import Array, Inputs
+from harness.protocol.tensors import Array, Inputs
 
 
 @dataclass(frozen=True)
 class Device:
+    """One device that a probe found. The CPU has neither index nor name."""
+
     index: int | None = None
     name: str | None = None
-    has_fp32: bool = True
+    precisions: list[str] | None = None  # those that it computes in, where the runtime tells
     options: list[str] | None = None  # the option names that it takes, where the runtime tells
 
 
 @dataclass(frozen=True)
-class Actual:
-    """What the runtime says that it used. None where it will not say."""
+class ReadBack:
+    """What the runtime says that it used. None where it will not say: never echo the request."""
 
-    device: str
-    precision: str | None
+    device: str | None = None
+    precision: str | None = None
     threads: int | None = None
     device_name: str | None = None
     default_precision: str | None = None  # what the runtime would have chosen by itself
@@ -33,6 +35,8 @@ class Actual:
 
 
 class Backend(ABC):
+    """Applies `job.settings`, runs `job.model`, and reads back what ran."""
+
     # Steps that the runtime does inside another call: "prepare" in load, "io" in execute.
     combined: tuple[str, ...] = ()
 
@@ -42,23 +46,26 @@ class Backend(ABC):
 
     @staticmethod
     @abstractmethod
-    def version() -> str: ...
+    def version() -> str:
+        """The runtime's version."""
 
     @classmethod
-    @abstractmethod
     def devices(cls, kind: str) -> list[Device]:
         """The devices of one kind, such as "cuda". Raises UnavailableError when there is none."""
+        return [Device()]
 
     @classmethod
     @abstractmethod
-    def try_kernel(cls, job: Job) -> None:
-        """Compute something on the job's device: one that is listed may still not work."""
+    def try_kernel(cls, kind: str, device: Device) -> None:
+        """Compute something on the device: one that is listed may still not work."""
 
     @abstractmethod
-    def load(self) -> None: ...
+    def load(self) -> None:
+        """Read the model."""
 
     @abstractmethod
-    def prepare(self) -> None: ...
+    def prepare(self) -> None:
+        """Compile the model for the device."""
 
     @abstractmethod
     def set_inputs(self, inputs: Inputs) -> None:
@@ -81,9 +88,11 @@ class Backend(ABC):
         """Flatten what `get_outputs` gave. Never timed."""
 
     @abstractmethod
-    def actual(self) -> Actual: ...
+    def read_back(self) -> ReadBack:
+        """Ask the runtime what it used."""
 
     def device_memory(self) -> int | None:
+        """The bytes that the runtime holds on an accelerator."""
         return None
 
     def client(self) -> "Backend":
@@ -100,6 +109,7 @@ class Backend(ABC):
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
+        """Replace the errors that `explain` recognises."""
         try:
             yield
         except RefusalError:

@@ -1,6 +1,7 @@
 """Turn an exception into a status and a one-line reason."""
 
 import re
+from typing import Any
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|failed to allocate"
@@ -9,7 +10,7 @@ _OUT_OF_MEMORY = re.compile(
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _NOISE = re.compile(
-    r"Exception from \S+|Check '.*?' failed at \S+"  # OpenVINO's chain of source locations
+    r"Exception from \S+|Check '.*?' failed at \S+"  # a chain of source locations
     r"|\[ONNXRuntimeError\] : \d+ : \w+ :"
     r"|\S+\.(?:cc|h|cpp|cu):\d+ .*?\)(?: const)? (?=\[with|[A-Za-z(])(?:\[with .*?\] )?"
 )
@@ -27,10 +28,14 @@ class RefusalError(Exception):
 
 
 class UnavailableError(RefusalError):
+    """This machine lacks the device, library or precision."""
+
     status = "unavailable"
 
 
 class UnsupportedError(RefusalError):
+    """This target cannot take this model, on any machine."""
+
     status = "unsupported"
 
 
@@ -45,6 +50,7 @@ class InvalidError(RefusalError):
 
 
 def one_line(error: BaseException) -> str:
+    """The error's message, without colours, line breaks or source locations."""
     text = " ".join(_NOISE.sub("", _COLOUR.sub("", str(error))).split())
     if len(text) <= _LONGEST_REASON:
         return text
@@ -56,7 +62,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-def describe(error: Exception) -> dict[str, object]:
+def describe(error: BaseException) -> dict[str, Any]:
+    """The fields of an `error` event."""
     if isinstance(error, InvalidError):
         return {"status": error.status, "reason": str(error), "key": error.key}
     if isinstance(error, RefusalError):

@@ -5,39 +5,66 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+RuntimeSettings = dict[str, Any]  # what `Runtime.resolve` gave: plain JSON data
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build a PyTorch module, the same in every process."""
+
+    kind: str  # the matrix key of its source, such as "torchvision"
+    name: str | None = None  # of the architecture, factory or operator
+    arguments: dict[str, Any] | None = None
+    path: str | None = None  # the file or folder that it is read from
+    weights: str | None = None  # a state dict to load into it
+    seed: int = 0
+    keywords: tuple[str, ...] = ()  # its last inputs, which are passed by name
+    bfloat16: bool = False  # some inputs are bfloat16, and arrive as their bits
+    writes_to_inputs: bool = False
+    calibration_shape: tuple[int, ...] | None = None  # set where its weights are random
+    traced: bool = False  # it is exported by tracing
+
+
+@dataclass(frozen=True)
+class Model:
+    """The model in the form that the runtime loads."""
+
+    path: str = ""  # empty where there is a recipe
+    recipe: Recipe | None = None
+    precision: str = "fp32"  # as stored
+    dims: dict[str, int] = field(default_factory=dict)  # sizes for the file's named axes
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # by input; -1 where an axis varies
+
 
 @dataclass(frozen=True)
 class Job:
+    """What one worker process is to do."""
+
     folder: Path
-    task: str
-    runtime: str
-    device: str = "cpu"
-    index: int | None = None
-    precision: str = "fp32"
-    threads: int | None = None
-    concurrency: int | None = None
-    options: dict[str, Any] = field(default_factory=dict)
+    task: str = "measure"
+    runtime: str = ""
+    package: str = ""  # the runtime's own Python package
+    backend: str = ""  # as "module:Class"
+    mount: dict[str, str] = field(default_factory=dict)  # the folder of the backend's package
+    settings: RuntimeSettings = field(default_factory=dict)
+    scenario: dict[str, Any] = field(default_factory=dict)  # `name`, `driver` and its own keys
     mode: str = "full"
     runs: int = 1
-    model: dict[str, Any] = field(default_factory=dict)
-    dims: dict[str, int] = field(default_factory=dict)
+    model: Model = field(default_factory=Model)
     groups: list[list[dict[str, Any]]] = field(default_factory=list)
-    devices: list[str] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)  # the kinds that a probe looks for
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
-        return cls(folder, **json.loads((folder / "job.json").read_text(encoding="utf-8")))
+        return cls.from_data(folder, json.loads((folder / "job.json").read_bytes()))
+
+    @classmethod
+    def from_data(cls, folder: Path, data: dict[str, Any]) -> "Job":
+        model = data.get("model", {})
+        recipe = Recipe(**model["recipe"]) if model.get("recipe") else None
+        return cls(folder, **{**data, "model": Model(**{**model, "recipe": recipe})})
 
     @property
     def inference_only(self) -> bool:
+        """Whether inputs and outputs stay on the device, so that only execution is timed."""
         return self.mode == "inference_only"
-
-    def input_shapes(self) -> dict[str, list[int]]:
-        """Each input's shape, with -1 on the axes that differ between groups."""
-        return {
-            versions[0]["name"]: [
-                sizes[0] if len(set(sizes)) == 1 else -1
-                for sizes in zip(*(tensor["shape"] for tensor in versions), strict=True)
-            ]
-            for versions in zip(*self.groups, strict=True)
-        }

@@ -9,15 +9,13 @@ from itertools import accumulate
 import numpy as np
 from markupsafe import Markup
 
+from harness import registry
 from harness.report import drawing, wording
 from harness.report.drawing import Bar, Line, Row, Strip
 from harness.results.cells import Cell, Column, TrialResult
 from harness.results.profiles.records import ProfiledCell
 from harness.results.samples import Floats
 
-# From Okabe and Ito's palette, which holds for every common kind of colour blindness.
-COLOURS = {"torch": "#d55e00", "ort": "#2b8fd0", "openvino": "#009e73", "onert": "#cc79a7"}
-_OTHER = "#808080"
 _MOST_ROWS = 12
 _MOST_TRACES = 8
 _STARTUP = {"import": "import", "load": "load", "prepare": "prepare", "first_run": "first run"}
@@ -34,12 +32,12 @@ class Chart:
 
 
 def colour(runtime: str) -> str:
-    return COLOURS.get(runtime, _OTHER)
+    return registry.runtime(runtime).colour
 
 
 def of_model(columns: list[Column]) -> list[Chart]:
     """One model's charts on one machine, the most telling first."""
-    measured = [(_where(column), *_shown(column)) for column in columns]
+    measured = [(wording.place(column), *_shown(column)) for column in columns]
 
     def each(kind: Callable[[list[Cell]], Chart | None]) -> Iterator[Chart]:
         for where, cells, left_out in measured:
@@ -51,11 +49,6 @@ def of_model(columns: list[Column]) -> list[Chart]:
         *_throughput(columns),
         *(chart for kind in (_error, _startup, _memory, _runs, _shapes) for chart in each(kind)),
     ]
-
-
-def _where(column: Column) -> str:
-    load = f", {column.concurrency} in flight" if column.concurrency else ""
-    return wording.batch(column.batch_size) + load
 
 
 def _shown(column: Column) -> tuple[list[Cell], str]:
@@ -109,7 +102,7 @@ def _throughput(columns: list[Column]) -> Iterator[Chart]:
     lines.sort(key=lambda line: -max(rate for _, rate in line.points))
     sizes = sorted({cell.batch_size or 1 for cells in by_target.values() for cell in cells})
     ticks = _spaced([(math.log(size), str(size)) for size in sizes])
-    draw = partial(drawing.plot, lines[:_MOST_ROWS], ticks, "batch size", "items a second")
+    draw = partial(drawing.plot, lines[:_MOST_ROWS], ticks, "batch size", "items/s")
     left_out = f" The best {_MOST_ROWS} of {len(lines)} are drawn." if lines[_MOST_ROWS:] else ""
     yield Chart("Throughput against batch size", "Higher is better." + left_out, draw)
 
@@ -180,7 +173,7 @@ def _runs(cells: list[Cell]) -> Chart | None:
         return None
     many = any(cell.trials[_MOST_TRACES:] for cell in cells)
     which = f"each of the first {_MOST_TRACES} trials" if many else "each trial"
-    note = f"A line for {which}, on a logarithmic scale. The shaded runs are the kept ones."
+    note = f"A line for {which}, on a logarithmic scale. The shaded runs are the measured ones."
     return Chart("Every run in order", note, partial(drawing.strips, rows, "ms"))
 
 
@@ -214,7 +207,7 @@ def of_profile(cells: list[ProfiledCell], runtimes: dict[str, str]) -> list[Char
         Row(
             f"{name}: {cell.target}",
             f"{wording.figure(spent)} ms" if spent else "none",
-            colour(runtimes.get(cell.target, cell.target.partition("-")[0])),
+            colour(cell.runtime or runtimes.get(cell.target, "")),
             [Bar(0, spent)],
         )
         for name in order
@@ -222,5 +215,5 @@ def of_profile(cells: list[ProfiledCell], runtimes: dict[str, str]) -> list[Char
         for spent in [sum(family.mean_ms for family in cell.families if family.name == name)]
     ]
     note = "Measured under the profiler, which slows a run."
-    draw = partial(drawing.bars, rows, "ms a run")
+    draw = partial(drawing.bars, rows, "ms")
     return [Chart("The costliest families of operator", note, draw)] if len(rows) > 1 else []

@@ -10,9 +10,9 @@ from harness.results.changes import CellChange, Change, Changes
 
 _STYLES = {"regression": "bold red", "worse": "red", "better": "green"}
 _ADVICE = (
-    "Separate runs share no turns, so the intervals allow for {:.0%} of drift; on a quiet machine "
-    "lower that with --drift. To settle a small difference between two versions, put both in one "
-    "matrix, as targets with different `packages` or `python`."
+    "Separate runs are not interleaved, so the intervals allow for {:.0%} of drift; on a quiet "
+    "machine lower that with --drift. To settle a small difference between two versions, put both "
+    "in one matrix, as targets with different `packages` or `python`."
 )
 
 
@@ -28,9 +28,9 @@ def blocks(changes: Changes) -> Iterator[Block]:
     for (machine, model), cells in models.items():
         yield Heading(f"{model} on {machine}" if several else model)
         if timed := [(cell, cell.time) for cell in cells if cell.time]:
-            yield _table("Milliseconds a run (under load: between two answers)", timed, "time")
+            yield _table("Latency (ms); under load, the time between two answers", timed, "time")
         if sized := [(cell, cell.memory) for cell in cells if cell.memory]:
-            yield _table("Peak memory in MB", sized, "memory")
+            yield _table("Peak memory (MB)", sized, "memory")
         if statuses := [_status(cell) for cell in cells if cell.old_status != cell.new_status]:
             yield Items(statuses)
 

@@ -20,18 +20,18 @@ _COMBINED = {
 def tables(cells: list[Cell], by_phase: bool) -> Iterator[Block]:
     if shaped := [cell for cell in cells if cell.shapes]:
         yield _shapes(shaped)
-    if serving := [cell for cell in cells if cell.spec.concurrency]:
-        yield _table("Latency under load, in milliseconds", serving, _LATENCY)
+    if loaded := [cell for cell in cells if cell.spec.scenario.under_load]:
+        yield _table("Latency under load (ms)", loaded, _LATENCY)
     if rated := [cell for cell in cells if cell.gb_per_s or cell.gflop_per_s]:
-        yield _table("Bytes read and written, and operations, a second", rated, _RATES)
+        yield _table("Memory bandwidth and arithmetic rate", rated, _RATES)
     if cells:
         columns = _OUTPUT | (_VERSION if _mix_versions(cells) else {})
         yield _table("What ran, and its output against the reference", cells, columns)
     if cells and by_phase:
-        yield _table("Start-up and the parts of a run, in milliseconds", cells, _PHASES)
+        yield _table("Start-up and the parts of a run (ms)", cells, _PHASES)
         if combined := _combined(cells):
             yield Items(combined)
-        yield _table("Memory in MB: net of the baseline by phase, then in all", cells, _MEMORY)
+        yield _table("Memory (MB): net of the baseline by phase, then in all", cells, _MEMORY)
 
 
 def _mix_versions(cells: list[Cell]) -> bool:
@@ -58,7 +58,7 @@ def _shapes(cells: list[Cell]) -> Table:
         for cell in cells
         for shape in cell.shapes
     ]
-    return Table("Milliseconds by shape", ["target", "batch", "shape", "weight", "ms"], rows, 3)
+    return Table("Latency by shape (ms)", ["target", "batch", "shape", "weight", "ms"], rows, 3)
 
 
 def _combined(cells: list[Cell]) -> list[tuple[str, str]]:

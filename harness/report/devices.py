@@ -2,26 +2,24 @@
 
 from rich.console import Console
 
-from harness.matrix.targets import RUNTIMES
 from harness.report.blocks import Block, Heading, Items, Table, print_blocks
 from harness.report.wording import system
-from harness.results.records import CellWarning, Failure, Machine, TargetInfo
+from harness.results.records import Failure, Machine, TargetInfo
 
 
 def print_devices(
     machine: Machine,
     targets: list[tuple[TargetInfo, Failure | None]],
-    conflict: CellWarning | None,
+    problems: list[str],
     console: Console,
 ) -> None:
     about = [("Machine:", system(machine))]
-    if conflict:
-        about.append(("Warning:", f"{conflict.message}; {conflict.remedy}"))
+    about += [("Warning:", problem) for problem in problems]
     working = [
         [
             f"{info.runtime}-{info.device}",
             info.device_name or (machine.cpu if ":" not in info.device else "unnamed"),
-            f"{RUNTIMES[info.runtime].title} {info.version}",
+            f"{info.title} {info.version}",
         ]
         for info, failure in targets
         if not failure

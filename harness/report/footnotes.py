@@ -1,28 +1,27 @@
 """Numbered footnotes. A warning that many cells carry gets one, with the range of its figures."""
 
-import re
-
-_MEASURED = re.compile(r"((?:noisy|busy_machine|not_settled|memory_growth): \D+)([\d.]+)(.*)")
+from harness.results.records import CellWarning
 
 
 class Footnotes:
     def __init__(self) -> None:
-        # By the text before and after the figure: the mark, and the figures seen.
-        self._notes: dict[tuple[str, str], tuple[str, set[str]]] = {}
+        self._notes: dict[str, tuple[str, set[str]]] = {}  # by text: its mark, and the figures seen
 
-    def mark(self, text: str) -> str:
-        found = _MEASURED.fullmatch(text)
-        before, figure, after = found.groups() if found else (text, "", "")
-        new: tuple[str, set[str]] = f"[{len(self._notes) + 1}]", set()
-        mark, figures = self._notes.setdefault((before, after), new)
+    def mark(self, text: str, figure: str | None = None) -> str:
+        """The mark of a footnote, which is added if it is new. A figure goes where {} stands."""
+        mark, figures = self._notes.setdefault(text, (f"[{len(self._notes) + 1}]", set()))
         if figure:
             figures.add(figure)
         return mark
 
+    def mark_warning(self, warning: CellWarning) -> str:
+        text = f"{warning.code}: {warning.template or warning.message}; {warning.remedy}"
+        return self.mark(text, warning.figure)
+
     def items(self) -> list[tuple[str, str]]:
         return [
-            (mark, before + _span(figures) + after)
-            for (before, after), (mark, figures) in self._notes.items()
+            (mark, text.format(_span(figures)) if figures else text)
+            for text, (mark, figures) in self._notes.items()
         ]
 
 

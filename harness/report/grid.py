@@ -17,8 +17,8 @@ MARKS = {
 HARMLESS = ("unavailable", "unsupported", "skipped")
 STANDINGS = {"tied": " =", "undecided": " ?"}
 _LEGEND = (
-    "(95% interval), then the ratio to the fastest: = tied with it, ? undecided. Ratios of cells "
-    "that took turns are surer than their intervals suggest."
+    "(95% interval), then the ratio to the fastest: = tied with it, ? undecided. Ratios of "
+    "interleaved cells are surer than their intervals suggest."
 )
 _DETAILED_CELLS = 16  # with more, a terminal leaves start-up and memory to grid.md
 
@@ -68,15 +68,15 @@ def _model(cells: list[Cell], workloads: list[Workload], by_phase: bool) -> Iter
     if workloads:
         yield workload_items(workloads)
     footnotes = Footnotes()
-    for load in sorted({cell.spec.concurrency or 0 for cell in cells}):
-        rivals = [cell for cell in cells if (cell.spec.concurrency or 0) == load]
-        yield _grid(rivals, load, footnotes)
+    for scenario in sorted({cell.spec.scenario for cell in cells}, key=lambda each: each.order):
+        yield _grid([cell for cell in cells if cell.spec.scenario == scenario], footnotes)
     if below := footnotes.items() + notes(cells):
         yield Items(below)
     yield from details.tables([cell for cell in cells if cell.mean_ms is not None], by_phase)
 
 
 def workload_items(workloads: list[Workload]) -> Items:
+    """A model's weights and inputs."""
     first = workloads[0]
     inputs = [
         f"{each.name} {each.dtype} [{', '.join(map(str, each.shape))}] ({each.origin})"
@@ -94,7 +94,7 @@ def workload_items(workloads: list[Workload]) -> Items:
     )
 
 
-def _grid(cells: list[Cell], load: int, footnotes: Footnotes) -> Table:
+def _grid(cells: list[Cell], footnotes: Footnotes) -> Table:
     targets = {name: row for row, name in enumerate(dict.fromkeys(c.target for c in cells))}
     batches = list(dict.fromkeys(cell.batch_size for cell in cells))
     rows = [[target, *[""] * len(batches)] for target in targets]
@@ -106,10 +106,10 @@ def _grid(cells: list[Cell], load: int, footnotes: Footnotes) -> Table:
         for cell, (value, interval, ratio) in zip(column, parts, strict=True):
             aligned = value.rjust(widths[0]), interval.ljust(widths[1]), ratio.ljust(widths[2])
             entry = " ".join(filter(None, aligned)) if value else MARKS[cell.status]
-            marks = "".join(map(footnotes.mark, remarks(cell)))
+            marks = "".join(_marks(cell, footnotes))
             rows[targets[cell.target]][at] = f"{entry} {marks}".rstrip()
             styles[targets[cell.target], at] = _style(cell)
-    caption = f"Items a second with {load} in flight" if load else "Milliseconds a run"
+    caption = wording.caption(cells[0].spec.scenario)
     header = ["target", *map(wording.batch, batches)]
     return Table(caption, header, rows, numeric=False, styles=styles)
 
@@ -123,9 +123,7 @@ def _figure_parts(cell: Cell) -> tuple[str, str, str]:
         ratio = "fastest"
     else:
         ratio = wording.times(cell.ratio) + STANDINGS.get(cell.standing or "", "")
-    if cell.spec.concurrency:
-        return wording.figure(cell.items_per_s), wording.bounds(cell.items_per_s_interval), ratio
-    return wording.figure(cell.mean_ms), wording.bounds(cell.interval_ms), ratio
+    return *wording.headline(cell), ratio
 
 
 def _style(cell: Cell) -> str:
@@ -134,20 +132,20 @@ def _style(cell: Cell) -> str:
     return "dim" if cell.status in HARMLESS else "red"
 
 
-def remarks(cell: Cell) -> Iterator[str]:
+def _marks(cell: Cell, footnotes: Footnotes) -> Iterator[str]:
     if cell.status != "ok":
-        yield (
+        yield footnotes.mark(
             cell.status
             + (f" in {cell.phase}" if cell.phase and cell.status not in HARMLESS else "")
             + f": {cell.reason}"
             + (f"; {cell.remedy}" if cell.remedy else "")
             + (f" (see {cell.log})" if cell.log and cell.status not in HARMLESS else "")
         )
-    for warning in cell.warnings:
-        yield f"{warning.code}: {warning.message}; {warning.remedy}"
+    yield from map(footnotes.mark_warning, cell.warnings)
 
 
 def notes(cells: list[Cell]) -> list[tuple[str, str]]:
+    """Each note once, after the targets that it applies to."""
     targets: dict[str, dict[str, None]] = {}
     for cell in cells:
         device = cell.actual.device_name or cell.spec.device_name

@@ -1,6 +1,5 @@
 """Machines side by side. They are never pooled, and only equal work is compared."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -42,19 +41,22 @@ class Contest:
         if not rivals or not (best := first.column.fastest):
             return None
         verdicts = [entry.against_best.verdict for entry in rivals if entry.against_best]
-        level = [e.machine for e, v in zip(rivals, verdicts, strict=True) if v != "different"]
-        names = wording.listing([first.machine, *level])
-        if not level:
+        close = [e.machine for e, v in zip(rivals, verdicts, strict=True) if v != "different"]
+        names = wording.listing([first.machine, *close])
+        if not close:
             return f"{first.machine} is fastest, with {best.target}"
         if len(best.trials) < 2:
             return f"{first.machine} leads, but one trial gives no verdict"
         return f"undecided between {names}" if "undecided" in verdicts else f"{names} are tied"
 
+    @property
+    def _unit(self) -> str:
+        return wording.unit(self.entries[0].column.scenario)
+
     def table(self) -> Table:
-        load = self.entries[0].column.concurrency
         compared = any(entry.against_best for entry in self.entries)
         rows = [[entry.machine, *_best(entry, compared)] for entry in self.entries]
-        header = ["machine", "best target", "items/s" if load else "ms", "ratio"]
+        header = ["machine", "best target", self._unit, "ratio"]
         styles = {(0, at): "bold green" for at in (2, 3)} if compared else {}
         return Table(self.where, header, rows, keys=2, styles=styles)
 
@@ -67,8 +69,11 @@ class Contest:
             [entry.machine, *(_figure(cells.get(target)) for target in targets)]
             for entry, cells in zip(self.entries, valid, strict=True)
         ]
-        unit = "items a second" if self.entries[0].column.concurrency else "milliseconds"
-        return Table(f"{self.where}, in {unit}", ["machine", *targets], rows) if targets else None
+        return (
+            Table(f"{self.where}, in {self._unit}", ["machine", *targets], rows)
+            if targets
+            else None
+        )
 
 
 @dataclass
@@ -102,26 +107,22 @@ def names(results: Results) -> dict[str, str]:
 def side_by_side(results: Results) -> list[ModelContests]:
     named, runs = names(results), {run.id: run.settings for run in results.runs}
     workloads = {(w.machine, w.model, w.batch_size): w for w in results.workloads}
-    plain_names = {(cell.machine, cell.model) for cell in results.cells}
-    places: dict[tuple[str, int | None, int | None], dict[object, list[Column]]] = {}
+    places: dict[tuple[str, str], dict[object, list[Column]]] = {}
     for column in results.columns():
-        # "net (2)" is what one machine's second kind of "net" is called.
-        model = re.sub(r" \(\d+\)$", "", column.model)
-        model = model if (column.machine, model) in plain_names else column.model
+        model = column.cells[0].matrix_model
         work = None
         if workload := workloads.get((column.machine, column.model, column.batch_size)):
             work = workload.identity, repr(workload.groups), runs[column.cells[0].run].mode
-        place = places.setdefault((model, column.batch_size, column.concurrency), {})
+        place = places.setdefault((model, wording.place(column)), {})
         place.setdefault(work, []).append(column)
 
     found: dict[str, ModelContests] = {}
-    for (model, batch_size, load), variants in places.items():
+    for (model, where), variants in places.items():
         own = found.setdefault(model, ModelContests(model))
-        where = wording.batch(batch_size) + (f", {load} in flight" if load else "")
         unprepared = variants.pop(None, [])
         for number, columns in enumerate(variants.values(), 1):
             title = f"{where}, variant {number}" if len(variants) > 1 else where
-            entries = _entries(columns + (unprepared if number == 1 else []), named, model)
+            entries = _entries(columns + (unprepared if number == 1 else []), named)
             own.contests.append(Contest(title, entries))
             settings = [runs[column.cells[0].run] for column in columns]
             if len({(each.runs, each.average_last) for each in settings}) > 1:
@@ -134,11 +135,12 @@ def side_by_side(results: Results) -> list[ModelContests]:
     return list(found.values())
 
 
-def _entries(columns: list[Column], named: dict[str, str], model: str) -> list[Entry]:
+def _entries(columns: list[Column], named: dict[str, str]) -> list[Entry]:
     def entry(column: Column, against_best: Comparison | None = None) -> Entry:
-        return Entry(named[column.machine] + column.model.removeprefix(model), column, against_best)
+        variant = "" if column.model == column.cells[0].matrix_model else f" ({column.model})"
+        return Entry(named[column.machine] + variant, column, against_best)
 
-    # Machines share no turns, so their trials are compared unpaired.
+    # Machines are not interleaved, so their trials are compared unpaired.
     timed = [(replace(speed(c.fastest), by_block={}), c) for c in columns if c.fastest]
     timed.sort(key=lambda each: each[0].shown)
     comparisons = Comparisons([series for series, _ in timed])
@@ -150,9 +152,7 @@ def _entries(columns: list[Column], named: dict[str, str], model: str) -> list[E
 
 
 def _figure(cell: Cell | None) -> str:
-    if cell is None:
-        return wording.UNKNOWN
-    return wording.figure(cell.items_per_s if cell.spec.concurrency else cell.mean_ms)
+    return wording.headline(cell)[0] if cell else wording.UNKNOWN
 
 
 def _best(entry: Entry, compared: bool) -> list[str]:
@@ -161,11 +161,11 @@ def _best(entry: Entry, compared: bool) -> list[str]:
         return [f"none: {', '.join(statuses)}", wording.UNKNOWN, wording.UNKNOWN]
     precision = cell.actual.precision or cell.spec.precision
     cells = entry.column.cells
-    level = [other.target for other in cells if other.standing in ("tied", "undecided")]
+    close = [other.target for other in cells if other.standing in ("tied", "undecided")]
     broken = sum(other.status not in _EXPECTED for other in cells)
     remarks = [
         *([precision] if precision != "fp32" and precision not in cell.target else []),
-        *([f"or {len(level)} others" if level[1:] else f"or {level[0]}"] if level else []),
+        *([f"or {len(close)} others" if close[1:] else f"or {close[0]}"] if close else []),
         *([f"{broken} failed"] if broken else []),
         *(warning.code for warning in cell.warnings),
     ]
@@ -173,10 +173,9 @@ def _best(entry: Entry, compared: bool) -> list[str]:
     if lead := entry.against_best:
         ratio = f"{wording.times(lead.ratio)} {wording.bounds(lead.interval)}".strip()
         ratio += _MARKS[lead.verdict]
-    interval = cell.items_per_s_interval if cell.spec.concurrency else cell.interval_ms
     return [
         cell.target + (f" ({', '.join(remarks)})" if remarks else ""),
-        f"{_figure(cell)} {wording.bounds(interval)}".strip(),
+        " ".join(wording.headline(cell)).strip(),
         ratio,
     ]
 

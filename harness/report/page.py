@@ -7,12 +7,13 @@ from itertools import chain, islice, zip_longest
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from harness.matrix.targets import RUNTIMES
+from harness.protocol.scenario import Scenario
 from harness.report import charts, details, drawing, grid, machines, wording
 from harness.report.blocks import Block, Heading, Items
 from harness.report.charts import Chart
 from harness.report.profile import column_blocks
 from harness.results.cells import Cell, Results, by_model, columns_of
+from harness.results.metrics import METRICS
 from harness.results.profiles.records import Profile
 
 MOST_CHARTS = 48
@@ -20,7 +21,7 @@ _TITLES = {
     "mismatch": "The output is wrong", "unavailable": "Not available on this machine",
     "unsupported": "Cannot take this model", "skipped": "Not measured", "failed": "Failed",
     "crashed": "Crashed", "timeout": "Took too long", "out_of_memory": "Ran out of memory",
-    "not_settled": "Not settled", "noisy": "Noisy", "busy_machine": "The machine was busy",
+    "not_settled": "Not warmed up", "noisy": "Noisy", "busy_machine": "The machine was busy",
     "power_saving": "Power saving was on", "memory_growth": "Memory grows",
     "cpu_fallback": "Partly on the CPU", "unchecked_output": "Output not checked",
     "emulated_precision": "Emulated precision",
@@ -40,7 +41,7 @@ class Remark:
 
 @dataclass(frozen=True)
 class Grid:
-    load: int | None  # requests in flight
+    scenario: Scenario
     batches: list[int | None]
     rows: dict[str, dict[int | None, Cell]]  # by target and batch size
 
@@ -70,9 +71,10 @@ class ModelSection(Section):
 
 
 def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
+    """The whole page."""
     models, operators = _models(results), _operators(results, profiles)
     _draw([*operators, *models])
-    runtimes = dict.fromkeys(cell.spec.runtime for cell in results.cells)
+    runtimes = {cell.spec.runtime: cell.spec.title for cell in results.cells}
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -87,7 +89,9 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
         operators=operators,
         names=machines.names(results),
         contests=machines.side_by_side(results) if len(results.machines) > 1 else [],
-        runtimes={name: RUNTIMES[name].title if name in RUNTIMES else name for name in runtimes},
+        runtimes=runtimes,
+        scenarios={cell.spec.scenario.name: cell.spec.scenario for cell in results.cells}.values(),
+        metrics=METRICS,
         methods=list(dict.fromkeys(run.settings for run in results.runs)),
         recipes=list({(run.command, run.matrix): run for run in results.runs}.values()),
         colour=charts.colour,
@@ -124,9 +128,9 @@ def _tables(cells: list[Cell]) -> list[Block]:
 
 
 def _grids(cells: list[Cell]) -> list[Grid]:
-    grids: dict[int | None, Grid] = {}
+    grids: dict[Scenario, Grid] = {}
     for cell in cells:
-        own = grids.setdefault(cell.spec.concurrency, Grid(cell.spec.concurrency, [], {}))
+        own = grids.setdefault(cell.spec.scenario, Grid(cell.spec.scenario, [], {}))
         own.rows.setdefault(cell.target, {})[cell.batch_size] = cell
         if cell.batch_size not in own.batches:
             own.batches.append(cell.batch_size)
@@ -177,7 +181,7 @@ def _operators(results: Results, profiles: Sequence[Profile]) -> list[Section]:
 
 
 def _draw(sections: list[Section]) -> None:
-    """Sections take turns, so that in a huge report each gets its most telling charts."""
+    """Sections alternate, so that in a huge report each gets its most telling charts."""
     turns = zip_longest(*([(each, chart) for chart in each.charts] for each in sections))
     with drawing.styled():
         for section, chart in islice(filter(None, chain.from_iterable(turns)), MOST_CHARTS):

@@ -3,37 +3,32 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from harness import registry
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
 from harness.report.wording import UNKNOWN, figure, megabytes
 from harness.results.cells import Cell, Results
-from harness.results.choice import Choice, Estimate, Miss, Objective, estimate
+from harness.results.choice import Choice, Miss
+from harness.results.metrics import METRICS, Estimate, Metric, Unit
 from harness.results.statistics import Comparison
 
-_UNITS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "latency": (" ms", figure),
-    "cold-start": (" ms", figure),
-    "throughput": (" items/s", figure),
-    "memory": (" MB", megabytes),
-    "error": ("", wording.error),
+_UNITS: dict[Unit, tuple[str, Callable[[float], str]]] = {
+    "ms": (" ms", figure),
+    "items/s": (" items/s", figure),
+    "bytes": (" MB", megabytes),
+    "": ("", wording.error),
 }
-_JSON_UNITS = {"latency": "ms", "cold-start": "ms", "throughput": "items/s", "memory": "bytes"}
-_WORSE = {
-    "latency": "as slow",
-    "cold-start": "as slow to start",
-    "throughput": "as slow an item",
-    "memory": "the memory",
-}
+_LATENCY, _MEMORY = METRICS["latency"], METRICS["memory"]
 
 
-def blocks(results: Results, choices: list[Choice], objective: Objective) -> Iterator[Block]:
+def blocks(results: Results, choices: list[Choice], objective: Metric) -> Iterator[Block]:
     names = {machine.id: machine.name for machine in results.machines}
     for choice in choices:
         where = f" on {names[choice.machine]}" if len(names) > 1 else ""
-        yield Heading(f"{choice.model}{where}, for {objective}")
+        yield Heading(f"{choice.model}{where}, for {objective.name}")
         yield Items(_headline(choice, objective))
-        if choice.winner and (level := _level(choice)):
-            yield _what_separates(choice.winner, level, objective)
+        if choice.winner and (close := _close(choice)):
+            yield _what_separates(choice.winner, close, objective)
         ruled_out: dict[str, list[Cell]] = {}
         for cell, why in _ruled_out(choice, objective):
             ruled_out.setdefault(why, []).append(cell)
@@ -41,12 +36,14 @@ def blocks(results: Results, choices: list[Choice], objective: Objective) -> Ite
             yield Items([(f"Not {_names(cells)}:", why) for why, cells in ruled_out.items()])
 
 
-def document(results: Results, choices: list[Choice], objective: Objective) -> dict[str, Any]:
+def document(results: Results, choices: list[Choice], objective: Metric) -> dict[str, Any]:
+    """What `--json` prints."""
+
     def entry(cell: Cell, comparison: Comparison | None = None) -> dict[str, Any]:
-        measured = estimate(cell, objective)
+        measured = objective.estimate(cell)
         return {
             **cell.model_dump(include={"machine", "model", "target", "batch_size"}),
-            "concurrency": cell.spec.concurrency,
+            **registry.scenario_keys(cell.spec),
             "value": measured and measured.value,
             "interval": measured and measured.interval,
             **cell.model_dump(include={"mean_ms", "items_per_s", "error", "cold_start_ms"}),
@@ -63,14 +60,14 @@ def document(results: Results, choices: list[Choice], objective: Objective) -> d
         ]
         if choice.winner:
             margin = entry(*choice.rivals[0]) if choice.rivals else None
-            level = [entry(*rival) for rival in _level(choice)]
-            found = {**entry(choice.winner), "margin": margin, "level": level}
+            close = [entry(*rival) for rival in _close(choice)]
+            found = {**entry(choice.winner), "margin": margin, "level": close}
             picks.append({**found, "ruled_out": ruled_out})
         else:
             nearest = entry(choice.over_budget[0][0]) if choice.over_budget else None
             found = {"machine": choice.machine, "model": choice.model, "nearest": nearest}
             unmet.append({**found, "ruled_out": ruled_out})
-    return {"for": objective, "unit": _JSON_UNITS[objective], "picks": picks, "unmet": unmet}
+    return {"for": objective.name, "unit": objective.unit, "picks": picks, "unmet": unmet}
 
 
 def _against_winner(comparison: Comparison) -> dict[str, Any]:
@@ -78,23 +75,23 @@ def _against_winner(comparison: Comparison) -> dict[str, Any]:
     return {"ratio": ratio, "ratio_interval": interval, "verdict": comparison.verdict}
 
 
-def _level(choice: Choice) -> list[tuple[Cell, Comparison]]:
+def _close(choice: Choice) -> list[tuple[Cell, Comparison]]:
     return [rival for rival in choice.rivals if rival[1].verdict != "different"]
 
 
-def _headline(choice: Choice, objective: Objective) -> list[tuple[str, str]]:
+def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
     winner = choice.winner
     if winner is None:
         if not choice.over_budget:
             return [("Nothing fits:", "no target has a valid figure")]
         nearest, misses = choice.over_budget[0]
         return [("Nothing fits.", f"The nearest is {_names([nearest])}: {_missed(misses)}")]
-    facts = [f"{_names([winner])}: {_shown(estimate(winner, objective), objective)}"]
-    if objective != "latency":
-        facts.append(f"{figure(winner.mean_ms)} ms a run")
-    if winner.spec.concurrency and (tail := [*winner.percentiles_ms.items()][1:]):
+    facts = [f"{_names([winner])}: {_shown(objective.estimate(winner), objective)}"]
+    if objective != _LATENCY:
+        facts.append(f"latency {figure(winner.mean_ms)} ms")
+    if winner.spec.scenario.under_load and (tail := [*winner.percentiles_ms.items()][1:]):
         facts.append(f"{tail[-1][0]} {figure(tail[-1][1])} ms")
-    if objective != "memory" and (memory := estimate(winner, "memory")):
+    if objective != _MEMORY and (memory := _MEMORY.estimate(winner)):
         facts.append(f"{megabytes(memory.value)} MB")
     facts.append(f"error {'unknown' if winner.error is None else wording.error(winner.error)}")
     lines = [("Pick", ", ".join(facts))]
@@ -109,17 +106,15 @@ def _headline(choice: Choice, objective: Objective) -> list[tuple[str, str]]:
     return lines + [("Note:", note) for note in winner.notes]
 
 
-def _what_separates(
-    winner: Cell, level: list[tuple[Cell, Comparison]], objective: Objective
-) -> Table:
+def _what_separates(winner: Cell, close: list[tuple[Cell, Comparison]], objective: Metric) -> Table:
     def row(cell: Cell, verdict: str, ratio: str) -> list[str]:
-        memory = estimate(cell, "memory")
+        memory = _MEMORY.estimate(cell)
         return [
             cell.target,
             str(cell.batch_size or "mixed"),
             verdict,
             ratio,
-            figure(cell.mean_ms) if objective != "latency" else UNKNOWN,
+            figure(cell.mean_ms) if objective != _LATENCY else UNKNOWN,
             megabytes(memory.value if memory else None),
             figure(cell.cold_start_ms),
             megabytes(cell.spec.installed_bytes),
@@ -127,12 +122,12 @@ def _what_separates(
 
     header = ["target", "batch", "", "ratio", "ms", "memory", "cold start", "installed"]
     rows = [row(winner, "picked", "")]
-    rows += [row(cell, each.verdict, wording.times(each.ratio)) for cell, each in level]
-    caption = "What separates those that are level (MB; cold start in ms)"
+    rows += [row(cell, each.verdict, wording.times(each.ratio)) for cell, each in close]
+    caption = "What separates those that are tied or undecided (MB; cold start in ms)"
     return Table(caption, header, rows, keys=2).without_unknown_columns()
 
 
-def _ruled_out(choice: Choice, objective: Objective) -> Iterator[tuple[Cell, str]]:
+def _ruled_out(choice: Choice, objective: Metric) -> Iterator[tuple[Cell, str]]:
     for cell, comparison in choice.rivals:
         if comparison.verdict == "different":
             yield cell, _worse(comparison, objective)
@@ -148,15 +143,15 @@ def _names(cells: list[Cell]) -> str:
     return ", ".join(f"{target} at batch {'/'.join(own)}" for target, own in sizes.items())
 
 
-def _worse(comparison: Comparison, objective: Objective) -> str:
-    parts = wording.times(comparison.ratio), _WORSE[objective], wording.bounds(comparison.interval)
+def _worse(comparison: Comparison, objective: Metric) -> str:
+    parts = wording.times(comparison.ratio), objective.worse, wording.bounds(comparison.interval)
     return " ".join(filter(None, parts))
 
 
-def _shown(measured: Estimate | None, quantity: str) -> str:
+def _shown(measured: Estimate | None, metric: Metric) -> str:
     if measured is None:
         return "unknown"
-    unit, shown = _UNITS[quantity]
+    unit, shown = _UNITS[metric.unit]
     ends = f" ({'-'.join(map(shown, measured.interval))})" if measured.interval else ""
     return shown(measured.value) + unit + ends
 
@@ -164,11 +159,11 @@ def _shown(measured: Estimate | None, quantity: str) -> str:
 def _missed(misses: list[Miss]) -> str:
     def sentence(miss: Miss) -> str:
         if miss.measured is None:
-            return f"its {miss.quantity} is unknown"
+            return f"its {miss.metric.name} is unknown"
         how = "is above"
         if miss.measured.value <= miss.limit:
             how = "may be above" if miss.measured.interval else "from one trial is too close to"
-        limit = _shown(Estimate(miss.limit, None), miss.quantity)
-        return f"{miss.quantity} {_shown(miss.measured, miss.quantity)} {how} {limit}"
+        limit = _shown(Estimate(miss.limit, None), miss.metric)
+        return f"{miss.metric.name} {_shown(miss.measured, miss.metric)} {how} {limit}"
 
     return "; ".join(map(sentence, misses))

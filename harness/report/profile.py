@@ -3,15 +3,12 @@
 import csv
 import io
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from harness.report import wording
-from harness.report.blocks import Block, Heading, Items, Table, markdown
+from harness.report.blocks import Block, Heading, Items, Table
 from harness.report.spreadsheet import inert
 from harness.report.wording import UNKNOWN, figure
-from harness.report.write import write_whole
-from harness.results.profiles import records
-from harness.results.profiles.records import OUTSIDE, Figures, Op, Profile, ProfiledCell, Total
+from harness.results.profiles.records import OUTSIDE, Figures, Profile, ProfiledCell, Total
 
 _NOT_EXPOSED = "not exposed"
 _OUTSIDE = "outside operators"
@@ -82,7 +79,7 @@ def _side_by_side(cells: list[ProfiledCell]) -> Table:
         row("MB moved (time covered)", lambda cell: _covered(cell, "bytes")),
     ]
     order = "largest differences first" if cells[1:] else "slowest first"
-    caption = f"ms a run, {order}; * includes fused operators"
+    caption = f"Time in one run (ms), {order}; * includes fused operators"
     return Table(caption, ["", *(cell.target for cell in cells)], rows, styles=bold)
 
 
@@ -128,7 +125,7 @@ def _real_ms(cell: ProfiledCell) -> float:
 def _why_slower(cell: ProfiledCell, fastest: ProfiledCell) -> str:
     """Profilers slow runtimes unequally, so the gap itself is the one without them."""
     if _real_ms(cell) < _NEAR * _real_ms(fastest):
-        return f"about level with {fastest.target}; `harness run` gives a verdict"
+        return f"about tied with {fastest.target}; `harness run` gives a verdict"
     ours, theirs = _parts_ms(cell), _parts_ms(fastest)
     gaps = sorted(((ms - theirs.get(name, 0), name) for name, ms in ours.items()), reverse=True)
     causes = ", ".join(
@@ -151,15 +148,8 @@ def _remarks(cell: ProfiledCell) -> Iterator[str]:
     yield from cell.notes
 
 
-def write_profile(profile: Profile, folder: Path) -> None:
-    write_whole(folder / records.NAME, profile.model_dump_json() + "\n")
-    write_whole(folder / "profile.md", markdown(profile_blocks(profile)))
-    write_whole(folder / "operators.csv", _csv(profile, "ops", Op))
-    write_whole(folder / "types.csv", _csv(profile, "types", Total))
-    write_whole(folder / "families.csv", _csv(profile, "families", Total))
-
-
-def _csv(profile: Profile, listed: str, kind: type[Figures]) -> str:
+def profile_csv(profile: Profile, listed: str, kind: type[Figures]) -> str:
+    """A row for each entry of the cells' field `listed`, which holds records of that `kind`."""
     keys = ["model", "batch_size", "target"]
     fields = list(dict.fromkeys(["name", *kind.model_fields]))
     text = io.StringIO()

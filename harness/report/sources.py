@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from harness.errors import BadInputError
 from harness.report.write import write_whole
 from harness.results import journal
 from harness.results.profiles import records as profile_file
 from harness.results.profiles.records import Profile
 from harness.results.records import Header, Record, Stopped, Trial
+from harness.results.summary import read_results
 
 _MORE_PROFILES = "profiles"  # a merged folder keeps each in profiles/NUMBER/
 
@@ -34,7 +36,7 @@ class Sources:
         for folder in folders:
             profiles = _profiles(folder)
             merged.profiles += [each for each in profiles if each not in merged.profiles]
-            if profiles and not (folder / journal.NAME).exists():
+            if profiles and _holds_only_a_profile(folder):
                 continue
             for run, records in merged._by_run(folder).items():
                 known = runs.setdefault(run, [])
@@ -44,13 +46,15 @@ class Sources:
                 known += records[shared:]
         merged.records = [record for records in runs.values() for record in records]
         if not runs:
-            journal.read(folders[0])  # says that it holds no results
+            raise BadInputError(
+                f"{folders[0]} holds no results, only a profile; add a folder of `harness run`"
+            )
         return merged
 
     def _by_run(self, folder: Path) -> dict[str, list[Record]]:
         runs: dict[str, list[Record]] = {}
         run = ""
-        for record in journal.read(folder):
+        for record in read_results(folder):
             run = record.run if isinstance(record, Header) else run
             if isinstance(record, Trial):
                 record = record.model_copy(update={"log": self._moved(folder, run, record.log)})
@@ -84,6 +88,11 @@ class Sources:
             folder = out / _MORE_PROFILES / str(number)
             folder.mkdir(parents=True)
             write_whole(folder / profile_file.NAME, profile.model_dump_json() + "\n")
+
+
+def _holds_only_a_profile(folder: Path) -> bool:
+    """The first release wrote no journal beside a profile."""
+    return not (folder / journal.NAME).exists() or journal.is_profile(journal.read(folder))
 
 
 def _profiles(folder: Path) -> list[Profile]:

@@ -5,8 +5,10 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from harness.matrix.settings import Settings
-from harness.matrix.targets import RUNTIMES
+from harness.protocol.scenario import Scenario
+from harness.results import metrics
 from harness.results.cells import Cell, Column, Interval, Results
+from harness.results.metrics import METRICS, Metric
 from harness.results.records import Machine
 
 UNKNOWN = "-"
@@ -90,12 +92,35 @@ def system(machine: Machine) -> str:
 
 
 def versions(cells: Iterable[Cell]) -> list[str]:
-    found = ((cell.spec.runtime, cell.actual.version or cell.spec.version) for cell in cells)
-    return [
-        f"{RUNTIMES[name].title if name in RUNTIMES else name} {version}"
-        for name, version in dict.fromkeys(found)
-        if version
-    ]
+    """The runtimes that these cells name, as in "PyTorch 2.9.1"."""
+    found = ((cell.spec.title, cell.actual.version or cell.spec.version) for cell in cells)
+    return [f"{title} {version}" for title, version in dict.fromkeys(found) if version]
+
+
+def place(column: Column) -> str:
+    """Where in its model's grid a column is, as in "batch 4, concurrency 2"."""
+    return ", ".join(filter(None, [batch(column.batch_size), column.scenario.qualifier]))
+
+
+def heading(metric: Metric) -> str:
+    """As in "Latency (ms)"."""
+    return f"{metric.name.capitalize()} ({metric.unit})"
+
+
+def caption(scenario: Scenario) -> str:
+    """Of a scenario's grid."""
+    return " at ".join(filter(None, [heading(METRICS[scenario.metric]), scenario.qualifier]))
+
+
+def headline(cell: Cell) -> tuple[str, str]:
+    """The figure that the grid shows for a cell, and its interval."""
+    found = metrics.headline(cell)
+    return (figure(found.value), bounds(found.interval)) if found else (UNKNOWN, "")
+
+
+def unit(scenario: Scenario) -> str:
+    """Of that figure."""
+    return METRICS[scenario.metric].unit
 
 
 def method(settings: Settings) -> str:
@@ -111,15 +136,15 @@ def conclusion(column: Column) -> str | None:
     if (fastest := column.fastest) is None:
         return None
     rivals = [cell for cell in column.cells if cell.standing and cell is not fastest]
-    level = [cell for cell in rivals if cell.standing != "slower"]
+    close = [cell for cell in rivals if cell.standing != "slower"]
     names = listing([c.target for c in column.cells if c.standing not in (None, "slower")])
     if not rivals:
         return f"only {fastest.target} has a valid figure"
     if fastest.rank is None:
         return f"{fastest.target} leads, but one trial gives no verdict"
-    if not level:
+    if not close:
         return f"{fastest.target} is fastest"
-    if all(cell.standing == "tied" for cell in level):
+    if all(cell.standing == "tied" for cell in close):
         return f"{names} are tied"
     return f"undecided between {names}"
 
@@ -129,14 +154,10 @@ def verdicts(results: Results) -> dict[tuple[str, str], str]:
     found: dict[tuple[str, str], dict[str, list[str]]] = {
         (cell.machine, cell.model): {} for cell in results.cells
     }
-    for column in sorted(results.columns(), key=lambda column: column.concurrency or 0):
+    for column in sorted(results.columns(), key=lambda column: column.scenario.order):
         conclusions = found[column.machine, column.model]
         if (text := conclusion(column)) and (best := column.fastest):
-            where = batch(column.batch_size)
-            if column.concurrency:
-                where += f", {column.concurrency} in flight: {figure(best.items_per_s)} items/s"
-            else:
-                where += f": {figure(best.mean_ms)} ms"
+            where = f"{place(column)}: {headline(best)[0]} {unit(column.scenario)}"
             conclusions.setdefault(text, []).append(where)
     return {
         key: "; ".join(f"{text} ({'; '.join(where)})" for text, where in conclusions.items())

@@ -1,17 +1,20 @@
 """Results as typed records. Dumped as JSON, they are `results.json`. What is unknown is None."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from pydantic import BaseModel
 
-from harness.matrix.settings import Settings
+from harness.protocol.job import RuntimeSettings
+from harness.protocol.scenario import Scenario
 from harness.results.records import (
     FORMAT,
     Actual,
     CellWarning,
     Machine,
     Status,
+    StoredSettings,
     TargetInfo,
     Workload,
 )
@@ -29,7 +32,7 @@ class Run(BaseModel, frozen=True):
     started: str
     command: str
     matrix: str
-    settings: Settings
+    settings: StoredSettings
 
 
 class TrialResult(BaseModel, frozen=True):
@@ -37,7 +40,7 @@ class TrialResult(BaseModel, frozen=True):
 
     id: str
     round: int
-    block: str | None  # shared by the trials that took turns
+    block: str | None  # shared by the trials that were interleaved
     pid: int
     mean_ms: float
     kept: int  # how many of the last samples count
@@ -66,8 +69,10 @@ class Cell(BaseModel, frozen=True):
     model: str
     batch_size: int | None  # None where `data_shapes` varies it
     target: str
+    matrix_model: str = ""  # `model` is this, numbered where runs meant different things by it
     run: str  # a Run's id
     spec: TargetInfo
+    settings: RuntimeSettings | None = None  # as resolved, in the runtime's own terms
 
     status: Status
     reason: str | None = None
@@ -86,7 +91,7 @@ class Cell(BaseModel, frozen=True):
     gflop_per_s: float | None = None
     gb_per_s: float | None = None
 
-    # Among the column's `ok` cells of equal concurrency. Under load: by items a second.
+    # Among the column's `ok` cells of an equal scenario, by that scenario's metric.
     rank: int | None = None
     standing: Standing | None = None
     ratio: float | None = None  # to the fastest, so at least 1
@@ -114,13 +119,14 @@ class Cell(BaseModel, frozen=True):
     trials: list[TrialResult] = []
 
 
-class Column(BaseModel, frozen=True):
+@dataclass(frozen=True)
+class Column:
     """The cells that are ranked against each other, and those that would have been."""
 
     machine: str
     model: str
     batch_size: int | None
-    concurrency: int | None
+    scenario: Scenario
     cells: list[Cell]
 
     @property
@@ -177,9 +183,14 @@ class Results(BaseModel, frozen=True):
         )
 
     def exit_code(self, strict: bool = False) -> int:
-        harmless = {"ok", "skipped"} if strict else {"ok", "skipped", "unavailable", "unsupported"}
-        statuses = {cell.status for cell in self.cells}
-        return 0 if "ok" in statuses and statuses <= harmless else 1
+        """Of the command that measured these."""
+        return exit_code({cell.status for cell in self.cells}, strict)
+
+
+def exit_code(statuses: set[Status], strict: bool) -> int:
+    """0 where a cell is `ok`, and no other went wrong."""
+    harmless = {"ok", "skipped"} if strict else {"ok", "skipped", "unavailable", "unsupported"}
+    return 0 if "ok" in statuses and statuses <= harmless else 1
 
 
 _OfModel = TypeVar("_OfModel", Cell, Workload)
@@ -194,11 +205,9 @@ def by_model(records: Iterable[_OfModel]) -> dict[tuple[str, str], list[_OfModel
 
 
 def columns_of(cells: Iterable[Cell]) -> list[Column]:
-    grouped: dict[tuple[str, str, int | None, int | None], list[Cell]] = {}
+    """In the order of their first appearance."""
+    grouped: dict[tuple[str, str, int | None, Scenario], list[Cell]] = {}
     for cell in cells:
-        key = cell.machine, cell.model, cell.batch_size, cell.spec.concurrency
+        key = cell.machine, cell.model, cell.batch_size, cell.spec.scenario
         grouped.setdefault(key, []).append(cell)
-    return [
-        Column(machine=machine, model=model, batch_size=batch, concurrency=load, cells=members)
-        for (machine, model, batch, load), members in grouped.items()
-    ]
+    return [Column(*key, members) for key, members in grouped.items()]

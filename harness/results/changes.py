@@ -1,4 +1,4 @@
-"""What changed between two runs. They shared no turns, so drift is allowed for."""
+"""What changed between two runs. They were not interleaved, so drift is allowed for."""
 
 import math
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from harness import registry
 from harness.errors import BadInputError
 from harness.results.cells import Cell, Interval, Results
-from harness.results.choice import trial_values
+from harness.results.metrics import METRICS
 from harness.results.quantiles import student
 from harness.results.ranking import speed
 from harness.results.records import Status
@@ -19,7 +20,7 @@ from harness.results.statistics import ALPHA, Comparison, Series, around, welch
 DRIFT = 0.35
 _MEMORY_DRIFT = 0.02
 
-Outcome = Literal[
+ChangeVerdict = Literal[
     "regression", "broken", "inconclusive", "within", "worse", "better", "unchanged", "fixed",
     "unmeasured", "added", "removed",
 ]  # fmt: skip
@@ -31,7 +32,7 @@ class Change(BaseModel, frozen=True):
     new: float
     ratio: float  # above 1 is worse
     interval: Interval | None
-    verdict: Outcome
+    verdict: ChangeVerdict
 
 
 class CellChange(BaseModel, frozen=True):
@@ -39,11 +40,11 @@ class CellChange(BaseModel, frozen=True):
     model: str
     batch_size: int | None
     target: str
-    verdict: Outcome
+    verdict: ChangeVerdict
     old_status: Status | None
     new_status: Status | None
     reason: str | None = None
-    time: Change | None = None  # milliseconds a run or, under load, between two answers
+    time: Change | None = None  # latency or, under load, the time between two answers
     memory: Change | None = None  # bytes
 
 
@@ -113,9 +114,9 @@ def _cell_change(
 ) -> CellChange:
     time = memory = None
     if old and new and old.trials and new.trials:
-        if bool(old.spec.concurrency) == bool(new.spec.concurrency):
+        if old.spec.scenario.metric == new.spec.scenario.metric:
             time = _change(speed(old), speed(new), limit, drift)
-        used = trial_values(old, "memory"), trial_values(new, "memory")
+        used = [METRICS["memory"].trial_values(cell) for cell in (old, new)]
         if all(used):
             memory = _change(Series.of(used[0]), Series.of(used[1]), limit, _MEMORY_DRIFT)
     cell = new or old
@@ -136,7 +137,7 @@ def _cell_change(
 
 def _outcome(
     old: Cell | None, new: Cell | None, time: Change | None, memory: Change | None
-) -> Outcome:
+) -> ChangeVerdict:
     if old is None or new is None:
         return "removed" if old else "added"
     if "skipped" in (old.status, new.status) or "ok" not in (old.status, new.status):
@@ -159,7 +160,7 @@ def _change(old: Series, new: Series, limit: float | None, drift: float) -> Chan
     return Change(old=old.shown, new=new.shown, ratio=ratio, interval=interval, verdict=verdict)
 
 
-def _verdict(comparison: Comparison, limit: float | None) -> Outcome:
+def _verdict(comparison: Comparison, limit: float | None) -> ChangeVerdict:
     if comparison.interval is None:
         return "inconclusive"
     low, high = comparison.interval
@@ -189,7 +190,8 @@ def _all_facts(results: Results, cell: Cell) -> Iterator[tuple[str, Any]]:
     yield f"{cell.target} version", cell.actual.version or cell.spec.version
     for name in ("runtime", "host", "options", "packages"):
         yield f"{cell.target} {name}", getattr(cell.spec, name)
-    yield f"{cell.target} concurrency", cell.spec.concurrency or "none"
+    for name, value in registry.scenario_keys(cell.spec).items():
+        yield f"{cell.target} {name}", value or "none"
     for name in ("device", "device_name", "precision", "threads"):
         yield f"{cell.target} {name}", getattr(cell.actual, name)
     if workload := results.workload_of(cell):

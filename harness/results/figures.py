@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from harness.protocol.scenario import Scenario
 from harness.results.cells import Shape, TrialResult
 from harness.results.records import GroupInfo, TargetInfo, Trial, Workload
-from harness.results.samples import ONE_GROUP, Kept
+from harness.results.samples import ONE_GROUP, MeasuredRuns
 from harness.results.statistics import interval
 
 Fields = dict[str, Any]  # of a Cell
@@ -19,12 +20,12 @@ _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_PHASES = ("load", "prepare", "execute", "peak")
 
 
-def figures(kept: Sequence[Kept], spec: TargetInfo, workload: Workload | None) -> Fields:
+def figures(kept: Sequence[MeasuredRuns], spec: TargetInfo, workload: Workload | None) -> Fields:
     trials = [each.trial for each in kept]
     groups = (workload.groups if workload else None) or ONE_GROUP
     return {
         **_latency(kept),
-        **_throughput(kept, groups, *_costs(spec, workload)),
+        **_throughput(kept, items_per_run(groups, spec.scenario), *_costs(spec, workload)),
         **_accuracy(trials),
         **_phases(kept),
         **_memory(trials),
@@ -34,13 +35,13 @@ def figures(kept: Sequence[Kept], spec: TargetInfo, workload: Workload | None) -
     }
 
 
-def items_a_run(groups: Sequence[GroupInfo], under_load: bool) -> float:
-    """Under load the groups are sent equally often, whatever their weights."""
-    weights = None if under_load else [group.weight for group in groups]
+def items_per_run(groups: Sequence[GroupInfo], scenario: Scenario) -> float:
+    """The mean batch size, where it varies between groups."""
+    weights = scenario.traffic([group.weight for group in groups])
     return fmean([group.items for group in groups], weights)
 
 
-def _latency(kept: Sequence[Kept]) -> Fields:
+def _latency(kept: Sequence[MeasuredRuns]) -> Fields:
     means = [each.mean_ms for each in kept]
     table = np.concatenate([each.total for each in kept])
     runs, shares = table.ravel(), np.tile(kept[0].shares, len(table))
@@ -70,7 +71,7 @@ def _costs(spec: TargetInfo, workload: Workload | None) -> tuple[int | None, int
 
 
 def _throughput(
-    kept: Sequence[Kept], groups: Sequence[GroupInfo], flops: int | None, moved: int | None
+    kept: Sequence[MeasuredRuns], items: float, flops: int | None, moved: int | None
 ) -> Fields:
     served = [each.trial.requests_per_s for each in kept if each.trial.requests_per_s]
     if served:
@@ -79,7 +80,6 @@ def _throughput(
         means = [each.mean_ms for each in kept]
         runs_per_s, times = 1000 / fmean(means), interval(means)
         bounds = times and (1000 / times[1], 1000 / times[0])
-    items = items_a_run(groups, bool(served))
     return {
         "items_per_s": items * runs_per_s,
         "items_per_s_interval": bounds and (items * bounds[0], items * bounds[1]),
@@ -102,7 +102,7 @@ def _accuracy(trials: Sequence[Trial]) -> Fields:
     }
 
 
-def _phases(kept: Sequence[Kept]) -> Fields:
+def _phases(kept: Sequence[MeasuredRuns]) -> Fields:
     trials = [each.trial for each in kept]
     split = [(each.mean_ms, execute) for each in kept if (execute := each.execute_ms) is not None]
     return {
@@ -126,7 +126,7 @@ def _memory(trials: Sequence[Trial]) -> Fields:
     }
 
 
-def _shapes(kept: Sequence[Kept], groups: Sequence[GroupInfo]) -> list[Shape]:
+def _shapes(kept: Sequence[MeasuredRuns], groups: Sequence[GroupInfo]) -> list[Shape]:
     by_group = np.array([each.total.mean(axis=0) for each in kept]).T.tolist()
     return [
         Shape(dims=group.dims, weight=group.weight, mean_ms=fmean(own), interval_ms=interval(own))
@@ -134,7 +134,7 @@ def _shapes(kept: Sequence[Kept], groups: Sequence[GroupInfo]) -> list[Shape]:
     ]
 
 
-def _trial(kept: Kept) -> TrialResult:
+def _trial(kept: MeasuredRuns) -> TrialResult:
     copied = TrialResult.model_fields.keys() & Trial.model_fields.keys()
     fields = {name: getattr(kept.trial, name) for name in copied}
     return TrialResult(**fields, mean_ms=kept.mean_ms, kept=kept.total.size)

@@ -5,11 +5,13 @@ A line counts once its newline is on disk, so a crash can cost the last line and
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
+from harness.digests import digest
 from harness.errors import BadInputError
 from harness.results.records import FORMAT, Header, Record
 
@@ -67,6 +69,17 @@ def read(folder: Path) -> list[Record]:
     if not isinstance(records[0], Header):
         raise BadInputError(f"{path}, line 1 is damaged: it is not the journal's header")
     return records
+
+
+def is_profile(records: list[Record]) -> bool:
+    """Whether `harness profile` wrote this journal. Its trials are not results to rank."""
+    return any(isinstance(first, Header) and first.task == "profile" for first in records[:1])
+
+
+def file_stem(*key: object) -> str:
+    """A name for a cell's files that is readable, distinct, and cannot leave the folder."""
+    readable = re.sub(r"[^\w-]+", "_", "-".join(map(str, key[-3:])), flags=re.ASCII)
+    return f"{readable[:100]}-{digest(key)[:6]}"
 
 
 def _line(record: Record) -> bytes:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from harness.matrix.settings import Settings
+from harness.protocol.scenario import Scenario
 from harness.results.cells import Cell, Interval, Standing, TrialResult
 from harness.results.records import GroupInfo, Trial
-from harness.results.samples import Kept
+from harness.results.samples import MeasuredRuns
 from harness.results.statistics import ALPHA, Comparisons, Series, Verdict
 
 MIN_ROUNDS = 3
@@ -32,6 +33,7 @@ class Place:
 
 
 def alpha_for(settings: Settings) -> float:
+    """The level at which a run's cells are compared."""
     return _ALPHA_A_LOOK if settings.trials == "auto" else ALPHA
 
 
@@ -53,7 +55,7 @@ def places(cells: Sequence[Series], alpha: float) -> list[Place]:
 
 
 def speed(cell: Cell, items: float = 1) -> Series:
-    """What a cell is ranked by: milliseconds a run or, under load, between two answers."""
+    """What a cell is ranked by: its latency or, under load, the time between two answers."""
     return _series(cell.trials, [trial.mean_ms for trial in cell.trials], items)
 
 
@@ -70,18 +72,20 @@ def first_place_undecided(
     trials: list[Trial],
     groups: list[GroupInfo],
     settings: Settings,
-    concurrency: dict[str, int | None],
+    scenarios: dict[str, Scenario],
 ) -> bool:
     """Whether another round could settle a column. Give the trials of the cells still running."""
     wrong = {trial.target for trial in trials if trial.check.mismatch}
-    by_load: dict[int | None, dict[str, list[Trial]]] = {}
+    by_scenario: dict[Scenario, dict[str, list[Trial]]] = {}
     for trial in trials:
         if trial.target not in wrong:
-            rivals = by_load.setdefault(concurrency.get(trial.target), {})
+            rivals = by_scenario.setdefault(scenarios[trial.target], {})
             rivals.setdefault(trial.target, []).append(trial)
-    for rivals in by_load.values():
+    for scenario, rivals in by_scenario.items():
         cells = [
-            _series(own, [Kept.of(trial, groups, settings).mean_ms for trial in own])
+            _series(
+                own, [MeasuredRuns.of(trial, groups, settings, scenario).mean_ms for trial in own]
+            )
             for own in rivals.values()
         ]
         if any(place.standing == "undecided" for place in places(cells, alpha_for(settings))):

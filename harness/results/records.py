@@ -4,7 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from harness import registry
 from harness.matrix.settings import Settings
+from harness.protocol.job import RuntimeSettings
+from harness.protocol.scenario import Scenario
+from harness.results.recording import Recording
 
 FORMAT = 1
 BITS = {"int8": 8, "fp16": 16, "bf16": 16, "tf32": 19, "fp32": 32, "fp64": 64}  # by precision
@@ -15,19 +19,30 @@ Status = Literal[
 ]  # fmt: skip
 
 
-class Model(BaseModel):
+class Frozen(BaseModel):
+    """A field that it does not know is ignored: a later release may have written it."""
+
     model_config = ConfigDict(frozen=True)
 
 
-class CellWarning(Model):
-    """A warning: something that a reader of the figure should know."""
+class StoredSettings(Settings):
+    """A matrix's settings as the journal holds them, where a later release may add to them."""
+
+    model_config = ConfigDict(extra="ignore", from_attributes=True)
+
+
+class CellWarning(Frozen):
+    """Something that a reader of the figure should know."""
 
     code: str
     message: str
     remedy: str
+    # Where the message holds a measured figure: the message with {} in its place, and the figure.
+    template: str | None = None
+    figure: str | None = None
 
 
-class Failure(Model):
+class Failure(Frozen):
     """Why a cell has no figure."""
 
     status: Status
@@ -37,13 +52,13 @@ class Failure(Model):
     log: str | None = None  # relative to the results folder
 
 
-class Gpu(Model):
+class Gpu(Frozen):
     name: str
     driver: str | None = None
     memory_bytes: int | None = None
 
 
-class Machine(Model):
+class Machine(Frozen):
     id: str  # stable for one machine, and tells nothing about it
     name: str
     cpu: str
@@ -55,7 +70,7 @@ class Machine(Model):
     python: str
 
 
-class TargetInfo(Model):
+class TargetInfo(Frozen):
     """What a cell asked for."""
 
     runtime: str
@@ -69,9 +84,18 @@ class TargetInfo(Model):
     packages: list[str] = []
     version: str | None = None  # of the runtime, as probed
     installed_bytes: int | None = None  # of the runtime's packages
+    runtime_title: str | None = None  # for a reader that lacks the plug-in
+
+    @property
+    def title(self) -> str:
+        return self.runtime_title or registry.runtime(self.runtime).title
+
+    @property
+    def scenario(self) -> Scenario:
+        return registry.scenario_of(self)
 
 
-class Actual(Model):
+class Actual(Frozen):
     """What the runtime says that it used."""
 
     device: str | None = None
@@ -85,20 +109,20 @@ class Actual(Model):
     cpu_operators: dict[str, int] = {}  # by type: those that an accelerator left on the CPU
 
 
-class InputInfo(Model):
+class InputInfo(Frozen):
     name: str
     dtype: str
     shape: list[int | str]  # names stand for the axes that differ between groups
     origin: str
 
 
-class GroupInfo(Model):
+class GroupInfo(Frozen):
     dims: dict[str, int]  # what sets this group apart; empty where it is the only one
     weight: float = 1.0
     items: int = 1  # its batch size
 
 
-class Check(Model):
+class Check(Frozen):
     """A trial's outputs against the reference: the worst of all outputs and groups."""
 
     error: float | None = None  # relative L2; None where unchecked or not comparable
@@ -109,7 +133,7 @@ class Check(Model):
     unchecked: str | None = None  # why the reference proves nothing
 
 
-class CellRecord(Model):
+class CellRecord(Frozen):
     machine: str
     model: str
     batch_size: int | None  # None where `data_shapes` varies it
@@ -120,7 +144,7 @@ class CellRecord(Model):
         return self.machine, self.model, self.batch_size, self.target
 
 
-class Header(Model):
+class Header(Frozen):
     """The first line."""
 
     type: Literal["header"] = "header"
@@ -130,11 +154,12 @@ class Header(Model):
     started: str  # ISO 8601, UTC
     command: str  # one that repeats the run from inside the results folder
     matrix: str  # YAML, as saved beside the journal
-    settings: Settings
+    settings: StoredSettings
+    task: Literal["run", "profile"] = "run"  # the command
     fingerprint: dict[str, str]  # what must not change before `--resume`, by name
 
 
-class MachineRecord(Model):
+class MachineRecord(Frozen):
     type: Literal["machine"] = "machine"
     machine: Machine
 
@@ -144,9 +169,10 @@ class Planned(CellRecord):
 
     type: Literal["cell"] = "cell"
     spec: TargetInfo
+    settings: RuntimeSettings | None = None  # see cell_settings.py; the first release wrote none
 
 
-class Workload(Model):
+class Workload(Frozen):
     """What a column's cells were given."""
 
     type: Literal["workload"] = "workload"
@@ -172,13 +198,13 @@ class Trial(CellRecord):
     type: Literal["trial"] = "trial"
     id: str  # random: the same trial given twice counts once
     round: int
-    block: str | None  # shared by the trials that took turns; None for one that ran alone
+    block: str | None  # shared by the trials that were interleaved; None for one that ran alone
     pid: int
-    # Every run in order. With G groups, sample i belongs to group i % G. Under serving load:
+    # Every run in order. With G groups, sample i belongs to group i % G. In a closed loop:
     # request latencies, none of them warm-up, thinned evenly to at most 20,000.
     samples_ns: list[int]
     execute_ns: list[int] | None = None  # the part of each that is not I/O, where that is known
-    requests_per_s: float | None = None  # under serving load
+    requests_per_s: float | None = None  # in a closed loop
     phases_ms: dict[str, float | None]  # import, load, prepare, first_run
     # "prepare" is inside load, "io" inside execute, "compile" in first_run.
     combined: list[str] = []
@@ -192,6 +218,7 @@ class Trial(CellRecord):
     check: Check
     notes: list[str] = []
     seconds: float = 0  # of wall time that it cost, which `budget` counts
+    recording: Recording | None = None  # in a profile: what a second, profiled process gave
     log: str | None = None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from harness.errors import BadInputError
+from harness.protocol.job import RuntimeSettings
 from harness.results.records import (
     Failure,
     Header,
@@ -24,6 +25,7 @@ ColumnKey = tuple[str, str, int | None]
 @dataclass
 class CellState:
     spec: TargetInfo
+    settings: RuntimeSettings | None = None
     trials: dict[str, Trial] = field(default_factory=dict)  # by id
     failure: Failure | None = None
 
@@ -50,7 +52,8 @@ class RunState:
             case Workload():
                 self.workloads[record.machine, record.model, record.batch_size] = record
             case Planned():
-                self.cells.setdefault(record.key, CellState(record.spec)).spec = record.spec
+                cell = self.cells.setdefault(record.key, CellState(record.spec))
+                cell.spec, cell.settings = record.spec, record.settings
             case Stopped():
                 self._cell(record).failure = record.failure
             case Trial():

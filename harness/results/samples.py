@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.matrix.settings import Settings
+from harness.protocol.scenario import Scenario
 from harness.results.records import GroupInfo, Trial
 
 Floats = NDArray[np.float64]
@@ -14,7 +15,7 @@ ONE_GROUP = (GroupInfo(dims={}),)
 
 
 @dataclass(frozen=True)
-class Kept:
+class MeasuredRuns:
     """The runs of one trial that count, in milliseconds: a row a cycle and a column a group."""
 
     trial: Trial
@@ -23,15 +24,16 @@ class Kept:
     shares: Floats  # of the traffic, by group
 
     @classmethod
-    def of(cls, trial: Trial, groups: Sequence[GroupInfo], settings: Settings) -> "Kept":
+    def of(
+        cls, trial: Trial, groups: Sequence[GroupInfo], settings: Settings, scenario: Scenario
+    ) -> "MeasuredRuns":
         groups = groups or ONE_GROUP
-        under_load = trial.requests_per_s is not None
 
         def keep(samples_ns: list[int]) -> Floats:
             cycles = len(samples_ns) // len(groups)
             table = np.array(samples_ns[: cycles * len(groups)], float).reshape(cycles, len(groups))
             table /= 1e6
-            return table if under_load else table[-settings.average_last :]
+            return table[scenario.measured(settings)]
 
         weights = np.array([group.weight for group in groups])
         execute = keep(trial.execute_ns) if trial.execute_ns else None

@@ -26,7 +26,7 @@ class Series:
 
     shown: float  # the cell's figure as displayed
     logs: list[float]
-    by_block: dict[str, float]  # the logs of the trials that took turns
+    by_block: dict[str, float]  # the logs of the trials that were interleaved
 
     @classmethod
     def of(

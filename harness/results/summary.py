@@ -1,18 +1,21 @@
 """From records to results: the one place where statistics are computed."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from harness.errors import BadInputError
 from harness.matrix.settings import Settings
+from harness.protocol.failures import RefusalError
 from harness.results import journal
+from harness.results.cell_settings import rebuilt
 from harness.results.cells import Cell, Results, Run, columns_of
 from harness.results.figures import figures
 from harness.results.ranking import alpha_for, places, speed
 from harness.results.records import Failure, Machine, Record, TargetInfo, Workload
 from harness.results.replay import CellKey, CellState, RunState, replay
-from harness.results.samples import Kept
+from harness.results.samples import MeasuredRuns
 from harness.results.warnings import notes_of, warnings_of
 
 _NOT_REACHED = Failure(status="skipped", reason="not reached")
@@ -20,7 +23,15 @@ _NOT_REACHED = Failure(status="skipped", reason="not reached")
 
 def load(*folders: Path | str) -> Results:
     """The results in one or more folders, computed from their journals."""
-    return summarise(record for folder in folders for record in journal.read(Path(folder)))
+    return summarise(record for folder in folders for record in read_results(Path(folder)))
+
+
+def read_results(folder: Path) -> list[Record]:
+    """A folder's journal, unless it is a profile's."""
+    records = journal.read(folder)
+    if journal.is_profile(records):
+        raise BadInputError(f"{folder} holds a profile; give a folder that `harness run` wrote")
+    return records
 
 
 def summarise(records: Iterable[Record]) -> Results:
@@ -85,9 +96,10 @@ def _method(settings: Settings) -> object:
 
 def _poolable(a: CellState, b: CellState) -> bool:
     def stack(spec: TargetInfo) -> object:
-        return spec.model_dump(exclude={"installed_bytes"})
+        return spec.model_dump(exclude={"installed_bytes", "runtime_title"})
 
-    return not (a.measured and b.measured) or stack(a.spec) == stack(b.spec)
+    same_settings = a.settings == b.settings or None in (a.settings, b.settings)
+    return not (a.measured and b.measured) or (stack(a.spec) == stack(b.spec) and same_settings)
 
 
 def _studies(runs: list[RunState]) -> list[_Study]:
@@ -116,16 +128,23 @@ def _cell(
     # The latest of the attempts that got furthest.
     run, state = max(reversed(attempts), key=lambda each: (each[1].measured, each[1].reached))
     names = {"machine": study.machine, "model": study.name, "batch_size": batch_size}
-    common = {**names, "target": target, "run": run, "spec": state.spec}
+    common: dict[str, object] = {**names, "target": target, "run": run, "spec": state.spec}
+    common |= {"settings": state.settings, "matrix_model": study.model}
     if not state.measured:
         return Cell.model_validate({**common, **dict(state.failure or _NOT_REACHED)})
 
     workload = study.workloads.get(batch_size)
     by_id = {id_: t for _, each in attempts if each.measured for id_, t in each.trials.items()}
     trials = list(by_id.values())
-    kept = [Kept.of(trial, workload.groups if workload else [], study.settings) for trial in trials]
+    groups = workload.groups if workload else []
+    kept = [MeasuredRuns.of(trial, groups, study.settings, state.spec.scenario) for trial in trials]
     if not all(each.total.size for each in kept):
         raise BadInputError(f"the journal is damaged: a trial of {target} has too few samples")
+    if state.settings is None:
+        with suppress(RefusalError):  # this release would not have run it
+            common["settings"] = rebuilt(
+                state.spec, trials[-1].actual, workload, study.settings.mode
+            )
     notes = notes_of(trials, state.spec, workload)
     if study.name != study.model:
         notes.append(f"kept apart from {study.model}: the model, inputs or settings differ")

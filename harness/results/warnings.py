@@ -8,19 +8,22 @@ from statistics import median
 import numpy as np
 
 from harness.results.records import BITS, CellWarning, Machine, TargetInfo, Trial, Workload
-from harness.results.samples import Floats, Kept
+from harness.results.samples import Floats, MeasuredRuns
 
 _SLICES = 10  # a long trial is judged by the medians of this many stretches
 _LEAK_BYTES = 4 * 2**20
 
 
 def warnings_of(
-    kept: Sequence[Kept], spec: TargetInfo, workload: Workload | None, machine: Machine | None
+    kept: Sequence[MeasuredRuns],
+    spec: TargetInfo,
+    workload: Workload | None,
+    machine: Machine | None,
 ) -> list[CellWarning]:
     trials = [each.trial for each in kept]
     found = (
-        None if spec.concurrency else _not_settled(kept),
-        _noisy(kept, under_load=bool(spec.concurrency)),
+        None if spec.scenario.under_load else _not_settled(kept),
+        _noisy(kept, spec.scenario.under_load),
         _busy_machine(trials, machine),
         _power_saving(trials),
         _memory_growth(trials),
@@ -45,11 +48,17 @@ def notes_of(trials: Sequence[Trial], spec: TargetInfo, workload: Workload | Non
     return found
 
 
+def _with_figure(code: str, template: str, figure: str, remedy: str) -> CellWarning:
+    """A warning whose footnote several cells can share, with the range of their figures."""
+    message = template.format(figure)
+    return CellWarning(code=code, message=message, remedy=remedy, template=template, figure=figure)
+
+
 def _lower(precision: str | None, than: str | None) -> bool:
     return precision in BITS and than in BITS and BITS[precision] < BITS[than]
 
 
-def _not_settled(kept: Sequence[Kept]) -> CellWarning | None:
+def _not_settled(kept: Sequence[MeasuredRuns]) -> CellWarning | None:
     """Drift makes trends too, but not the same one in every process."""
     trends = [_trend(each.cycles_ms) for each in kept if len(each.total) >= 6]
     if not trends:
@@ -62,11 +71,11 @@ def _not_settled(kept: Sequence[Kept]) -> CellWarning | None:
     if sum(order > least_order / 2 for order in orders) < 0.75 * len(orders):
         return None
     direction = "longer" if change > 0 else "less"
-    return CellWarning(
-        code="not_settled",
-        message=f"the later kept runs take {abs(math.expm1(change)):.0%} {direction} "
-        "than the earlier ones",
-        remedy="raise `runs`, so that the kept runs come later; if they slow down, check cooling",
+    return _with_figure(
+        "not_settled",
+        f"the later measured runs take {{}}% {direction} than the earlier ones",
+        f"{100 * abs(math.expm1(change)):.0f}",
+        "raise `runs`, so that the warm-up is longer; if they slow down, check cooling",
     )
 
 
@@ -81,20 +90,19 @@ def _trend(times: Floats) -> tuple[float, float]:
     return math.log(later / earlier) if earlier and later else 0, sum(signs) / len(signs)
 
 
-def _noisy(kept: Sequence[Kept], under_load: bool) -> CellWarning | None:
+def _noisy(kept: Sequence[MeasuredRuns], under_load: bool) -> CellWarning | None:
     means = [each.mean_ms for each in kept]
     scatter = median(float(each.cycles_ms.std()) / each.mean_ms for each in kept)
     if scatter > (0.5 if len(kept) >= 3 else 0.75) and not under_load:
-        message = f"the kept runs scatter by {scatter:.0%} of their mean"
+        template = "the measured runs scatter by {}% of their mean"
+        figure = f"{100 * scatter:.0f}"
     elif np.log(means).std() > 0.4:
-        message = f"its slowest trial took {max(means) / min(means):.1f} times its fastest"
+        template = "its slowest trial took {} times its fastest"
+        figure = f"{max(means) / min(means):.1f}"
     else:
         return None
-    return CellWarning(
-        code="noisy",
-        message=message,
-        remedy="close other programs, or raise `runs`, `average_last` and `trials`",
-    )
+    remedy = "close other programs, or raise `runs`, `average_last` and `trials`"
+    return _with_figure("noisy", template, figure, remedy)
 
 
 def _busy_machine(trials: Sequence[Trial], machine: Machine | None) -> CellWarning | None:
@@ -103,11 +111,8 @@ def _busy_machine(trials: Sequence[Trial], machine: Machine | None) -> CellWarni
     busy = [load for load in loads if load >= limit]
     if not busy or len(busy) < len(loads) / 3:
         return None
-    return CellWarning(
-        code="busy_machine",
-        message=f"other programs kept {median(busy):.1f} CPUs busy meanwhile",
-        remedy="stop them and measure again",
-    )
+    template, figure = "other programs kept {} CPUs busy meanwhile", f"{median(busy):.1f}"
+    return _with_figure("busy_machine", template, figure, "stop them and measure again")
 
 
 def _power_saving(trials: Sequence[Trial]) -> CellWarning | None:
@@ -124,10 +129,11 @@ def _memory_growth(trials: Sequence[Trial]) -> CellWarning | None:
     growth = median(_steady_growth(trial.rss_trace) for trial in trials)
     if growth < _LEAK_BYTES:
         return None
-    return CellWarning(
-        code="memory_growth",
-        message=f"memory climbs with the runs, by {growth / 1e6:.0f} MB in a trial",
-        remedy="raise `runs` to see whether it levels off; if not, the model or runtime leaks",
+    return _with_figure(
+        "memory_growth",
+        "memory climbs with the runs, by {} MB in a trial",
+        f"{growth / 1e6:.0f}",
+        "raise `runs` to see whether it levels off; if not, the model or runtime leaks",
     )
 
 

@@ -5,7 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from harness.formats.onnx import files as onnx_files
+from harness.formats.onnx import graphs as onnx_graphs
 from harness.protocol.failures import InvalidError, UnavailableError, one_line
+from harness.tasks import Describe, Description
 
 _INDEX = "model.safetensors.index.json"
 
@@ -24,11 +27,12 @@ def folder(name: str, key: str) -> tuple[Path, list[Path]]:
     raise InvalidError(f"{problem}; name an ONNX file as {name}/onnx/model.onnx", key)
 
 
+def describe_onnx(task: Describe, out: Path) -> Description:
+    return onnx_files.describe_file(task, onnx_file(str(task.model.huggingface)))
+
+
 def onnx_file(name: str) -> Path:
     """The file `owner/repository/path.onnx`, with its external data."""
-    from harness.formats.onnx import files as onnx_files
-    from harness.formats.onnx import graphs as onnx_graphs
-
     key, parts = "huggingface", name.split("/", 2)
     if len(parts) != 3:
         raise InvalidError(f"expected owner/repository/file.onnx, not '{name}'", key)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from harness.system.cache import Cache, digest
+from harness.digests import digest
+from harness.system.cache import Cache
 from harness.system.processes.containment import SPAWN_OPTIONS, Container
 from harness.system.processes.process import child_environment
 from harness.system.stopped import StoppedError

@@ -1,7 +1,6 @@
 """The cache: folders named by what they were made from, written atomically, verified on use."""
 
 import atexit
-import hashlib
 import json
 import os
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
+from harness.digests import digest, file_digest
 from harness.system.progress import Progress
 
 _MANIFEST = "manifest.json"
@@ -21,16 +21,6 @@ def default_root() -> Path:
     moved = os.environ.get("HARNESS_CACHE")
     root = Path(moved).expanduser() if moved else platformdirs.user_cache_path("inference-harness")
     return root.absolute()
-
-
-def digest(value: object) -> str:
-    text = json.dumps(value, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def folder_digests(

@@ -1,4 +1,4 @@
-"""The C++ and C# workers: built on first use, and run on the library of the target's wheel."""
+"""Build the C++ and C# workers, on first use."""
 
 import os
 import platform
@@ -8,22 +8,17 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from harness.matrix.targets import RUNTIMES, Target
+from harness.digests import file_digest
+from harness.matrix.targets import Target
 from harness.system import toolchains
 from harness.system.builds import Build, built
-from harness.system.cache import Cache, file_digest, folder_digests
+from harness.system.cache import Cache, folder_digests
 from harness.system.processes.process import Launcher
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
 
-_PACKAGE = Path(__file__).parents[1]
+_CPP_WORKER = Path(__file__).parents[1] / "worker" / "cpp"
 _SEARCH_PATH = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
-# Beside ONNX Runtime's wheel: where its Python package would load CUDA and cuDNN from.
-_CUDA_FOLDERS = ("nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/x86_64", "torch/lib")
-_OPENVINO_FOLDERS = (
-    "libs", "runtime/lib/*", "runtime/lib/*/Release", "runtime/bin/*/Release",
-    "runtime/3rdparty/tbb/lib", "runtime/3rdparty/tbb/bin",
-)  # fmt: skip
 _NO_COMPILER = re.compile(
     r"CMAKE_CXX_COMPILER not set|No CMAKE_CXX_COMPILER could be found|CMAKE_MAKE_PROGRAM is not set"
 )
@@ -37,43 +32,24 @@ _DOTNET_SETTINGS = {
 }
 
 
-def host_for(target: Target, python: Launcher, cache: Cache, progress: Progress) -> Launcher:
-    """Starts the target's native host. `python` starts the worker of the target's environment."""
-    if target.runtime == "openvino":
-        root = target.release or toolchains.package_folder(python, "openvino")
-        config = toolchains.openvino_cmake_folder(root)
-        program = _cpp("openvino", "OpenVINO_DIR", config, cache, progress)
-        return Launcher((str(program),), _searching(root, _OPENVINO_FOLDERS))
+def cpp_host(
+    target: Target, backend: Path, definition: tuple[str, Path], cache: Cache, progress: Progress
+) -> Launcher:
+    """Starts the C++ worker, built with the runtime's `backend` folder.
 
-    wheel = toolchains.package_folder(python, "onnxruntime")
-    environment = {"HARNESS_ORT_LIBRARY": str(toolchains.ort_library(target.release or wheel))}
-    if target.kind == "cuda":
-        environment |= _searching(wheel.parent, _CUDA_FOLDERS)
-    if target.host == "csharp":
-        dotnet = toolchains.dotnet()
-        program = _csharp(dotnet, cache, progress)
-        return Launcher((str(dotnet), str(program)), environment | _DOTNET_SETTINGS)
-    program = _cpp("ort", "ORT_INCLUDE", toolchains.ort_headers(target.release), cache, progress)
-    return Launcher((str(program),), environment)
-
-
-def _cpp(runtime: str, variable: str, found: Path, cache: Cache, progress: Progress) -> Path:
-    """`found` is the folder of the runtime's headers or CMake files, which `variable` passes on."""
-    what = f"the C++ host for {RUNTIMES[runtime].title}"
+    `definition` is the CMake variable that leads to the runtime's headers, and their folder.
+    """
+    what, (variable, found) = f"the C++ host for {target.runtime_spec.title}", definition
 
     def fill(folder: Path) -> None:
         cmake, scratch = toolchains.cmake(), folder / "build"
         progress.stage(f"building {what}")
         build = Build(what, folder)
-        settings = {
-            "CMAKE_BUILD_TYPE": "Release",
-            "RUNTIME": runtime,
-            "BACKEND": (_PACKAGE / "runtimes" / runtime / "native/cpp").as_posix(),
-            variable: found.as_posix(),
-        }
+        settings = {"CMAKE_BUILD_TYPE": "Release", "RUNTIME": target.runtime}
+        settings |= {"BACKEND": backend.as_posix(), variable: found.as_posix()}
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
         try:
-            build.run(cmake, "-S", _PACKAGE / "worker/cpp", "-B", scratch, *definitions)
+            build.run(cmake, "-S", _CPP_WORKER, "-B", scratch, *definitions)
         except StoppedError as error:
             if not _NO_COMPILER.search(error.log):
                 raise
@@ -85,16 +61,18 @@ def _cpp(runtime: str, variable: str, found: Path, cache: Cache, progress: Progr
         shutil.rmtree(scratch)
 
     key = [
-        folder_digests(_PACKAGE / "worker/cpp"),
-        folder_digests(_PACKAGE / "runtimes" / runtime / "native/cpp"),
+        folder_digests(_CPP_WORKER),
+        folder_digests(backend),
         [str(found), *(file_digest(file) for file in sorted(found.glob("*.*")) if file.is_file())],
         [sys.platform, platform.machine(), os.environ.get("CXX"), os.environ.get("CXXFLAGS")],
     ]
-    return built(cache, "host", key, fill) / ("host.exe" if sys.platform == "win32" else "host")
+    name = "host.exe" if sys.platform == "win32" else "host"
+    return Launcher((str(built(cache, "host", key, fill) / name),))
 
 
-def _csharp(dotnet: Path, cache: Cache, progress: Progress) -> Path:
-    what = "the C# host for ONNX Runtime"
+def csharp_host(target: Target, project: Path, cache: Cache, progress: Progress) -> Launcher:
+    """Starts the C# worker that lies in `project`."""
+    what, dotnet = f"the C# host for {target.runtime_spec.title}", toolchains.dotnet()
 
     def fill(folder: Path) -> None:
         progress.stage(f"building {what}")
@@ -104,19 +82,18 @@ def _csharp(dotnet: Path, cache: Cache, progress: Progress) -> Path:
             reason = "the C# host is built with the SDK of .NET 8 or later, which was not found"
             raise toolchains.missing(reason, toolchains.install_command("dotnet"))
         # A build writes beside its project, and the installed package may be read-only.
-        scratch = shutil.copytree(
-            _PACKAGE / "runtimes/ort/native/csharp", folder / "build", copy_function=shutil.copyfile
-        )
+        scratch = shutil.copytree(project, folder / "build", copy_function=shutil.copyfile)
         scratch.chmod(0o755)
         options = ("-c", "Release", "--disable-build-servers", "--output", folder / "bin")
         build.run(dotnet, "build", scratch, *options, environment=_DOTNET_SETTINGS)
         shutil.rmtree(scratch)
 
-    key = [folder_digests(_PACKAGE / "runtimes/ort/native/csharp"), str(dotnet.resolve())]
-    return built(cache, "host", key, fill) / "bin" / "host.dll"
+    key = [folder_digests(project), str(dotnet.resolve())]
+    program = built(cache, "host", key, fill) / "bin" / "host.dll"
+    return Launcher((str(dotnet), str(program)), _DOTNET_SETTINGS)
 
 
-def _searching(root: Path, patterns: Iterable[str]) -> dict[str, str]:
+def library_path(root: Path, patterns: Iterable[str]) -> dict[str, str]:
     """The variable that makes the system look for shared libraries in these folders first."""
     folders = [str(each) for pattern in patterns for each in sorted(root.glob(pattern))]
     return {_SEARCH_PATH: os.pathsep.join(filter(None, [*folders, os.environ.get(_SEARCH_PATH)]))}

@@ -22,18 +22,6 @@ _INSTALL = {
         "linux": "apt-get install dotnet-sdk-8.0, or conda install -c conda-forge dotnet-sdk=8",
     },
 }
-_INSTALL_HEADERS = (
-    "conda create -p ort-headers -c conda-forge --no-deps onnxruntime-cpp=1.16.3, or unpack a "
-    "release of ONNX Runtime, then set ONNXRUNTIME_ROOT to that folder"
-)
-_USUAL_PREFIXES = ("/usr/local", "/usr", "/opt/homebrew", "/opt/onnxruntime")
-# As laid out by wheels, release archives, NuGet packages, conda and system packages.
-_HEADER_FOLDERS = (
-    "include", "include/onnxruntime", "include/onnxruntime/core/session", "build/native/include",
-)  # fmt: skip
-_LIBRARY_FOLDERS = ("capi", "lib", "lib64", "runtimes/*-x64/native", "Library/bin", ".")
-_ORT_LIBRARY = {"win32": "onnxruntime.dll", "darwin": "libonnxruntime*.dylib"}
-_CMAKE_FOLDERS = ("cmake", "runtime/cmake", "lib/cmake/*", "Library/lib/cmake/*")
 _LOCATE = (
     "import importlib.util, sys; "
     "print(*importlib.util.find_spec(sys.argv[1]).submodule_search_locations, sep='\\n')"
@@ -41,6 +29,7 @@ _LOCATE = (
 
 
 def missing(reason: str, remedy: str, log: str = "") -> StoppedError:
+    """The error for a tool or a library that this machine lacks."""
     return StoppedError("unavailable", reason, phase="build", remedy=remedy, log=log)
 
 
@@ -74,32 +63,7 @@ def package_folder(python: Launcher, package: str) -> Path:
         raise missing(reason, f"pip install {package}, or add it to `packages`") from error
 
 
-def ort_headers(release: Path | None) -> Path:
-    """Wheels have no headers. A release brings its own."""
-    named = os.environ.get("ONNXRUNTIME_ROOT")
-    usual = [sys.prefix, os.environ.get("CONDA_PREFIX"), *_USUAL_PREFIXES]
-    for root in filter(None, [release, *([named] if named else usual)]):
-        if header := _first(Path(root), _HEADER_FOLDERS, "onnxruntime_cxx_api.h"):
-            return header.parent
-    where = "are not under ONNXRUNTIME_ROOT" if named else "were not found"
-    raise missing(f"the C++ host needs ONNX Runtime's headers, which {where}", _INSTALL_HEADERS)
-
-
-def ort_library(root: Path) -> Path:
-    name = _ORT_LIBRARY.get(sys.platform, "libonnxruntime.so*")
-    if library := _first(root, _LIBRARY_FOLDERS, name):
-        return library
-    remedy = "use a wheel of 1.19 or later, or set `release` to an unpacked release"
-    raise missing(f"{root.name} holds no {name} for a native host", remedy)
-
-
-def openvino_cmake_folder(root: Path) -> Path:
-    if config := _first(root, _CMAKE_FOLDERS, "OpenVINOConfig.cmake"):
-        return config.parent
-    remedy = "use a newer wheel, or set `release` to an unpacked release"
-    raise missing(f"{root.name} holds no OpenVINOConfig.cmake for the C++ host", remedy)
-
-
-def _first(root: Path, folders: tuple[str, ...], name: str) -> Path | None:
+def first_file(root: Path, folders: tuple[str, ...], name: str) -> Path | None:
+    """The first that matches `name` in one of these folders of `root`. All may be globs."""
     root = root.expanduser().absolute()
     return next((file for each in folders for file in sorted(root.glob(f"{each}/{name}"))), None)

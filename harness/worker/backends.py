@@ -1,29 +1,24 @@
-"""A file a runtime, named after it, that defines `BACKEND`."""
+"""Import the backend that a job names."""
 
-import importlib
-import sys
-from pathlib import Path
+from importlib import import_module
+from typing import Any
 
 from harness.protocol.backend import Backend
 from harness.protocol.failures import UnavailableError, one_line
+from harness.protocol.job import Job
 
-_PACKAGES = {"ort": "onnxruntime"}
 
-
-def load_backend(runtime: str) -> type[Backend]:
+def load_backend(job: Job) -> type[Backend]:
+    """Raises UnavailableError where the runtime is not installed."""
     try:
-        backend: type[Backend] = importlib.import_module(
-            f"harness.runtimes.{runtime}.backend"
-        ).BACKEND
+        backend: type[Backend] = load(job.backend)
     except (ImportError, OSError) as error:
-        package = _PACKAGES.get(runtime, runtime)
-        raise UnavailableError(
-            f"{package} cannot be imported: {one_line(error)}", f"pip install {package}"
-        ) from error
+        reason = f"{job.package} cannot be imported: {one_line(error)}"
+        raise UnavailableError(reason, f"pip install {job.package}") from error
     return backend
 
 
-def installed_bytes(runtime: str) -> int:
-    """The size of a loaded runtime's own package, without its dependencies."""
-    folder = Path(sys.modules[_PACKAGES.get(runtime, runtime)].__path__[0])
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+def load(place: str) -> Any:
+    """What "module:attribute" names. Importing pkgutil for this would add to every cold start."""
+    module, _, attribute = place.partition(":")
+    return getattr(import_module(module), attribute)

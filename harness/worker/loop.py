@@ -6,7 +6,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from harness.protocol.backend import Backend
-from harness.worker.tensors import Array, Inputs
+from harness.protocol.tensors import Array, Inputs
 
 
 class Loop:
@@ -25,16 +25,16 @@ class Loop:
         if not self._refill:
             backend.set_inputs(groups[0])
 
-    def run(self, cycles: int, settle_ns: int) -> None:
-        """Run untimed for `settle_ns`, then time `cycles` cycles with no pause in between."""
+    def run(self, cycles: int, warmup_ns: int) -> None:
+        """Run untimed for `warmup_ns`, then time `cycles` cycles with no pause in between."""
         backend, full, refill, clock = self._backend, self._full, self._refill, perf_counter_ns
         set_inputs, execute, get_outputs = backend.set_inputs, backend.execute, backend.get_outputs
         groups, total_ns, execute_ns = self._groups, self.total_ns, self.execute_ns
         slot, outputs, self._outputs = self._next, None, None
         last = slot + cycles * len(groups)
-        settled = clock() + settle_ns if settle_ns else 0
+        warm = clock() + warmup_ns if warmup_ns else 0
         while slot < last:
-            settling = clock() < settled
+            warming_up = clock() < warm
             for inputs in groups:
                 outputs = None
                 backend.release_outputs()
@@ -50,7 +50,7 @@ class Loop:
                 execute_ns[slot] = executed - filled
                 total_ns[slot] = end - (start if full else filled)
                 slot += 1
-            if settling:  # same code, so equally warm; the next cycle overwrites these samples
+            if warming_up:  # same code, so equally warm; the next cycle overwrites these samples
                 slot -= len(groups)
         self._next, self._outputs = slot, outputs
 

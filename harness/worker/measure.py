@@ -7,8 +7,8 @@ from typing import Any
 from harness.protocol.backend import Backend
 from harness.protocol.channel import Channel
 from harness.protocol.job import Job
-from harness.scenarios.closed_loop.driver import Clients
-from harness.worker.backends import load_backend
+from harness.worker.backends import load, load_backend
+from harness.worker.driver import Driver
 from harness.worker.loop import Loop
 from harness.worker.memory import resident
 from harness.worker.tensors import read_group, write
@@ -17,7 +17,8 @@ from harness.worker.tensors import read_group, write
 def perform(job: Job, channel: Channel) -> None:
     rss: dict[str, int] = {}
     with channel.timed("import"):
-        backend = load_backend(job.runtime)(job)
+        backend = load_backend(job)(job)
+        driver_class = load(job.scenario["driver"])
     rss["baseline"] = resident()[0]
     with backend.explaining(), backend.thread_context():
         for phase, step in (("load", backend.load), ("prepare", backend.prepare)):
@@ -32,30 +33,27 @@ def perform(job: Job, channel: Channel) -> None:
         channel.send("ready", cycle_ns=loop.last_cycle_ns())
 
         channel.announce("execute")
-        clients = None
+        driver: Driver = driver_class(backend, groups, loop)
         for command, *numbers in channel.commands():
             if command == "finish":
                 break
-            if command == "serve":
-                clients = Clients(backend, groups)
-                clients.serve(*map(int, numbers))
-            else:
-                loop.run(*map(int, numbers))
+            driver.run(*map(int, numbers))
             channel.send("turn", cycle_ns=loop.last_cycle_ns(), rss=resident()[0])
         else:
             return  # the orchestrator is gone
         rss["execute"], rss["peak"] = resident()
 
         channel.announce("finish")
-        (job.folder / "samples.bin").write_bytes((clients or loop).total_ns)
-        if not clients and "io" not in backend.combined:
-            (job.folder / "execute.bin").write_bytes(loop.execute_ns)
+        measured = driver.measurement()
+        (job.folder / "samples.bin").write_bytes(measured.total_ns)
+        if measured.execute_ns and (job.inference_only or "io" not in backend.combined):
+            (job.folder / "execute.bin").write_bytes(measured.execute_ns)
         channel.send(
             "result",
             phases_ns=channel.phases_ns,
             rss_bytes=rss,
-            requests_per_s=clients.requests_per_s if clients else None,
-            outputs=_write_outputs(clients.loops[-1] if clients else loop, job.folder),
+            requests_per_s=measured.requests_per_s,
+            outputs=_write_outputs(measured.last_loop, job.folder),
             **_read_back(backend),
         )
         next(channel.commands(), None)  # stay, so that the orchestrator can inspect this process
@@ -74,7 +72,7 @@ def _write_outputs(loop: Loop, folder: Path) -> list[list[dict[str, Any]]]:
 
 def _read_back(backend: Backend) -> dict[str, Any]:
     return {
-        "actual": {**asdict(backend.actual()), "host": "python", "version": backend.version()},
+        "actual": {**asdict(backend.read_back()), "host": "python", "version": backend.version()},
         "combined": backend.combined,
         "device_memory_bytes": backend.device_memory(),
     }

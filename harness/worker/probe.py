@@ -1,31 +1,40 @@
 """The `probe` task: list a runtime's devices, and run a real kernel on each."""
 
 from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from harness.protocol.backend import Backend, Device
 from harness.protocol.channel import Channel
 from harness.protocol.failures import describe
 from harness.protocol.job import Job
-from harness.worker.backends import installed_bytes, load_backend
+from harness.worker.backends import load_backend
 
 
 def perform(job: Job, channel: Channel) -> None:
-    backend = load_backend(job.runtime)
-    runtime = {"version": backend.version(), "installed_bytes": installed_bytes(job.runtime)}
+    backend = load_backend(job)
+    runtime = {"version": backend.version(), "installed_bytes": _installed_bytes(job.package)}
     for kind in job.devices:
         channel.announce("probe")
         try:
-            found = [_tried(backend, job, kind, device) for device in backend.devices(kind)]
+            found = [_tried(backend, kind, device) for device in backend.devices(kind)]
         except Exception as error:
             channel.send("device", found=[], problem=describe(error), **runtime)
         else:
             channel.send("device", found=found, **runtime)
 
 
-def _tried(backend: type[Backend], job: Job, kind: str, device: Device) -> dict[str, Any]:
+def _tried(backend: type[Backend], kind: str, device: Device) -> dict[str, Any]:
     try:
-        backend.try_kernel(Job(job.folder, job.task, job.runtime, kind, device.index, "auto"))
+        backend.try_kernel(kind, device)
     except Exception as error:
         return {**asdict(device), "problem": describe(error)}
     return asdict(device)
+
+
+def _installed_bytes(package: str) -> int | None:
+    """The size of a runtime's own package, without its dependencies."""
+    folders = getattr(import_module(package), "__path__", [])
+    files = (file for folder in folders for file in Path(folder).rglob("*") if file.is_file())
+    return sum(file.stat().st_size for file in files) or None

@@ -1,18 +1,20 @@
 """The `profile` task: run a model under its runtime's profiler, as the orchestrator commands."""
 
-import importlib
 import json
 from functools import partial
 from time import perf_counter_ns
+from typing import cast
 
 from harness.protocol.channel import Channel
 from harness.protocol.job import Job
+from harness.protocol.tensors import Inputs
+from harness.worker.backends import load_backend
 from harness.worker.profiler import Profiler, Steps
-from harness.worker.tensors import Inputs, read_group
+from harness.worker.tensors import read_group
 
 
 def perform(job: Job, channel: Channel) -> None:
-    profiler = importlib.import_module(f"harness.runtimes.{job.runtime}.profiler").PROFILER(job)
+    profiler = cast(Profiler, load_backend(job)(job))
     with profiler.explaining(), profiler.thread_context():
         for phase, step in (("load", profiler.load), ("prepare", profiler.prepare)):
             channel.announce(phase)

@@ -1,4 +1,4 @@
-"""What a backend adds in order to be profiled. harness/profile/nodes.py reads what it records."""
+"""What a backend adds in order to be profiled. results/recording.py reads what it records."""
 
 from abc import abstractmethod
 from collections import Counter, deque
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from harness.protocol.backend import Backend
 from harness.protocol.job import Job
 
-Node = dict[str, Any]
-Span = tuple[str, str, int, int]  # name, category, and start and duration in nanoseconds
+NodeData = dict[str, Any]
+SpanData = tuple[str, str, int, int]  # name, category, and start and duration in nanoseconds
 
 _TRACED_RUNS = 3
 
@@ -25,13 +25,13 @@ class Steps(NamedTuple):
 
 
 @dataclass
-class Recording:
+class OperatorTimes:
     """Sums over the runs that count, so its size does not grow with their number."""
 
     runs: int = 0
-    nodes: dict[Hashable, Node] = field(default_factory=dict)
+    nodes: dict[Hashable, NodeData] = field(default_factory=dict)
     outside_ns: Counter[str] = field(default_factory=Counter)  # the profiler's own findings
-    timelines: deque[list[Span]] = field(default_factory=lambda: deque(maxlen=_TRACED_RUNS))
+    timelines: deque[list[SpanData]] = field(default_factory=lambda: deque(maxlen=_TRACED_RUNS))
     notes: list[str] = field(default_factory=list)
 
     def add(self, key: Hashable, duration_ns: float, calls: int = 1) -> None:
@@ -59,6 +59,8 @@ class Recording:
 
 
 class Profiler(Backend):
+    """A backend that runs under its runtime's own profiler."""
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._counts: list[bool] = []  # for each run so far
@@ -75,4 +77,5 @@ class Profiler(Backend):
         return [run() for _ in range(count)]
 
     @abstractmethod
-    def finish(self, runs: int) -> Recording: ...
+    def finish(self, runs: int) -> OperatorTimes:
+        """The operators' times in the runs that count, of which there were `runs`."""

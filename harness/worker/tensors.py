@@ -1,15 +1,13 @@
 """Tensors on disk: raw little-endian numbers in row-major order, or a JSON list of strings."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Inputs = dict[str, Array]
+from harness.protocol.tensors import Array, Inputs
 
 
 def read(tensor: Mapping[str, Any]) -> Array:
@@ -39,12 +37,3 @@ def write(name: str, array: Array, path: Path) -> dict[str, Any]:
 
 def widen_bfloat16(bits: Array) -> Array:
     return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-
-
-def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Flatten nested tuples, lists and dicts in order, leaving out None."""
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(item, f"{name}.{key}" if name else str(key))
-    elif value is not None:
-        yield name or "output", value

@@ -1,7 +1,6 @@
-"""Circle files, which onert runs: describe one, or convert a PyTorch model into one."""
+"""Describe a circle file."""
 
 import math
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,16 @@ from harness import digests
 from harness.formats.files import check_present
 from harness.formats.graphs import Lookups, float_precision
 from harness.inputs import declarations
-from harness.inputs import generate as inputs
+from harness.matrix.inputs import Axis, DeclaredInput
 from harness.protocol.failures import (
     InvalidError,
     UnavailableError,
     UnsupportedError,
     is_out_of_memory,
-    one_line,
 )
-from harness.tasks import Axis, DeclaredInput, Describe, Description, ExportCircle, File
+from harness.tasks import Describe, Description
 
-_REMEDY = "pip install 'inference-harness[onert]'"
+INSTALL = "pip install 'inference-harness[onert]'"
 _FEEDABLE = ("float32", "bool", "int8", "uint8", "int16", "int32", "int64")
 # Operators whose outputs hold elements of their first input, unchanged.
 _CARRIERS = (
@@ -29,65 +27,8 @@ _CARRIERS = (
 _LONG_OPERATOR_CODE = 127  # in the schema's older one-byte field: see the newer one
 
 
-def export(task: ExportCircle, out: Path) -> File:
-    try:
-        import tico
-    except ModuleNotFoundError as error:
-        raise UnavailableError(f"{error.name} is not installed", _REMEDY) from error
-    import torch
-
-    from harness.formats.onnx.export import Flattened
-
-    for item in task.inputs:
-        _check_feedable(item.declared.name, item.declared.dtype)
-    module, file = Flattened(task.source), Path("model.circle")
-    example = inputs.arrays(task.inputs, task.dims, task.source["seed"])
-    try:
-        with torch.no_grad():
-            program = torch.export.export(module, tuple(map(torch.tensor, example.values())))
-        _suit_onert(program)
-        converted = tico.convert_from_exported_program(program)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        traceback.print_exc()
-        raise UnsupportedError(f"it does not convert to circle: {one_line(error)}") from error
-    converted.save(str(out / file))
-    return File(file=file)
-
-
-def _suit_onert(program: Any) -> None:
-    """Rewrite two common patterns that onert 0.1 gets wrong, into ones that mean the same."""
-    import torch
-
-    aten, graph = torch.ops.aten, program.graph
-    for node in graph.find_nodes(op="call_function", target=aten.mean.dim):
-        source, axes, result = node.args[0], node.args[1], node.meta["val"]
-        if (source.meta["val"].ndim, result.ndim) == (4, 2):  # it assumes channels come last
-            kept = _follow_with(node, aten.reshape.default, list(result.shape))
-            kept.args, kept.kwargs = (source, axes, True), {}
-            kept.meta["val"] = source.meta["val"].mean(axes, keepdim=True)
-    output = graph.output_node()
-    for node in output.all_input_nodes:
-        readers = [user for user in node.users if user is not output]
-        # It reuses the memory of an output that later operators read, so the output is a copy.
-        if readers and node.op == "call_function" and node.meta["val"].is_floating_point():
-            original = _follow_with(node, aten.mul.Tensor, 1.0)
-            for reader in readers:
-                reader.replace_input_with(node, original)
-    program.graph_module.recompile()
-
-
-def _follow_with(node: Any, operator: Any, operand: Any) -> Any:
-    """Move a node's work to a new one, which is returned: the signature knows outputs by name."""
-    with node.graph.inserting_before(node):
-        moved = node.graph.node_copy(node)
-    node.target, node.args, node.kwargs = operator, (moved, operand), {}
-    return moved
-
-
 def describe(task: Describe, out: Path) -> Description:
-    path = Path(str(task.model.circle))
+    path = task.model.file
     graph = _Graph(path)
     declared = graph.inputs()
     notes = declarations.complete(declared, task.model)
@@ -122,7 +63,7 @@ class _Graph:
         try:
             from circle_schema import circle
         except ModuleNotFoundError as error:
-            raise UnavailableError(f"{error.name} is not installed", _REMEDY) from error
+            raise UnavailableError(f"{error.name} is not installed", INSTALL) from error
         try:
             self._model = circle.Model.ModelT.InitFromPackedBuf(path.read_bytes())
             self._graph = self._model.subgraphs[0]
@@ -140,7 +81,7 @@ class _Graph:
             tensor = self._graph.tensors[number]
             name = (tensor.name or b"").decode(errors="replace") or f"input_{place}"
             dtype = self._dtype(tensor)
-            _check_feedable(name, dtype)
+            check_feedable(name, dtype)
             bound = lookups.bound(number) if "int" in dtype else None
             found.append(
                 DeclaredInput(name=name, dtype=dtype, shape=_shape(tensor), index_bound=bound)
@@ -189,6 +130,7 @@ def _shape(tensor: Any) -> list[Axis]:
     return [int(size) if size >= 0 else None for size in signature] or [*_sizes(tensor)]
 
 
-def _check_feedable(name: str, dtype: str) -> None:
+def check_feedable(name: str, dtype: str) -> None:
+    """Refuse an input of a type that onert's binding does not take."""
     if dtype not in _FEEDABLE:
         raise UnsupportedError(f"the input '{name}' is {dtype}, which onert cannot be fed")

@@ -10,8 +10,9 @@ from harness import digests
 from harness.formats.files import check_present
 from harness.formats.graphs import Lookups, float_precision
 from harness.inputs import declarations
+from harness.matrix.inputs import Axis, DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
-from harness.tasks import Axis, DeclaredInput, Describe, Description
+from harness.tasks import Describe, Description
 
 _DTYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64",
@@ -35,7 +36,7 @@ _CARRIERS = {
 
 
 def describe(task: Describe, out: Path) -> Description:
-    path = Path(str(task.model.openvino))
+    path = task.model.file
     check_present(path, "openvino")
     weights = path.with_suffix(".bin")
     files = [path, weights] if weights.is_file() else [path]

@@ -14,11 +14,12 @@ import torch
 
 from harness.formats.onnx import files as onnx_files
 from harness.formats.torch import modules
-from harness.inputs import data
-from harness.inputs import generate as inputs
+from harness.formats.torch.flattened import Flattened
+from harness.inputs import data, generate
+from harness.matrix.inputs import Input
 from harness.protocol.failures import UnsupportedError, is_out_of_memory, one_line
-from harness.tasks import Exported, ExportOnnx, Input
-from harness.worker.tensors import Array, leaves
+from harness.protocol.tensors import Array
+from harness.tasks import Export, Exported
 
 _OPSET = 18
 _IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
@@ -36,28 +37,9 @@ class _Case:
     outputs: list[tuple[str, Array]]
 
 
-class Flattened(torch.nn.Module):  # type: ignore[misc]
-    """A model as exporters like it: tensors in, in order, and a flat tuple of tensors out."""
-
-    def __init__(self, source: dict[str, Any]) -> None:
-        super().__init__()
-        self.model = modules.builder(source)()
-        self.source = source
-        self.training = False
-
-    def train(self, mode: bool = True) -> "Flattened":
-        return self  # exporters call eval(), on which a loaded pt2 raises
-
-    def call(self, *tensors: Any) -> Any:
-        return modules.caller(self.model, self.source)(*tensors)
-
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(item for _, item in leaves(self.call(*tensors)) if torch.is_tensor(item))
-
-
-def export(task: ExportOnnx, out: Path) -> Exported:
+def export(task: Export, out: Path) -> Exported:
     ort.disable_telemetry_events()
-    module = Flattened(task.source)
+    module = Flattened(task.recipe)
     free = {axis for item in task.inputs for axis in item.axes if isinstance(axis, str)}
     example_dims, *checks = _sizes(task.checks, free)
     try:
@@ -71,7 +53,7 @@ def export(task: ExportOnnx, out: Path) -> Exported:
         return Exported(file=None, problem="its number of outputs depends on the input's size")
 
     problems, doubtful = [], None
-    for name in ["torchscript"] if task.source.get("traced") else _EXPORTERS:
+    for name in ["torchscript"] if task.recipe.traced else _EXPORTERS:
         path = out / name / _FILE
         path.parent.mkdir()
         try:
@@ -121,13 +103,13 @@ def _tensors(feed: dict[str, Array]) -> tuple[Any, ...]:
     )
 
 
-def _case(module: Flattened, task: ExportOnnx, dims: dict[str, int]) -> _Case:
-    feed = inputs.arrays(task.inputs, dims, task.source["seed"])
+def _case(module: Flattened, task: Export, dims: dict[str, int]) -> _Case:
+    feed = generate.arrays(task.inputs, dims, task.recipe.seed)
     with torch.no_grad():
         return _Case(dims, feed, modules.arrays(module.call(*_tensors(feed))))
 
 
-def _cases(module: Flattened, task: ExportOnnx, checks: list[dict[str, int]]) -> list[_Case]:
+def _cases(module: Flattened, task: Export, checks: list[dict[str, int]]) -> list[_Case]:
     cases = []
     for dims in checks:
         try:
@@ -137,7 +119,7 @@ def _cases(module: Flattened, task: ExportOnnx, checks: list[dict[str, int]]) ->
     return cases
 
 
-def _arguments(example: _Case, task: ExportOnnx, path: Path) -> dict[str, Any]:
+def _arguments(example: _Case, task: Export, path: Path) -> dict[str, Any]:
     outputs = [
         f"output_{name}" if name[0].isdigit() or name in example.feed else name
         for name, _ in example.outputs
@@ -155,7 +137,7 @@ def _free_axes(item: Input) -> dict[int, str]:
     return {index: axis for index, axis in enumerate(item.axes) if isinstance(axis, str)}
 
 
-def _with_dynamo(module: Flattened, example: _Case, task: ExportOnnx, path: Path) -> None:
+def _with_dynamo(module: Flattened, example: _Case, task: Export, path: Path) -> None:
     shapes = tuple(_free_axes(item) or None for item in task.inputs)
     torch.onnx.export(
         module,
@@ -166,18 +148,18 @@ def _with_dynamo(module: Flattened, example: _Case, task: ExportOnnx, path: Path
     )
 
 
-def _with_torchscript(module: Flattened, example: _Case, task: ExportOnnx, path: Path) -> None:
+def _with_torchscript(module: Flattened, example: _Case, task: Export, path: Path) -> None:
     axes = {item.declared.name: _free_axes(item) for item in task.inputs}
     torch.onnx.export(module, **_arguments(example, task, path), dynamo=False, dynamic_axes=axes)
 
 
-_EXPORTERS: dict[str, Callable[[Flattened, _Case, ExportOnnx, Path], None]] = {
+_EXPORTERS: dict[str, Callable[[Flattened, _Case, Export, Path], None]] = {
     "dynamo": _with_dynamo,
     "torchscript": _with_torchscript,
 }
 
 
-def _finish(path: Path, task: ExportOnnx) -> list[str]:
+def _finish(path: Path, task: Export) -> list[str]:
     """Declare the inputs exactly as asked, and read the opset back."""
     model = onnx_files.read(path)
     model.ir_version = min(model.ir_version, _IR_VERSION)

@@ -11,8 +11,9 @@ from harness import digests
 from harness.formats.files import check_present
 from harness.formats.onnx import graphs as onnx_graphs
 from harness.inputs import declarations
+from harness.matrix.inputs import Input
 from harness.protocol.failures import InvalidError, is_out_of_memory
-from harness.tasks import Describe, Description, File, Input, Reshape
+from harness.tasks import Describe, Description, File, Reshape
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, perhaps a PyTorch file: give it as `pt2` or `weights`",
@@ -22,11 +23,11 @@ _OTHER_FORMATS = {
 
 
 def describe(task: Describe, out: Path) -> Description:
-    key, path = task.model.source, task.model.onnx
-    if path is None:
-        from harness.sources import hub
+    return describe_file(task, task.model.file)
 
-        path = hub.onnx_file(str(task.model.huggingface))
+
+def describe_file(task: Describe, path: Path) -> Description:
+    key = task.model.source
     model = read(path, key)
     files = [path, *(path.parent / name for name in external_files(model, path, key))]
     precision = onnx_graphs.precision(model)

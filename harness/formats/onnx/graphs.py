@@ -9,8 +9,8 @@ import onnx
 import onnx.inliner
 
 from harness.formats.graphs import Lookups, float_precision
+from harness.matrix.inputs import Axis, DeclaredInput
 from harness.protocol.failures import UnsupportedError
-from harness.tasks import Axis, DeclaredInput
 
 _DTYPES = {
     "FLOAT": "float32", "DOUBLE": "float64", "FLOAT16": "float16", "BFLOAT16": "bfloat16",

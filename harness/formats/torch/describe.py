@@ -5,6 +5,7 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,46 +16,62 @@ from harness.errors import suggest
 from harness.formats.graphs import float_precision
 from harness.formats.torch import modules, tracing, weights
 from harness.inputs import data, declarations
+from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import InputSpec, ModelSpec
 from harness.protocol.failures import InvalidError
-from harness.sources import recipes
-from harness.tasks import DeclaredInput, Describe, Description
-from harness.worker.tensors import leaves
+from harness.protocol.job import Recipe
+from harness.protocol.tensors import leaves
+from harness.tasks import Describe, Description
 
 _FLOATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def describe(task: Describe, out: Path) -> Description:
-    model, recipe = task.model, recipes.recipe(task.model)
-    source = recipe.source | {"seed": task.seed}
+@dataclass
+class FoundModule:
+    """What a source tells of its model before that is built."""
+
+    recipe: Recipe
+    weights: str  # in words
+    inputs: list[DeclaredInput] = field(default_factory=list)  # that it takes by default
+    files: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def describe_module(task: Describe, found: FoundModule) -> Description:
+    """The last step of every source that gives a PyTorch module."""
+    model, recipe = task.model, replace(found.recipe, seed=task.seed)
+    if isinstance(model.weights, Path):
+        recipe = replace(recipe, weights=str(model.weights))
+        found = replace(found, weights=model.weights.name, files=[*found.files, model.weights])
+    seeded = recipe.calibration_shape is not None
     imported = set(sys.modules)
-    build = modules.builder(source)
+    build = modules.builder(recipe)
     module = build()
     sizes = [
         (str(tensor.dtype).removeprefix("torch."), tensor.numel()) for tensor in _stored(module)
     ]
     precision = float_precision(sizes)
-    inputs = _inputs(model, recipe.inputs, _FLOATS[precision])
+    inputs = _inputs(model, found.inputs, _FLOATS[precision])
     if model.python or model.huggingface:
-        source["keywords"] = _keywords(module, [item.name for item in inputs])
+        recipe = replace(recipe, keywords=tuple(_keywords(module, [i.name for i in inputs])))
 
-    state, repeatable, files = None, True, recipe.files
+    state, repeatable, files = None, True, found.files
     if model.python:
         state = _state_digest(module)
         repeatable = _state_digest(build()) == state
     answers = None
     if not (model.torchvision or model.timm):
-        seen = tracing.rehearse(module, source, inputs, task)
-        source["writes_to_inputs"] = seen.writes_to_inputs
+        seen = tracing.trace_inputs(module, recipe, inputs, task)
+        recipe = replace(recipe, writes_to_inputs=seen.writes_to_inputs)
         answers = seen.answers if model.python else None  # shows settings read from other files
     if model.python:
         files += _own_modules(set(sys.modules) - imported, files)
-    source["bfloat16"] = any(item.dtype == "bfloat16" for item in inputs)
+    recipe = replace(recipe, bfloat16=any(item.dtype == "bfloat16" for item in inputs))
 
-    portable = {key: source.get(key) for key in ("kind", "name", "arguments")}
-    seeding = (task.seed, weights.RECIPE) if recipe.seeded else None
+    portable = {"kind": recipe.kind, "name": recipe.name, "arguments": recipe.arguments}
+    seeding = (task.seed, weights.RECIPE) if seeded else None
     identity = digests.of_values(portable, seeding, digests.of_files(files), state)
-    notes = recipe.notes + declarations.complete(inputs, model)
+    notes = found.notes + declarations.complete(inputs, model)
     if not repeatable:
         notes.append("the factory gave other weights each time, so one set was saved for all cells")
     if any("quantized" in type(layer).__module__ for layer in module.modules()):
@@ -62,14 +79,14 @@ def describe(task: Describe, out: Path) -> Description:
     return Description(
         inputs=inputs,
         precision=precision,
-        content=digests.of_values(identity, answers, source.get("keywords")),
+        content=digests.of_values(identity, answers, recipe.keywords),
         identity=identity,
-        weights=recipe.weights,
-        random_weights=recipe.seeded,
+        weights=found.weights,
+        random_weights=seeded,
         size_bytes=sum(tensor.numel() * tensor.element_size() for tensor in _stored(module)),
         files=files,
-        source=source,
-        needs_weights=recipe.seeded or not repeatable,
+        recipe=recipe,
+        needs_weights=seeded or not repeatable,
         notes=notes,
     )
 
@@ -86,7 +103,7 @@ def _inputs(model: ModelSpec, defaults: list[DeclaredInput], floats: str) -> lis
     for name, spec in model.inputs.items():
         if name not in inputs and (model.python or (model.huggingface and spec.shape is not None)):
             inputs[name] = _from_settings(name, spec, floats)
-        elif name in inputs and spec.shape and not model.pt2:
+        elif name in inputs and spec.shape and model.source != "pt2":
             same_rank = len(spec.shape) == len(inputs[name].shape or [])  # or it is refused later
             inputs[name].shape = list(spec.shape) if same_rank else inputs[name].shape
     if not inputs:

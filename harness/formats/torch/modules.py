@@ -1,4 +1,4 @@
-"""Build a PyTorch module from its source. The exporter and the workers share this one recipe."""
+"""Build a PyTorch module from its recipe. The exporter and the workers share this code."""
 
 import importlib
 import importlib.util
@@ -12,45 +12,43 @@ import numpy as np
 import torch
 
 from harness.protocol.failures import InvalidError, UnavailableError, one_line
-from harness.worker.tensors import Array, leaves
+from harness.protocol.job import Recipe
+from harness.protocol.tensors import Array, leaves
 
-Source = Mapping[str, Any]
 Builder = Callable[[], Any]
 
 
-def builder(source: Source) -> Builder:
-    """Import what the source needs now, and return the function that builds the module."""
-    construct = _CONSTRUCTORS[source["kind"]](source)
+def builder(recipe: Recipe) -> Builder:
+    """Import what the recipe needs now, and return the function that builds the module."""
+    construct = _CONSTRUCTORS[recipe.kind](recipe)
 
     def build() -> Any:
         for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(source["seed"])
+            seed(recipe.seed)
         module = construct()
         if not isinstance(module, torch.nn.Module):
             kind = type(module).__name__
-            raise InvalidError(
-                f"{source['name']}() returned {kind}, not a torch.nn.Module", "python"
-            )
-        if source.get("weights"):
-            _load_weights(module, Path(source["weights"]))
-        return module if source["kind"] == "pt2" else module.eval()  # eval() raises on a pt2
+            raise InvalidError(f"{recipe.name}() returned {kind}, not a torch.nn.Module", "python")
+        if recipe.weights:
+            _load_weights(module, Path(recipe.weights))
+        return module if recipe.kind == "pt2" else module.eval()  # eval() raises on a pt2
 
     return build
 
 
-def caller(module: Any, source: Source) -> Callable[..., Any]:
+def caller(module: Any, recipe: Recipe) -> Callable[..., Any]:
     """The module as a function of its inputs, in order."""
     call: Callable[..., Any] = module
-    if keywords := source.get("keywords"):
+    if keywords := recipe.keywords:
 
         def call(*inputs: Any) -> Any:
             positional = len(inputs) - len(keywords)
             named = dict(zip(keywords, inputs[positional:], strict=True))
             return module(*inputs[:positional], **named)
 
-    if source.get("bfloat16"):  # such inputs travel as their bits
+    if recipe.bfloat16:  # such inputs travel as their bits
         call = _with_inputs(call, _from_bits)
-    if source.get("writes_to_inputs"):  # or each run would see what the last one left
+    if recipe.writes_to_inputs:  # or each run would see what the last one left
         call = _with_inputs(call, torch.clone)
     return call
 
@@ -64,6 +62,7 @@ def _from_bits(tensor: Any) -> Any:
 
 
 def arrays(outputs: Any) -> list[tuple[str, Array]]:
+    """Whatever a module returned, as named arrays."""
     return [
         (name, (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
         for name, tensor in leaves(outputs)
@@ -72,6 +71,7 @@ def arrays(outputs: Any) -> list[tuple[str, Array]]:
 
 
 def read_weights(path: Path) -> Any:
+    """The state dict in a file. No pickled code is run."""
     if path.suffix.lower() == ".safetensors":
         state = library("safetensors.torch", "safetensors").load_file(path)
     else:
@@ -94,6 +94,7 @@ def _load_weights(module: Any, path: Path) -> None:
 
 
 def library(name: str, package: str | None = None) -> Any:
+    """Import an optional library, or say how to install it."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -101,13 +102,13 @@ def library(name: str, package: str | None = None) -> Any:
         raise UnavailableError(f"{error.name} is not installed", remedy) from error
 
 
-def _torchvision(source: Source) -> Builder:
+def _torchvision(recipe: Recipe) -> Builder:
     models = library("torchvision").models
-    return lambda: models.get_model(source["name"], **source["arguments"])
+    return lambda: models.get_model(recipe.name, **(recipe.arguments or {}))
 
 
-def _python(source: Source) -> Builder:
-    path = Path(source["path"])
+def _python(recipe: Recipe) -> Builder:
+    path = Path(str(recipe.path))
     sys.path.insert(0, str(path.parent))  # as when the file is run: its neighbours can be imported
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_factory"
     spec = importlib.util.spec_from_file_location(name, path)
@@ -115,32 +116,32 @@ def _python(source: Source) -> Builder:
         raise InvalidError(f"{path.name} is not a Python file", "python")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    factory: Builder | None = getattr(module, source["name"], None)
+    factory: Builder | None = getattr(module, str(recipe.name), None)
     if factory is None:
         own = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == name]
         raise InvalidError(
-            f"{path.name} has no {source['name']}; it defines: {', '.join(own)}", "python"
+            f"{path.name} has no {recipe.name}; it defines: {', '.join(own)}", "python"
         )
     return factory
 
 
-def _pt2(source: Source) -> Builder:
-    return lambda: torch.export.load(source["path"]).module()
+def _pt2(recipe: Recipe) -> Builder:
+    return lambda: torch.export.load(recipe.path).module()
 
 
-def _timm(source: Source) -> Builder:
+def _timm(recipe: Recipe) -> Builder:
     timm = library("timm")
-    if not source.get("path"):
-        return lambda: timm.create_model(source["name"], **source["arguments"])
-    return lambda: timm.create_model(f"local-dir:{source['path']}", pretrained=True)
+    if not recipe.path:
+        return lambda: timm.create_model(recipe.name, **(recipe.arguments or {}))
+    return lambda: timm.create_model(f"local-dir:{recipe.path}", pretrained=True)
 
 
-def _huggingface(source: Source) -> Builder:
-    architecture = getattr(library("transformers"), source["name"])
+def _huggingface(recipe: Recipe) -> Builder:
+    architecture = getattr(library("transformers"), str(recipe.name))
 
     def construct() -> Any:
         module = architecture.from_pretrained(
-            source["path"], use_safetensors=True, local_files_only=True, dtype=torch.float32
+            recipe.path, use_safetensors=True, local_files_only=True, dtype=torch.float32
         )
         module.config.use_cache = False
         return module
@@ -148,10 +149,10 @@ def _huggingface(source: Source) -> Builder:
     return construct
 
 
-def _operator(source: Source) -> Builder:
+def _operator(recipe: Recipe) -> Builder:
     from harness.formats.torch import operators as torch_operators
 
-    return torch_operators.builder(source)
+    return torch_operators.builder(recipe)
 
 
 _CONSTRUCTORS = {

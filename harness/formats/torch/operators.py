@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from harness.protocol.job import Recipe
+
 Function = Callable[..., Any]
 
 _OLDEST_OPSET = 13  # before it, Softmax flattens its input
@@ -129,20 +131,23 @@ def has_equivalent(name: str, opset: int, attributes: Mapping[str, Any], inputs:
     return attributes.keys() <= understood.keys() and not has_cache
 
 
-def builder(source: Mapping[str, Any]) -> Callable[[], Any]:
+def builder(recipe: Recipe) -> Callable[[], Any]:
+    """The recipe's arguments are the node's `attributes`, and the places of the `fed` inputs."""
+    assert recipe.name and recipe.arguments and recipe.path
+    path = recipe.path
     torch: Any = importlib.import_module("torch")
-    function = _EQUIVALENTS[source["name"]](torch, **source["attributes"])
-    fed = source["fed"]
+    function = _EQUIVALENTS[recipe.name](torch, **recipe.arguments["attributes"])
+    fed = recipe.arguments["fed"]
 
     class Operator(torch.nn.Module):  # type: ignore[misc]
         def __init__(self, constants: dict[int, Any]) -> None:
             super().__init__()
             self.arguments: list[Any] = [None] * (max([*fed, *constants]) + 1)
             self.stored = {}
-            if source["bfloat16"]:  # its inputs arrive as bits, so this tells the precision
+            if recipe.bfloat16:  # its inputs arrive as bits, so this tells the precision
                 self.register_buffer("precision", torch.zeros(1, dtype=torch.bfloat16))
             for position, array in constants.items():
-                if source["name"] == "TopK" and position == 1:  # on a GPU, reading it would wait
+                if recipe.name == "TopK" and position == 1:  # on a GPU, reading it would wait
                     self.arguments[position] = array.item()
                 else:  # a buffer follows the module to its device and precision
                     self.stored[position] = f"constant_{position}"
@@ -157,7 +162,7 @@ def builder(source: Mapping[str, Any]) -> Callable[[], Any]:
             return function(*arguments)
 
     def build() -> Any:
-        with np.load(source["path"]) as stored:
+        with np.load(path) as stored:
             return Operator({int(position): stored[position] for position in stored.files})
 
     return build

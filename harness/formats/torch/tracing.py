@@ -10,9 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from harness.formats.graphs import Lookups
 from harness.formats.torch import modules
+from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import InputSpec
-from harness.tasks import DeclaredInput, Describe
-from harness.worker.tensors import leaves
+from harness.protocol.job import Recipe
+from harness.protocol.tensors import leaves
+from harness.tasks import Describe
 
 _UNSIZED = 8  # for an axis that nothing has sized yet
 # Functions whose results hold elements of their first argument, unchanged.
@@ -24,7 +26,7 @@ _CARRIERS = frozenset((
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class InputTrace:
     writes_to_inputs: bool
     answers: str | None  # a digest of the outputs; None where it did not run to the end
 
@@ -68,14 +70,14 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
             self.lookups.add_table(id(indices), rows)
 
 
-def rehearse(
-    module: Any, source: dict[str, Any], inputs: list[DeclaredInput], task: Describe
-) -> Rehearsal:
+def trace_inputs(
+    module: Any, recipe: Recipe, inputs: list[DeclaredInput], task: Describe
+) -> InputTrace:
     """Sets each input's `index_bound`. One with no `dtype` that looks up a table becomes int64."""
     model = task.model
     sizes = {"batch": task.batch_size} | model.sizes
     sizes |= model.data_shapes[0].dims if model.data_shapes else {}
-    if not model.pt2:
+    if recipe.kind != "pt2":
         sizes["batch"] = min(sizes["batch"], 2)
     specs = [model.inputs.get(item.name, InputSpec()) for item in inputs]
     torch.manual_seed(0)
@@ -85,7 +87,7 @@ def rehearse(
         watcher.follow(tensor)
     try:
         with torch.no_grad(), watcher:
-            outputs = modules.caller(module, source)(*tensors)
+            outputs = modules.caller(module, recipe)(*tensors)
         raw = b"".join(array.tobytes() for _, array in modules.arrays(outputs))
         answers = hashlib.sha256(raw).hexdigest()
     except Exception:  # if real inputs fail too, the cells will say so
@@ -93,11 +95,16 @@ def rehearse(
     retyped = False
     for item, spec, tensor in zip(inputs, specs, tensors, strict=True):
         item.index_bound = watcher.lookups.bound(id(tensor))
-        if item.index_bound and tensor.is_floating_point() and not spec.dtype and not model.pt2:
+        if (
+            item.index_bound
+            and tensor.is_floating_point()
+            and not spec.dtype
+            and recipe.kind != "pt2"
+        ):
             item.dtype, retyped = "int64", True
     if retyped:
-        return rehearse(module, source, inputs, task)
-    return Rehearsal(any(tensor._version for tensor in tensors), answers)
+        return trace_inputs(module, recipe, inputs, task)
+    return InputTrace(any(tensor._version for tensor in tensors), answers)
 
 
 def _example(item: DeclaredInput, spec: InputSpec, sizes: dict[str, int]) -> Any:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from harness.formats.files import check_present
 from harness.formats.torch import modules
+from harness.protocol.failures import InvalidError
 from harness.tasks import File, MakeWeights
 
 RECIPE = 1  # part of a seeded model's identity: raise it with any change to `calibrate`
@@ -19,9 +21,22 @@ _RESIDUAL_BLOCKS = ("BasicBlock", "Bottleneck", "BottleneckTransform", "Inverted
 _NORMS = (nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm)
 
 
+def checked_state(path: Path) -> Any:
+    """The state dict in a user's file."""
+    check_present(path, "weights")
+    try:
+        return modules.read_weights(path)
+    except Exception as error:
+        problem = (
+            f"{path.name} is neither safetensors nor a state dict (pickled objects are never "
+            "loaded); write it with torch.save(model.state_dict(), path)"
+        )
+        raise InvalidError(problem, "weights") from error
+
+
 def make(task: MakeWeights, out: Path) -> File:
-    module = modules.builder(task.source)()
-    if shape := task.source.get("calibration_shape"):
+    module = modules.builder(task.recipe)()
+    if shape := task.recipe.calibration_shape:
         with torch.no_grad():
             calibrate(module, torch.randn(_SAMPLES, *shape))
     torch.save(module.state_dict(), out / "weights.pt")
@@ -29,6 +44,7 @@ def make(task: MakeWeights, out: Path) -> File:
 
 
 def calibrate(module: Any, samples: Any) -> None:
+    """Scale random weights so that the signal neither fades nor explodes on these samples."""
     _fill_dormant(module)
     _damp_residuals(module)
     if not any(isinstance(layer, _NORMS) for layer in module.modules()):

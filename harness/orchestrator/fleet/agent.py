@@ -8,13 +8,14 @@ from typing import Any
 
 from distributed import get_worker
 
+from harness.digests import digest
 from harness.matrix.targets import Target
 from harness.orchestrator.measuring.column import measure_column
 from harness.orchestrator.measuring.interleaving import Outcome
 from harness.orchestrator.probe import Probed, probe
 from harness.orchestrator.work import ColumnWork
 from harness.results.records import Machine, Trial
-from harness.system.cache import Cache, digest, folder_digests
+from harness.system.cache import Cache, folder_digests
 from harness.system.hardware.conditions import machine_reserved
 from harness.system.hardware.machine import describe_machine
 from harness.system.progress import Progress

@@ -1,4 +1,4 @@
-"""A fleet as a executor: each kind of machine measures the whole matrix, and twins share it."""
+"""A fleet as an executor: each kind of machine measures the whole matrix, and twins share it."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,17 +9,15 @@ from typing import TypeVar
 
 from harness.errors import BadInputError
 from harness.matrix.targets import Target
-from harness.orchestrator.executor import RunContext
-from harness.orchestrator.plan import Column, Survey
-from harness.orchestrator.preparing.prepare import prepare_column
-from harness.system.cache import Cache
+from harness.orchestrator.context import RunContext
+from harness.orchestrator.plan import PlannedColumn, Survey
 from harness.system.hardware.conditions import machine_reserved
 from harness.system.progress import Progress
 
 try:
     from harness.orchestrator.fleet import agent as fleet_agent
     from harness.orchestrator.fleet.cluster import Member, RemoteError, connected
-    from harness.orchestrator.fleet.files import Courier
+    from harness.orchestrator.fleet.files import FileSender
     from harness.orchestrator.fleet.work_queue import WorkQueue, kind_of
 except ModuleNotFoundError as error:
     raise BadInputError(
@@ -30,9 +28,9 @@ Answer = TypeVar("Answer")
 
 
 class FleetExecutor:
-    def __init__(self, address: str, cache: Cache, progress: Progress) -> None:
+    def __init__(self, address: str, progress: Progress) -> None:
         self._address, self._progress = address, progress
-        self._courier = Courier()
+        self._files = FileSender()
         self._describing = ExitStack()
         self._preparing = threading.Lock()
 
@@ -55,41 +53,39 @@ class FleetExecutor:
         self._describing.close()
         return self._together([partial(ask, member) for member in self._members.values()])
 
-    def measure(self, grids: list[tuple[Survey, list[Column]]], context: RunContext) -> None:
-        kinds: dict[str, list[tuple[Survey, list[Column]]]] = {}
+    def measure(self, grids: list[tuple[Survey, list[PlannedColumn]]], context: RunContext) -> None:
+        kinds: dict[str, list[tuple[Survey, list[PlannedColumn]]]] = {}
         for survey, columns in grids:
             kinds.setdefault(kind_of(survey), []).append((survey, columns))
-        everything = [
+        work_queues = [
             WorkQueue.of(
                 [survey.machine for survey, _ in twins], set(self._members), twins[0][1], context
             )
             for twins in kinds.values()
         ]
-        self._export(everything, context)
+        self._export(work_queues, context)
         self._together(
             [
                 partial(self._work_through, work_queue, self._members[machine])
-                for work_queue in everything
+                for work_queue in work_queues
                 for machine in work_queue.begun
             ]
         )
-        for work_queue in everything:
+        for work_queue in work_queues:
             work_queue.mark_undone(
                 work_queue.free, work_queue.twins[0], "no machine of this kind was left"
             )
 
-    def _export(self, everything: list[WorkQueue], context: RunContext) -> None:
+    def _export(self, work_queues: list[WorkQueue], context: RunContext) -> None:
         """Fill the cache first: a later export could disturb a measurement on this machine."""
         queues = [
             queue
-            for work_queue in everything
+            for work_queue in work_queues
             for queue in (work_queue.free, *work_queue.begun.values())
         ]
         with machine_reserved(self._progress):
             for column in (column for queue in queues for column in queue):
-                if model := column.described:
-                    size, targets = column.batch_size, column.runnable
-                    prepare_column(context.exporter, context.settings, model, size, targets)
+                context.export(column, column.runnable)
 
     def _work_through(self, work_queue: WorkQueue, member: Member) -> None:
         machine, reason = member.machine, ""
@@ -103,12 +99,12 @@ class FleetExecutor:
                 work_queue.mark_undone([column], machine.id, reason)
         work_queue.mark_undone(work_queue.begun[machine.id], machine.id, reason)
 
-    def _measure(self, column: Column, member: Member, context: RunContext) -> None:
+    def _measure(self, column: PlannedColumn, member: Member, context: RunContext) -> None:
         with self._preparing:
             left = context.prepare(column, member.machine.id)
         if left and column.described:
             work, earlier = left
-            there = self._courier.delivered(work, column.described, member)
+            there = self._files.delivered(work, column.described, member)
             step = partial(fleet_agent.measure, there, member.machine.id, earlier)
             member.call(step, context.recorder.add_with_logs)
 

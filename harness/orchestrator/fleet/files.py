@@ -7,18 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from harness.digests import digest, file_digest
 from harness.orchestrator.fleet import agent as fleet_agent
 from harness.orchestrator.fleet.agent import Listing
 from harness.orchestrator.fleet.cluster import Member, RemoteError
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.work import ColumnWork
-from harness.system.cache import digest, file_digest
 
 _CHUNK_BYTES = 8 * 2**20  # it passes through the scheduler's memory
 
 
 @dataclass
-class Courier:
+class FileSender:
+    """Sends each file to each machine once."""
+
     _digests: dict[Path, str] = field(default_factory=dict)
     _delivered: dict[tuple[str, str], str] = field(default_factory=dict)  # by machine and content
 
@@ -37,8 +39,8 @@ class Courier:
                 tensor["file"] = there(tensor["file"])
         for cell, original in zip(data["cells"], work.cells, strict=True):
             cell["target"] = original.target  # its paths are that machine's own
-            artifact, source = cell["artifact"], cell["artifact"]["source"] or {}
-            for holder, key in ((artifact, "path"), (source, "path"), (source, "weights")):
+            artifact, recipe = cell["artifact"], cell["artifact"]["recipe"] or {}
+            for holder, key in ((artifact, "path"), (recipe, "path"), (recipe, "weights")):
                 if holder.get(key):
                     holder[key] = there(holder[key])
         return data

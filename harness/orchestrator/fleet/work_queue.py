@@ -5,18 +5,27 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from harness.orchestrator.executor import RunContext
-from harness.orchestrator.plan import Column, Survey
+from harness.digests import digest
+from harness.orchestrator.context import RunContext
+from harness.orchestrator.plan import PlannedColumn, Survey
 from harness.results.ranking import MIN_ROUNDS
 from harness.results.records import Failure, Machine, MachineRecord, Planned, Record, Stopped, Trial
-from harness.system.cache import digest
 
 PHASE = "fleet"  # of the failures that are not the cell's fault, and that `--resume` tries again
 
 
 def kind_of(survey: Survey) -> str:
     """Equal for identical machines: the same hardware, system, runtimes and devices."""
-    found = [(each.target.label, each.info, bool(each.failure)) for each in survey.probed]
+    found = [
+        (
+            each.target.label,
+            each.info,
+            each.device_precisions,
+            each.thread_limit,
+            bool(each.failure),
+        )
+        for each in survey.probed
+    ]
     return digest([_hardware(survey.machine), found])
 
 
@@ -31,12 +40,12 @@ class WorkQueue:
 
     context: RunContext
     twins: list[str]  # their ids, with those that a resumed run no longer has
-    begun: dict[str, deque[Column]]  # by the machine that has to finish them
-    free: deque[Column]
+    begun: dict[str, deque[PlannedColumn]]  # by the machine that has to finish them
+    free: deque[PlannedColumn]
 
     @classmethod
     def of(
-        cls, kind: list[Machine], fleet: set[str], columns: list[Column], context: RunContext
+        cls, kind: list[Machine], fleet: set[str], columns: list[PlannedColumn], context: RunContext
     ) -> "WorkQueue":
         records, present = list(context.recorder.records), [machine.id for machine in kind]
         absent = [
@@ -66,7 +75,7 @@ class WorkQueue:
                 work_queue.free.append(column)
         return work_queue
 
-    def take(self, machine: str) -> Column | None:
+    def take(self, machine: str) -> PlannedColumn | None:
         """The next column for this machine. It is safe to call from several threads."""
         for columns in (self.begun[machine], self.free):
             try:
@@ -75,7 +84,7 @@ class WorkQueue:
                 continue
         return None
 
-    def assign(self, column: Column, machine: str) -> None:
+    def assign(self, column: PlannedColumn, machine: str) -> None:
         """Compared cells stay on one machine, so what a twin left half done is given up."""
         self.context.lay_out([column], machine)
         moved = Failure(status="skipped", phase=PHASE, reason="an identical machine took over")
@@ -88,14 +97,14 @@ class WorkQueue:
         for twin in touched.intersection(self.twins) - {machine}:
             self._stop(column, twin, moved)
 
-    def mark_undone(self, columns: Iterable[Column], machine: str, reason: str) -> None:
+    def mark_undone(self, columns: Iterable[PlannedColumn], machine: str, reason: str) -> None:
         remedy = "bring a worker back, and run again with --resume"
         failure = Failure(status="failed", phase=PHASE, reason=reason, remedy=remedy)
         for column in columns:
             self.assign(column, machine)
             self._stop(column, machine, failure)
 
-    def unfinished(self, column: Column, machine: str) -> list[str]:
+    def unfinished(self, column: PlannedColumn, machine: str) -> list[str]:
         """The targets that still lack some of their planned trials on this machine."""
         place, trials = (machine, column.model, column.batch_size), self.context.settings.trials
         own = [
@@ -106,10 +115,10 @@ class WorkQueue:
         made = Counter(record.target for record in own if isinstance(record, Trial))
         ended = {record.target for record in own if _is_final(record)}
         planned = MIN_ROUNDS if trials == "auto" else trials
-        labels = (target.label for target in column.runnable)
+        labels = (each.target.label for each in column.runnable)
         return [label for label in labels if made[label] < planned and label not in ended]
 
-    def _stop(self, column: Column, machine: str, failure: Failure) -> None:
+    def _stop(self, column: PlannedColumn, machine: str, failure: Failure) -> None:
         labels = self.unfinished(column, machine)
         self.context.recorder.add(*(column.stopped(machine, label, failure) for label in labels))
 

@@ -1,1 +1,1 @@
-"""Rounds, turns and trials, and judging what a trial gave."""
+"""Rounds, interleaving and trials, and judging what a trial gave."""

@@ -52,5 +52,5 @@ def _goes_on(work: ColumnWork, trials: list[Trial], live: set[str], number: int)
         [trial for trial in trials if trial.target in live],
         [group.info for group in work.groups],
         work.settings,
-        {cell.target.label: cell.target.concurrency for cell in work.cells},
+        {cell.target.label: cell.target.scenario for cell in work.cells},
     )

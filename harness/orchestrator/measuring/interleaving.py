@@ -1,4 +1,4 @@
-"""One round of a column: CPU cells take turns run by run, and the others run alone."""
+"""One round of a column: CPU cells are interleaved run by run, and the others run alone."""
 
 import random
 import uuid
@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 import psutil
 
 from harness.orchestrator.launch import launchers_for
+from harness.orchestrator.measuring.profiled_trial import ProfiledTrial
 from harness.orchestrator.measuring.readback import in_context
 from harness.orchestrator.measuring.trial import RunningTrial
+from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.work import CellWork, ColumnWork
 from harness.results.records import Stopped, Trial
 from harness.system.cache import Cache
@@ -22,49 +24,58 @@ from harness.system.stopped import StoppedError
 
 Outcome = tuple[Trial | Stopped, str]  # with its log
 
-_MOST_TURNS = 100  # with more runs than this, a turn holds several
-_TURNS_ALONE = 4  # just enough to see whether memory grows
 _MOST_RESIDENT = 32
 _HEADROOM = 1.5
 
 
 @dataclass
 class Rounds:
+    """Makes a column's rounds, and remembers what each cell needs of the memory."""
+
     work: ColumnWork
     machine: str
     cache: Cache
     progress: Progress
     emit: Callable[[list[Outcome]], None]
-    _alone: set[str] = field(default_factory=set)  # those that ran out of memory in company
+    _alone: set[str] = field(default_factory=set)  # those that ran out of memory in a group
     _peaks: dict[str, int] = field(default_factory=dict)
 
     def run(self, cells: list[CellWork], number: int, title: str) -> None:
-        waiting = sorted(cells, key=lambda cell: not self._takes_turns(cell))
+        """One trial of each cell. One that runs out of memory in a group is tried again alone."""
+        waiting = sorted(cells, key=lambda cell: not self._is_interleaved(cell))
         while waiting:
             pauses = signals.pauses()
             with ExitStack() as processes:
-                company = _InterleavedGroup(self, processes, title)
-                started = company.start(waiting)
-                company.measure(number, pauses)
+                group = _InterleavedGroup(self, processes, title)
+                started = group.start(waiting)
+                group.measure(number, pauses)
             if signals.pauses() != pauses:
                 self.progress.notice("paused while measuring, so those trials are made again")
                 continue
-            again = company.crowded_out() if len(started) > 1 else []
+            again = group.out_of_memory() if len(started) > 1 else []
             self._alone.update(again)
-            self.emit([each for each in company.outcomes if each[0].target not in again])
+            self.emit([each for each in group.outcomes if each[0].target not in again])
             waiting = waiting[len(started) :] + [c for c in started if c.target.label in again]
 
-    def _takes_turns(self, cell: CellWork) -> bool:
+    def _is_interleaved(self, cell: CellWork) -> bool:
         target = cell.target
-        shares = target.on_cpu and not target.concurrency and target.label not in self._alone
-        return shares and self.work.settings.schedule == "turns"
+        able = target.on_cpu and target.scenario.interleaves and target.label not in self._alone
+        return able and self.work.settings.schedule == "turns"
+
+    def start_trial(self, cell: CellWork) -> RunningTrial:
+        launcher = launchers_for(cell.target, self.cache, self.progress).trial
+        if not self.work.profiled:
+            return RunningTrial(launcher, cell, self.work)
+        exporter = Exporter(self.cache, self.progress, self.work.settings.timeout)
+        return ProfiledTrial(launcher, cell, self.work, exporter)
 
     def can_join(self, cell: CellWork, resident: list[RunningTrial]) -> bool:
-        if not all(map(self._takes_turns, [cell, *(trial.cell for trial in resident)])):
+        """Whether the cell may be interleaved with these, and there is memory for it."""
+        if not all(map(self._is_interleaved, [cell, *(trial.cell for trial in resident)])):
             return False
         for trial in resident:
             with suppress(psutil.Error):
-                rss = psutil.Process(trial.process.pid).memory_info().rss
+                rss = sum(psutil.Process(each.pid).memory_info().rss for each in trial.processes)
                 self.note_peak(trial.cell, rss)
         # A runtime may free its working memory between runs, so leave room for any one's peak.
         largest = max(self._peaks.values(), default=0)
@@ -93,29 +104,28 @@ class _InterleavedGroup:
                 return waiting[:count]
             rounds.progress.stage(f"{self._title}: starting {cell.target.label}")
             with self._stopping(cell):
-                launcher = launchers_for(cell.target, rounds.cache, rounds.progress).trial
-                trial = RunningTrial(launcher, cell, self._work)
-                self._processes.enter_context(trial.process)
-                trial.first_run()
-                trial.process.suspend()
+                trial = self._processes.enter_context(rounds.start_trial(cell))
                 self._resident.append(trial)
+                trial.first_run()
         return waiting
 
     def measure(self, number: int, pauses: int) -> None:
+        """Let them take turns, each time in a new order, and keep their records."""
         if not self._resident:
             return
         together = len(self._resident) > 1
         labels = ", ".join(trial.cell.target.label for trial in self._resident)
         self._rounds.progress.stage(f"{self._title}: timing {labels}")
-        meter = LoadMeter([trial.process.pid for trial in self._resident])
-        for runs in self._turns(_MOST_TURNS if together else _TURNS_ALONE):
-            for trial in random.sample(self._resident, len(self._resident)):
+        meter = LoadMeter([each.pid for trial in self._resident for each in trial.processes])
+        unfinished = list(self._resident)
+        while unfinished:
+            order, unfinished = random.sample(unfinished, len(unfinished)), []
+            for trial in order:
                 if signals.pauses() != pauses:
                     return
+                trial.interleaved = together
                 with self._stopping(trial.cell):
-                    trial.serve() if trial.cell.target.concurrency else trial.take_turn(runs)
-                    if together:
-                        trial.process.suspend()
+                    unfinished += [trial] if trial.take_turn() else []
         shared = {
             "machine": self._rounds.machine,
             "round": number,
@@ -129,17 +139,9 @@ class _InterleavedGroup:
                 self._rounds.note_peak(trial.cell, record.rss_bytes["peak"])
                 self.outcomes.append((record, log))
 
-    def crowded_out(self) -> list[str]:
+    def out_of_memory(self) -> list[str]:
         stopped = (record for record, _ in self.outcomes if isinstance(record, Stopped))
         return [each.target for each in stopped if each.failure.status == "out_of_memory"]
-
-    def _turns(self, most: int) -> list[int]:
-        """The runs after the first, spread evenly over turns."""
-        if self._resident[0].cell.target.concurrency:
-            return [1]
-        left = self._work.settings.runs - 1
-        count = min(left, most)
-        return [(left + turn) // count for turn in range(count)]
 
     @contextmanager
     def _stopping(self, cell: CellWork) -> Iterator[None]:
@@ -147,7 +149,9 @@ class _InterleavedGroup:
         try:
             yield
         except StoppedError as error:
-            self._resident = [trial for trial in self._resident if trial.cell is not cell]
+            for trial in [trial for trial in self._resident if trial.cell is cell]:
+                self._resident.remove(trial)
+                trial.close()
             record = Stopped(
                 machine=self._rounds.machine,
                 model=self._work.model,

@@ -45,7 +45,7 @@ def in_context(error: StoppedError, cell: CellWork, work: ColumnWork) -> Stopped
     ):
         changes = {
             "remedy": "check `shape` and `dims`"
-            if work.batch_size == 1 or cell.target.runtime == "torch"
+            if work.batch_size == 1 or cell.artifact.recipe
             else "the graph probably holds a fixed batch size or shape although its input is free; "
             "export it again from an example batch of 2 or more"
         }

@@ -1,62 +1,72 @@
 """One trial: a worker process, from its start to the record of what it measured."""
 
-import math
 import time
 import uuid
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from harness.orchestrator.measuring.check import check_outputs
 from harness.orchestrator.measuring.readback import accepted, tolerance_of
-from harness.orchestrator.preparing.reference import tensors_in
-from harness.orchestrator.work import CellWork, ColumnWork, job_for
+from harness.orchestrator.measuring.top_k import by_value
+from harness.orchestrator.work import CellWork, ColumnWork, job_for, start_worker, tensors_in
+from harness.protocol.scenario import Turn
 from harness.results.records import Actual, Check, Trial
 from harness.system.hardware import gpus
-from harness.system.processes.process import Launcher, Process
+from harness.system.processes.process import Launcher
 
-# After a pause, caches are cold and threads asleep, which costs the next run up to about 4 ms.
-SETTLE_NS = 20_000_000
-_KEPT_RUNS_SETTLE_BELOW_NS = 250_000_000
-_ACCELERATOR_SETTLE_NS = 500_000_000  # their clocks drop when idle
-_MOST_LATENCIES = 20_000
 _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_MARKS = ("baseline", "load", "prepare", "execute", "peak")
 
 
 class RunningTrial:
+    """A worker between its start and its record. Leaving the context ends it."""
+
     def __init__(self, launcher: Launcher, cell: CellWork, work: ColumnWork) -> None:
-        self.cell, self._work = cell, work
-        serving = work.settings.duration if cell.target.concurrency else 0
-        job = job_for(cell, work.groups, work.settings)
-        self.process = Process(launcher, job, work.settings.timeout + serving)
+        self.cell, self._work, self._scenario = cell, work, cell.target.scenario
+        self._job = job_for(cell, work.groups, work.settings)
+        timeout = work.settings.timeout + self._scenario.seconds(work.settings)
+        self.process = start_worker(launcher, self._job, timeout)
+        self.processes = [self.process]
+        self._turns = self._scenario.turns(work.settings, self)
         self._rss_trace: list[int] = []
-        self.cycle_ns = 0
-        self._runs_left = work.settings.runs - 1
         self._cold_start_ms: float | None = None
+        # What the scenario plans its turns by.
+        self.on_cpu, self.interleaved = cell.target.on_cpu, False
+        self.turns_taken = self.cycle_ns = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.close()
 
     def first_run(self) -> None:
+        """Wait until the worker has loaded the model and run it once, and leave it suspended."""
         self.cycle_ns = self.process.wait_for("ready")["cycle_ns"]
         self._cold_start_ms = (time.perf_counter() - self.process.spawned) * 1e3
+        self.process.suspend()
 
-    def take_turn(self, runs: int) -> None:
-        self._runs_left -= runs
-        kept = self._runs_left < self._work.settings.average_last
-        below = _KEPT_RUNS_SETTLE_BELOW_NS if kept else SETTLE_NS  # the others: where it is cheap
-        settle_ns = SETTLE_NS if self.cycle_ns < below else 0
-        if not self.cell.target.on_cpu and not self._rss_trace:
-            settle_ns = _ACCELERATOR_SETTLE_NS
-        self._command(f"run {runs} {settle_ns}")
+    def take_turn(self) -> bool:
+        """Take the scenario's next turn. False when there was none left."""
+        if turn := next(self._turns, None):
+            self.run(turn)
+        return turn is not None
 
-    def serve(self) -> None:
-        self._command(f"serve {round(self._work.settings.duration * 1e9)} {_ACCELERATOR_SETTLE_NS}")
-
-    def _command(self, command: str) -> None:
-        self.process.send(command)
+    def run(self, turn: Turn) -> None:
+        """In an interleaved group it is then suspended again, since idle threads spin."""
+        self.process.send(f"run {turn.amount} {turn.warmup_ns}")
         self.process.resume()
-        turn = self.process.wait_for("turn")
-        self.cycle_ns = turn["cycle_ns"]
-        self._rss_trace.append(turn["rss"])
+        event = self.process.wait_for("turn")
+        if self.interleaved:
+            self.process.suspend()
+        self.cycle_ns = event["cycle_ns"]
+        self._rss_trace.append(event["rss"])
+        self.turns_taken += 1
 
     def finish(self, **shared: Any) -> tuple[Trial, str]:
         """The record, which `shared` completes, and the worker's log."""
@@ -101,9 +111,7 @@ class RunningTrial:
         if not file.exists():
             return []
         cycles = np.fromfile(file, "<i8").reshape(-1, len(self._work.groups))
-        if self.cell.target.concurrency:
-            cycles = cycles[:: math.ceil(cycles.size / _MOST_LATENCIES)]
-        samples: list[int] = cycles.ravel().tolist()
+        samples: list[int] = cycles[self._scenario.stored(cycles.size)].ravel().tolist()
         return samples
 
     def _check(self, outputs: list[list[dict[str, object]]], actual: Actual) -> Check:
@@ -112,6 +120,6 @@ class RunningTrial:
             return Check(unchecked=self._work.unchecked or "there is no reference")
         found = [tensors_in(self.process.folder, group) for group in outputs]
         if top_k := self._work.top_k:
-            found = top_k.by_value(found, self._work.groups, self.process.folder)
-            references = top_k.by_value(references, self._work.groups, self.process.folder)
+            found = by_value(top_k, found, self._work.groups, self.process.folder)
+            references = by_value(top_k, references, self._work.groups, self.process.folder)
         return check_outputs(found, references, *tolerance_of(self.cell, actual))

@@ -1,148 +1,133 @@
 """Get a model into the form that a runtime loads, at a batch size and a precision."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.matrix.models import ModelSpec
+from harness.digests import digest
+from harness.matrix.inputs import Input
 from harness.matrix.shapes import BATCH
-from harness.matrix.targets import RUNTIMES, Target
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.work import Artifact
-from harness.system.cache import digest
+from harness.orchestrator.work import Artifact, ResolvedTarget
+from harness.protocol.format import MODULE
+from harness.protocol.job import Recipe
+from harness.protocol.runtime import Runtime
+from harness.registry import formats
 from harness.system.stopped import StoppedError
-from harness.tasks import (
-    Convert,
-    ExportCircle,
-    Exported,
-    ExportOnnx,
-    File,
-    Input,
-    MakeWeights,
-    Reshape,
-)
+from harness.tasks import Convert, Export, Exported, File, MakeWeights, Reshape
 
-_FORMAT_TITLES = {"onnx": "ONNX files", "openvino": "OpenVINO IR", "circle": "circle files"}
 _CHECKED_GROUPS = 4
 
 
-def why_unloadable(model: ModelSpec, target: Target) -> str | None:
-    runtime = RUNTIMES[target.runtime]
-    if model.format in ("torch", *runtime.formats) or (model.op and target.runtime == "torch"):
-        return None
-    return f"{runtime.title} does not load {_FORMAT_TITLES[model.format]}"
-
-
 class Artifacts:
+    """One model's files, each made when it is first asked for."""
+
     def __init__(self, exporter: Exporter, model: Described, seed: int) -> None:
         self._exporter, self._model, self._seed = exporter, model, seed
         self._description, self._inputs = model.description, model.shapes.inputs
 
-    def for_target(self, target: Target, batch_size: int | None) -> Artifact:
-        if target.runtime == "torch":
-            return self.torch()
-        lowered_already = self._description.precision != "fp32"
-        plain = lowered_already or target.precision in ("fp32", "auto", "tf32")
-        if target.runtime == "onert":
-            if not plain:
-                raise StoppedError("unsupported", f"onert has no {target.precision} export")
-            return self.circle(batch_size)
-        artifact = self.portable(batch_size)
-        # These lower the fp32 file themselves.
-        itself = (("openvino", "bf16"), ("tensorrt", "fp16"))
-        if plain or any((by, target.precision) in itself for by in (target.runtime, target.kind)):
+    def for_cell(self, cell: ResolvedTarget, batch_size: int | None) -> Artifact:
+        """In the runtime's format, and converted where the runtime needs that."""
+        runtime = cell.target.runtime_spec
+        artifact = self.in_format(str(self._model.spec.format_for(runtime)), batch_size)
+        kept = cell.precision in ("auto", "tf32", artifact.precision)
+        precision = "fp32" if kept else cell.precision
+        if not runtime.converts(cell.target.kind, precision):
             return artifact
-        return self.converted(artifact, target.runtime, str(target.precision), batch_size)
+        return self.converted(artifact, runtime, precision, batch_size)
 
-    def torch(self) -> Artifact:
-        if self._description.source is None:
-            raise StoppedError("unsupported", f"no PyTorch equivalent of {self._model.spec.op}")
-        return self._artifact("torch", source=self._source())
-
-    def portable(self, batch_size: int | None) -> Artifact:
-        """ONNX, or the user's OpenVINO IR."""
-        spec = self._model.spec
-        if spec.openvino:
-            return self._artifact("openvino", path=spec.openvino)
-        if spec.format == "torch":
-            return self._exported(batch_size)
-        path = self._model.folder / self._description.files[0]
-        dims = self._overrides(batch_size)
-        if dims is not None:
-            return self._artifact("onnx", path=path, dims=dims)
-        task = Reshape(path=path, inputs=_shapes_only(self._inputs))
-        answer, folder = self._cached(task, File, f"reshaping {spec.label}")
-        return self._made("onnx", folder, answer.file, dims=self._constant(batch_size))
+    def in_format(self, name: str, batch_size: int | None) -> Artifact:
+        """The model's own file, its PyTorch module, or an export of that."""
+        if name == MODULE:
+            if self._description.recipe is None:
+                raise StoppedError("unsupported", f"no PyTorch equivalent of {self._model.spec.op}")
+            return self._artifact(MODULE, recipe=self._recipe())
+        if name == self._model.spec.format:
+            return self._own_file(name, batch_size)
+        if formats()[name].static:
+            return self._static_export(name, batch_size)
+        return self._dynamic_export(name, batch_size)
 
     def converted(
-        self, artifact: Artifact, runtime: Any, precision: Any, batch_size: int | None
+        self, artifact: Artifact, runtime: Runtime, precision: str, batch_size: int | None
     ) -> Artifact:
-        assert artifact.path
+        """What the runtime's own converter makes of a file. At fp32, nothing is lowered."""
+        assert artifact.path and runtime.converter
         # A free batch axis is calibrated once, at the smallest size that is measured.
-        dims = self._model.shapes.dims(
-            batch_size if artifact.fixed_batch else self._model.smallest_batch
-        )[0]
+        size = batch_size if artifact.fixed_batch else self._model.smallest_batch
         task = Convert(
-            path=artifact.path, runtime=runtime, precision=precision, inputs=self._inputs,
-            dims=dims, seed=self._seed,
+            converter=runtime.converter, path=artifact.path, precision=precision,
+            inputs=self._inputs, dims=self._model.shapes.dims(size)[0], seed=self._seed,
         )  # fmt: skip
-        stage = f"converting {self._model.label} to {precision} for {RUNTIMES[runtime].title}"
-        answer, folder = self._exporter.cached(task, Exported, stage, artifact.content)
-        if answer.file is None:
-            raise StoppedError("unsupported", str(answer.problem), phase=task.task)
+        stage = f"converting {self._model.label} to {precision} for {runtime.title}"
+        answer, folder = self._exporter.cached(
+            task, Exported, stage, artifact.content, runtime.converter_packages
+        )
         return self._made(
-            "onnx" if runtime == "ort" else "openvino", folder, answer.file,
-            precision=precision, dims=artifact.dims, notes=artifact.notes + answer.notes,
+            runtime.converted_format or artifact.format, folder, answer.file,
+            precision=artifact.precision if precision == "fp32" else precision,
+            dims=artifact.dims, notes=artifact.notes + answer.notes,
         )  # fmt: skip
 
-    def circle(self, batch_size: int | None) -> Artifact:
-        if self._model.spec.circle:
-            return self._artifact("circle", path=self._model.spec.circle)
+    def _own_file(self, name: str, batch_size: int | None) -> Artifact:
+        path = self._model.folder / self._description.files[0]
+        dims = self._overrides(batch_size) if formats()[name].reshape else {}
+        if dims is not None:
+            return self._artifact(name, path=path, dims=dims)
+        task = Reshape(format=name, path=path, inputs=_shapes_only(self._inputs))
+        stage = f"reshaping {self._model.label}"
+        answer, folder = self._exporter.cached(task, File, stage, self._description.content)
+        return self._made(name, folder, answer.file, dims=self._constant(batch_size))
+
+    def _recipe(self) -> Recipe:
+        recipe = self._description.recipe
+        assert recipe
+        if recipe.path:
+            recipe = replace(recipe, path=str(self._model.folder / recipe.path))
+        if self._description.needs_weights:
+            task, stage = MakeWeights(recipe=recipe), f"making weights for {self._model.label}"
+            answer, folder = self._exporter.cached(task, File, stage, self._description.content)
+            recipe = replace(recipe, weights=str(folder / answer.file))
+        return recipe
+
+    def _static_export(self, name: str, batch_size: int | None) -> Artifact:
         dims, *others = self._model.shapes.dims(batch_size)
         if others:
-            raise StoppedError("unsupported", "a circle export has one fixed shape")
-        task = ExportCircle(source=self._source(), inputs=self._inputs, dims=dims)
-        answer, folder = self._cached(task, File, f"exporting {self._model.label} to circle")
-        return self._made("circle", folder, answer.file)
+            raise StoppedError("unsupported", f"a {name} export has one fixed shape")
+        answer, folder = self._export(name, self._inputs, [dims])
+        return self._made(name, folder, answer.file, fixed_batch=True, notes=answer.notes)
 
-    def _source(self) -> dict[str, Any]:
-        source = dict(self._description.source or {})
-        if source.get("path"):
-            source["path"] = str(self._model.folder / source["path"])
-        if self._description.needs_weights:
-            task = MakeWeights(
-                source=source, inputs=self._inputs, dims=self._model.shapes.dims(1)[0]
-            )
-            answer, folder = self._cached(task, File, f"making weights for {self._model.label}")
-            source["weights"] = str(folder / answer.file)
-        return source
-
-    def _exported(self, batch_size: int | None) -> Artifact:
+    def _dynamic_export(self, name: str, batch_size: int | None) -> Artifact:
         """One file with a free batch axis where that is right, else one for this batch size."""
-        shapes, stage = self._model.shapes, f"exporting {self._model.label} to ONNX"
+        shapes = self._model.shapes
         checks = [dims for size in (3, 1) for dims in shapes.dims(size)[:_CHECKED_GROUPS]]
-        answer, folder = self._export(self._inputs, checks, stage)
+        answer, folder = self._export(name, self._inputs, checks)
         notes = []
         if answer.file is None and batch_size and not shapes.own_batch:
             notes = [f"exported for this batch size alone: {answer.problem}"]
             inputs = [_with_batch(each, batch_size) for each in self._inputs]
             checks = shapes.dims(batch_size)[:_CHECKED_GROUPS]
-            answer, folder = self._export(inputs, checks, f"{stage}, batch {batch_size}")
+            answer, folder = self._export(name, inputs, checks, f", batch {batch_size}")
         if answer.file is None:
             reason = f"no export with these axes free is right: {answer.problem}"
             raise StoppedError("unsupported", reason, phase="export", remedy="list sizes in `dims`")
         return self._made(
-            "onnx", folder, answer.file, fixed_batch=bool(notes),
+            name, folder, answer.file, fixed_batch=bool(notes),
             dims={} if notes else self._constant(batch_size), notes=notes + answer.notes,
         )  # fmt: skip
 
     def _export(
-        self, inputs: list[Input], checks: list[dict[str, int]], stage: str
+        self, name: str, inputs: list[Input], checks: list[dict[str, int]], detail: str = ""
     ) -> tuple[Exported, Path]:
-        distinct = list({str(dims): dims for dims in checks}.values())
-        opset = self._model.spec.opset
-        task = ExportOnnx(source=self._source(), inputs=inputs, checks=distinct, opset=opset)
-        return self._cached(task, Exported, stage)
+        recipe, distinct = self._recipe(), list({str(dims): dims for dims in checks}.values())
+        opset, spec = self._model.spec.opset, formats()[name]
+        task = Export(format=name, recipe=recipe, inputs=inputs, checks=distinct, opset=opset)
+        # Random weights may come out differently when remade, so an export is tied to their file.
+        weights = recipe.weights and self._exporter.by_content(Path(recipe.weights))
+        content = digest([self._description.content, weights])
+        stage = f"exporting {self._model.label} to {spec.title}{detail}"
+        return self._exporter.cached(task, Exported, stage, content, spec.export_packages)
 
     def _constant(self, batch_size: int | None) -> dict[str, int]:
         """The named axes that have one size throughout the column."""
@@ -170,17 +155,12 @@ class Artifacts:
                     return None
         return {name: size for name, size in meaning.items() if isinstance(size, int)}
 
-    def _cached(self, task: Any, answer: Any, stage: str) -> tuple[Any, Path]:
-        # Random weights may come out differently when remade, so what follows is tied to the file.
-        weights = getattr(task, "source", {}).get("weights")
-        made = self._exporter.by_content(Path(weights)) if weights else None
-        return self._exporter.cached(task, answer, stage, digest([self._description.content, made]))
-
     def _artifact(self, kind: str, **fields: Any) -> Artifact:
         defaults = {"precision": self._description.precision, "content": self._description.content}
         return Artifact(format=kind, **defaults | fields)
 
-    def _made(self, kind: str, folder: Path, file: Path, **fields: Any) -> Artifact:
+    def _made(self, kind: str, folder: Path, file: Path | None, **fields: Any) -> Artifact:
+        assert file
         return self._artifact(kind, path=folder / file, content=folder.name, **fields)
 
 

@@ -2,45 +2,54 @@
 
 import atexit
 import shutil
+import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from harness.system.cache import Cache, digest, file_digest, folder_digests
-from harness.system.processes.process import EXPORTER, Process
+from harness.digests import digest, file_digest
+from harness.registry import mount
+from harness.system.cache import Cache, folder_digests
+from harness.system.environments import python_for
+from harness.system.processes.process import Process
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
 from harness.tasks import ExporterJob, Task
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
-_TOOLS = """
-    torch torchvision onnx onnxscript onnxruntime onnxruntime-gpu onnxruntime-directml openvino
-    numpy pillow nncf timm transformers tico
-"""
 # A `timeout` sized for a small model's trial would not even cover importing the export tools.
 _SHORTEST_TIMEOUT = 120
+_OWN_NEEDS = (
+    "pydantic>=2.11",
+    "pillow>=11",
+    "pyyaml>=6",
+    "ml-dtypes>=0.5",
+)  # of exporter.py, besides NumPy
 
 
 @cache
-def tool_versions() -> dict[str, str]:
-    """Everything whose change could change an export, our own code included."""
-    package = Path(__file__).parents[2]
-    code = sorted(package.rglob("*.py"))
-    versions = {"harness": digest([file_digest(file) for file in code])}
-    for tool in _TOOLS.split():
-        with suppress(metadata.PackageNotFoundError):
-            versions[tool] = metadata.version(tool)
-    return versions
+def _installed() -> list[str]:
+    """Every installed package with its version: a factory or a converter may import any."""
+    return sorted({each.name for folder in sys.path for each in Path(folder).glob("*.dist-info")})
+
+
+@cache
+def _code(package: str) -> str:
+    """A digest of a package's own code, which can change with no new version."""
+    homes = [Path(folder, name) for name, folder in mount(package).items()]
+    files = [file for home in homes for file in (*home.rglob("*.py"), home.with_suffix(".py"))]
+    return digest([file_digest(file) for file in sorted(files) if file.is_file()])
 
 
 class Exporter:
+    """One command's access to the exporter."""
+
     def __init__(self, store: Cache, progress: Progress, timeout: float) -> None:
         self.cache, self.progress = store, progress
         self._timeout = max(timeout, _SHORTEST_TIMEOUT)
@@ -48,14 +57,24 @@ class Exporter:
         self._digests: dict[Path, object] = {}
 
     def cached(
-        self, task: Task, answer: type[Answer], stage: str, content: str = ""
+        self,
+        task: Task,
+        answer: type[Answer],
+        stage: str,
+        content: str = "",
+        packages: Sequence[str] = (),
     ) -> tuple[Answer, Path]:
-        """The answer and its folder. `content` stands for the model, wherever it lies."""
-        key = [self.by_content(task.model_dump(exclude={"source", "path"})), content]
-        folder = self.entry(task.task, key, lambda out: self._perform(task, out, stage))
+        """The answer and its folder. `content` stands for the model, wherever it lies.
+
+        With `packages`, the task runs in an environment of those.
+        """
+        given = self.by_content(task.model_dump(exclude={"recipe", "path"}))
+        key = [given, content, list(packages), [_code(name) for name in mount(task.code)]]
+        folder = self.entry(task.kind, key, lambda out: self._perform(task, out, stage, packages))
         return answer.model_validate_json((folder / "answer.json").read_bytes()), folder
 
     def fresh(self, task: Task, answer: type[Answer], stage: str) -> tuple[Answer, Path]:
+        """The same, for a task whose answer depends on more than it says."""
         folder = Path(tempfile.mkdtemp(prefix="harness-task-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         self._perform(task, folder, stage)
@@ -66,7 +85,7 @@ class Exporter:
         name = digest([kind, key])
         if name not in self._failures:
             try:
-                return self.cache.entry(kind, [key, tool_versions()], build)
+                return self.cache.entry(kind, [key, _installed(), _code("harness")], build)
             except StoppedError as error:
                 self._failures[name] = error
             except OSError as error:
@@ -88,8 +107,10 @@ class Exporter:
             return [self.by_content(item) for item in value]
         return value
 
-    def _perform(self, task: Task, out: Path, stage: str) -> None:
+    def _perform(self, task: Task, out: Path, stage: str, packages: Sequence[str] = ()) -> None:
+        python = python_for(packages and [*packages, *_OWN_NEEDS], self.cache, self.progress)
         self.progress.stage(stage)
-        job = ExporterJob(task=task, out=out).model_dump(mode="json")
-        with Process(EXPORTER, job, self._timeout) as process:
+        job = ExporterJob.model_validate({"task": task, "out": out, "mount": mount(task.code)})
+        launcher = replace(python, after=("harness.exporter",))
+        with Process(launcher, job.model_dump(mode="json"), self._timeout) as process:
             process.wait_for("result")

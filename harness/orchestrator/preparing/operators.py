@@ -1,17 +1,17 @@
 """What sets an `op:` model apart from any other on its way through the grid."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from harness.matrix.targets import Target
-from harness.orchestrator.measuring.top_k import TopK
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.work import CellWork, ColumnWork
+from harness.orchestrator.work import CellWork, ColumnWork, ResolvedTarget, TopK
+from harness.protocol.format import MODULE
 from harness.results.profiles.costs import cost_of
-from harness.results.profiles.nodes import Node, Operand
+from harness.results.recording import Node, Operand
 from harness.sources.operators import facts as operator
 from harness.system.stopped import StoppedError
 from harness.tasks import Tensor
@@ -25,6 +25,7 @@ def _facts(model: Described) -> operator.SingleOperator:
 
 
 def top_k(model: Described) -> TopK | None:
+    """Set where the model is that operator, whose indices are judged by what they select."""
     if model.spec.op != "TopK":
         return None
     facts = _facts(model)
@@ -34,24 +35,21 @@ def top_k(model: Described) -> TopK | None:
 
 
 def in_half_precision(
-    exporter: Exporter, model: Described, target: Target, work: ColumnWork
+    exporter: Exporter, model: Described, cell: ResolvedTarget, work: ColumnWork
 ) -> CellWork | None:
     """The node and its inputs in the target's type, so that no cast around it is timed."""
-    precision = str(target.precision)
+    precision, name = cell.precision, str(model.spec.format_for(cell.target.runtime_spec))
     if not model.spec.op or precision not in _DTYPES or model.description.precision != "fp32":
         return None
     facts = _facts(model)
-    if precision not in facts.half_files and not (facts.lowered and target.runtime == "torch"):
+    if precision not in facts.half_files and not (facts.lowered and name == MODULE):
         reason = f"ONNX does not define {facts.type} on these inputs in {precision}"
         raise StoppedError("unsupported", reason, remedy="a later `opset` may")
-    artifacts = Artifacts(exporter, model, work.settings.seed)
-    if target.runtime == "torch":
-        artifact = artifacts.torch()
-        assert artifact.source
-        artifact.source["bfloat16"] = precision == "bf16"
+    artifact = Artifacts(exporter, model, work.settings.seed).in_format(name, work.batch_size)
+    if artifact.recipe:
+        artifact.recipe = replace(artifact.recipe, bfloat16=precision == "bf16")
     else:
-        changes = {"path": model.folder / facts.half_files[precision], "precision": precision}
-        artifact = artifacts.portable(work.batch_size).model_copy(update=changes)
+        artifact.path, artifact.precision = model.folder / facts.half_files[precision], precision
         artifact.content += f"-{precision}"
     inputs = [
         [
@@ -60,10 +58,7 @@ def in_half_precision(
         ]
         for group in work.groups
     ]
-    return CellWork(
-        target=target, artifact=artifact, precision=precision, inputs=inputs,
-        tolerance=model.spec.tolerance,
-    )  # fmt: skip
+    return CellWork(**dict(cell), artifact=artifact, inputs=inputs, tolerance=model.spec.tolerance)
 
 
 def _lowered(exporter: Exporter, tensor: Tensor, dtype: str) -> Tensor:

@@ -5,20 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.digests import digest
 from harness.matrix.settings import Settings
 from harness.matrix.shapes import BATCH
-from harness.matrix.targets import Target
 from harness.orchestrator.preparing import operators
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.reference import compute_reference
-from harness.orchestrator.work import CellWork, ColumnWork, Group
+from harness.orchestrator.work import CellWork, ColumnWork, Group, ResolvedTarget
 from harness.results.records import GroupInfo, InputInfo, Workload
-from harness.system.cache import digest
 from harness.system.hardware.machine import available_memory
 from harness.system.stopped import StoppedError
-from harness.tasks import Inputs, MakeInputs
+from harness.tasks import MadeInputs, MakeInputs
 
 _ITEM_BYTES = {"bfloat16": 2, "string": 64}
 _SHARE_OF_MEMORY = 0.5  # a runtime needs at least as much again as the inputs
@@ -31,41 +30,42 @@ class Prepared:
     stopped: dict[str, StoppedError]  # by target
 
 
-def precision_label(model: Described, target: Target) -> str:
-    own = model.description.precision
-    return own if own != "fp32" else target.precision or "fp32"
-
-
 def prepare_column(
     exporter: Exporter,
     settings: Settings,
     model: Described,
     batch_size: int | None,
-    targets: list[Target],
+    targets: list[ResolvedTarget],
     *,
-    with_reference: bool = True,
+    checked: bool = True,
+    profiled: bool = False,
 ) -> Prepared:
-    """What goes wrong costs only the cells that needed it."""
+    """What goes wrong costs only the cells that needed it. With `checked`, it has a reference."""
     work = ColumnWork(
-        model=model.label, batch_size=batch_size, settings=settings, groups=[], cells=[]
+        model=model.label,
+        batch_size=batch_size,
+        settings=settings,
+        groups=[],
+        cells=[],
+        profiled=profiled,
     )
     try:
         _check_batch(model, batch_size)
         _check_memory(model, batch_size)
         work.groups, origins = _make_inputs(exporter, model, work)
     except StoppedError as error:
-        return Prepared(work, None, {target.label: error for target in targets})
+        return Prepared(work, None, {each.target.label: error for each in targets})
     artifacts, stopped = Artifacts(exporter, model, settings.seed), {}
-    for target in targets:
+    for each in targets:
         try:
-            half = operators.in_half_precision(exporter, model, target, work)
-            work.cells.append(half or _cell(artifacts, model, target, batch_size))
+            half = operators.in_half_precision(exporter, model, each, work)
+            work.cells.append(half or _cell(artifacts, model, each, batch_size))
         except StoppedError as error:
-            stopped[target.label] = error
+            stopped[each.target.label] = error
     if not work.cells:
         return Prepared(work, None, stopped)
     work.top_k = operators.top_k(model)
-    reference = _add_reference(exporter, artifacts, model, work) if with_reference else None
+    reference = _add_reference(exporter, artifacts, model, work) if checked else None
     return Prepared(work, _workload(exporter, model, work, origins, reference), stopped)
 
 
@@ -98,26 +98,23 @@ def _make_inputs(
     groups, origins, shapes = [], dict[str, str](), model.shapes
     for dims, (own, weight) in zip(shapes.dims(work.batch_size), shapes.groups, strict=True):
         task = MakeInputs(inputs=shapes.inputs, dims=dims, seed=work.settings.seed)
-        made, folder = exporter.cached(task, Inputs, f"making inputs for {work.title}")
+        made, folder = exporter.cached(task, MadeInputs, f"making inputs for {work.title}")
         tensors = [each.model_copy(update={"file": folder / each.file}) for each in made.tensors]
         info = GroupInfo(dims=own, weight=weight, items=dims[BATCH])
         groups.append(Group(info=info, inputs=tensors))
         origins = made.origins | origins
+    if work.profiled:  # an operator's cost is that of one shape: the commonest
+        groups = [max(groups, key=lambda group: group.info.weight)]
     return groups, origins
 
 
 def _cell(
-    artifacts: Artifacts, model: Described, target: Target, batch_size: int | None
+    artifacts: Artifacts, model: Described, cell: ResolvedTarget, size: int | None
 ) -> CellWork:
-    own = model.description.precision
-    if own != "fp32" and target.precision not in (None, "fp32", "auto", own):
-        reason = f"the model is {own} already, so it is not converted to {target.precision}"
-        raise StoppedError("unsupported", reason, remedy="start from the fp32 model")
     return CellWork(
-        target=target,
-        artifact=artifacts.for_target(target, batch_size),
-        precision=precision_label(model, target),
-        own_precision=own != "fp32",
+        **dict(cell),
+        artifact=artifacts.for_cell(cell, size),
+        own_precision=model.description.precision != "fp32",
         tolerance=model.spec.tolerance,
     )
 
@@ -126,12 +123,7 @@ def _add_reference(
     exporter: Exporter, artifacts: Artifacts, model: Described, work: ColumnWork
 ) -> str | None:
     try:
-        if model.spec.format == "torch":
-            original = artifacts.torch()
-        elif model.spec.format == "circle":
-            original = artifacts.circle(work.batch_size)
-        else:
-            original = artifacts.portable(work.batch_size)
+        original = artifacts.in_format(model.spec.format, work.batch_size)
         name, outputs = compute_reference(
             exporter, original, work.groups, work.settings.timeout, work.title
         )

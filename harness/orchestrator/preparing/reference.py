@@ -7,35 +7,24 @@ from pathlib import Path
 from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.work import Artifact, CellWork, Group, job_for
-from harness.system.processes.process import OWN_PYTHON, Process
+from harness.orchestrator.work import Artifact, CellWork, Group, job_for, start_worker, tensors_in
+from harness.protocol.format import Reference
+from harness.protocol.runtime import CellSpec
+from harness.registry import formats, resolve
+from harness.system.hardware.machine import thread_limit
+from harness.system.processes.process import OWN_PYTHON
 from harness.system.stopped import StoppedError
 from harness.tasks import Tensor
-
-_OPENVINO = Target(runtime="openvino", name="OpenVINO on the CPU")
-_REFERENCES = {
-    "torch": [Target(runtime="torch", name="PyTorch on the CPU")],
-    "onnx": [
-        Target(
-            runtime="ort",
-            options={"optimization_level": "disable"},
-            name="ONNX Runtime on the CPU, unoptimised",
-        ),
-        _OPENVINO,
-    ],
-    "openvino": [_OPENVINO],
-    "circle": [Target(runtime="onert", name="onert on the CPU")],
-}
 
 
 def compute_reference(
     exporter: Exporter, artifact: Artifact, groups: list[Group], timeout: float, title: str
 ) -> tuple[str, list[list[Tensor]]]:
     """Who computed it, and each group's outputs. The first runtime that loads the model does."""
-    *preferred, last = _REFERENCES[artifact.format]
-    for target in preferred:
+    *preferred, last = formats()[artifact.format].references
+    for reference in preferred:
         try:
-            return _computed_by(target, exporter, artifact, groups, timeout, title)
+            return _computed_by(reference, exporter, artifact, groups, timeout, title)
         except StoppedError as error:
             if error.failure.status not in ("unavailable", "unsupported"):
                 raise
@@ -43,7 +32,7 @@ def compute_reference(
 
 
 def _computed_by(
-    target: Target,
+    reference: Reference,
     exporter: Exporter,
     artifact: Artifact,
     groups: list[Group],
@@ -52,9 +41,13 @@ def _computed_by(
 ) -> tuple[str, list[list[Tensor]]]:
     def build(out: Path) -> None:
         exporter.progress.stage(f"computing the reference for {title}")
-        cell = CellWork(target=target, artifact=artifact, precision="fp32")
+        spec = CellSpec(threads=thread_limit(), options=reference.options)
+        settings = resolve(reference.runtime, spec)
+        cell = CellWork(
+            target=Target(runtime=reference.runtime), settings=settings, artifact=artifact
+        )
         job = job_for(cell, groups, Settings(runs=1))
-        with Process(OWN_PYTHON, job, timeout) as process:
+        with start_worker(OWN_PYTHON, job, timeout) as process:
             process.wait_for("ready")
             process.send("finish")
             outputs = process.wait_for("result")["outputs"]
@@ -62,15 +55,13 @@ def _computed_by(
                 shutil.move(file, out)
         (out / "outputs.json").write_text(json.dumps(outputs), encoding="ascii")
 
-    weights = (artifact.source or {}).get("weights")
+    weights = artifact.recipe and artifact.recipe.weights
     given = [group.model_dump(include={"inputs"}) for group in groups]
-    key = [target.label, artifact.content, exporter.by_content([weights and Path(weights), given])]
+    key = [
+        reference.name,
+        artifact.content,
+        exporter.by_content([weights and Path(weights), given]),
+    ]
     folder = exporter.entry("reference", key, build)
     outputs = json.loads((folder / "outputs.json").read_bytes())
-    return target.label, [tensors_in(folder, group) for group in outputs]
-
-
-def tensors_in(folder: Path, described: list[dict[str, object]]) -> list[Tensor]:
-    return [
-        Tensor.model_validate({**each, "file": folder / str(each["file"])}) for each in described
-    ]
+    return reference.name, [tensors_in(folder, group) for group in outputs]

@@ -1,7 +1,6 @@
 """The results folder: claiming it, and deciding whether what is in it may be resumed."""
 
 import itertools
-import re
 import tempfile
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 from harness.errors import BadInputError
 from harness.results import journal
 from harness.results.records import Header, Record
-from harness.system.cache import digest
 
 MATRIX_FILE = "matrix.yaml"
 
@@ -18,12 +16,6 @@ def default_folder(name: str) -> Path:
     stem = f"{datetime.now():%Y-%m-%d_%H%M%S}_{name}"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(folder for each in names if not (folder := Path("results", each)).exists())
-
-
-def file_stem(*key: object) -> str:
-    """A name for a cell's files that is readable, distinct, and cannot leave the folder."""
-    readable = re.sub(r"[^\w-]+", "_", "-".join(map(str, key[-3:])), flags=re.ASCII)
-    return f"{readable[:100]}-{digest(key)[:6]}"
 
 
 def check_usable(folder: Path, resume: bool = False) -> None:

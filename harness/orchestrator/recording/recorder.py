@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from harness.orchestrator.recording.folder import file_stem
 from harness.orchestrator.recording.privacy import Scrubber
-from harness.results.journal import Journal
+from harness.results.journal import Journal, file_stem
 from harness.results.records import CellRecord, Header, Record, Stopped, Trial
 
 
@@ -17,6 +16,8 @@ class JournalError(Exception):
 
 
 class Recorder:
+    """Safe to call from several threads."""
+
     def __init__(self, folder: Path, earlier: list[Record], scrubber: Scrubber) -> None:
         self.records = list(earlier)
         self._folder, self._scrubber = folder, scrubber
@@ -51,6 +52,8 @@ class Recorder:
             return record
         data = record.model_dump()
         names = {key: data[key] for key in CellRecord.model_fields if key in data}
+        if recording := data.pop("recording", None):  # its nodes' names only look like paths
+            names["recording"] = recording | {"notes": self._scrubber.data(recording["notes"])}
         return type(record).model_validate(self._scrubber.data(data) | names)
 
     def _filed(self, record: Record, log: str) -> Record:

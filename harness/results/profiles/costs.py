@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import prod
 
 from harness.results.profiles.families import kind_of, weights_shape
-from harness.results.profiles.nodes import Node, Operand
+from harness.results.recording import Node, Operand
 
 
 @dataclass(frozen=True)

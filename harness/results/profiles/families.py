@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from harness.results.profiles.nodes import Node
 from harness.results.profiles.records import Family
+from harness.results.recording import Node
 
 # Names are in lower case, without a namespace or underscores.
 _KINDS: dict[Family, dict[str, str]] = {

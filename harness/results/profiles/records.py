@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from harness.errors import BadInputError
+from harness.results.cells import exit_code
+from harness.results.recording import Span
 from harness.results.records import Actual, Machine, Status
 
 NAME = "profile.json"
@@ -63,6 +65,7 @@ class ProfiledCell(BaseModel):
     model: str
     batch_size: int | None
     target: str
+    runtime: str | None = None
     status: Status
     reason: str | None = None
     remedy: str | None = None
@@ -82,6 +85,7 @@ class ProfiledCell(BaseModel):
     cut_short: bool = False
     notes: list[str] = []
     trace: str | None = None
+    spans: list[Span] = Field([], exclude=True)  # what goes into that file
 
 
 class Profile(BaseModel):
@@ -98,9 +102,8 @@ class Profile(BaseModel):
             grouped.setdefault((cell.model, cell.batch_size), []).append(cell)
         return list(grouped.values())
 
-    def exit_code(self) -> int:
-        statuses = {cell.status for cell in self.cells} - {"skipped", "unavailable", "unsupported"}
-        return 0 if statuses == {"ok"} else 1
+    def exit_code(self, strict: bool = False) -> int:
+        return exit_code({cell.status for cell in self.cells}, strict)
 
 
 def read(folder: Path) -> Profile:

@@ -1,104 +1,78 @@
-"""From a worker's recording to the figures of one run."""
+"""From the journal that `harness profile` wrote to a Profile."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from typing import Any
 
-from harness.results.profiles.costs import cost_of
-from harness.results.profiles.families import family_of
-from harness.results.profiles.nodes import Node, Recording
-from harness.results.profiles.records import OUTSIDE, Op, Total
+from harness.results.cells import Cell, Results
+from harness.results.journal import file_stem, is_profile
+from harness.results.profiles.operators import operator_figures
+from harness.results.profiles.records import Profile, ProfiledCell
+from harness.results.recording import Recording
+from harness.results.records import Record, Trial
+from harness.results.summary import summarise
 
-_COSTS = ("flops", "bytes_read", "bytes_written", "param_bytes")
+
+def summarise_any(records: list[Record]) -> Results | Profile:
+    """What the command that wrote this journal gives."""
+    return _profile(records) if is_profile(records) else summarise(records)
 
 
-def summarise(recording: Recording) -> dict[str, Any]:
-    """Fields of a ProfiledCell."""
-    runs, notes = recording.runs, list(recording.notes)
-    run_ms = recording.run_ns / runs / 1e6
-    ops = [_op(node, runs, run_ms) for node in recording.nodes]
-    total = _total("all operators", ops, run_ms)
-    outside = {name: ns / runs / 1e6 for name, ns in recording.outside_ns.items()}
-    rest = run_ms - total.mean_ms - sum(outside.values())
-    if rest >= 0:
-        outside["between_operators"] = rest
-    else:
-        notes.append("the operators' times overlap or are rounded up, so they exceed the run's")
-    return {
-        "runs": runs,
-        "run_ms": run_ms,
-        "outside_ms": {name: outside.get(name) for name in OUTSIDE},
-        "total": total,
-        "families": _totals(ops, lambda op: op.family, run_ms),
-        "types": _totals(ops, lambda op: op.type, run_ms),
-        "ops": ops,
-        "notes": notes,
+def _profile(records: list[Record]) -> Profile:
+    """A cell's ordinary figures are those of its process without the profiler."""
+    results = summarise(records)
+    recordings = {r.id: r.recording for r in records if isinstance(r, Trial) and r.recording}
+    [run], [machine] = results.runs, results.machines
+    cells = [
+        ProfiledCell.model_validate(
+            cell.model_dump(
+                include={"model", "batch_size", "target", "status", "reason", "remedy", "log"}
+            )
+            | {"runtime": cell.spec.runtime}
+            | (_measured(results, cell, recordings[cell.trials[-1].id]) if cell.trials else {})
+        )
+        for cell in results.cells
+    ]
+    return Profile(harness=run.harness, machine=machine, mode=run.settings.mode, cells=cells)
+
+
+def _measured(results: Results, cell: Cell, recording: Recording) -> dict[str, Any]:
+    settings = results.run_of(cell).settings
+    fields = {
+        "actual": cell.actual,
+        "warmup_runs": settings.runs - settings.average_last,
+        "startup_ms": cell.phases_ms,
+        "unprofiled_ms": cell.mean_ms,
+        **outcome(recording, settings.average_last),
     }
+    if recording.runs:
+        # In `full` mode a trial releases its outputs off the clock.
+        releasing_ms = fields["outside_ms"]["release_outputs"] if settings.mode == "full" else 0
+        fields["slowdown"] = (fields["run_ms"] - releasing_ms) / cell.mean_ms
+    if recording.spans:
+        name = file_stem(cell.model, cell.batch_size, cell.target)
+        fields |= {"trace": f"traces/{name}.json", "spans": recording.spans}
+    workload = results.workload_of(cell)
+    sizes = [f"{name}={n}" for name, n in workload.groups[0].dims.items()] if workload else []
+    fields["notes"] = [
+        *fields.get("notes", []),
+        *([f"profiled at {' '.join(sizes)} alone"] if sizes else []),
+        *(f"{w.message}; {w.remedy}" for w in cell.warnings if w.code == "busy_machine"),
+    ]
+    return fields
 
 
-def _op(node: Node, runs: int, run_ms: float) -> Op:
-    count, mean_ms = node.calls / runs, node.total_ns / runs / 1e6
-    costs = {
-        name: cost if cost is None or name == "param_bytes" else round(cost * count)
-        for name, cost in asdict(cost_of(node)).items()
-    }
-    op = Op(
-        name=node.name,
-        type=node.type,
-        family=family_of(node),
-        fused=node.fused,
-        device=node.device,
-        kernel=node.kernel,
-        input_shapes=[each.shape for each in node.inputs if each],
-        output_shapes=[each.shape for each in node.outputs],
-        count=count,
-        mean_ms=mean_ms,
-        share=mean_ms / run_ms,
-        **costs,
-    )
-    op.gflop_per_s, op.gb_per_s = _rate(op.flops, mean_ms), _rate(_moved(op), mean_ms)
-    return op
-
-
-def _moved(op: Op) -> int | None:
-    if op.bytes_read is None or op.bytes_written is None:
-        return None
-    return op.bytes_read + op.bytes_written
-
-
-def _rate(amount: int | None, ms: float) -> float | None:
-    return amount / ms / 1e6 if amount and ms else None
-
-
-def _sum(values: Iterable[int | None]) -> int | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
-
-
-def _totals(ops: list[Op], key: Callable[[Op], str], run_ms: float) -> list[Total]:
-    groups: dict[str, list[Op]] = {}
-    for op in ops:
-        groups.setdefault(key(op), []).append(op)
-    totals = (_total(name, members, run_ms) for name, members in groups.items())
-    return sorted(totals, key=lambda total: -total.mean_ms)
-
-
-def _total(name: str, ops: list[Op], run_ms: float) -> Total:
-    """A rate divides by the time of only those operators whose cost is known."""
-    mean_ms = sum(op.mean_ms for op in ops)
-    counted_ms = sum(op.mean_ms for op in ops if op.flops is not None)
-    sized_ms = sum(op.mean_ms for op in ops if _moved(op) is not None)
-    costs: dict[str, Any] = {cost: _sum(getattr(op, cost) for op in ops) for cost in _COSTS}
-    return Total(
-        name=name,
-        device=", ".join(sorted({op.device for op in ops if op.device})) or None,
-        count=sum(op.count for op in ops),
-        fused_count=sum(bool(op.fused) for op in ops),
-        mean_ms=mean_ms,
-        share=mean_ms / run_ms,
-        gflop_per_s=_rate(costs["flops"], counted_ms),
-        gb_per_s=_rate(_sum(map(_moved, ops)), sized_ms),
-        flops_coverage=counted_ms / mean_ms if mean_ms else None,
-        bytes_coverage=sized_ms / mean_ms if mean_ms else None,
-        **costs,
-    )
+def outcome(recording: Recording, asked: int) -> dict[str, Any]:
+    """The recording's figures, saying so where it holds fewer runs than were made."""
+    if not recording.runs:
+        return {
+            "status": "failed",
+            "reason": "the runtime cut the profile short before any run that counts",
+            "remedy": "use fewer --runs",
+            "cut_short": True,
+        }
+    fields = operator_figures(recording)
+    if recording.runs < asked:
+        fields["cut_short"] = True
+        fields["notes"].append(
+            f"the runtime cut the profile short: it covers {recording.runs} of {asked} runs"
+        )
+    return fields

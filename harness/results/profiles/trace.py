@@ -2,7 +2,7 @@
 
 import json
 
-from harness.results.profiles.nodes import Span
+from harness.results.recording import Span
 
 
 def trace_json(title: str, spans: list[Span]) -> str:

@@ -1,20 +1,22 @@
-"""Samsung's onert. A device is one of its backends, offered alone so that none can stand in."""
+"""Samsung's onert, through its native binding."""
 
 import os
 import re
 import tempfile
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onert.native import libnnfw_api_pybind as nnfw  # onert.infer prepares inside the first run
 
-from harness.protocol.backend import Actual, Backend, Device
+from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError
-from harness.protocol.job import Job
-from harness.worker.tensors import Array, Inputs, read_group
+from harness.protocol.job import Job, Model
+from harness.protocol.runtime import CellSpec
+from harness.protocol.tensors import Array, Inputs
+from harness.runtimes.onert.config import resolve
+from harness.worker.tensors import read_group
 
 # One fully connected layer, which every backend implements.
 _PROBE_MODEL, _PROBE_SHAPE = Path(__file__).with_name("probe.circle"), (1, 4)
@@ -25,8 +27,6 @@ _NOT_IMPLEMENTED = re.compile(r"\bNYI\b|unsupported|not supported|not implemente
 class Onert(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        if job.threads:  # binds matrix products only: convolutions always take a thread a CPU
-            os.environ["NUM_THREADS"] = str(job.threads)
         self._shapes: list[tuple[int, ...]] = []
 
     @staticmethod
@@ -43,18 +43,15 @@ class Onert(Backend):
         return [Device()]
 
     @classmethod
-    def try_kernel(cls, job: Job) -> None:
-        cls(replace(job, model={"path": str(_PROBE_MODEL)}))._rehearse(
-            [{"x": np.ones(_PROBE_SHAPE, np.float32)}]
-        )
+    def try_kernel(cls, kind: str, device: Device) -> None:
+        job = Job(Path(), settings=resolve(CellSpec(kind)), model=Model(str(_PROBE_MODEL)))
+        cls(job)._run_once([{"x": np.ones(_PROBE_SHAPE, np.float32)}])
 
     def load(self) -> None:
-        self._session = nnfw.infer.nnfw_session(self.job.model["path"], self.job.device)
+        self._session = nnfw.infer.nnfw_session(self.job.model.path, self.job.settings["backends"])
         self._outputs = range(self._session.output_size())
 
     def prepare(self) -> None:
-        if (self.job.concurrency or 1) > 1:  # it holds the interpreter's lock while it runs
-            raise UnsupportedError("onert's Python binding runs one request at a time")
         for group in self.job.groups[:1]:
             self._resize([tuple(tensor["shape"]) for tensor in group])
         self._session.set_prepare_config(nnfw.prepare_config.ENABLE_INTERNAL_OUTPUT_ALLOC)
@@ -84,8 +81,9 @@ class Onert(Backend):
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
         return [(f"output_{number}", array) for number, array in enumerate(outputs)]
 
-    def actual(self) -> Actual:
-        return Actual(self.job.device, self.job.model.get("precision", "fp32"))
+    def read_back(self) -> ReadBack:
+        """It computes in the file's types, and does not tell on which backend."""
+        return ReadBack(precision=self.job.model.precision)
 
     def explain(self, error: Exception) -> RefusalError | None:
         """onert raises a bare status and prints the cause, so it is made to fail once more."""
@@ -96,7 +94,7 @@ class Onert(Backend):
             os.dup2(printed.fileno(), 2)
             try:
                 with suppress(nnfw.exception.OnertError):
-                    self._rehearse([read_group(group) for group in self.job.groups])
+                    self._run_once([read_group(group) for group in self.job.groups])
             finally:
                 os.dup2(log, 2)
                 os.close(log)
@@ -107,13 +105,10 @@ class Onert(Backend):
         kind = UnsupportedError if _NOT_IMPLEMENTED.search(cause) else RefusalError
         return kind(cause)
 
-    def _rehearse(self, groups: list[Inputs]) -> None:
+    def _run_once(self, groups: list[Inputs]) -> None:
         self.load()
         self.prepare()
         for inputs in groups:
             self.set_inputs(inputs)
             self.execute()
             self.get_outputs()
-
-
-BACKEND = Onert

@@ -8,13 +8,15 @@ import numpy as np
 import openvino as ov
 
 from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
-from harness.protocol.backend import Actual, Backend, Device
+from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError
 from harness.protocol.job import Job
-from harness.worker.tensors import Array, Inputs, widen_bfloat16
+from harness.protocol.runtime import PRECISIONS
+from harness.protocol.tensors import Array, Inputs
+from harness.runtimes.openvino.config import device_name
+from harness.worker.tensors import widen_bfloat16
 
-_HINTS = {"fp16": "f16", "bf16": "bf16"}
-_PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
+_TYPE_NAMES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
 _HEAVY_LAYERS = ("Convolution", "FullyConnected", "MatMul", "Gemm", "Deconvolution")
 _HINT = "INFERENCE_PRECISION_HINT"
 
@@ -23,7 +25,8 @@ class OpenVino(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._core = ov.Core()
-        self._device = _full_name(job)
+        self._device = job.settings["device"]
+        self._kind = self._device.partition(".")[0].lower()
 
     @staticmethod
     def version() -> str:
@@ -36,7 +39,7 @@ class OpenVino(Backend):
             Device(
                 index=None if kind == "cpu" else int(name.partition(".")[2] or 0),
                 name=None if kind == "cpu" else core.get_property(name, "FULL_DEVICE_NAME"),
-                has_fp32="FP32" in core.get_property(name, "OPTIMIZATION_CAPABILITIES"),
+                precisions=_native_precisions(core.get_property(name, "OPTIMIZATION_CAPABILITIES")),
                 options=[*_writable(core.get_property(name, "SUPPORTED_PROPERTIES")), "CACHE_DIR"],
             )
             for name in core.available_devices
@@ -48,14 +51,15 @@ class OpenVino(Backend):
         return found
 
     @classmethod
-    def try_kernel(cls, job: Job) -> None:
-        ov.Core().compile_model(PROBE_MODEL, _full_name(job))(np.ones(PROBE_SHAPE, np.float32))
+    def try_kernel(cls, kind: str, device: Device) -> None:
+        compiled = ov.Core().compile_model(PROBE_MODEL, device_name(kind, device.index))
+        compiled(np.ones(PROBE_SHAPE, np.float32))
 
     def load(self) -> None:
-        self._model = self._core.read_model(self.job.model["path"])
+        self._model = self._core.read_model(self.job.model.path)
 
     def prepare(self) -> None:
-        shapes = self.job.input_shapes()
+        shapes = self.job.model.shapes
         # Conversion drops inputs that nothing uses.
         self._names = [_name_of(port, shapes) for port in self._model.inputs]
         self._model.reshape(dict(enumerate(ov.PartialShape(shapes[name]) for name in self._names)))
@@ -64,28 +68,14 @@ class OpenVino(Backend):
         self._types = [port.get_element_type() for port in self._compiled.inputs]
         self._start_request()
 
-    def properties(self) -> dict[str, Any]:
-        job = self.job
-        serving = (job.concurrency or 1) > 1
-        properties: dict[str, Any] = {"PERFORMANCE_HINT": "THROUGHPUT" if serving else "LATENCY"}
-        if serving:
-            properties["PERFORMANCE_HINT_NUM_REQUESTS"] = str(job.concurrency)
-        if job.threads and job.device == "cpu":
-            properties["INFERENCE_NUM_THREADS"] = job.threads
-        # Left alone, most devices compute in bf16 or f16. A quantised graph may off the CPU.
-        if job.precision != "auto" and (job.precision != "int8" or job.device == "cpu"):
-            # Asked for a type that it lacks, a CPU would take its default, which may be bf16.
-            native = self._core.get_property(self._device, "OPTIMIZATION_CAPABILITIES")
-            lacks = job.device == "cpu" and job.precision.upper() not in native
-            properties[_HINT] = "f32" if lacks else _HINTS.get(job.precision, "f32")
-        for key, value in job.options.items():
-            properties[key] = ("YES" if value else "NO") if isinstance(value, bool) else str(value)
-        return properties
+    def properties(self) -> dict[str, str]:
+        """What the model is compiled with."""
+        return dict(self.job.settings["properties"])
 
     def _start_request(self) -> None:
         self._request = self._compiled.create_infer_request()
         self._wrapped: dict[int, Any] = {}
-        self._remote = self.job.inference_only and self.job.device == "gpu"
+        self._remote = self.job.settings["remote_tensors"]
         if self._remote:
             for number, port in enumerate(self._compiled.outputs):
                 if port.get_partial_shape().is_static:
@@ -134,35 +124,36 @@ class OpenVino(Backend):
             named.append((min(port.get_names(), default=f"output_{number}"), array))
         return named
 
-    def actual(self) -> Actual:
+    def read_back(self) -> ReadBack:
         devices = self._compiled.get_property("EXECUTION_DEVICES")
         name = devices if isinstance(devices, str) else devices[0]
         kind, _, index = name.lower().partition(".")
         on_cpu = kind == "cpu"
-        return Actual(
+        return ReadBack(
             device=kind if on_cpu else f"{kind}:{index or 0}",
-            precision=self._precision(),
+            precision=self._precision(kind),
             threads=self._compiled.get_property("INFERENCE_NUM_THREADS") if on_cpu else None,
             device_name=None if on_cpu else self._core.get_property(name, "FULL_DEVICE_NAME"),
             default_precision=_precision_name(self._core.get_property(name, _HINT)),
         )
 
-    def _precision(self) -> str | None:
-        if self.job.device == "npu":
-            return "int8" if self.job.precision == "int8" else "fp16"
-        if self.job.precision == "int8":  # the hint speaks only of the layers left in floats
+    def _precision(self, kind: str) -> str | None:
+        if self.job.model.precision == "int8":  # the hint speaks only of the layers left in floats
+            if kind == "npu":
+                return None  # it does not show the graph that it runs
             layers = [op.get_rt_info() for op in self._compiled.get_runtime_model().get_ops()]
             heavy = Counter(
-                _PRECISIONS.get(layer["runtimePrecision"].astype(str).lower())
+                _TYPE_NAMES.get(layer["runtimePrecision"].astype(str).lower())
                 for layer in layers
                 if layer["layerType"].astype(str) in _HEAVY_LAYERS
             )
             if heavy["int8"]:
                 return "int8"
-        return _precision_name(self._compiled.get_property(_HINT))
+        told = _HINT in self._compiled.get_property("SUPPORTED_PROPERTIES")
+        return _precision_name(self._compiled.get_property(_HINT)) if told else None
 
     def device_memory(self) -> int | None:
-        if self.job.device != "gpu":
+        if self._kind != "gpu":
             return None
         return int(sum(self._core.get_property(self._device, "GPU_MEMORY_STATISTICS").values()))
 
@@ -179,8 +170,8 @@ class OpenVino(Backend):
         return None
 
 
-def _full_name(job: Job) -> str:
-    return job.device.upper() + (f".{job.index}" if job.index else "")
+def _native_precisions(capabilities: list[str]) -> list[str]:
+    return [name for name in PRECISIONS if name.upper() in capabilities]
 
 
 def _writable(properties: dict[str, str]) -> list[str]:
@@ -188,7 +179,7 @@ def _writable(properties: dict[str, str]) -> list[str]:
 
 
 def _precision_name(element_type: Any) -> str | None:
-    return _PRECISIONS.get(element_type.get_type_name())
+    return _TYPE_NAMES.get(element_type.get_type_name())
 
 
 def _name_of(port: Any, shapes: dict[str, list[int]]) -> str:
@@ -210,6 +201,3 @@ def _wrap(array: Array, element_type: Any) -> Any:
     if array.dtype != element_type.to_dtype():  # an IR may hold int64 inputs as int32
         return ov.Tensor(array.astype(element_type.to_dtype()))
     return ov.Tensor(array, shared_memory=bool(array.ndim and array.size))
-
-
-BACKEND = OpenVino

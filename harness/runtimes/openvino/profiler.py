@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.runtimes.openvino.backend import OpenVino
-from harness.worker.profiler import Node, Profiler, Recording
+from harness.worker.profiler import NodeData, OperatorTimes, Profiler
 
 # Anything under a microsecond reads as not run, but these have arithmetic to count.
 _ALWAYS_RUN = ("Convolution", "FullyConnected", "MatMul", "Subgraph", "Eltwise")
@@ -11,7 +11,7 @@ _FINEST_ERROR_US = 3
 
 
 class OpenVinoProfiler(Profiler, OpenVino):
-    def properties(self) -> dict[str, Any]:
+    def properties(self) -> dict[str, str]:
         return {**super().properties(), "PERF_COUNT": "YES"}
 
     def prepare(self) -> None:
@@ -38,7 +38,7 @@ class OpenVinoProfiler(Profiler, OpenVino):
         self._warm, self._warmups = self._times_ns(), len(self._counts)
 
     def watch(self, run: Any, count: int) -> Any:
-        if self.job.device == "cpu":
+        if self._kind == "cpu":
             return super().watch(run, count)
         steps = []
         for _ in range(count):  # other devices report their last run alone
@@ -49,15 +49,15 @@ class OpenVinoProfiler(Profiler, OpenVino):
 
     def _totals_ns(self, runs: int) -> dict[str, float]:
         """The CPU's counters are means since compiling, so the warm-up has to be taken out."""
-        if self.job.device != "cpu":
+        if self._kind != "cpu":
             return self._summed
         return {
             name: max(0, mean * (self._warmups + runs) - self._warm.get(name, 0) * self._warmups)
             for name, mean in self._times_ns().items()
         }
 
-    def finish(self, runs: int) -> Recording:
-        recording, totals = Recording(runs), self._totals_ns(runs)
+    def finish(self, runs: int) -> OperatorTimes:
+        recording, totals = OperatorTimes(runs), self._totals_ns(runs)
         counters = {each.node_name: each for each in self._request.profiling_info}
         layers, constants = self._layers()
         absorbed = {name: each.node_type for name, each in counters.items() if name not in layers}
@@ -73,12 +73,12 @@ class OpenVinoProfiler(Profiler, OpenVino):
                 "name": name,
                 "type": counter.node_type,
                 "kernel": counter.exec_type,
-                "device": self.job.device,
+                "device": self._kind,
                 **(self._details(layer, counter.node_type, types, constants) if layer else {}),
             }
             recording.add(name, totals.get(name, 0), calls=runs)
         error = (self._warmups + runs) / runs
-        if self.job.device == "cpu" and error > _FINEST_ERROR_US:
+        if self._kind == "cpu" and error > _FINEST_ERROR_US:
             recording.notes.append(
                 f"OpenVINO rounds its counters, so an operator may be off by {error:.0f} us; "
                 "count more of the runs with --average-last"
@@ -99,13 +99,15 @@ class OpenVinoProfiler(Profiler, OpenVino):
                 constants.add(name)
         return layers, constants
 
-    def _details(self, layer: Any, kind: str, types: dict[str, str], constants: set[str]) -> Node:
+    def _details(
+        self, layer: Any, kind: str, types: dict[str, str], constants: set[str]
+    ) -> NodeData:
         names = list(filter(None, _told(layer, "originalLayersNames").split(",")))
         parts = [types.get(name, "unknown") for name in names]
         inputs = [_operand(port, _source(port) in constants) for port in layer.inputs()]
         outputs = [_operand(port, False) for port in layer.outputs()]
         window = next(filter(None, map(self._windows.get, names)), None)
-        attributes: Node = {"kernel_shape": window} if window else {}
+        attributes: NodeData = {"kernel_shape": window} if window else {}
         if _told(layer, "layerType") == "Convolution" and inputs[1:]:
             weights, image = inputs[1]["shape"], inputs[0]["shape"]
             if weights and image and len(weights) > len(image):  # groups come first: as in ONNX
@@ -128,10 +130,7 @@ def _source(port: Any) -> str:
     return str(port.get_source_output().get_node().get_friendly_name())
 
 
-def _operand(port: Any, constant: bool) -> Node:
+def _operand(port: Any, constant: bool) -> NodeData:
     shape = list(port.get_shape()) if port.get_partial_shape().is_static else None
     bits = 0 if shape == [0] else port.get_element_type().bitwidth or None  # [0] is "no bias"
     return {"shape": shape, "bits": bits, "constant": constant}
-
-
-PROFILER = OpenVinoProfiler

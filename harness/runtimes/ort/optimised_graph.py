@@ -1,9 +1,8 @@
-"""Complete ONNX Runtime's recording from the graph that it ran. A process of its own runs this.
+"""Complete ONNX Runtime's recording from the graph that it ran. The exporter runs this.
 
 The profile leaves out attributes, which operands are weights, and weights that a kernel packed.
 """
 
-import json
 from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ import onnx
 from onnx import helper
 
 from harness.inputs.data import numpy_type
-from harness.protocol.channel import Channel
-from harness.results.profiles.nodes import Node, Operand, Recording
+from harness.results.recording import Node, Operand, Recording
+from harness.tasks import CompleteRecording, Tensor
 
 _PLAIN_ATTRIBUTES = (onnx.AttributeProto.INT, onnx.AttributeProto.INTS)
 _FUSIONS = {
@@ -28,25 +27,22 @@ _FUSIONS = {
 }
 
 
-def main(folder: Path) -> None:
-    channel = Channel()
-    with channel.reporting_errors():
-        job = json.loads((folder / "job.json").read_bytes())
-        file = Path(job["recording"])
-        recording = Recording.model_validate_json(file.read_bytes())
-        complete(recording, onnx.load(job["graph"], load_external_data=False).graph, job["inputs"])
-        file.write_text(recording.model_dump_json(), encoding="utf-8")
-        channel.send("result")
+def complete(task: CompleteRecording, out: Path) -> Recording:
+    """Providers that compile their graphs save none, and their recordings stay as they are."""
+    recording = Recording.model_validate_json(task.recording.read_bytes())
+    if (file := task.recording.with_name("optimised.onnx")).exists():
+        _add_graph(recording, onnx.load(file, load_external_data=False).graph, task.inputs)
+    return recording
 
 
-def complete(recording: Recording, graph: Any, inputs: list[dict[str, Any]]) -> None:
+def _add_graph(recording: Recording, graph: Any, inputs: list[Tensor]) -> None:
     values = {
         each.name: Operand(shape=list(each.dims), bits=_bits(each.data_type), constant=True)
         for each in graph.initializer
     }
     for each in inputs:
-        bits = None if each["dtype"] == "string" else 8 * numpy_type(each["dtype"]).itemsize
-        values[each["name"]] = Operand(shape=each["shape"], bits=bits)
+        bits = None if each.dtype == "string" else 8 * numpy_type(each.dtype).itemsize
+        values[each.name] = Operand(shape=each.shape, bits=bits)
     named = {proto.name: proto for proto in graph.node if proto.name}
     nameless: dict[str, deque[Any]] = defaultdict(deque)  # saved in the order in which they run
     for proto in graph.node:

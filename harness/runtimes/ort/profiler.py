@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.runtimes.ort.backend import OnnxRuntime
-from harness.worker.profiler import Node, Profiler, Recording, Span
+from harness.worker.profiler import NodeData, OperatorTimes, Profiler, SpanData
 
 _EVENT = re.compile(
     r'"dur" ?: ?(\d+), ?"ts" ?: ?(\d+),.*?"name" ?: ?"(.*)", ?"args" ?: ?(\{.*\})\s*\}', re.DOTALL
@@ -32,26 +32,26 @@ class OnnxRuntimeProfiler(Profiler, OnnxRuntime):
         options, folder = super().session_options(), self.job.folder
         options.enable_profiling = True
         options.profile_file_prefix = str(folder / "events")
-        if self.job.device in _SAVES_ITS_GRAPH:
-            # The profile omits attributes and packed weights: export/optimised.py finds them here.
+        if self._kind in _SAVES_ITS_GRAPH:
+            # The profile omits attributes and packed weights: optimised_graph.py finds them here.
             options.optimized_model_filepath = str(folder / "optimised.onnx")
             key = "session.optimized_model_external_initializers_file_name"
             options.add_session_config_entry(key, "optimised.data")
         return options
 
-    def finish(self, runs: int) -> Recording:
+    def finish(self, runs: int) -> OperatorTimes:
         with Path(self._session.end_profiling()).open(encoding="utf-8", errors="replace") as lines:
             recording = read_events(lines, iter(self._counts))
-        if self.job.device != "cpu":
+        if self._kind != "cpu":
             recording.notes.append(
                 "on an accelerator, ONNX Runtime may time only the launch of an operator"
             )
         return recording
 
 
-def read_events(lines: Iterable[str], counts: Iterator[bool]) -> Recording:
+def read_events(lines: Iterable[str], counts: Iterator[bool]) -> OperatorTimes:
     """An event is written when it ends, so a run is whole once its `model_run` has come."""
-    recording = Recording()
+    recording = OperatorTimes()
     nodes: list[_Event] = []
     executor = None
     for event in _events(lines):
@@ -79,12 +79,12 @@ def _events(lines: Iterable[str]) -> Iterator[_Event]:
 
 
 def _add_run(
-    recording: Recording, run: _Event, executor: _Event | None, nodes: list[_Event]
+    recording: OperatorTimes, run: _Event, executor: _Event | None, nodes: list[_Event]
 ) -> None:
     recording.runs += 1
     if executor:
         recording.outside_ns["setup"] += executor.start_ns - run.start_ns
-    timeline: list[Span] = [("run", "run", run.start_ns, run.duration_ns)]
+    timeline: list[SpanData] = [("run", "run", run.start_ns, run.duration_ns)]
     for event in nodes:
         key = event.name, *_INDEX.findall(event.arguments)
         if key not in recording.nodes:
@@ -95,7 +95,7 @@ def _add_run(
     recording.timelines.append(timeline)
 
 
-def _node(event: _Event) -> Node:
+def _node(event: _Event) -> NodeData:
     arguments, name = json.loads(event.arguments), event.name.removesuffix(_NODE_SUFFIX)
     with suppress(ValueError):  # only some releases escape it
         name = json.loads(f'"{name}"')
@@ -109,7 +109,7 @@ def _node(event: _Event) -> Node:
     }
 
 
-def _operands(tensors: list[dict[str, list[int]]], constant: bool | None) -> list[Node]:
+def _operands(tensors: list[dict[str, list[int]]], constant: bool | None) -> list[NodeData]:
     return [
         {"shape": shape, "bits": _bits(dtype), "constant": constant}
         for tensor in tensors
@@ -120,6 +120,3 @@ def _operands(tensors: list[dict[str, list[int]]], constant: bool | None) -> lis
 def _bits(dtype: str) -> int | None:
     found = re.search(r"\d+", dtype)
     return int(found[0]) if found else _BITS.get(dtype)
-
-
-PROFILER = OnnxRuntimeProfiler

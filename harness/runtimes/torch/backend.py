@@ -10,12 +10,12 @@ import torch
 
 from harness.formats.onnx.probe import PROBE_SHAPE
 from harness.formats.torch import modules
-from harness.protocol.backend import Actual, Backend, Device
+from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
 from harness.protocol.job import Job
-from harness.worker.tensors import Array, Inputs, leaves
+from harness.protocol.tensors import Array, Inputs, leaves
+from harness.runtimes.torch import config
 
-_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _PRECISIONS = {torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _REMEDIES = {
     "cuda": "install an NVIDIA driver and a CUDA build of PyTorch",
@@ -27,14 +27,18 @@ _REMEDIES = {
 class Torch(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        if job.threads:
-            torch.set_num_threads(job.threads)
-        self._device = _device(job)
+        settings = job.settings
+        if settings["num_threads"]:
+            torch.set_num_threads(settings["num_threads"])
+        self._device = torch.device(settings["device"])
+        self._on_cpu = self._device.type == "cpu"
         self._synchronize = _synchronizer(self._device)
-        self._half = _HALF_TYPES.get(job.precision)
-        self._channels_last = job.options.get("channels_last", False)
-        self._converts = bool(job.device != "cpu" or self._half or self._channels_last)
-        self._build = modules.builder(job.model["source"])
+        self._half = settings["dtype"] and getattr(torch, settings["dtype"])
+        self._channels_last = settings["channels_last"]
+        self._converts = bool(not self._on_cpu or self._half or self._channels_last)
+        assert job.model.recipe
+        self._recipe = job.model.recipe
+        self._build = modules.builder(self._recipe)
         self._arguments: list[Any] = []
         self._result: Any = None
 
@@ -54,35 +58,33 @@ class Torch(Backend):
         return [Device(index, api.get_device_name(index)) for index in range(api.device_count())]
 
     @classmethod
-    def try_kernel(cls, job: Job) -> None:
-        ones = torch.ones(PROBE_SHAPE, device=_device(job))
+    def try_kernel(cls, kind: str, device: Device) -> None:
+        ones = torch.ones(PROBE_SHAPE, device=config.device_name(kind, device.index))
         torch.nn.functional.conv2d(ones @ ones, ones).cpu()
 
     def load(self) -> None:
         self._module = self._build()
 
     def prepare(self) -> None:
-        job, module = self.job, self._module
-        if job.device in ("cuda", "xpu"):
-            getattr(torch, job.device).set_device(self._device)
-        if job.device == "cuda":
-            torch.backends.cudnn.benchmark = job.options.get("cudnn_benchmark", False)
-            if job.precision != "auto":
-                _allow_tf32(job.precision == "tf32")
-        if job.precision == "int8":
+        settings, module = self.job.settings, self._module
+        if self._device.index is not None:
+            getattr(torch, self._device.type).set_device(self._device)
+        if settings["cudnn_benchmark"] is not None:
+            torch.backends.cudnn.benchmark = settings["cudnn_benchmark"]
+        if settings["allow_tf32"] is not None:
+            _allow_tf32(settings["allow_tf32"])
+        if settings["quantize_dynamic"]:
             module = self._module = self._quantised(module)
         module.to(self._device, dtype=self._half)
         if self._channels_last:
             module.to(memory_format=torch.channels_last)
-        if mode := job.options.get("compile"):
-            module = torch.compile(module, mode=None if mode is True else mode)
+        if settings["compile_mode"]:
+            module = torch.compile(module, mode=settings["compile_mode"])
             self.combined = ("compile",)
-        self._call = modules.caller(module, job.model["source"])
+        self._call = modules.caller(module, self._recipe)
         self._synchronize()
 
     def _quantised(self, module: Any) -> Any:
-        if self.job.device != "cpu":
-            raise UnavailableError("PyTorch's int8 kernels run on the CPU only")
         if not any(type(layer) is torch.nn.Linear for layer in module.modules()):
             raise UnsupportedError("PyTorch's int8 covers Linear layers, and this model has none")
         quantization = torch.ao.quantization
@@ -111,14 +113,14 @@ class Torch(Backend):
 
     def get_outputs(self) -> Any:
         result, self._result = self._result, None
-        if self.job.device == "cpu":
+        if self._on_cpu:
             return result
         return {name: tensor.cpu() for name, tensor in leaves(result) if torch.is_tensor(tensor)}
 
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
         return modules.arrays(outputs)
 
-    def actual(self) -> Actual:
+    def read_back(self) -> ReadBack:
         weights = [*self._module.parameters(), *self._module.buffers(), *self._arguments]
         floats = [tensor for tensor in weights if tensor.is_floating_point()]
         largest = max(floats or weights, key=torch.numel)
@@ -128,9 +130,9 @@ class Torch(Backend):
             precision = "int8"
         elif precision == "fp32" and device.type == "cuda" and _uses_tf32(device):
             precision = "tf32"
-        elif precision in _HALF_TYPES and not _computes_natively(precision, device):
+        elif precision in ("fp16", "bf16") and not _computes_natively(precision, device):
             precision = "fp32"
-        return Actual(
+        return ReadBack(
             device=str(device) if device.type != "mps" else "mps:0",
             precision=precision,
             threads=torch.get_num_threads(),
@@ -139,11 +141,11 @@ class Torch(Backend):
         )
 
     def device_memory(self) -> int | None:
-        if self.job.device == "cpu":
+        if self._on_cpu:
             return None
-        if self.job.device == "mps":
+        if self._device.type == "mps":
             return int(torch.mps.driver_allocated_memory())
-        return int(getattr(torch, self.job.device).max_memory_reserved(self._device))
+        return int(getattr(torch, self._device.type).max_memory_reserved(self._device))
 
     def explain(self, error: Exception) -> RefusalError | None:
         text = str(error)
@@ -154,11 +156,6 @@ class Torch(Backend):
         if "MPS" in text and "float64" in text:
             return UnsupportedError("MPS has no float64")
         return None
-
-
-def _device(job: Job) -> Any:
-    numbered = job.device in ("cuda", "xpu")
-    return torch.device(job.device, job.index or 0) if numbered else torch.device(job.device)
 
 
 def _device_name(device: Any) -> str | None:
@@ -201,6 +198,3 @@ def _computes_natively(precision: str, device: Any) -> bool:
     if sys.platform == "darwin":
         return precision == "fp16"
     return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")())
-
-
-BACKEND = Torch

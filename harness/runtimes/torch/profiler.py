@@ -11,7 +11,7 @@ from torch.profiler import ExecutionTraceObserver, ProfilerActivity, profile, re
 
 from harness.protocol.job import Job
 from harness.runtimes.torch.backend import Torch
-from harness.worker.profiler import Node, Profiler, Recording, Span, Steps
+from harness.worker.profiler import NodeData, OperatorTimes, Profiler, SpanData, Steps
 
 _RUN = "harness run"
 _COMPILED = "compiled kernels"
@@ -75,11 +75,11 @@ class _Call:
 class TorchProfiler(Profiler, Torch):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._recording = Recording()
-        self._times_kernels = job.device in _KERNEL_DEVICES
+        self._recording = OperatorTimes()
+        self._times_kernels = self._device.type in _KERNEL_DEVICES
         self._activities = [ProfilerActivity.CPU]
         if self._times_kernels:
-            self._activities.append(getattr(ProfilerActivity, job.device.upper()))
+            self._activities.append(getattr(ProfilerActivity, self._device.type.upper()))
 
     def load(self) -> None:
         super().load()
@@ -95,20 +95,20 @@ class TorchProfiler(Profiler, Torch):
         while left := min(count - len(steps), _MOST_RUNS_AT_ONCE):
             # Starting the profiler lets threads fall asleep, which a short run would pay for.
             # Only short runs come several at a time.
-            settling = int(count > 1)
+            warmups = int(count > 1)
             with profile(activities=self._activities) as session:
-                steps += super().watch(run, settling + left)[settling:]
-            for recorded in _runs(session.profiler.kineto_results.events())[settling:]:
+                steps += super().watch(run, warmups + left)[warmups:]
+            for recorded in _runs(session.profiler.kineto_results.events())[warmups:]:
                 self._add(recorded)
         return steps
 
     def _add(self, run: _Call) -> None:
         recording = self._recording
         recording.runs += 1
-        timeline: list[Span] = [("run", "run", run.start_ns, run.duration_ns)]
+        timeline: list[SpanData] = [("run", "run", run.start_ns, run.duration_ns)]
         for key, call in run.numbered():
             node = recording.nodes.setdefault(
-                key, {"name": _label(key), "type": call.name, "device": self.job.device}
+                key, {"name": _label(key), "type": call.name, "device": self._device.type}
             )
             if self._times_kernels:  # the host allocates while the device computes
                 recording.add(key, call.all_kernels_ns())
@@ -120,13 +120,13 @@ class TorchProfiler(Profiler, Torch):
                 timeline.append((node["name"], call.name, call.start_ns, call.duration_ns))
         recording.timelines.append(timeline)
 
-    def finish(self, runs: int) -> Recording:
+    def finish(self, runs: int) -> OperatorTimes:
         recording = self._recording
         run, parameters = self._traced_run()
         for key, call in run.numbered():
             if key in recording.nodes and call.traced:
                 recording.nodes[key] |= _details(call.traced, _label(key), parameters)
-        if self.job.device == "mps":
+        if self._device.type == "mps":
             recording.notes.append("on MPS, PyTorch times only the launch of an operator")
         return recording
 
@@ -188,7 +188,7 @@ def _runs(events: list[Any]) -> list[_Call]:
     return [call for call in top.children if call.name == _RUN]
 
 
-def _details(traced: Node, label: str, parameters: dict[int, str]) -> Node:
+def _details(traced: NodeData, label: str, parameters: dict[int, str]) -> NodeData:
     name = traced["name"]
     inputs, outputs = _tensors(traced["inputs"]), _tensors(traced["outputs"])
     read = [tensor["storage"] for tensor in inputs if tensor]
@@ -197,7 +197,7 @@ def _details(traced: Node, label: str, parameters: dict[int, str]) -> Node:
     computes = in_place and "dropout" not in name  # which does nothing in inference
     weight = next((parameters[storage] for storage in read if storage in parameters), None)
 
-    def operand(tensor: Node) -> Node:
+    def operand(tensor: NodeData) -> NodeData:
         constant = tensor["storage"] in parameters
         return {"shape": tensor["shape"], "bits": tensor["bits"], "constant": constant}
 
@@ -214,11 +214,11 @@ def _details(traced: Node, label: str, parameters: dict[int, str]) -> Node:
     }
 
 
-def _schemas(traced: Node) -> list[str]:
+def _schemas(traced: NodeData) -> list[str]:
     return [each["value"] for each in traced["attrs"] if each["name"] == "op_schema"]
 
 
-def _attributes(traced: Node) -> Node:
+def _attributes(traced: NodeData) -> NodeData:
     return {
         argument.name: value
         for schema in filter(None, _schemas(traced))
@@ -229,9 +229,9 @@ def _attributes(traced: Node) -> Node:
     }
 
 
-def _tensors(side: Node) -> list[Node | None]:
+def _tensors(side: NodeData) -> list[NodeData | None]:
     """A tensor's value is its id, storage, offset, elements, bytes an element and device."""
-    tensors: list[Node | None] = []
+    tensors: list[NodeData | None] = []
     for kind, value, shape in zip(side["types"], side["values"], side["shapes"], strict=True):
         if kind.startswith("GenericList[Tensor"):
             pairs = list(zip(value, shape, strict=True))
@@ -244,6 +244,3 @@ def _tensors(side: Node) -> list[Node | None]:
             for each, sizes in pairs
         ]
     return tensors
-
-
-PROFILER = TorchProfiler

@@ -10,20 +10,22 @@ import onnx
 from onnx import helper, numpy_helper
 
 from harness import digests
+from harness.formats.onnx.running import run_once
 from harness.formats.torch import operators as torch_operators
-from harness.inputs import data, declarations
-from harness.inputs import generate as inputs
+from harness.inputs import data, declarations, generate
+from harness.matrix.inputs import Axis, DeclaredInput
 from harness.matrix.models import InputSpec, ModelSpec
 from harness.matrix.shapes import ShapeError, settle_shapes
 from harness.protocol.failures import InvalidError, is_out_of_memory, one_line
-from harness.results.profiles.nodes import Operand
+from harness.protocol.job import Recipe
+from harness.protocol.tensors import Array
+from harness.results.recording import Operand
 from harness.sources.operators import facts as operator
 from harness.sources.operators.schemas import Signature
-from harness.tasks import Axis, DeclaredInput, Describe, Description
-from harness.worker.tensors import Array
+from harness.tasks import Describe, Description
 
 _HALF_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
-_LARGEST_REHEARSAL = 2**26  # elements
+_LARGEST_TRY = 2**26  # elements
 # Others get normal values: with positive ones alone, a Relu that did nothing would pass the check.
 _POSITIVE_ONLY = """
     Acos Asin Atanh BatchNormalization Div Log Mod Pow Reciprocal ReduceLogSum ReduceProd Sqrt
@@ -84,7 +86,7 @@ def describe(task: Describe, out: Path) -> Description:
     shapes = {each.name: _named_axes(each, spec) for each in node.declared}
     try:
         model = node.model(shapes, {})
-        _rehearse(node, task)
+        _try_out(node, task)
     except Exception as error:
         if isinstance(error, InvalidError) or is_out_of_memory(error):
             raise
@@ -103,7 +105,7 @@ def describe(task: Describe, out: Path) -> Description:
         weights="the given constants" if node.constants else "none",
         size_bytes=path.stat().st_size,
         files=[Path(path.name)],
-        source=_torch_source(node, task.seed, out),
+        recipe=_torch_recipe(node, task.seed, out),
         notes=notes,
     )
 
@@ -174,31 +176,20 @@ def _named_axes(declared: DeclaredInput, spec: ModelSpec) -> list[Axis]:
     return declared.shape
 
 
-def _rehearse(node: _OneNode, task: Describe) -> None:
+def _try_out(node: _OneNode, task: Describe) -> None:
     """Run the node once, since ONNX's own checks let many a misfit through."""
-    import onnxruntime as ort
-    from onnxruntime.capi import onnxruntime_pybind11_state as errors
-
     try:
         shapes = settle_shapes(operator.fed_part(task.model, node.declared), node.declared)
     except ShapeError:
         return  # the orchestrator reports it
-    ort.disable_telemetry_events()
     for dims in shapes.dims(task.batch_size):
         sized: dict[str, Any] = {each.declared.name: each.shape(dims) for each in shapes.inputs}
         model = node.model(sized, {})
-        too_large = sum(map(math.prod, sized.values())) > _LARGEST_REHEARSAL
+        too_large = sum(map(math.prod, sized.values())) > _LARGEST_TRY
         if too_large or any(each.dtype == "bfloat16" for each in node.declared):
             continue
-        try:
-            session = ort.InferenceSession(
-                model.SerializeToString(), providers=["CPUExecutionProvider"]
-            )
-        except (errors.NotImplemented, errors.Fail) as error:
-            if isinstance(error, errors.NotImplemented) or "opset" in str(error).lower():
-                return  # another runtime may have it
-            raise
-        session.run(None, inputs.arrays(shapes.inputs, dims, task.seed))
+        if not run_once(model, generate.arrays(shapes.inputs, dims, task.seed)):
+            return  # another runtime may have it
 
 
 def _own_precision(node: _OneNode) -> str:
@@ -236,7 +227,7 @@ def _write_facts(node: _OneNode, shapes: dict[str, list[Axis]], out: Path) -> No
     (out / operator.NAME).write_text(facts.model_dump_json(), encoding="utf-8")
 
 
-def _torch_source(node: _OneNode, seed: int, out: Path) -> dict[str, Any] | None:
+def _torch_recipe(node: _OneNode, seed: int, out: Path) -> Recipe | None:
     signature = node.signature
     dtypes = {each.dtype for each in node.declared}
     is_plain = all(array.dtype.kind in "fiub" for array in node.constants.values())
@@ -246,12 +237,8 @@ def _torch_source(node: _OneNode, seed: int, out: Path) -> dict[str, Any] | None
         return None
     positions = {str(node.order.index(name)): array for name, array in node.constants.items()}
     np.savez(out / "constants.npz", allow_pickle=False, **positions)
-    return {
-        "kind": "op",
-        "name": signature.name,
-        "seed": seed,
-        "path": "constants.npz",
-        "attributes": node.attributes,
-        "fed": [node.order.index(each.name) for each in node.declared],
-        "bfloat16": "bfloat16" in dtypes,
-    }
+    fed = [node.order.index(each.name) for each in node.declared]
+    arguments = {"attributes": node.attributes, "fed": fed}
+    return Recipe(
+        "op", signature.name, arguments, "constants.npz", seed=seed, bfloat16="bfloat16" in dtypes
+    )

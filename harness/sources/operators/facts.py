@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import ModelSpec
-from harness.results.profiles.nodes import Operand
-from harness.tasks import DeclaredInput
+from harness.results.recording import Operand
 
 NAME = "operator.json"
 

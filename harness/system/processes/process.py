@@ -12,11 +12,12 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, Self, cast
 
+from harness.registry import runtimes
 from harness.results.records import Status
 from harness.system.processes import signals
 from harness.system.processes.containment import SPAWN_OPTIONS, Container
@@ -25,18 +26,11 @@ from harness.system.stopped import InvalidModelError, StoppedError
 Event = dict[str, Any]
 
 BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
-_ENVIRONMENT = {
-    "ORT_DISABLE_TELEMETRY": "1",
-    "OPENVINO_TELEMETRY_OPTOUT": "1",
-    "DOTNET_CLI_TELEMETRY_OPTOUT": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # number GPUs as nvidia-smi does
-    "PYTORCH_ENABLE_MPS_FALLBACK": "0",  # or operators would move to the CPU unseen
-}
+_ENVIRONMENT = {"DOTNET_CLI_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Each binds some runtimes and not others, and Dask sets several. `threads` is the fair way.
 _DROPPED = (
-    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS",
-    "MALLOC_TRIM_THRESHOLD_", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE",
+    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_",
+    "NVIDIA_TF32_OVERRIDE",
 )  # fmt: skip
 _LOG_BYTES = 128 * 1024  # kept from each end of a log
 _LONGEST_EVENT = 16 * 2**20
@@ -47,19 +41,31 @@ _WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "a fail-fast 
 
 @dataclass(frozen=True)
 class Launcher:
+    """How to start a worker."""
+
     command: tuple[str, ...]  # the job's folder follows
     environment: Mapping[str, str] = field(default_factory=dict, hash=False)
     after: tuple[str, ...] = ()  # arguments that follow the job's folder
 
+    def with_environment(self, variables: Mapping[str, str]) -> "Launcher":
+        return replace(self, environment={**self.environment, **variables})
+
 
 # -P, not -I: our own runtimes may lie in the user's site-packages or on PYTHONPATH.
 OWN_PYTHON = Launcher((sys.executable, "-P", "-X", "utf8", str(BOOT)))
-EXPORTER = Launcher(OWN_PYTHON.command, after=("harness.exporter",))
 
 
 def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in _DROPPED}
-    return {**inherited, **_ENVIRONMENT, **extra}
+    """The variables of every child. An exporter or a model may import any runtime."""
+    dropped, ours = set(_DROPPED), dict(_ENVIRONMENT)
+    for runtime in runtimes().values():
+        dropped.update(runtime.ignored_variables)
+        ours |= runtime.environment
+    return (
+        {name: value for name, value in os.environ.items() if name not in dropped}
+        | ours
+        | {**extra}
+    )
 
 
 class Process:
@@ -148,7 +154,7 @@ class Process:
             self._popen.stdin.close()
         dropped = self._log_bytes - len(self._head) - len(self._tail)
         gap = f"\n[{dropped:,} bytes left out]\n".encode() if dropped else b""
-        # ONNX Runtime on Windows logs in UTF-16.
+        # Some runtimes on Windows log in UTF-16.
         return (self._head + gap + self._tail).replace(b"\0", b"").decode(errors="replace")
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ target_link_libraries(backend PRIVATE common)
 target_include_directories(backend PRIVATE .)
 include("${BACKEND}/backend.cmake")
 
-add_executable(host channel.cpp loop.cpp main.cpp serving.cpp)
+add_executable(host channel.cpp loop.cpp main.cpp closed_loop.cpp)
 target_link_libraries(host PRIVATE common)
 target_compile_definitions(
   host PRIVATE BACKEND_FILE="$<TARGET_FILE_NAME:backend>" BACKEND_RUNTIME="${RUNTIME}")

@@ -26,7 +26,7 @@ std::optional<Command> next_command() {
   for (std::string line; std::getline(std::cin, line);) {
     Command command;
     std::istringstream words(line);
-    words >> command.name >> command.amount >> command.settle_ns;
+    words >> command.name >> command.amount >> command.warmup_ns;
     if (!command.name.empty()) return command;
   }
   return std::nullopt;

@@ -14,7 +14,7 @@ namespace harness {
 struct Command {
   std::string name;
   std::int64_t amount = 0;  // cycles to run, or nanoseconds to serve
-  std::int64_t settle_ns = 0;
+  std::int64_t warmup_ns = 0;
 };
 
 void send_event(const char* event, std::vector<std::pair<std::string, Json>> fields);

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "failures.hpp"
+#include "tensors.hpp"
 
 namespace harness {
 namespace {
@@ -16,9 +17,8 @@ int number_or(const Json& value, int fallback) {
 }
 
 void refuse_the_unknown(const Json& job) {
-  const std::set<std::string> known = {"task",    "runtime",     "device",  "index", "precision",
-                                       "threads", "concurrency", "options", "mode",  "runs",
-                                       "model",   "dims",        "groups"};
+  const std::set<std::string> known = {"task",     "runtime", "package", "backend", "mount", "settings",
+                                       "scenario", "mode",    "runs",    "model",   "groups"};
   for (const auto& key : job.keys()) {
     if (!known.count(key) && job[key].is_truthy()) {
       throw unsupported("the C++ host has no setting `" + key + "`");
@@ -26,6 +26,10 @@ void refuse_the_unknown(const Json& job) {
   }
   if (const auto& task = job["task"].text(); task != "measure") {
     throw unsupported("the C++ host has no task `" + task + "`");
+  }
+  if (const auto& name = job["scenario"]["name"].text();
+      name != "single_stream" && name != "closed_loop") {
+    throw unsupported("the C++ host has no scenario `" + name + "`", "use `host: python`");
   }
   if (const auto mode = text_or(job["mode"], "full"); mode != "full" && mode != "inference_only") {
     throw unsupported("the C++ host has no mode `" + mode + "`");
@@ -38,32 +42,16 @@ Job::Job(const std::filesystem::path& its_folder) : folder(its_folder) {
   const Json job = read_json(folder / "job.json");
   refuse_the_unknown(job);
   runtime = job["runtime"].text();
-  device = text_or(job["device"], "cpu");
-  index = number_or(job["index"], 0);
-  precision = text_or(job["precision"], "fp32");
-  if (job["threads"].is_truthy()) threads = number_or(job["threads"], 0);
-  concurrency = number_or(job["concurrency"], 1);
-  options = job["options"];
+  settings = job["settings"];
+  closed_loop = job["scenario"]["name"].text() == "closed_loop";
+  concurrency = number_or(job["scenario"]["concurrency"], 1);
   inference_only = job["mode"].text() == "inference_only";
   runs = static_cast<std::size_t>(number_or(job["runs"], 1));
   model = std::filesystem::u8path(job["model"]["path"].text());
   model_precision = text_or(job["model"]["precision"], "fp32");
-  dims = job["dims"];
+  dims = job["model"]["dims"];
+  shapes = job["model"]["shapes"];
   groups = job["groups"];
-}
-
-std::map<std::string, Shape> Job::input_shapes() const {
-  std::map<std::string, Shape> shapes;
-  for (const Json& group : groups.items()) {
-    for (const Json& tensor : group.items()) {
-      const Shape shape = shape_of(tensor);
-      Shape& common = shapes.try_emplace(tensor["name"].text(), shape).first->second;
-      for (std::size_t axis = 0; axis < common.size(); ++axis) {
-        if (common[axis] != shape.at(axis)) common[axis] = -1;
-      }
-    }
-  }
-  return shapes;
 }
 
 }  // namespace harness

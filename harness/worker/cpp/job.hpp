@@ -2,35 +2,27 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
-#include <optional>
 #include <string>
 
 #include "json.hpp"
-#include "tensors.hpp"
 
 namespace harness {
 
 struct Job {
-  // Refuses a task, mode or setting that it does not know.
+  // Refuses a task, scenario, mode or field that it does not know.
   explicit Job(const std::filesystem::path& its_folder);
-
-  // Each input's shape, with -1 on the axes that differ between groups.
-  std::map<std::string, Shape> input_shapes() const;
 
   std::filesystem::path folder;
   std::string runtime;
-  std::string device;
-  int index;
-  std::string precision;
-  std::optional<int> threads;
+  Json settings;  // the runtime's own, resolved: a backend applies them and decides nothing
+  bool closed_loop;  // or else single stream
   int concurrency;
-  Json options;
   bool inference_only;
   std::size_t runs;
   std::filesystem::path model;
   std::string model_precision;
   Json dims;
+  Json shapes;  // by input, with -1 on the axes that differ between groups
   Json groups;
 };
 

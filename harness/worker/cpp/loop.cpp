@@ -14,12 +14,12 @@ Loop::Loop(const Job& job, std::unique_ptr<Request> request, std::vector<Tensors
   if (!refill_) request_->set_inputs(groups_.at(0));
 }
 
-void Loop::run(std::size_t cycles, Nanoseconds settle) {
+void Loop::run(std::size_t cycles, Nanoseconds warmup) {
   const std::size_t last = next_ + cycles * groups_.size();
   if (last > total_ns.size()) throw std::out_of_range("more runs were asked for than the job has");
-  const Nanoseconds settled = now() + settle;
+  const Nanoseconds warm = now() + warmup;
   while (next_ < last) {
-    const bool settling = now() < settled;
+    const bool warming_up = now() < warm;
     for (Tensors& inputs : groups_) {
       request_->drop_outputs();
       const Nanoseconds start = now();
@@ -32,7 +32,7 @@ void Loop::run(std::size_t cycles, Nanoseconds settle) {
       execute_ns[next_++] = executed - filled;
     }
     // The same code, so equally warm; the next cycle overwrites these samples.
-    if (settling) next_ -= groups_.size();
+    if (warming_up) next_ -= groups_.size();
   }
 }
 

@@ -22,8 +22,8 @@ class Loop {
  public:
   Loop(const Job& job, std::unique_ptr<Request> request, std::vector<Tensors>& groups);
 
-  // Runs untimed for `settle`, then times `cycles` cycles with no pause in between.
-  void run(std::size_t cycles, Nanoseconds settle);
+  // Runs untimed for `warmup`, then times `cycles` cycles with no pause in between.
+  void run(std::size_t cycles, Nanoseconds warmup);
   void repeat_first_cycle();
   Nanoseconds last_cycle() const;
   // Each group's outputs. Runtimes reuse buffers, so all but the last are computed again.

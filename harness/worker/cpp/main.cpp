@@ -7,7 +7,7 @@
 
 #include "channel.hpp"
 #include "loop.hpp"
-#include "serving.hpp"
+#include "closed_loop.hpp"
 #include "system.hpp"
 
 namespace harness {
@@ -71,12 +71,13 @@ class Trial {
   bool take_turns() {
     while (const auto command = next_command()) {
       if (command->name == "finish") return true;
-      if (command->name == "serve") {
-        clients_.emplace(*job_, *backend_, groups_).serve(command->amount, command->settle_ns);
-      } else if (command->name == "run") {
-        loop_->run(static_cast<std::size_t>(command->amount), command->settle_ns);
-      } else {
+      if (command->name != "run") {
         throw unsupported("the C++ host has no command `" + command->name + "`");
+      }
+      if (job_->closed_loop) {
+        clients_.emplace(*job_, *backend_, groups_).serve(command->amount, command->warmup_ns);
+      } else {
+        loop_->run(static_cast<std::size_t>(command->amount), command->warmup_ns);
       }
       send_event("turn", {{"cycle_ns", loop_->last_cycle()}, {"rss", resident().now}});
     }

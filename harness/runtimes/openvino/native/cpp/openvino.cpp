@@ -157,24 +157,24 @@ class InferRequest : public Request {
 class OpenVino : public Backend {
  public:
   explicit OpenVino(const Job& job)
-      : job_(job),
-        device_(upper(job.device) + (job.index ? "." + std::to_string(job.index) : "")) {}
+      : job_(job), device_(job.settings["device"].text()) {}
 
   void load() override { model_ = core_.read_model(job_.model.native()); }
 
   void prepare() override {
-    const auto shapes = job_.input_shapes();
+    const auto& names = job_.shapes.keys();
     std::map<std::size_t, ov::PartialShape> by_port;
     for (const auto& port : model_->inputs()) {  // conversion drops inputs that nothing uses
-      const auto found = std::find_if(shapes.begin(), shapes.end(), [&](const auto& input) {
-        return port.get_names().count(input.first) ||
-               port.get_node()->get_friendly_name() == input.first;
+      const auto found = std::find_if(names.begin(), names.end(), [&](const auto& name) {
+        return port.get_names().count(name) || port.get_node()->get_friendly_name() == name;
       });
-      if (found == shapes.end()) {
+      if (found == names.end()) {
         throw std::runtime_error("the job has no input " + port.get_node()->get_friendly_name());
       }
-      by_port[input_names_.size()] = ov::PartialShape(found->second);
-      input_names_.push_back(found->first);
+      Shape shape;
+      for (const Json& size : job_.shapes[*found].items()) shape.push_back(size.integer());
+      by_port[input_names_.size()] = ov::PartialShape(shape);
+      input_names_.push_back(*found);
     }
     model_->reshape(by_port);
     compiled_ = core_.compile_model(model_, device_, properties());
@@ -183,7 +183,7 @@ class OpenVino : public Backend {
 
   std::unique_ptr<Request> request() override {
     std::optional<ov::RemoteContext> context;
-    if (job_.inference_only && job_.device == "gpu") context = core_.get_default_context(device_);
+    if (job_.settings["remote_tensors"].is_truthy()) context = core_.get_default_context(device_);
     return std::make_unique<InferRequest>(compiled_, input_names_, std::move(context));
   }
 
@@ -197,7 +197,7 @@ class OpenVino : public Backend {
     used.version = build.substr(0, build.find('-'));
     used.device = lower(name);
     std::replace(used.device.begin(), used.device.end(), '.', ':');
-    used.precision = precision();
+    used.precision = precision(name.find("NPU") == 0);
     used.default_precision =
         precision_name(core_.get_property(name, ov::hint::inference_precision));
     if (used.device == "cpu") {
@@ -206,7 +206,7 @@ class OpenVino : public Backend {
       if (name.find('.') == name.npos) used.device += ":0";
       used.device_name = core_.get_property(name, ov::device::full_name);
     }
-    if (job_.device == "gpu") used.device_memory_bytes = gpu_memory();
+    if (name.find("GPU") == 0) used.device_memory_bytes = gpu_memory();
     return used;
   }
 
@@ -227,36 +227,21 @@ class OpenVino : public Backend {
 
  private:
   ov::AnyMap properties() const {
-    const bool serving = job_.concurrency > 1;
+    const Json& given = job_.settings["properties"];
     ov::AnyMap all;
-    all["PERFORMANCE_HINT"] = serving ? "THROUGHPUT" : "LATENCY";
-    if (serving) all["PERFORMANCE_HINT_NUM_REQUESTS"] = std::to_string(job_.concurrency);
-    if (job_.threads && job_.device == "cpu") all["INFERENCE_NUM_THREADS"] = *job_.threads;
-    // Left alone, most devices compute in bf16 or f16. A quantised graph may off the CPU.
-    if (job_.precision != "auto" && (job_.precision != "int8" || job_.device == "cpu")) {
-      all["INFERENCE_PRECISION_HINT"] = precision_hint();
-    }
-    for (const auto& key : job_.options.keys()) {
-      const Json& value = job_.options[key];
-      all[key] = !value.is_boolean() ? value.text() : value.is_truthy() ? "YES" : "NO";
-    }
+    for (const auto& key : given.keys()) all[key] = given[key].text();
     return all;
   }
 
-  std::string precision_hint() const {
-    const std::string& asked = job_.precision;
-    if (asked != "fp16" && asked != "bf16") return "f32";
-    // Asked for a type that it lacks, a CPU would take its default, which may be bf16.
-    const auto native = core_.get_property(device_, ov::device::capabilities);
-    if (job_.device == "cpu" && !std::count(native.begin(), native.end(), upper(asked)))
-      return "f32";
-    return asked == "fp16" ? "f16" : "bf16";
-  }
-
-  std::optional<std::string> precision() const {
-    if (job_.device == "npu") return job_.precision == "int8" ? "int8" : "fp16";
-    // The hint speaks only of the layers left in floats.
-    if (job_.precision == "int8" && has_integer_layers()) return "int8";
+  std::optional<std::string> precision(bool on_npu) const {
+    if (job_.model_precision == "int8") {  // the hint speaks only of the layers left in floats
+      if (on_npu) return std::nullopt;     // it does not show the graph that it runs
+      if (has_integer_layers()) return "int8";
+    }
+    const auto told = compiled_.get_property(ov::supported_properties);
+    if (!std::count(told.begin(), told.end(), ov::hint::inference_precision.name())) {
+      return std::nullopt;
+    }
     return precision_name(compiled_.get_property(ov::hint::inference_precision));
   }
 

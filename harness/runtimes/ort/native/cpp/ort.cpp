@@ -12,32 +12,25 @@ namespace {
 using Names = std::vector<const char*>;
 using Settings = std::unordered_map<std::string, std::string>;
 
+// The C API's own words for what the settings name as Python does.
+const std::map<std::string, GraphOptimizationLevel> kLevels = {
+    {"ORT_DISABLE_ALL", ORT_DISABLE_ALL},
+    {"ORT_ENABLE_BASIC", ORT_ENABLE_BASIC},
+    {"ORT_ENABLE_EXTENDED", ORT_ENABLE_EXTENDED},
+    {"ORT_ENABLE_ALL", ORT_ENABLE_ALL}};
+
 struct Provider {
-  const char* name;
-  const char* short_name;  // as the C API appends it
+  std::string device;
+  const char* short_name;
   const char* memory;
 };
 
+const char* const kCpu = "CPUExecutionProvider";
 const std::map<std::string, Provider> kProviders = {
-    {"cpu", {"CPUExecutionProvider", "CPU", "Cpu"}},
-    {"cuda", {"CUDAExecutionProvider", "CUDA", "Cuda"}},
-    {"directml", {"DmlExecutionProvider", "DML", "DML"}},
-    {"webgpu", {"WebGpuExecutionProvider", "WebGPU", "WebGPU_Buffer"}}};
-
-const std::map<std::string, GraphOptimizationLevel> kLevels = {{"disable", ORT_DISABLE_ALL},
-                                                               {"basic", ORT_ENABLE_BASIC},
-                                                               {"extended", ORT_ENABLE_EXTENDED},
-                                                               {"all", ORT_ENABLE_ALL}};
-
-const Provider& provider_of(const std::string& device) {
-  if (kProviders.count(device)) return kProviders.at(device);
-  throw unsupported("the C++ host does not run ONNX Runtime on " + device, "use `host: python`");
-}
-
-bool is_session_key(const std::string& key) {
-  const std::string section = key.substr(0, key.find('.'));
-  return section == "session" || section == "optimization" || section == "mlas";
-}
+    {kCpu, {"cpu", "CPU", "Cpu"}},
+    {"CUDAExecutionProvider", {"cuda", "CUDA", "Cuda"}},
+    {"DmlExecutionProvider", {"directml", "DML", "DML"}},
+    {"WebGpuExecutionProvider", {"webgpu", "WebGPU", "WebGPU_Buffer"}}};
 
 // `full` mode: one call copies the inputs, runs, and brings the outputs back.
 class PlainRequest : public Request {
@@ -91,12 +84,12 @@ class PlainRequest : public Request {
 // `inference_only` mode: inputs and outputs stay on the device.
 class BoundRequest : public PlainRequest {
  public:
-  BoundRequest(Ort::Session& session, const Names& output_names, const Job& job)
+  BoundRequest(Ort::Session& session, const Names& output_names, const Provider& provider,
+               int device_id)
       : PlainRequest(session, output_names),
         binding_(session),
-        memory_(provider_of(job.device).memory, OrtDeviceAllocator,
-                job.device == "cuda" ? job.index : 0, OrtMemTypeDefault),
-        on_cpu_(job.device == "cpu") {}
+        memory_(provider.memory, OrtDeviceAllocator, device_id, OrtMemTypeDefault),
+        on_cpu_(provider.device == "cpu") {}
 
   void set_inputs(Tensors& inputs) override {
     PlainRequest::set_inputs(inputs);
@@ -134,35 +127,26 @@ class BoundRequest : public PlainRequest {
 class OnnxRuntime : public Backend {
  public:
   explicit OnnxRuntime(const Job& job)
-      : job_(job), provider_(provider_of(job.device)), library_(job.device) {
+      : job_(job),
+        name_(job.settings["providers"].items().at(0)["name"].text()),
+        provider_options_(job.settings["providers"].items().at(0)["options"]),
+        provider_(kProviders.at(name_)),
+        library_(provider_.device) {
     environment_.DisableTelemetryEvents();  // Windows builds ignore ORT_DISABLE_TELEMETRY
   }
 
   void load() override {
-    for (const char* key : {"enable_cuda_graph", "enable_graph_capture", "enableGraphCapture"}) {
-      if (job_.options[key].is_truthy()) {
-        throw unsupported(std::string("the C++ host cannot read the outputs of ") + key,
-                          "use `host: python`");
-      }
-    }
     session_ = Ort::Session(environment_, job_.model.c_str(), session_options());
-    if (job_.device != "cpu") placement_ = library_.placement(session_);
-    if (!placement_.empty() && !placement_.count(provider_.name)) {
+    if (name_ != kCpu) placement_ = library_.placement(session_);
+    if (!placement_.empty() && !placement_.count(name_)) {
       std::string types;
       for (const auto& left : placement_.begin()->second) types += " " + left.first;
-      throw unsupported(std::string(provider_.name) +
+      throw unsupported(name_ +
                         " reports none of this model's operators; on the CPU are" + types);
     }
   }
 
   void prepare() override {
-    if ((job_.device == "directml" || job_.device == "webgpu") && job_.concurrency > 1) {
-      throw unsupported(std::string(provider_.name) + " runs one request at a time in a session");
-    }
-    if (job_.device == "webgpu" && job_.inference_only) {  // SynchronizeOutputs does not wait
-      throw unsupported("the C++ host cannot wait for WebGPU in `mode: inference_only`",
-                        "use `mode: full` or `host: python`");
-    }
     for (std::size_t i = 0; i < session_.GetInputCount(); ++i) {
       check_binding(session_.GetInputTypeInfo(i));
     }
@@ -174,26 +158,30 @@ class OnnxRuntime : public Backend {
   }
 
   std::unique_ptr<Request> request() override {
-    if (job_.inference_only) return std::make_unique<BoundRequest>(session_, output_names_, job_);
-    return std::make_unique<PlainRequest>(session_, output_names_);
+    if (!job_.inference_only) return std::make_unique<PlainRequest>(session_, output_names_);
+    const auto device_id = static_cast<int>(job_.settings["binding"]["device_id"].integer());
+    return std::make_unique<BoundRequest>(session_, output_names_, provider_, device_id);
   }
 
   Actual actual() override {
     Actual used;
     used.version = library_.version();
-    used.device = job_.device == "cpu" ? "cpu" : job_.device + ":" + std::to_string(job_.index);
-    used.threads = job_.threads;
-    used.cpu_operators = placement_[provider_of("cpu").name];
+    // It tells neither its threads nor its device, but a provider starts on the given one or fails.
+    const Json& device_id = provider_options_["device_id"];
+    const int index = device_id.is_null() ? 0 : std::stoi(device_id.text());
+    used.device = name_ == kCpu ? "cpu" : provider_.device + ":" + std::to_string(index);
+    used.cpu_operators = placement_[kCpu];
     used.combined = {"prepare"};
     if (!job_.inference_only) used.combined.push_back("io");
     // ONNX Runtime computes in the file's types, except where a provider does otherwise.
     used.precision = job_.model_precision;
-    if (job_.device == "cuda") {
-      const CudaGpu gpu = cuda_gpu(job_.index);
+    if (provider_.device == "cuda") {
+      const CudaGpu gpu = cuda_gpu(index);
       used.device_name = gpu.name;
       if (gpu.has_tf32) used.default_precision = "tf32";
-      if (gpu.has_tf32 && allows_tf32() && used.precision == "fp32") used.precision = "tf32";
-    } else if (job_.device == "cpu" && (used.precision == "fp16" || used.precision == "bf16")) {
+      const bool allows_tf32 = provider_options_["use_tf32"].text() != "0";
+      if (gpu.has_tf32 && allows_tf32 && used.precision == "fp32") used.precision = "tf32";
+    } else if (name_ == kCpu && (used.precision == "fp16" || used.precision == "bf16")) {
 #if defined(__aarch64__) || defined(_M_ARM64)
       used.precision.reset();
 #else
@@ -215,8 +203,6 @@ class OnnxRuntime : public Backend {
   }
 
  private:
-  bool allows_tf32() const { return job_.precision == "auto" || job_.precision == "tf32"; }
-
   void check_binding(const Ort::TypeInfo& type) const {
     if (job_.inference_only && (type.GetONNXType() != ONNX_TYPE_TENSOR ||
                                 type.GetTensorTypeAndShapeInfo().GetElementType() ==
@@ -227,43 +213,33 @@ class OnnxRuntime : public Backend {
 
   Ort::SessionOptions session_options() const {
     Ort::SessionOptions options;
-    options.SetIntraOpNumThreads(job_.threads.value_or(0));
+    const Json& settings = job_.settings;
+    options.SetGraphOptimizationLevel(kLevels.at(settings["graph_optimization_level"].text()));
+    options.SetIntraOpNumThreads(static_cast<int>(settings["intra_op_num_threads"].integer()));
+    if (!settings["enable_mem_pattern"].is_truthy()) options.DisableMemPattern();
+    for (const auto& key : settings["session_config"].keys()) {
+      options.AddConfigEntry(key.c_str(), settings["session_config"][key].text().c_str());
+    }
     for (const auto& name : job_.dims.keys()) {
       Ort::ThrowOnError(Ort::GetApi().AddFreeDimensionOverrideByName(options, name.c_str(),
                                                                      job_.dims[name].integer()));
     }
-    Settings for_provider;
-    for (const auto& key : job_.options.keys()) {
-      const Json& value = job_.options[key];
-      const std::string text = !value.is_boolean() ? value.text() : value.is_truthy() ? "1" : "0";
-      if (key == "optimization_level") {
-        options.SetGraphOptimizationLevel(kLevels.at(text));
-      } else if (is_session_key(key)) {
-        options.AddConfigEntry(key.c_str(), text.c_str());
-      } else if (job_.device == "cpu") {
-        throw unsupported("the C++ host has no ort-cpu option " + key);
-      } else {
-        for_provider[key] = job_.device == "directml" ? value.text() : text;  // it wants "true"
-      }
-    }
-    if (job_.device != "cpu") add_provider(options, std::move(for_provider));
+    if (name_ != kCpu) add_provider(options);
     return options;
   }
 
   // Unlike Python's, this API reports a provider that cannot start instead of using the CPU.
-  void add_provider(Ort::SessionOptions& options, Settings settings) const {
-    options.AddConfigEntry("session.record_ep_graph_assignment_info", "1");
-    if (job_.device != "webgpu") settings["device_id"] = std::to_string(job_.index);
-    if (job_.device == "directml") options.DisableMemPattern().SetExecutionMode(ORT_SEQUENTIAL);
+  void add_provider(Ort::SessionOptions& options) const {
+    Settings settings;
+    for (const auto& key : provider_options_.keys()) settings[key] = provider_options_[key].text();
     try {
-      if (job_.device == "cuda") {
-        settings["use_tf32"] = allows_tf32() ? "1" : "0";
+      if (provider_.device == "cuda") {
         add_cuda(options, settings);
       } else {
         options.AppendExecutionProvider(provider_.short_name, settings);
       }
     } catch (const Ort::Exception& error) {
-      throw unavailable(std::string(provider_.name) + " did not start: " + one_line(error.what()));
+      throw unavailable(name_ + " did not start: " + one_line(error.what()));
     }
   }
 
@@ -282,6 +258,8 @@ class OnnxRuntime : public Backend {
   }
 
   const Job& job_;
+  const std::string& name_;  // of the provider
+  const Json& provider_options_;
   const Provider& provider_;
   OrtLibrary library_;  // first: every `Ort` object needs it
   Ort::Env environment_{ORT_LOGGING_LEVEL_WARNING, "harness"};

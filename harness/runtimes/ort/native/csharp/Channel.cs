@@ -5,7 +5,7 @@ using System.Text.Json;
 namespace Harness;
 
 /// <param name="Amount">Cycles to run, or nanoseconds to serve.</param>
-internal sealed record Command(string Name, long Amount, long SettleNs);
+internal sealed record Command(string Name, long Amount, long WarmupNs);
 
 /// <summary>The worker's end of the protocol: commands on stdin, events on stdout.</summary>
 internal static class Channel

@@ -1,7 +1,7 @@
 namespace Harness;
 
 /// <summary>
-/// Serving load, as a closed loop: each client, on its own thread, sends a request when its last
+/// A closed loop: each client, on its own thread, sends a request when its last
 /// has returned.
 /// </summary>
 internal sealed class Clients(Loop[] loops)
@@ -12,9 +12,9 @@ internal sealed class Clients(Loop[] loops)
     public List<long> TotalNs { get; } = [];
     public double RequestsPerSecond { get; private set; }
 
-    public void Serve(long durationNs, long settleNs)
+    public void Serve(long durationNs, long warmupNs)
     {
-        long begin = Clock.Now() + settleNs;
+        long begin = Clock.Now() + warmupNs;
         var running = Array.ConvertAll(loops, loop => Task.Factory.StartNew(
             () => KeepBusy(loop, begin, begin + durationNs), TaskCreationOptions.LongRunning));
         foreach (var client in running)

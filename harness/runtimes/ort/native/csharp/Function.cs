@@ -10,7 +10,6 @@ internal enum Function
     CreateSession = 7,
     Run = 9,
     CreateSessionOptions = 10,
-    SetSessionExecutionMode = 13,
     DisableMemPattern = 17,
     SetSessionGraphOptimizationLevel = 23,
     SetIntraOpNumThreads = 24,

@@ -7,13 +7,13 @@ internal sealed class Job
 {
     private static readonly string[] Known =
     [
-        "task", "runtime", "device", "index", "precision", "threads", "concurrency", "options",
-        "mode", "runs", "model", "dims", "groups",
+        "task", "runtime", "package", "backend", "mount", "settings", "scenario", "mode", "runs",
+        "model", "groups",
     ];
 
     private readonly JsonElement fields;
 
-    /// <summary>Refuses a task, runtime, mode or setting that it does not know.</summary>
+    /// <summary>Refuses a task, runtime, scenario, mode or field that it does not know.</summary>
     public Job(string folder)
     {
         Folder = folder;
@@ -28,28 +28,31 @@ internal sealed class Job
         RequireOneOf("task", "measure");
         RequireOneOf("runtime", "ort");
         RequireOneOf("mode", "full", "inference_only");
+        if (Scenario is not ("single_stream" or "closed_loop"))
+        {
+            throw Failures.Unsupported($"the C# host has no scenario `{Scenario}`", "use `host: python`");
+        }
     }
 
     public string Folder { get; }
-    public string Device => Field(fields, "device")?.GetString() ?? "cpu";
-    public int Index => Field(fields, "index")?.GetInt32() ?? 0;
-    public string Precision => Field(fields, "precision")?.GetString() ?? "fp32";
-    public int? Threads => Field(fields, "threads")?.GetInt32();
-    public int Concurrency => Field(fields, "concurrency")?.GetInt32() ?? 1;
+    /// <summary>ONNX Runtime's own, resolved: the host applies them and decides nothing.</summary>
+    public JsonElement Settings => fields.GetProperty("settings");
+    public string Scenario => fields.GetProperty("scenario").GetProperty("name").ToString();
+    public int Concurrency => Field(fields.GetProperty("scenario"), "concurrency")?.GetInt32() ?? 1;
     public bool InferenceOnly => Field(fields, "mode")?.GetString() == "inference_only";
     public int Runs => Field(fields, "runs")?.GetInt32() ?? 1;
     public string Model => fields.GetProperty("model").GetProperty("path").ToString();
     public string ModelPrecision =>
         Field(fields.GetProperty("model"), "precision")?.GetString() ?? "fp32";
-    public JsonProperty[] Options => Field(fields, "options")?.EnumerateObject().ToArray() ?? [];
-    public JsonProperty[] Dims => Field(fields, "dims")?.EnumerateObject().ToArray() ?? [];
+    public JsonProperty[] Dims =>
+        Field(fields.GetProperty("model"), "dims")?.EnumerateObject().ToArray() ?? [];
 
     public Tensor[][] ReadGroups() =>
         fields.GetProperty("groups").EnumerateArray()
             .Select(group => group.EnumerateArray().Select(Tensor.Read).ToArray())
             .ToArray();
 
-    public static bool IsTruthy(JsonElement value) =>
+    private static bool IsTruthy(JsonElement value) =>
         value.GetRawText() is not ("null" or "false" or "0" or "\"\"" or "[]" or "{}");
 
     private static JsonElement? Field(JsonElement parent, string name) =>

@@ -43,13 +43,13 @@ internal sealed class Loop
     public long LastCycleNs => TotalNs[(next - groups)..next].Sum();
 
     /// <summary>Runs untimed for a while, then times cycles with no pause in between.</summary>
-    public void Run(long cycles, long settleNs)
+    public void Run(long cycles, long warmupNs)
     {
         long last = next + cycles * groups;
-        long settled = Clock.Now() + settleNs;
+        long warm = Clock.Now() + warmupNs;
         while (next < last)
         {
-            bool settling = Clock.Now() < settled;
+            bool warmingUp = Clock.Now() < warm;
             for (int group = 0; group < groups; group++)
             {
                 request.DropOutputs();
@@ -64,7 +64,7 @@ internal sealed class Loop
                 TotalNs[next] = executed - (full ? start : filled);
                 ExecuteNs[next++] = executed - filled;
             }
-            if (settling) // the same code, so equally warm; the next cycle overwrites these samples
+            if (warmingUp) // the same code, so equally warm; the next cycle overwrites these samples
             {
                 next -= groups;
             }

@@ -57,12 +57,12 @@ internal sealed class Program(Job job)
             {
                 case null:
                     return; // the orchestrator is gone
-                case "run":
-                    loop.Run(command.Amount, command.SettleNs);
+                case "run" when job.Scenario == "single_stream":
+                    loop.Run(command.Amount, command.WarmupNs);
                     break;
-                case "serve":
+                case "run":
                     clients = new([.. Enumerable.Range(0, job.Concurrency).Select(_ => NewLoop(1))]);
-                    clients.Serve(command.Amount, command.SettleNs);
+                    clients.Serve(command.Amount, command.WarmupNs);
                     break;
                 default:
                     throw Failures.Unsupported($"the C# host has no command `{command.Name}`");

@@ -1,4 +1,4 @@
-// Serving load: keep a number of requests in flight for a stated time.
+// A closed loop: keep a number of requests in flight for a stated time.
 #pragma once
 
 #include <vector>
@@ -10,7 +10,7 @@ namespace harness {
 // A closed loop: each client, on its own thread, sends a request when its last has returned.
 struct Clients {
   Clients(const Job& job, Backend& backend, std::vector<Tensors>& groups);
-  void serve(Nanoseconds duration, Nanoseconds settle);
+  void serve(Nanoseconds duration, Nanoseconds warmup);
 
   std::vector<Loop> loops;
   std::vector<Nanoseconds> total_ns;

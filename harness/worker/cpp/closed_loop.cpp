@@ -1,4 +1,4 @@
-#include "serving.hpp"
+#include "closed_loop.hpp"
 
 #include <atomic>
 #include <future>
@@ -32,8 +32,8 @@ Clients::Clients(const Job& job, Backend& backend, std::vector<Tensors>& groups)
     loops.emplace_back(one_cycle, backend.request(), groups);
 }
 
-void Clients::serve(Nanoseconds duration, Nanoseconds settle) {
-  const Nanoseconds begin = now() + settle;
+void Clients::serve(Nanoseconds duration, Nanoseconds warmup) {
+  const Nanoseconds begin = now() + warmup;
   std::atomic<std::size_t> finished{0};
   const auto client = [&](Loop* loop) {
     try {

@@ -1,4 +1,4 @@
-"""Does taking turns change a figure?
+"""Does interleaving change a figure?
 
 This machine drifts too much to compare separate runs. So each turn is made long: its first run
 is what a turn measures, and a run 100 ms later is what the same process gives when alone.
@@ -14,6 +14,8 @@ import numpy as np
 from common import CPU_TARGETS, prepared, ratio, save_onnx
 
 from harness.orchestrator.measuring.trial import RunningTrial
+from harness.protocol.scenario import Turn
+from harness.scenarios.single_stream.spec import warmup_ns
 from harness.system.processes.process import OWN_PYTHON
 
 TURNS = 300
@@ -39,19 +41,17 @@ def compare(model: object, about_ms: float, targets: list[str]) -> None:
     with ExitStack() as processes:
         trials = []
         for cell in work.cells:
-            trials.append(trial := RunningTrial(OWN_PYTHON, cell, work))
-            processes.enter_context(trial.process)
+            trials.append(trial := processes.enter_context(RunningTrial(OWN_PYTHON, cell, work)))
             trial.first_run()
-            trial.process.suspend()
+            trial.interleaved = True
         for trial in trials * TURNS:
-            trial.take_turn(runs)
-            trial.process.suspend()
+            trial.run(Turn(runs, warmup_ns(trial, measured=True)))
         for trial in trials:
             samples = trial.finish(machine="", round=0, block=None)[0].samples_ns[1:]
             first, last = samples[::runs][5:], samples[runs - 1 :: runs][5:]
             print(
                 f"{statistics.median(last) / 1e6:7.2f} ms on {trial.cell.target.label:<13}"
-                f"in turns over alone: {ratio(first, last)} (goal: within 3%)"
+                f"interleaved over alone: {ratio(first, last)} (goal: within 3%)"
             )
 
 

@@ -1,0 +1,64 @@
+"""Export a PyTorch module to a circle file, at fixed sizes."""
+
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.formats.circle.describe import INSTALL, check_feedable
+from harness.formats.torch.flattened import Flattened
+from harness.inputs import generate
+from harness.protocol.failures import UnavailableError, UnsupportedError, is_out_of_memory, one_line
+from harness.tasks import Export, Exported
+
+
+def export(task: Export, out: Path) -> Exported:
+    try:
+        import tico
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"{error.name} is not installed", INSTALL) from error
+    for item in task.inputs:
+        check_feedable(item.declared.name, item.declared.dtype)
+    module, file = Flattened(task.recipe), Path("model.circle")
+    example = generate.arrays(task.inputs, task.checks[0], task.recipe.seed)
+    try:
+        with torch.no_grad():
+            program = torch.export.export(module, tuple(map(torch.tensor, example.values())))
+        _suit_onert(program)
+        converted = tico.convert_from_exported_program(program)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        traceback.print_exc()
+        raise UnsupportedError(f"it does not convert to circle: {one_line(error)}") from error
+    converted.save(str(out / file))
+    return Exported(file=file)
+
+
+def _suit_onert(program: Any) -> None:
+    """Rewrite two common patterns that onert 0.1 gets wrong, into ones that mean the same."""
+    aten, graph = torch.ops.aten, program.graph
+    for node in graph.find_nodes(op="call_function", target=aten.mean.dim):
+        source, axes, result = node.args[0], node.args[1], node.meta["val"]
+        if (source.meta["val"].ndim, result.ndim) == (4, 2):  # it assumes channels come last
+            kept = _follow_with(node, aten.reshape.default, list(result.shape))
+            kept.args, kept.kwargs = (source, axes, True), {}
+            kept.meta["val"] = source.meta["val"].mean(axes, keepdim=True)
+    output = graph.output_node()
+    for node in output.all_input_nodes:
+        readers = [user for user in node.users if user is not output]
+        # It reuses the memory of an output that later operators read, so the output is a copy.
+        if readers and node.op == "call_function" and node.meta["val"].is_floating_point():
+            original = _follow_with(node, aten.mul.Tensor, 1.0)
+            for reader in readers:
+                reader.replace_input_with(node, original)
+    program.graph_module.recompile()
+
+
+def _follow_with(node: Any, operator: Any, operand: Any) -> Any:
+    """Move a node's work to a new one, which is returned: the signature knows outputs by name."""
+    with node.graph.inserting_before(node):
+        moved = node.graph.node_copy(node)
+    node.target, node.args, node.kwargs = operator, (moved, operand), {}
+    return moved

@@ -1,0 +1,33 @@
+"""A model's inputs: as the model declares them, and once the matrix has sized their axes."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from harness.matrix.models import InputSpec
+
+Axis = int | str | None  # fixed, free and named, or free and unnamed
+
+
+class DeclaredInput(BaseModel):
+    """An input as the model declares it. A PyTorch model declares what the matrix says."""
+
+    name: str
+    dtype: str
+    shape: list[Axis] | None  # None where even the rank is unknown
+    fill: Literal["uniform", "normal", "ones", "zeros"] = "uniform"
+    index_bound: int | None = None  # the rows of the smallest table that it looks up
+    file_shape: list[int] | None = None  # of its `file`, or of a `value` that is a list
+    image_sizes: list[tuple[int, int]] = []  # distinct (height, width) among its `images`
+    layout: Literal["nchw", "nhwc"] | None = None  # set where it has `images`
+
+
+class Input(BaseModel):
+    """An input with every axis settled: a size, or a name that a group of dims sizes."""
+
+    declared: DeclaredInput
+    spec: InputSpec
+    axes: list[int | str]
+
+    def shape(self, dims: dict[str, int]) -> list[int]:
+        return [dims[axis] if isinstance(axis, str) else axis for axis in self.axes]

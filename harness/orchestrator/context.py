@@ -1,0 +1,69 @@
+"""The orchestrator's side of measuring a column: exports go out, and records come in."""
+
+from dataclasses import dataclass
+
+from harness.matrix.settings import Settings
+from harness.orchestrator.plan import PlannedColumn
+from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.preparing.prepare import Prepared, prepare_column
+from harness.orchestrator.recording.recorder import Recorder
+from harness.orchestrator.work import ColumnWork, ResolvedTarget
+from harness.results.records import Record, Stopped, Trial, Workload
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What an executor needs of its run."""
+
+    exporter: Exporter
+    recorder: Recorder
+    settings: Settings
+    profiled: bool
+
+    def lay_out(self, columns: list[PlannedColumn], machine: str) -> None:
+        """Put these columns in a machine's grid, with the cells that are known not to run."""
+        known = {(type(r), r.key) for r in self.recorder.records if hasattr(r, "key")}
+        outcomes: list[tuple[Record, str]] = []
+        for column in columns:
+            outcomes += [(planned, "") for planned in column.planned(machine)]
+            outcomes += [
+                (column.stopped(machine, cell.target.label, cell.failure), cell.log)
+                for cell in column.cells
+                if cell.failure
+            ]
+        self.recorder.add_with_logs(
+            each for each in outcomes if (type(each[0]), getattr(each[0], "key", None)) not in known
+        )
+
+    def export(self, column: PlannedColumn, targets: list[ResolvedTarget]) -> Prepared:
+        """Make the column's files, or find them in the cache. Nothing is recorded."""
+        assert column.described
+        return prepare_column(
+            self.exporter, self.settings, column.described, column.batch_size, targets,
+            checked=not self.profiled, profiled=self.profiled,
+        )  # fmt: skip
+
+    def prepare(self, column: PlannedColumn, machine: str) -> tuple[ColumnWork, list[Trial]] | None:
+        """The work that is left in a column, and the trials that it has already."""
+        place = (machine, column.model, column.batch_size)
+        earlier = [
+            record
+            for record in self.recorder.records
+            if isinstance(record, Trial | Stopped) and record.key[:3] == place
+        ]
+        # A cell that stopped only because its machine left the fleet is tried again.
+        ended = {r.target for r in earlier if isinstance(r, Stopped) and r.failure.phase != "fleet"}
+        targets = [each for each in column.runnable if each.target.label not in ended]
+        if not targets or not column.described:
+            return None
+        prepared = self.export(column, targets)
+        self.recorder.add_with_logs(
+            (column.stopped(machine, label, error.failure), error.log)
+            for label, error in prepared.stopped.items()
+        )
+        if not prepared.workload:
+            return None
+        workload: Workload = prepared.workload.model_copy(update={"machine": machine})
+        if workload not in self.recorder.records:
+            self.recorder.add(workload)
+        return prepared.work, [record for record in earlier if isinstance(record, Trial)]

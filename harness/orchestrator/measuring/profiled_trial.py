@@ -1,0 +1,93 @@
+"""A profiled trial: an ordinary one, beside a second process under the runtime's profiler."""
+
+from math import ceil
+from typing import Any
+
+from harness.matrix.targets import Target
+from harness.orchestrator.measuring.trial import RunningTrial
+from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.work import CellWork, ColumnWork, start_worker
+from harness.protocol.scenario import Turn
+from harness.results.recording import Recording
+from harness.results.records import Failure, Trial
+from harness.scenarios.single_stream.spec import WARMUP_NS, SingleStream, warmup_ns
+from harness.system.processes.process import Launcher
+from harness.system.stopped import StoppedError
+from harness.tasks import CompleteRecording
+
+_SHORTEST_TURN_NS = 40_000_000  # some profiled processes warm up before their first turn only
+_MOST_WARMUP_RUNS = 50  # a profiler may record them too, and keep only so many events
+
+
+def why_not_profiled(target: Target) -> Failure | None:
+    if not target.runtime_spec.profiler:
+        reason, remedy = f"{target.runtime_spec.title}'s profiler is not read", None
+    elif target.host != "python":
+        reason, remedy = "only the Python host is profiled", "its operators are the same there"
+    elif target.scenario != SingleStream():
+        reason = "a profile is of one request at a time"
+        remedy = f"leave out {' and '.join(f'`{key}`' for key in vars(target.scenario))}"
+    else:
+        return None
+    return Failure(status="unsupported", reason=reason, remedy=remedy)
+
+
+class ProfiledTrial(RunningTrial):
+    """The two processes alternate, so that drift does not pass for the profiler's slowdown."""
+
+    def __init__(
+        self, launcher: Launcher, cell: CellWork, work: ColumnWork, exporter: Exporter
+    ) -> None:
+        super().__init__(launcher, cell, work)
+        self._launcher, self._exporter = launcher, exporter
+        self._runs_left = work.settings.average_last
+        self._warmups_left = work.settings.runs - self._runs_left - 1  # after the first run
+
+    def first_run(self) -> None:
+        super().first_run()
+        job = self._job | {"task": "profile", "backend": self.cell.target.runtime_spec.profiler}
+        self._profiled = start_worker(self._launcher, job, self._work.settings.timeout)
+        self.processes.append(self._profiled)
+        self._profiled.wait_for("ready")
+        self._profiled.suspend()
+
+    def take_turn(self) -> bool:
+        if not self._runs_left:
+            return False
+        warmups, self._warmups_left = self._warmups_left, 0
+        if warmups:
+            self.run(Turn(warmups, warmup_ns(self, measured=False)))
+        runs = min(self._runs_left, ceil(_SHORTEST_TURN_NS / max(1, self.cycle_ns)))
+        self.run(Turn(runs, warmup_ns(self, measured=True)))
+        self.process.suspend()
+        warmups = max(warmups, min(_MOST_WARMUP_RUNS, ceil(WARMUP_NS / max(1, self.cycle_ns))))
+        self._profiled.send(f"profile {warmups} {runs}")
+        self._profiled.resume()
+        self._profiled.wait_for("turn")
+        self._profiled.suspend()
+        self._runs_left -= runs
+        return True
+
+    def finish(self, **shared: Any) -> tuple[Trial, str]:
+        return super().finish(recording=self._recording(), **shared)
+
+    def _recording(self) -> Recording:
+        process = self._profiled
+        process.send("finish")
+        process.resume()
+        process.wait_for("result")
+        process.end()
+        file = process.folder / "recording.json"
+        recording = Recording.model_validate_json(file.read_bytes())
+        if completer := self.cell.target.runtime_spec.profile_completer:
+            inputs = self._job["groups"][0]
+            task = CompleteRecording(completer=completer, recording=file, inputs=inputs)
+            try:
+                return self._exporter.fresh(task, Recording, "reading the optimised graph")[0]
+            except StoppedError as error:
+                recording.notes.append(
+                    f"costs are unknown, as the optimised graph cannot be read: {error}"
+                )
+                for node in recording.nodes:
+                    node.inputs = []
+        return recording

@@ -1,0 +1,14 @@
+"""All that a third party's runtime imports. docs/plugins.md describes it.
+
+These names are public, and need only the standard library.
+"""
+
+from harness.protocol.backend import Backend, Device, ReadBack
+from harness.protocol.failures import UnavailableError, UnsupportedError
+from harness.protocol.job import Job
+from harness.protocol.runtime import CellSpec, Conversion, Converted, Runtime
+
+__all__ = [
+    "Backend", "CellSpec", "Conversion", "Converted", "Device", "Job", "ReadBack", "Runtime",
+    "UnavailableError", "UnsupportedError",
+]  # fmt: skip

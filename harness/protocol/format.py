@@ -1,0 +1,32 @@
+"""What the orchestrator knows of a model format. Each folder of harness/formats has one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from harness.protocol.runtime import Option
+
+MODULE = "torch"  # the format of a model that is built by a recipe, and exported to the others
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A way to compute the outputs that cells are checked against."""
+
+    name: str
+    runtime: str
+    options: Mapping[str, Option] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Format:
+    """Its functions run in the exporter, and are named as "module:function"."""
+
+    title: str  # as people write it
+    key: str  # the matrix key that names such a file
+    suffix: str
+    references: Sequence[Reference]  # the first that can load the model is used
+    describe: str
+    export: str | None = None  # from a PyTorch module
+    export_packages: Sequence[str] = ()  # if any, `export` runs in an environment of just these
+    static: bool = False  # an export has one fixed shape
+    reshape: str | None = None  # declares other input shapes, where its runtimes cannot

@@ -1,0 +1,129 @@
+"""What the orchestrator knows of a runtime. Nothing here imports the runtime itself."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from harness.protocol.job import RuntimeSettings
+from harness.protocol.tensors import Inputs
+
+Option = bool | int | float | str
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+
+
+@dataclass(frozen=True)
+class CellSpec:
+    """All that a cell's settings may depend on: its target, scenario and model, and the probe."""
+
+    device: str = "cpu"  # without its index
+    index: int | None = None
+    host: str = "python"
+    precision: str = "fp32"  # to compute in; "auto" leaves that to the runtime
+    threads: int | None = None  # None leaves them to the runtime
+    options: Mapping[str, Option] = field(default_factory=dict)
+    clients: int = 1  # the requests that may be in flight at once
+    inference_only: bool = False
+    model_precision: str = "fp32"  # as stored
+    shapes_vary: bool = False  # from one run to the next
+    version: str | None = None  # of the runtime
+    device_precisions: Sequence[str] | None = None  # as in `Device.precisions`
+
+
+class Runtime:
+    """A runtime's spec. An entry point of the group `harness.runtimes` names a subclass.
+
+    Code that runs in another process is named as "module:attribute", and is not imported here.
+    """
+
+    title: str  # as people write it
+    package: str  # the Python package that is the runtime
+    backend: str  # its Backend
+    formats: Sequence[str]  # the model formats that it loads, the one that it prefers first
+
+    devices: Sequence[str] = ("cpu",)
+    cpu_devices: Sequence[str] = ("cpu",)  # those that compute on the CPU, and are interleaved
+    precisions: Sequence[str] = ("fp32",)
+    sets_threads = False  # whether it can be held to a target's `threads`
+    # Variables for every child process, such as the one that turns its telemetry off.
+    environment: ClassVar[Mapping[str, str]] = {}
+    deploy_template: Path | None = None  # its part of the script that `pick --out` writes
+
+    converter: str | None = None  # a function from a Conversion to a Converted
+    converter_packages: Sequence[str] = ()  # if any, it runs in an environment of just these
+
+    # The rest serves the built-in runtimes, and may change between releases.
+    aliases: Sequence[str] = ()
+    device_aliases: ClassVar[Mapping[str, str]] = {}
+    colour = "#808080"  # in charts; the built-in ones are from Okabe and Ito's palette
+    default_options: ClassVar[Mapping[str, Option]] = {}  # left out of a target's name
+    # Options that a key of the target stands for, since the grid and the output check need it.
+    reserved_options: ClassVar[Mapping[str, str]] = {}
+    ignored_variables: Sequence[str] = ()  # would change a measurement unseen, so are unset
+    converted_format: str | None = None  # of the converter's files, where that is another
+    hosts: Sequence[str] = ("python",)
+    host_launcher: str | None = None  # builds a native host, and returns what starts it
+    profiler: str | None = None  # its Profiler
+    profile_completer: str | None = None  # adds to a recording what the profiler left out
+
+    def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
+        """One of a target's `options` in its usual spelling. Raises ValueError if it is wrong."""
+        raise ValueError(f"{self.title} takes no options")
+
+    def resolve(self, cell: CellSpec) -> RuntimeSettings:
+        """The settings that the backend and the deployment script apply, as plain JSON data.
+
+        This is a pure function. The key `environment` may hold variables for the process. It
+        raises UnsupportedError or UnavailableError for a cell that cannot be run as asked.
+        """
+        return {"device": cell.device, "threads": cell.threads, "options": dict(cell.options)}
+
+    def converts(self, device: str, precision: str) -> bool:
+        """Whether the model goes through `converter` before it runs at this precision."""
+        return self.converter is not None and precision != "fp32"
+
+    def has_device(self, kind: str) -> bool:
+        return kind in self.devices
+
+    def missing_packages(self, device: str) -> list[str]:
+        """What a device that is present needs in an environment of its own."""
+        return []
+
+    def check_installation(self) -> str | None:
+        """What is wrong with the installed packages, and how to mend it."""
+        return None
+
+    def requirement(self, device: str, version: str, packages: Sequence[str]) -> str:
+        """What to ask pip for, without its version. `packages` are those that a target names."""
+        return self.package
+
+
+class Calibration(Protocol):
+    """Batches of inputs that show a quantiser how large activations get."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Inputs]: ...
+
+    @property
+    def note(self) -> str:
+        """What the batches are made of, for the results."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A converter's task. Inputs and outputs keep their types, as all cells get the same bytes."""
+
+    path: Path  # the model, in one of the runtime's `formats`
+    out: Path  # an empty folder, which becomes a cache entry
+    precision: str  # fp32, fp16, bf16 or int8
+    shapes: dict[str, list[int]]  # by input, with -1 on a free axis
+    calibration: Calibration
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A converter's answer."""
+
+    file: Path  # inside `out`
+    notes: Sequence[str] = ()  # shown beside the cell

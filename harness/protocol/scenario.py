@@ -1,0 +1,105 @@
+"""What a scenario decides: how a trial is driven, and how its samples are read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+# An accelerator's clocks drop when it is idle, and a pool of threads takes time to fill.
+LONG_WARMUP_NS = 500_000_000
+
+
+class Method(Protocol):
+    """The matrix's top-level settings, as far as scenarios read them."""
+
+    @property
+    def runs(self) -> int: ...
+
+    @property
+    def average_last(self) -> int: ...
+
+    @property
+    def duration(self) -> float: ...
+
+
+class TrialState(Protocol):
+    """What is known of a trial between two of its turns."""
+
+    on_cpu: bool
+    interleaved: bool
+    turns_taken: int
+    cycle_ns: int  # the time of its last cycle: one run at each of the model's shapes
+
+
+class Turn(NamedTuple):
+    """One `run` command. Other trials of an interleaved group are suspended meanwhile."""
+
+    amount: int  # in the scenario's own unit, such as runs or nanoseconds
+    warmup_ns: int
+
+
+@dataclass(frozen=True)
+class Scenario(ABC):
+    """A way in which requests arrive. Cells are ranked only against those of an equal scenario.
+
+    A subclass's fields are the keys of a target that choose it.
+    """
+
+    name: ClassVar[str]  # of its folder
+    driver: ClassVar[str]  # its worker's side, as "module:Class"
+    metric: ClassVar[str]  # the row of results/metrics.py that ranks its cells
+    interleaves: ClassVar[bool]  # whether cells on the CPU may take turns
+    under_load: ClassVar[bool]  # requests overlap, so latencies have no order and scatter widely
+
+    @classmethod
+    @abstractmethod
+    def of(cls, target: Any) -> "Scenario | None":
+        """The scenario, if the target's keys ask for it. Of several, that with most keys wins."""
+
+    @property
+    def clients(self) -> int:
+        """How many requests may be in flight at once."""
+        return 1
+
+    @property
+    def suffix(self) -> str:
+        """What it adds to a target's name."""
+        return ""
+
+    @property
+    def qualifier(self) -> str:
+        """What it adds to the title of a column or a table."""
+        return ""
+
+    @property
+    def order(self) -> tuple[int, str, tuple[Any, ...]]:
+        """Its place among the grids of a model: the simplest scenario comes first."""
+        return len(vars(self)), self.name, astuple(self)
+
+    def explain(self, method: Method) -> str:
+        """A sentence for the report's method, where a trial is not `runs` runs."""
+        return ""
+
+    @abstractmethod
+    def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
+        """What follows a trial's first run. Each turn is asked for once the last has ended."""
+
+    def runs(self, method: Method) -> int:
+        """How many cycles the loop that makes the first run must have room for."""
+        return 1
+
+    def seconds(self, method: Method) -> float:
+        """How long a trial lasts by design, which its `timeout` does not count."""
+        return 0
+
+    def stored(self, samples: int) -> slice:
+        """The cycles that go into the journal, given how many samples there are."""
+        return slice(None)
+
+    def measured(self, method: Method) -> slice:
+        """The stored cycles that count. The others are warm-up."""
+        return slice(None)
+
+    def traffic(self, weights: Sequence[float]) -> Sequence[float]:
+        """How often each shape is run, for counting items."""
+        return weights

@@ -1,0 +1,130 @@
+"""Find the runtimes, formats and scenarios that there are. A worker never asks: its job says."""
+
+import json
+import tomllib
+from dataclasses import fields
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import iter_modules, resolve_name
+from typing import Any
+
+from harness.protocol.failures import describe
+from harness.protocol.format import Format
+from harness.protocol.job import RuntimeSettings
+from harness.protocol.runtime import CellSpec, Option, Runtime
+from harness.protocol.scenario import Scenario
+
+GROUP = "harness.runtimes"
+DEFAULT_TARGETS = (
+    "torch-cpu", "torch-cuda", "torch-mps", "ort-cpu", "ort-cuda", "ort-directml",
+    "openvino-cpu", "openvino-gpu",
+)  # fmt: skip
+EXPORT_RUNTIMES = ("ort", "openvino")  # whose files `harness export` writes unless told
+_PACKAGE = Path(__file__).parent
+
+
+class BrokenRuntime(Runtime):
+    """Stands in for a plug-in that cannot be loaded. It accepts any target, and runs none."""
+
+    backend = ""
+    sets_threads = True
+
+    def __init__(self, name: str, problem: str) -> None:
+        self.title = self.package = name
+        self.formats = tuple(formats())
+        self.problem = problem
+
+    def has_device(self, kind: str) -> bool:
+        return True
+
+    def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
+        return key, value
+
+
+@cache
+def runtimes() -> dict[str, Runtime]:
+    """Every registered runtime by name, those of the default targets first."""
+    # A plug-in cannot take the name of a built-in runtime, whose figures it would pass for.
+    points = sorted(entry_points(group=GROUP), key=lambda point: point.module.startswith(GROUP))
+    named = {point.name.lower(): point.value for point in points} | _of_this_checkout()
+    usual = [target.partition("-")[0] for target in DEFAULT_TARGETS]
+    names = [name for name in dict.fromkeys([*usual, *sorted(named)]) if name in named]
+    return {name: _loaded(name, named[name]) for name in names}
+
+
+def _of_this_checkout() -> dict[str, str]:
+    """A checkout's entry points: it may have changed since it was installed, if it ever was."""
+    file = _PACKAGE.with_name("pyproject.toml")
+    project = tomllib.loads(file.read_text("utf-8")).get("project", {}) if file.exists() else {}
+    return project["entry-points"][GROUP] if project.get("name") == "inference-harness" else {}
+
+
+def _loaded(name: str, place: str) -> Runtime:
+    try:
+        found = resolve_name(place)()
+        if not isinstance(found, Runtime):
+            raise TypeError("it is not a subclass of harness.plugin.Runtime")
+        if missing := [
+            key for key in ("title", "package", "backend", "formats") if not hasattr(found, key)
+        ]:
+            raise TypeError(f"it sets no {' and no '.join(missing)}")
+    except (Exception, SystemExit) as error:
+        reason = describe(error)["reason"]
+        return BrokenRuntime(name, f"the plug-in {place} cannot be loaded: {reason}")
+    return found
+
+
+def runtime(name: str) -> Runtime:
+    """A runtime by name. Stored results may name one that this machine lacks."""
+    return runtimes().get(name) or BrokenRuntime(name, f"the plug-in {name} is not installed")
+
+
+def resolve(name: str, cell: CellSpec) -> RuntimeSettings:
+    """A cell's settings, with all of its runtime's variables under `environment`."""
+    spec = runtime(name)
+    settings: RuntimeSettings = json.loads(json.dumps(spec.resolve(cell)))
+    return settings | {"environment": {**spec.environment, **settings.get("environment", {})}}
+
+
+@cache
+def mount(place: str) -> dict[str, str]:
+    """For a job: the top-level package of "module:attribute", and the folder that it lies in."""
+    name = place.partition(":")[0].partition(".")[0]
+    spec = find_spec(name)
+    if spec is None:
+        return {}  # the worker says what it cannot import
+    inside = next(iter(spec.submodule_search_locations or []), spec.origin)
+    return {name: str(Path(str(inside)).parent)}
+
+
+@cache
+def formats() -> dict[str, Format]:
+    """Every model format, by the name of its folder."""
+    return _specs("formats", "FORMAT")
+
+
+@cache
+def scenarios() -> list[type[Scenario]]:
+    """Every scenario, those with the most keys first."""
+    return sorted(_specs("scenarios", "SCENARIO").values(), key=lambda kind: -len(fields(kind)))
+
+
+def scenario_of(target: object) -> Scenario:
+    """The scenario that the keys of a Target or a TargetInfo ask for."""
+    return next(found for kind in scenarios() if (found := kind.of(target)))
+
+
+def scenario_keys(target: object) -> dict[str, Any]:
+    """Every scenario's keys, with their values in a Target or a TargetInfo."""
+    return {key.name: getattr(target, key.name) for kind in scenarios() for key in fields(kind)}
+
+
+def _specs(package: str, attribute: str) -> dict[str, Any]:
+    folders = (each.name for each in iter_modules([str(_PACKAGE / package)]) if each.ispkg)
+    return {
+        name: getattr(import_module(f"harness.{package}.{name}.spec"), attribute)
+        for name in folders
+    }

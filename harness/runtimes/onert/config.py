@@ -1,0 +1,15 @@
+"""A cell's settings for onert."""
+
+from harness.protocol.failures import UnsupportedError
+from harness.protocol.job import RuntimeSettings
+from harness.protocol.runtime import CellSpec
+
+
+def resolve(cell: CellSpec) -> RuntimeSettings:
+    if cell.clients > 1:  # it holds the interpreter's lock while it runs
+        raise UnsupportedError("onert's Python binding runs one request at a time")
+    return {
+        "backends": cell.device,  # one alone, so that no other can stand in
+        # This binds matrix products only: convolutions always take a thread a CPU.
+        "environment": {"NUM_THREADS": str(cell.threads)} if cell.threads else {},
+    }

@@ -1,0 +1,42 @@
+"""A cell's settings for OpenVINO: the device's name and the properties to compile with."""
+
+from harness.protocol.failures import UnavailableError
+from harness.protocol.job import RuntimeSettings
+from harness.protocol.runtime import CellSpec
+
+_HINTS = {"fp16": "f16", "bf16": "bf16"}
+
+
+def resolve(cell: CellSpec) -> RuntimeSettings:
+    properties = {"PERFORMANCE_HINT": "THROUGHPUT" if cell.clients > 1 else "LATENCY"}
+    if cell.clients > 1:
+        properties["PERFORMANCE_HINT_NUM_REQUESTS"] = str(cell.clients)
+    if cell.threads and cell.device == "cpu":
+        properties["INFERENCE_NUM_THREADS"] = str(cell.threads)
+    # Left alone, most devices compute in bf16 or f16. A quantised graph may off the CPU.
+    if cell.precision != "auto" and (cell.precision != "int8" or cell.device == "cpu"):
+        properties["INFERENCE_PRECISION_HINT"] = _precision_hint(cell)
+    for key, value in cell.options.items():
+        properties[key] = ("YES" if value else "NO") if isinstance(value, bool) else str(value)
+    return {
+        "device": device_name(cell.device, cell.index),
+        "properties": properties,
+        "remote_tensors": cell.inference_only and cell.device == "gpu",
+    }
+
+
+def device_name(kind: str, index: int | None) -> str:
+    """As `compile_model` takes it."""
+    return kind.upper() + (f".{index}" if index else "")
+
+
+def _precision_hint(cell: CellSpec) -> str:
+    native, hint = cell.device_precisions, _HINTS.get(cell.precision, "f32")
+    if native is None:
+        return hint
+    if cell.device == "cpu":  # asked for a type that it lacks, it would take its default
+        return hint if cell.precision in native else "f32"
+    if hint == "f32" and "fp32" not in native:
+        reason = f"this {cell.device.upper()} does not compute in fp32"
+        raise UnavailableError(reason, "ask for `precision: fp16` or auto")
+    return hint

@@ -1,0 +1,98 @@
+"""A cell's settings for ONNX Runtime, under the names of its own API."""
+
+from collections.abc import Mapping
+
+from harness.protocol.failures import UnsupportedError
+from harness.protocol.job import RuntimeSettings
+from harness.protocol.runtime import CellSpec, Option
+
+PROVIDERS = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "directml": "DmlExecutionProvider",
+    "tensorrt": "TensorrtExecutionProvider",
+    "coreml": "CoreMLExecutionProvider",
+    "webgpu": "WebGpuExecutionProvider",
+}
+NVIDIA = ("cuda", "tensorrt")
+_MEMORY = {"cuda": "cuda", "tensorrt": "cuda", "directml": "dml", "webgpu": "webgpu"}
+_SESSION_KEYS = ("session.", "optimization.", "mlas.")
+_GRAPH_CAPTURE = ("enable_cuda_graph", "enable_graph_capture", "enableGraphCapture")
+_HOSTS = {"cpp": "the C++ host", "csharp": "the C# host"}
+
+
+def resolve(cell: CellSpec) -> RuntimeSettings:
+    _refuse_on_any_host(cell)
+    if cell.host != "python":
+        _refuse_on_a_native_host(cell)
+    options = dict(cell.options)
+    level = str(options.pop("optimization_level", "all"))
+    session = {key: options.pop(key) for key in cell.options if key.startswith(_SESSION_KEYS)}
+    if cell.device != "cpu":
+        session["session.record_ep_graph_assignment_info"] = True
+    return {
+        "providers": _providers(cell, options),
+        "graph_optimization_level": (
+            "ORT_DISABLE_ALL" if level == "disable" else f"ORT_ENABLE_{level.upper()}"
+        ),
+        "intra_op_num_threads": cell.threads or 0,
+        # DirectML needs this off, and sequential execution, which is the default.
+        "enable_mem_pattern": cell.device != "directml",
+        "session_config": _as_text(session),
+        "preload_dlls": cell.device in NVIDIA,
+        # Where bound tensors lie. Only CUDA numbers its memory by GPU.
+        "binding": {
+            "device_type": _MEMORY.get(cell.device, "cpu"),
+            "device_id": (cell.index or 0) if cell.device in NVIDIA else 0,
+        },
+        # TensorRT computes in TF32 by default, and its provider has no switch for that.
+        "environment": (
+            {"NVIDIA_TF32_OVERRIDE": "0"}
+            if (cell.device, cell.precision) == ("tensorrt", "fp32")
+            else {}
+        ),
+    }
+
+
+def _providers(cell: CellSpec, theirs: dict[str, Option]) -> list[dict[str, object]]:
+    """The first is the target's own. TensorRT leaves to CUDA what it cannot take."""
+    gpu: dict[str, Option] = {"device_id": cell.index or 0}
+    ours: dict[str, dict[str, Option]] = {
+        "cuda": gpu | ({} if cell.precision == "auto" else {"use_tf32": cell.precision == "tf32"}),
+        "tensorrt": gpu | {"trt_fp16_enable": cell.precision == "fp16"},
+        "directml": gpu,
+        "coreml": {"ModelFormat": "MLProgram"},  # the older format may compute in fp16
+    }
+    chosen = {cell.device: ours.get(cell.device, {}) | theirs}
+    if cell.device == "tensorrt":
+        chosen["cuda"] = ours["cuda"]
+    return [
+        {"name": PROVIDERS[kind], "options": _as_text(own, kind in ("tensorrt", "directml"))}
+        for kind, own in chosen.items()
+    ]
+
+
+def _as_text(options: Mapping[str, Option], in_words: bool = False) -> dict[str, str]:
+    """Two providers want "True". Everything else wants "1", and CoreML reads "True" as false."""
+    return {
+        key: str(int(value) if isinstance(value, bool) and not in_words else value)
+        for key, value in options.items()
+    }
+
+
+def _refuse_on_any_host(cell: CellSpec) -> None:
+    if cell.device in ("directml", "webgpu") and cell.clients > 1:
+        raise UnsupportedError(f"{PROVIDERS[cell.device]} runs one request at a time in a session")
+    if cell.options.get("enable_cuda_graph") and (not cell.inference_only or cell.shapes_vary):
+        raise UnsupportedError("CUDA graphs need `mode: inference_only` and one input shape")
+
+
+def _refuse_on_a_native_host(cell: CellSpec) -> None:
+    host, remedy = _HOSTS[cell.host], "use `host: python`"
+    if cell.device in ("tensorrt", "coreml"):
+        raise UnsupportedError(f"{host} does not run ONNX Runtime on {cell.device}", remedy)
+    if capture := next(filter(cell.options.get, _GRAPH_CAPTURE), None):
+        raise UnsupportedError(f"{host} cannot read the outputs of {capture}", remedy)
+    if cell.device == "webgpu" and cell.inference_only:  # SynchronizeOutputs does not wait
+        reason = f"{host} cannot wait for WebGPU in `mode: inference_only`"
+        raise UnsupportedError(reason, "use `mode: full` or `host: python`")

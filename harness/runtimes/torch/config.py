@@ -1,0 +1,30 @@
+"""A cell's settings for PyTorch."""
+
+from harness.protocol.failures import UnavailableError
+from harness.protocol.job import RuntimeSettings
+from harness.protocol.runtime import CellSpec
+
+_HALF_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+def resolve(cell: CellSpec) -> RuntimeSettings:
+    """None leaves a setting as PyTorch has it."""
+    lowering = None if cell.precision == cell.model_precision else cell.precision
+    if lowering == "int8" and cell.device != "cpu":
+        raise UnavailableError("PyTorch's int8 kernels run on the CPU only")
+    on_cuda, mode = cell.device == "cuda", cell.options.get("compile")
+    return {
+        "device": device_name(cell.device, cell.index),
+        "num_threads": cell.threads,
+        "dtype": _HALF_TYPES.get(lowering or ""),
+        "quantize_dynamic": lowering == "int8",
+        "channels_last": cell.options.get("channels_last", False),
+        "compile_mode": "default" if mode is True else mode or None,
+        "cudnn_benchmark": cell.options.get("cudnn_benchmark", False) if on_cuda else None,
+        "allow_tf32": cell.precision == "tf32" if on_cuda and cell.precision != "auto" else None,
+    }
+
+
+def device_name(kind: str, index: int | None) -> str:
+    """As `torch.device` takes it."""
+    return f"{kind}:{index or 0}" if kind in ("cuda", "xpu") else kind

@@ -1,0 +1,41 @@
+"""PyTorch: its devices and options."""
+
+from pathlib import Path
+
+from harness.errors import canonical
+from harness.protocol.format import MODULE
+from harness.protocol.runtime import PRECISIONS, Option, Runtime
+from harness.runtimes.torch import config
+
+_COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+class TorchSpec(Runtime):
+    title = "PyTorch"
+    package = "torch"
+    aliases = ("pytorch", "pt")
+    colour = "#d55e00"
+    backend = "harness.runtimes.torch.backend:Torch"
+    profiler = "harness.runtimes.torch.profiler:TorchProfiler"
+    deploy_template = Path(__file__).with_name("deploy.py.j2")
+    formats = (MODULE,)
+    devices = ("cpu", "cuda", "mps", "xpu")
+    precisions = PRECISIONS
+    sets_threads = True
+    environment = {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # number GPUs as nvidia-smi does
+        "PYTORCH_ENABLE_MPS_FALLBACK": "0",  # or operators would move to the CPU unseen
+    }
+    ignored_variables = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",)
+    default_options = {"compile": False, "channels_last": False, "cudnn_benchmark": False}
+    resolve = staticmethod(config.resolve)
+
+    def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
+        names = ("compile", "channels_last", *(["cudnn_benchmark"] if device == "cuda" else []))
+        aliases = {"torch_compile": "compile"}
+        name = canonical(key.replace(".", "_"), names, aliases, f"torch-{device} option")
+        if isinstance(value, bool):
+            return name, value
+        if name == "compile":
+            return name, canonical(value, _COMPILE_MODES, {}, "torch.compile mode")
+        raise ValueError(f"{name} is true or false, not '{value}'")

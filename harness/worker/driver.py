@@ -1,0 +1,34 @@
+"""A scenario's side inside a worker."""
+
+from abc import ABC, abstractmethod
+from array import array
+from dataclasses import dataclass
+
+from harness.protocol.backend import Backend
+from harness.protocol.tensors import Inputs
+from harness.worker.loop import Loop
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a trial's turns gave."""
+
+    total_ns: "array[int]"  # with G shapes, sample i belongs to shape i % G
+    execute_ns: "array[int] | None"  # the part of each that is not I/O
+    last_loop: Loop  # whose outputs are checked
+    requests_per_s: float | None = None
+
+
+class Driver(ABC):
+    """Carries out `run` commands. It times inferences only through a Loop."""
+
+    def __init__(self, backend: Backend, groups: list[Inputs], first: Loop) -> None:
+        self.backend, self.groups = backend, groups
+        self.first = first  # the loop that made the first run
+
+    @abstractmethod
+    def run(self, amount: int, warmup_ns: int) -> None:
+        """Take one turn."""
+
+    @abstractmethod
+    def measurement(self) -> Measurement: ...

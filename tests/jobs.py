@@ -1,0 +1,38 @@
+"""A worker's job, with its settings resolved as the orchestrator would."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from harness import registry
+from harness.matrix.targets import Target
+from harness.orchestrator.work import backend_fields
+from harness.protocol.job import Job, Model
+from harness.protocol.runtime import CellSpec
+from harness.worker.backends import load_backend
+
+
+def job_data(
+    runtime, device="cpu", *, model=None, groups=(), mode="full", runs=1, concurrency=None, **cell
+):
+    """`cell` holds further fields of a CellSpec."""
+    scenario = Target(runtime=runtime, concurrency=concurrency).scenario
+    spec = CellSpec(device, clients=scenario.clients, inference_only=mode != "full", **cell)
+    return {
+        "task": "measure",
+        **backend_fields(runtime),
+        "settings": registry.resolve(runtime, spec),
+        "scenario": {"name": scenario.name, "driver": scenario.driver, **asdict(scenario)},
+        "mode": mode,
+        "runs": runs,
+        "model": asdict(model or Model()),
+        "groups": list(groups),
+    }
+
+
+def job_of(*target, folder=Path(), **keys):
+    return Job.from_data(folder, job_data(*target, **keys))
+
+
+def backend_of(*target, **keys):
+    job = job_of(*target, **keys)
+    return load_backend(job)(job)
