@@ -33,16 +33,18 @@ CACHED: list[dict[str, Any]] = [
 
 
 def against_python(model: str | Path, goal: str, out: Path, trials: int, runs: int) -> None:
-    """All five cells take turns, so each round gives a ratio in which drift has cancelled."""
-    kept = runs * 3 // 4
+    """All five cells are interleaved, so each round gives a ratio in which drift has cancelled."""
+    measured = runs * 3 // 4
     results = harness.measure_model(
-        model, out, targets=TARGETS, trials=trials, runs=runs, average_last=kept
+        model, out, targets=TARGETS, trials=trials, runs=runs, average_last=measured
     )
     figures = {}
     for cell in results.cells:
         if cell.status != "ok":
             raise SystemExit(f"{cell.target} is {cell.status}: {cell.reason}")
-        figures[cell.target] = [statistics.fmean(each.samples_ns[-kept:]) for each in cell.trials]
+        figures[cell.target] = [
+            statistics.fmean(each.samples_ns[-measured:]) for each in cell.trials
+        ]
     print(f"{Path(model).stem}, {trials} trials: each host's time over Python's (goal: {goal})")
     for native, python in NATIVE.items():
         ours, theirs = (statistics.fmean(figures[name]) / 1e6 for name in (native, python))

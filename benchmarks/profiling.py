@@ -8,6 +8,9 @@ from statistics import median
 
 from common import CPU_TARGETS, HARNESS, cost_of, ratio, save_onnx
 
+from harness import registry
+from harness.orchestrator.work import backend_fields
+from harness.protocol.runtime import CellSpec
 from harness.system.processes.process import OWN_PYTHON, Process
 
 MODEL = sys.argv[1] if sys.argv[1:] else "efficientnet_b4"
@@ -30,7 +33,9 @@ def reading_seconds(model: Path, runs: int) -> float:
     values.write_bytes(bytes(64))
     job = {
         "task": "profile",
-        "runtime": "ort",
+        **backend_fields("ort"),
+        "backend": registry.runtime("ort").profiler,
+        "settings": registry.resolve("ort", CellSpec()),
         "model": {"path": model},
         "groups": [[{"name": "v0", "dtype": "float32", "shape": [16], "file": values}]],
     }

@@ -1,6 +1,6 @@
 """How often real efficientnet_b4 columns give a false winner, and find a true difference.
 
-The shipped three cells and a twin of one take turns for many rounds. Columns of 3 or 10 trials
+The shipped three cells and a twin of one are interleaved for many rounds. Columns of 3 or 10 trials
 are then drawn from those rounds, with one cell's samples scaled to make a known difference.
 """
 

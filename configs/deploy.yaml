@@ -1,4 +1,4 @@
-# The whole decision on one model: precisions, runtime settings and serving load.
+# The whole decision on one model: precisions, runtime settings and concurrency.
 #   harness run configs/deploy.yaml --out results/deploy
 #   harness pick results/deploy --for latency --max-error 1e-2
 #   harness pick results/deploy --for throughput --max-latency 200ms --out deployment
@@ -15,4 +15,4 @@ targets:
   - {runtime: openvino, device: cpu, precision: [fp32, auto, int8]}
   - {runtime: [ort, openvino], device: cpu, precision: int8, concurrency: [2, 4]}
   - {runtime: [torch, ort], device: cuda, precision: [tf32, fp16]}
-duration: 3   # seconds of serving load in each trial
+duration: 3   # seconds that a trial with `concurrency` lasts

@@ -1,5 +1,5 @@
-# Is the upgrade worth it? Releases of one runtime take turns in one column, so a difference of a
-# few percent can be settled. Each `packages` list is downloaded once into its own environment.
+# Is the upgrade worth it? Releases of one runtime are interleaved in one column, so a difference of a
+# few percent can be shown. Each `packages` list is downloaded once into its own environment.
 models: [resnet18]
 
 targets:

@@ -52,7 +52,7 @@ def ask(task, folder):
 
 
 class Model:
-    """A described model, with its inputs settled."""
+    """A described model, with its inputs resolved."""
 
     def __init__(self, folder, seed=0, **entry):
         self.folder, self.seed = folder, seed
@@ -61,13 +61,13 @@ class Model:
         self.declared = {item.name: item for item in self.description.inputs}
 
     def inputs(self, **fixed):
-        settled = []
+        resolved = []
         for name, declared in self.declared.items():
             spec = self.spec.inputs.get(name, InputSpec())
             axes = [axis or "batch" for axis in spec.shape or declared.shape]
             axes = [fixed.get(axis, axis) for axis in axes]
-            settled.append(Input(declared=declared, spec=spec, axes=axes))
-        return settled
+            resolved.append(Input(declared=declared, spec=spec, axes=axes))
+        return resolved
 
     def feed(self, batch=2, **dims):
         task = MakeInputs(inputs=self.inputs(), dims={"batch": batch, **dims}, seed=self.seed)

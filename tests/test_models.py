@@ -173,7 +173,7 @@ def test_a_model_file_needs_no_yaml_and_its_saved_matrix_repeats_the_run(tmp_pat
     assert again.stdout.splitlines()[1].split() == ["free", "2", "ort-cpu"]
 
 
-def test_precisions_options_and_serving_load(tmp_path):
+def test_precisions_options_and_a_closed_loop(tmp_path):
     targets = [
         {"runtime": "ort", "precision": ["fp16", "int8"]},
         {"runtime": "ort", "options": {"optimization_level": "basic"}, "name": "basic"},

@@ -118,9 +118,9 @@ def test_cells_take_turns_in_shuffled_order_while_the_others_are_suspended(tmp_p
     assert len(set(orders)) > 1
     assert not any(turn["running"] or turn["env"] for turn in taken)
     assert {turn["command"][1] for turn in taken} == {"1"}
-    settled = [turn["name"] for turn in taken if turn["command"][2] != "0"]
-    assert [settled.count(name) for name in ("a", "b", "long")] == [20, 2, 0]
-    assert "b" in settled[-2:]  # before the runs that are kept
+    warmed = [turn["name"] for turn in taken if turn["command"][2] != "0"]
+    assert [warmed.count(name) for name in ("a", "b", "long")] == [20, 2, 0]
+    assert "b" in warmed[-2:]  # before the runs that count
     assert len({cell["trials"][0]["block"] for cell in done.cells}) == 1
 
 
@@ -138,7 +138,7 @@ def test_solo_runs_one_process_at_a_time(tmp_path):
     assert done.cells[0]["trials"][0]["block"] is None
 
 
-def test_accelerators_and_serving_cells_run_alone(tmp_path):
+def test_accelerators_and_closed_loops_run_alone(tmp_path):
     gpus = {"cuda": [{"index": n, "name": name} for n, name in enumerate(["Big", "Big", "Small"])]}
     targets = [
         scripted(tmp_path, "gpu", {"device": "cuda"}, devices=gpus),
@@ -169,7 +169,7 @@ def test_memory_decides_how_many_are_resident(tmp_path, monkeypatch):
     assert order_of(tmp_path) == ["a", "b"]
 
 
-def test_out_of_memory_in_company_is_tried_again_alone(tmp_path):
+def test_out_of_memory_in_a_group_is_tried_again_alone(tmp_path):
     targets = [scripted(tmp_path, "a"), scripted(tmp_path, "big", fault="oom", trials=[0])]
     big = run(tmp_path, targets=targets, trials=2).cell("big")
     assert (big["status"], [trial["block"] for trial in big["trials"]]) == ("ok", [None, None])

@@ -157,7 +157,7 @@ def test_ort_counts_a_branch_once_and_only_whole_runs(tmp_path):
     profiler.load()
     profiler.prepare()
     profiler.set_inputs({"x": np.ones(4, np.float32), "c": np.array(True)})
-    for counted in (1, 2):  # each turn settles first
+    for counted in (1, 2):  # each turn warms up first
         profiler.warm(profiler.execute, 2)
         profiler.watch(profiler.execute, counted)
     [node] = profiler.finish(3).nodes.values()
@@ -192,15 +192,18 @@ def test_a_profile_has_the_journal_the_retry_and_the_resuming_of_a_run(tmp_path)
     targets = [
         scripted(tmp_path, "steady", ms=0.5),
         scripted(tmp_path, "crowded", fault="oom", trials=[0]),
-        scripted(tmp_path, "late", {"device": "cuda"}, fault="hang", trials=[0]),
+        scripted(tmp_path, "late", {"device": "cuda"}, fault="hang", trials=[1]),
     ]
     out = tmp_path / "out"
-    matrix = write_matrix(tmp_path, models=[echo_model(tmp_path)], targets=targets)
+    keys = {"batch_sizes": [1, 2], "exclude": {"batch_size": 2, "device": "cpu"}}
+    matrix = write_matrix(tmp_path, models=[echo_model(tmp_path)], targets=targets, **keys)
     with subprocess.Popen([*HARNESS, "profile", matrix, "--out", out]) as command:
-        eventually(lambda: any(step["name"] == "late" for step in steps(tmp_path, "turn")))
-        command.terminate()
+        try:
+            eventually(lambda: [step["name"] for step in steps(tmp_path, "load")].count("late") > 1)
+        finally:
+            command.terminate()
     assert command.returncode == 130
-    steady, crowded, late = records.read(out).cells
+    steady, crowded, *_, late = records.read(out).cells
     assert (steady.status, crowded.status, late.status) == ("ok", "ok", "skipped")
     assert (steady.run_ms, steady.unprofiled_ms, steady.slowdown) == (2, 0.5, 4)
     assert steady.ops[0].name == "/usr/Relu"
@@ -210,7 +213,7 @@ def test_a_profile_has_the_journal_the_retry_and_the_resuming_of_a_run(tmp_path)
     assert harness("profile", matrix, "--out", out, "--resume").code == 0
     assert [step["name"] for step in steps(tmp_path, "load")].count("steady") == 1
     finished = records.read(out)
-    assert (finished.cells[0], finished.cells[2].status) == (steady, "ok")
+    assert (finished.cells[0], finished.cells[-1].status) == (steady, "ok")
 
     (out / "profile.json").unlink()
     assert harness("report", out).code == 0

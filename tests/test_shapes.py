@@ -1,18 +1,18 @@
-"""Settling axes: the batch is the only guess."""
+"""Resolving axes: the batch is the only guess."""
 
 import pytest
 
 from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import ModelSpec
-from harness.matrix.shapes import ShapeError, settle_shapes
+from harness.matrix.shapes import ShapeError, resolve_shapes
 
 
-def settle(declared, **keys):
+def resolved(declared, **keys):
     inputs = [
         DeclaredInput(name=name, dtype="float32", **(it if isinstance(it, dict) else {"shape": it}))
         for name, it in declared.items()
     ]
-    return settle_shapes(ModelSpec(torchvision="any", **keys), inputs)
+    return resolve_shapes(ModelSpec(torchvision="any", **keys), inputs)
 
 
 @pytest.mark.parametrize(
@@ -41,22 +41,22 @@ def settle(declared, **keys):
     ],
 )
 def test_axes(declared, keys, axes, own_batch):
-    shapes = settle(declared, **keys)
+    shapes = resolved(declared, **keys)
     assert [each.axes for each in shapes.inputs] == axes
     assert shapes.own_batch == own_batch
 
 
 def test_a_sequence_keeps_its_axes_free_and_may_vary_the_batch():
     groups = [{"batch_size": 2, "n": 3, "weight": 9}, {"batch_size": 1, "n": 5}]
-    shapes = settle({"x": ["batch_size", "n"]}, data_shapes=groups)
+    shapes = resolved({"x": ["batch_size", "n"]}, data_shapes=groups)
     assert [shapes.inputs[0].shape(dims) for dims in shapes.dims(None)] == [[2, 3], [1, 5]]
     assert [weight for _, weight in shapes.groups] == [9, 1]
 
 
 def test_images_keep_their_sizes_only_where_both_axes_are_free():
     image = {"shape": ["N", 3, "h", "w"], "layout": "nchw", "image_sizes": [(4, 6), (8, 8)]}
-    assert settle({"x": image}).groups == [({"h": 4, "w": 6}, 1), ({"h": 8, "w": 8}, 1)]
-    resized = settle({"x": image}, dims={"h": 5, "w": 5})
+    assert resolved({"x": image}).groups == [({"h": 4, "w": 6}, 1), ({"h": 8, "w": 8}, 1)]
+    resized = resolved({"x": image}, dims={"h": 5, "w": 5})
     assert (resized.inputs[0].axes, resized.groups) == (["batch", 3, 5, 5], [({}, 1)])
 
 
@@ -75,6 +75,6 @@ def test_images_keep_their_sizes_only_where_both_axes_are_free():
 )
 def test_refusals(declared, keys, key, message):
     with pytest.raises(ShapeError) as caught:
-        settle(declared, **keys)
+        resolved(declared, **keys)
     assert caught.value.problems[0][0] == key
     assert message in caught.value.problems[0][1]

@@ -21,8 +21,12 @@ def core_files_that_name(pattern):
 def test_the_core_names_runtimes_only_as_defaults_and_examples():
     assert not core_files_that_name("onert")
     assert core_files_that_name(r"openvino|onnx ?runtime|\bort\b") <= {
-        "registry.py", "cli/export.py", "cli/selection.py", "matrix/targets.py", "matrix/reading.py",
-    }  # fmt: skip
+        "registry.py",
+        "cli/export.py",
+        "cli/selection.py",
+        "matrix/targets.py",
+        "matrix/reading.py",
+    }
 
 
 def test_no_two_classes_share_a_name():

@@ -23,7 +23,7 @@ class DeclaredInput(BaseModel):
 
 
 class Input(BaseModel):
-    """An input with every axis settled: a size, or a name that a group of dims sizes."""
+    """An input with every axis resolved: a size, or a name that a group of dims sizes."""
 
     declared: DeclaredInput
     spec: InputSpec

@@ -149,9 +149,9 @@ class _Reader:
             return None
 
     def _check_runs(self, plain: dict[str, Any]) -> None:
-        runs, kept = str(plain.get("runs", Settings().runs)), str(plain.get("average_last"))
-        if runs.isdecimal() and kept.isdecimal() and int(kept) > int(runs) > 0:
-            self._problem(["average_last"], f"{kept} is more than the {runs} `runs` that are made")
+        runs, last = str(plain.get("runs", Settings().runs)), str(plain.get("average_last"))
+        if runs.isdecimal() and last.isdecimal() and int(last) > int(runs) > 0:
+            self._problem(["average_last"], f"{last} is more than the {runs} `runs` that are made")
 
     def _entries(self, section: str) -> list[tuple[Key, Any]]:
         value = self._data.get(section)

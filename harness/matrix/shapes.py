@@ -1,4 +1,4 @@
-"""Settle every axis of a model's inputs, from what the model declares and the matrix says."""
+"""Resolve every axis of a model's inputs, from what the model declares and the matrix says."""
 
 import math
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Shapes:
         return [{BATCH: batch_size or 1, **sizes} for sizes, _ in self.groups]
 
 
-def settle_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
+def resolve_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
     names = [each.name for each in declared]
     _refuse_all(
         [

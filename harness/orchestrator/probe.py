@@ -24,7 +24,7 @@ class Probed(BaseModel):
     """A target on one device of this machine."""
 
     asked: str  # the label in the matrix
-    target: Target  # with its name, index and precision settled
+    target: Target  # with its name, index and precision filled in
     info: TargetInfo
     known_options: list[str] | None = None
     device_precisions: list[str] | None = None
@@ -140,7 +140,7 @@ def indexed_label(target: Target, index: object) -> str:
 
 def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) -> Probed:
     index = device.get("index")
-    settled = target.model_copy(
+    placed = target.model_copy(
         update={
             "name": name,
             "device": target.device if index is None else f"{target.kind}:{index}",
@@ -149,7 +149,7 @@ def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) ->
         }
     )
     info = TargetInfo(
-        **settled.model_dump(include=set(TargetInfo.model_fields), exclude_none=True),
+        **placed.model_dump(include=set(TargetInfo.model_fields), exclude_none=True),
         runtime_title=target.runtime_spec.title,
         device_name=device.get("name"),
         version=answer.get("version"),
@@ -166,7 +166,7 @@ def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) ->
         )
     return Probed(
         asked=target.label,
-        target=settled,
+        target=placed,
         info=info,
         known_options=device.get("options"),
         device_precisions=device.get("precisions"),

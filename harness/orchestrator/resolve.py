@@ -1,4 +1,4 @@
-"""Settle, once, how a cell is run: its settings, or why it cannot run as asked."""
+"""Resolve a cell's settings, once, or say why it cannot run as asked."""
 
 from harness import registry
 from harness.matrix.settings import Settings

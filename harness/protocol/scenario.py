@@ -48,7 +48,7 @@ class Scenario(ABC):
     name: ClassVar[str]  # of its folder
     driver: ClassVar[str]  # its worker's side, as "module:Class"
     metric: ClassVar[str]  # the row of results/metrics.py that ranks its cells
-    interleaves: ClassVar[bool]  # whether cells on the CPU may take turns
+    interleaves: ClassVar[bool]  # whether cells on the CPU may be interleaved
     under_load: ClassVar[bool]  # requests overlap, so latencies have no order and scatter widely
 
     @classmethod

@@ -97,8 +97,8 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
     lines = [("Pick", ", ".join(facts))]
     if choice.rivals:
         rival, comparison = choice.rivals[0]
-        doubt = "" if comparison.verdict == "different" else f": {comparison.verdict}"
-        margin = f"the next, {_names([rival])}, is {_worse(comparison, objective)}{doubt}"
+        unproven = "" if comparison.verdict == "different" else f": {comparison.verdict}"
+        margin = f"the next, {_names([rival])}, is {_worse(comparison, objective)}{unproven}"
         lines.append(("Margin:", margin))
     if len(winner.trials) < 2:
         lines.append(("Caution:", "one trial gives no interval; measure with more `trials`"))

@@ -20,18 +20,20 @@ _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_PHASES = ("load", "prepare", "execute", "peak")
 
 
-def figures(kept: Sequence[MeasuredRuns], spec: TargetInfo, workload: Workload | None) -> Fields:
-    trials = [each.trial for each in kept]
+def figures(
+    measured: Sequence[MeasuredRuns], spec: TargetInfo, workload: Workload | None
+) -> Fields:
+    trials = [each.trial for each in measured]
     groups = (workload.groups if workload else None) or ONE_GROUP
     return {
-        **_latency(kept),
-        **_throughput(kept, items_per_run(groups, spec.scenario), *_costs(spec, workload)),
+        **_latency(measured),
+        **_throughput(measured, items_per_run(groups, spec.scenario), *_costs(spec, workload)),
         **_accuracy(trials),
-        **_phases(kept),
+        **_phases(measured),
         **_memory(trials),
         "actual": trials[-1].actual,
-        "shapes": _shapes(kept, groups) if len(groups) > 1 else [],
-        "trials": [_trial(each) for each in kept],
+        "shapes": _shapes(measured, groups) if len(groups) > 1 else [],
+        "trials": [_trial(each) for each in measured],
     }
 
 
@@ -41,10 +43,10 @@ def items_per_run(groups: Sequence[GroupInfo], scenario: Scenario) -> float:
     return fmean([group.items for group in groups], weights)
 
 
-def _latency(kept: Sequence[MeasuredRuns]) -> Fields:
-    means = [each.mean_ms for each in kept]
-    table = np.concatenate([each.total for each in kept])
-    runs, shares = table.ravel(), np.tile(kept[0].shares, len(table))
+def _latency(measured: Sequence[MeasuredRuns]) -> Fields:
+    means = [each.mean_ms for each in measured]
+    table = np.concatenate([each.total for each in measured])
+    runs, shares = table.ravel(), np.tile(measured[0].shares, len(table))
     names = ["p50", *(name for name, least in _SAMPLES_FOR.items() if runs.size >= least)]
     levels = [int(name[1:]) for name in names]
     if np.ptp(shares):
@@ -71,13 +73,13 @@ def _costs(spec: TargetInfo, workload: Workload | None) -> tuple[int | None, int
 
 
 def _throughput(
-    kept: Sequence[MeasuredRuns], items: float, flops: int | None, moved: int | None
+    measured: Sequence[MeasuredRuns], items: float, flops: int | None, moved: int | None
 ) -> Fields:
-    served = [each.trial.requests_per_s for each in kept if each.trial.requests_per_s]
-    if served:
-        runs_per_s, bounds = fmean(served), interval(served)
+    rates = [each.trial.requests_per_s for each in measured if each.trial.requests_per_s]
+    if rates:
+        runs_per_s, bounds = fmean(rates), interval(rates)
     else:
-        means = [each.mean_ms for each in kept]
+        means = [each.mean_ms for each in measured]
         runs_per_s, times = 1000 / fmean(means), interval(means)
         bounds = times and (1000 / times[1], 1000 / times[0])
     return {
@@ -102,9 +104,11 @@ def _accuracy(trials: Sequence[Trial]) -> Fields:
     }
 
 
-def _phases(kept: Sequence[MeasuredRuns]) -> Fields:
-    trials = [each.trial for each in kept]
-    split = [(each.mean_ms, execute) for each in kept if (execute := each.execute_ms) is not None]
+def _phases(measured: Sequence[MeasuredRuns]) -> Fields:
+    trials = [each.trial for each in measured]
+    split = [
+        (each.mean_ms, execute) for each in measured if (execute := each.execute_ms) is not None
+    ]
     return {
         "execute_ms": _mean(execute for _, execute in split),
         "io_ms": _mean(max(0, total - execute) for total, execute in split),
@@ -126,18 +130,18 @@ def _memory(trials: Sequence[Trial]) -> Fields:
     }
 
 
-def _shapes(kept: Sequence[MeasuredRuns], groups: Sequence[GroupInfo]) -> list[Shape]:
-    by_group = np.array([each.total.mean(axis=0) for each in kept]).T.tolist()
+def _shapes(measured: Sequence[MeasuredRuns], groups: Sequence[GroupInfo]) -> list[Shape]:
+    by_group = np.array([each.total.mean(axis=0) for each in measured]).T.tolist()
     return [
         Shape(dims=group.dims, weight=group.weight, mean_ms=fmean(own), interval_ms=interval(own))
         for group, own in zip(groups, by_group, strict=True)
     ]
 
 
-def _trial(kept: MeasuredRuns) -> TrialResult:
+def _trial(measured: MeasuredRuns) -> TrialResult:
     copied = TrialResult.model_fields.keys() & Trial.model_fields.keys()
-    fields = {name: getattr(kept.trial, name) for name in copied}
-    return TrialResult(**fields, mean_ms=kept.mean_ms, kept=kept.total.size)
+    fields = {name: getattr(measured.trial, name) for name in copied}
+    return TrialResult(**fields, mean_ms=measured.mean_ms, kept=measured.total.size)
 
 
 def _known(values: Iterable[float | None]) -> list[float]:

@@ -137,8 +137,10 @@ def _cell(
     by_id = {id_: t for _, each in attempts if each.measured for id_, t in each.trials.items()}
     trials = list(by_id.values())
     groups = workload.groups if workload else []
-    kept = [MeasuredRuns.of(trial, groups, study.settings, state.spec.scenario) for trial in trials]
-    if not all(each.total.size for each in kept):
+    measured = [
+        MeasuredRuns.of(trial, groups, study.settings, state.spec.scenario) for trial in trials
+    ]
+    if not all(each.total.size for each in measured):
         raise BadInputError(f"the journal is damaged: a trial of {target} has too few samples")
     if state.settings is None:
         with suppress(RefusalError):  # this release would not have run it
@@ -155,9 +157,9 @@ def _cell(
         for _, each in attempts
         if each.failure and each.reached
     ]
-    warnings = warnings_of(kept, state.spec, workload, machine)
+    warnings = warnings_of(measured, state.spec, workload, machine)
     return Cell.model_validate(
-        {**common, **figures(kept, state.spec, workload), "warnings": warnings, "notes": notes}
+        {**common, **figures(measured, state.spec, workload), "warnings": warnings, "notes": notes}
     )
 
 

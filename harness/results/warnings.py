@@ -15,15 +15,15 @@ _LEAK_BYTES = 4 * 2**20
 
 
 def warnings_of(
-    kept: Sequence[MeasuredRuns],
+    measured: Sequence[MeasuredRuns],
     spec: TargetInfo,
     workload: Workload | None,
     machine: Machine | None,
 ) -> list[CellWarning]:
-    trials = [each.trial for each in kept]
+    trials = [each.trial for each in measured]
     found = (
-        None if spec.scenario.under_load else _not_settled(kept),
-        _noisy(kept, spec.scenario.under_load),
+        None if spec.scenario.under_load else _not_warmed_up(measured),
+        _noisy(measured, spec.scenario.under_load),
         _busy_machine(trials, machine),
         _power_saving(trials),
         _memory_growth(trials),
@@ -58,9 +58,9 @@ def _lower(precision: str | None, than: str | None) -> bool:
     return precision in BITS and than in BITS and BITS[precision] < BITS[than]
 
 
-def _not_settled(kept: Sequence[MeasuredRuns]) -> CellWarning | None:
+def _not_warmed_up(measured: Sequence[MeasuredRuns]) -> CellWarning | None:
     """Drift makes trends too, but not the same one in every process."""
-    trends = [_trend(each.cycles_ms) for each in kept if len(each.total) >= 6]
+    trends = [_trend(each.cycles_ms) for each in measured if len(each.total) >= 6]
     if not trends:
         return None
     change = median(change for change, _ in trends)
@@ -90,10 +90,10 @@ def _trend(times: Floats) -> tuple[float, float]:
     return math.log(later / earlier) if earlier and later else 0, sum(signs) / len(signs)
 
 
-def _noisy(kept: Sequence[MeasuredRuns], under_load: bool) -> CellWarning | None:
-    means = [each.mean_ms for each in kept]
-    scatter = median(float(each.cycles_ms.std()) / each.mean_ms for each in kept)
-    if scatter > (0.5 if len(kept) >= 3 else 0.75) and not under_load:
+def _noisy(measured: Sequence[MeasuredRuns], under_load: bool) -> CellWarning | None:
+    means = [each.mean_ms for each in measured]
+    scatter = median(float(each.cycles_ms.std()) / each.mean_ms for each in measured)
+    if scatter > (0.5 if len(measured) >= 3 else 0.75) and not under_load:
         template = "the measured runs scatter by {}% of their mean"
         figure = f"{100 * scatter:.0f}"
     elif np.log(means).std() > 0.4:

@@ -92,7 +92,7 @@ def external_files(model: Any, path: Path, key: str = "onnx") -> list[str]:
 
 
 def declare(model: Any, inputs: list[Input]) -> None:
-    """Declare each input with its settled axes."""
+    """Declare each input with its resolved axes."""
     values = {value.name: value for value in model.graph.input}
     for item in inputs:
         shape = onnx_graphs.tensor_type(values[item.declared.name]).shape

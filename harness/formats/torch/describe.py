@@ -1,4 +1,4 @@
-"""Describe a PyTorch model: build it, settle how it is called, and identify it."""
+"""Describe a PyTorch model: build it, work out how it is called, and identify it."""
 
 import hashlib
 import inspect

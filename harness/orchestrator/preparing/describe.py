@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
 from harness.matrix.models import ModelSpec
-from harness.matrix.shapes import ShapeError, Shapes, settle_shapes
+from harness.matrix.shapes import ShapeError, Shapes, resolve_shapes
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.sources.operators.facts import fed_part
 from harness.system.stopped import InvalidModelError, StoppedError
@@ -78,4 +78,4 @@ def _describe(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described
         task = Describe(model=model, seed=matrix.settings.seed, batch_size=smallest)
         description, folder = exporter.fresh(task, Description, stage)
     fed = fed_part(model, description.inputs) if model.op else model
-    return Described(model, description, settle_shapes(fed, description.inputs), folder, smallest)
+    return Described(model, description, resolve_shapes(fed, description.inputs), folder, smallest)

@@ -15,7 +15,7 @@ from harness.formats.torch import operators as torch_operators
 from harness.inputs import data, declarations, generate
 from harness.matrix.inputs import Axis, DeclaredInput
 from harness.matrix.models import InputSpec, ModelSpec
-from harness.matrix.shapes import ShapeError, settle_shapes
+from harness.matrix.shapes import ShapeError, resolve_shapes
 from harness.protocol.failures import InvalidError, is_out_of_memory, one_line
 from harness.protocol.job import Recipe
 from harness.protocol.tensors import Array
@@ -179,7 +179,7 @@ def _named_axes(declared: DeclaredInput, spec: ModelSpec) -> list[Axis]:
 def _try_out(node: _OneNode, task: Describe) -> None:
     """Run the node once, since ONNX's own checks let many a misfit through."""
     try:
-        shapes = settle_shapes(operator.fed_part(task.model, node.declared), node.declared)
+        shapes = resolve_shapes(operator.fed_part(task.model, node.declared), node.declared)
     except ShapeError:
         return  # the orchestrator reports it
     for dims in shapes.dims(task.batch_size):
