@@ -22,6 +22,7 @@ def test_the_core_names_runtimes_only_as_defaults_and_examples():
     assert not core_files_that_name("onert")
     assert core_files_that_name(r"openvino|onnx ?runtime|\bort\b") <= {
         "registry.py",
+        "protocol/failures.py",  # the prefix that is cut from its messages
         "cli/export.py",
         "cli/selection.py",
         "matrix/targets.py",

@@ -157,7 +157,7 @@ def _gathered(cells: list[Cell]) -> dict[Remark, list[Cell]]:
 
 
 def _affected(cells: list[Cell]) -> str:
-    """Cells in words: "ort-cpu and torch-cpu at batch 1 and batch 4"."""
+    """Cells in words: "A and B at batch 1 and batch 4"."""
     batches: dict[str, list[str]] = {}
     for cell in cells:
         batches.setdefault(cell.target, []).append(wording.batch(cell.batch_size))

@@ -82,7 +82,7 @@ def _matmul(node: Node, second: int = 1) -> int:
 def _attention(node: Node) -> int | None:
     """Scores, then their weighted sum. A mask saves nothing."""
     query, key, result = node.input_shape(0), node.input_shape(1), node.output_shape
-    if len(key) == 2 and "num_heads" in node.attributes:  # ONNX Runtime's own, which projects too
+    if len(key) == 2 and "num_heads" in node.attributes:  # com.microsoft's, which projects too
         return 2 * prod(query) * key[1] + 4 * query[1] * prod(result)
     if len(node.outputs) > 1 and not node.type.startswith("aten::"):
         key = node.outputs[1].shape or key  # with the keys of earlier steps
@@ -90,7 +90,7 @@ def _attention(node: Node) -> int | None:
 
 
 def _subgraph(node: Node) -> int | None:
-    """OpenVINO's generated kernels: a chain of elementwise steps, or attention."""
+    """A generated kernel: a chain of elementwise steps, or attention."""
     kinds = [kind_of(part) for part in node.fused]
     if kinds and set(kinds) <= {"elementwise", "activation"}:
         return len(kinds) * prod(node.output_shape)
