@@ -16,6 +16,7 @@ import onnx
 import psutil
 
 from harness.matrix.reading import load_matrix
+from harness.orchestrator.measuring.outputs import CellOutputs
 from harness.orchestrator.measuring.trial import RunningTrial
 from harness.orchestrator.preparing.describe import describe_model
 from harness.orchestrator.preparing.exporter import Exporter
@@ -89,7 +90,7 @@ def prepared(model: object, targets: Sequence[object], batch: int = 1, **keys: A
 def lone_trial(work: ColumnWork) -> Trial:
     """One trial of a column's only cell."""
     [cell] = work.cells
-    with RunningTrial(OWN_PYTHON, cell, work) as trial:
+    with RunningTrial(OWN_PYTHON, cell, CellOutputs(work)) as trial:
         trial.first_run()
         while trial.take_turn():
             pass

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from common import CPU_TARGETS, prepared, ratio, save_onnx
 
+from harness.orchestrator.measuring.outputs import CellOutputs
 from harness.orchestrator.measuring.trial import RunningTrial
 from harness.protocol.scenario import Turn
 from harness.scenarios.single_stream.spec import warmup_ns
@@ -41,7 +42,9 @@ def compare(model: object, about_ms: float, targets: list[str]) -> None:
     with ExitStack() as processes:
         trials = []
         for cell in work.cells:
-            trials.append(trial := processes.enter_context(RunningTrial(OWN_PYTHON, cell, work)))
+            trials.append(
+                trial := processes.enter_context(RunningTrial(OWN_PYTHON, cell, CellOutputs(work)))
+            )
             trial.first_run()
             trial.interleaved = True
         for trial in trials * TURNS:

@@ -5,8 +5,9 @@ Stored results hold some of them, so what each gives must never change.
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 
 def digest(value: object) -> str:
@@ -25,3 +26,20 @@ def of_values(*values: object) -> str:
 
 def of_files(paths: Iterable[Path]) -> str:
     return of_values([file_digest(path) for path in paths])
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """A folder's own files in order of name, without those that a system hides there."""
+    files = (file for file in folder.iterdir() if not file.name.startswith(".") and file.is_file())
+    return sorted(files, key=lambda file: file.name)
+
+
+def by_content(value: Any, content: Callable[[Path], object]) -> Any:
+    """The value with each path replaced by what `content` gives for it."""
+    if isinstance(value, Path):
+        return content(value)
+    if isinstance(value, dict):  # as pairs, since the order of inputs matters
+        return [[key, by_content(item, content)] for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [by_content(item, content) for item in value]
+    return value

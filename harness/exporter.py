@@ -6,10 +6,13 @@ from pkgutil import resolve_name
 
 from pydantic import BaseModel
 
+from harness.checking.ties import rankings
 from harness.inputs.calibration import CalibrationBatches
 from harness.protocol.channel import Channel
 from harness.protocol.runtime import Conversion, Converted
-from harness.tasks import Convert, Exported, ExporterJob, Task
+from harness.registry import formats
+from harness.tasks import Convert, Exported, ExporterJob, FindRankings, Rankings, Task
+from harness.worker.tensors import read_group
 
 
 def main(folder: Path) -> None:
@@ -37,3 +40,15 @@ def convert(task: Convert, out: Path) -> Exported:
     conversion = Conversion(task.path, out, task.precision, shapes, CalibrationBatches(task))
     made: Converted = resolve_name(task.converter)(conversion)
     return Exported(file=made.file.relative_to(out), notes=list(made.notes))
+
+
+def find_rankings(task: FindRankings, out: Path) -> Rankings:
+    """The format's own function runs the model, or gives None where it makes no selection."""
+    selections = resolve_name(str(formats()[task.format].selections))(task)
+    by_batch = []
+    for batch in task.batches:
+        inputs = read_group([each.model_dump() for each in batch.inputs])
+        by_batch.append(rankings(selections(inputs), batch.reference, out) if selections else [])
+        for ranking in by_batch[-1]:
+            ranking.scores.file = ranking.scores.file.relative_to(out)
+    return Rankings(by_batch=by_batch)

@@ -30,6 +30,8 @@ class Description(BaseModel):
     files: list[Path] = []  # every file of the user's that the model is read from
     recipe: Recipe | None = None  # of a PyTorch module
     needs_weights: bool = False  # MakeWeights must provide the recipe's weights
+    training: bool = False  # dropout is on
+    commit: str | None = None  # of a hub model
     notes: list[str] = []
 
 
@@ -40,6 +42,29 @@ class Tensor(BaseModel):
     dtype: str
     shape: list[int]
     file: Path
+
+    def within(self, folder: Path) -> "Tensor":
+        """With its file, which is relative to that folder, made absolute."""
+        return self.model_copy(update={"file": folder / self.file})
+
+
+class Ranking(BaseModel):
+    """An output that holds the indices of a top-k or a sort: see checking/ties.py."""
+
+    indices: int  # its position among the outputs
+    unordered: list[int]  # the outputs whose order the model leaves open
+    scores: Tensor  # that the indices select from
+    shape: list[int]  # of the indices
+    axis: int
+
+
+class Batch(BaseModel):
+    """The inputs of one run, and the outputs that they should give."""
+
+    inputs: list[Tensor]
+    rows: list[int] = []  # which of the user's rows it holds
+    reference: list[Tensor] = []
+    rankings: list[Ranking] = []
 
 
 class Task(BaseModel, ABC):
@@ -94,6 +119,7 @@ class MakeInputs(Task):
     inputs: list[Input]
     dims: dict[str, int]
     seed: int
+    checked: bool = False  # also write the user's other rows, in batches
 
     @property
     def function(self) -> str:
@@ -101,7 +127,8 @@ class MakeInputs(Task):
 
 
 class MadeInputs(BaseModel):
-    tensors: list[Tensor]
+    timed: Batch
+    others: list[Batch] = []
     origins: dict[str, str]  # by input, in words: "uniform integers in [0, 30522)"
 
 
@@ -143,6 +170,36 @@ class Reshape(Task):
         return str(formats()[self.format].reshape)
 
 
+class Copy(Task):
+    """Copy a model's linked files as plain ones. Answers File."""
+
+    task: Literal["copy"] = "copy"
+    format: str
+    path: Path
+
+    @property
+    def function(self) -> str:
+        return str(formats()[self.format].copy)
+
+
+class FindRankings(Task):
+    """Run a model to see which of its outputs are indices into scores. Answers Rankings."""
+
+    task: Literal["rankings"] = "rankings"
+    format: str
+    path: Path | None
+    recipe: Recipe | None
+    batches: list[Batch]
+
+    @property
+    def function(self) -> str:
+        return "harness.exporter:find_rankings"
+
+
+class Rankings(BaseModel):
+    by_batch: list[list[Ranking]]
+
+
 class Convert(Task):
     """Make the file that a runtime runs at a precision, with its own tools. Answers Exported."""
 
@@ -180,7 +237,10 @@ class File(BaseModel):
     file: Path
 
 
-AnyTask = Describe | MakeWeights | MakeInputs | Export | Reshape | Convert | CompleteRecording
+AnyTask = (
+    Describe | MakeWeights | MakeInputs | Export | Reshape | Copy | FindRankings | Convert
+    | CompleteRecording
+)  # fmt: skip
 
 
 class ExporterJob(BaseModel):

@@ -1,15 +1,18 @@
 """Build tiny models, and hand tasks to the exporter as the orchestrator would."""
 
 import tempfile
+from dataclasses import replace
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from harness.exporter import perform
+from harness.matrix.batch_axis import find_batch
 from harness.matrix.inputs import Input
 from harness.matrix.models import InputSpec, ModelSpec
-from harness.tasks import Describe, ExporterJob, MakeInputs
+from harness.matrix.shapes import resolve_shapes
+from harness.tasks import Describe, ExporterJob, MakeInputs, MakeWeights
 from harness.worker import tensors
 
 node = helper.make_node
@@ -61,19 +64,29 @@ class Model:
         self.declared = {item.name: item for item in self.description.inputs}
 
     def inputs(self, **fixed):
-        resolved = []
-        for name, declared in self.declared.items():
-            spec = self.spec.inputs.get(name, InputSpec())
-            axes = [axis or "batch" for axis in spec.shape or declared.shape]
-            axes = [fixed.get(axis, axis) for axis in axes]
-            resolved.append(Input(declared=declared, spec=spec, axes=axes))
-        return resolved
+        """Axes stay names unless `fixed` sizes them."""
+        shapes = find_batch(self.spec, self.description.inputs).shapes
+        return [
+            Input(
+                declared=declared,
+                spec=self.spec.inputs.get(declared.name, InputSpec()),
+                axes=[fixed.get(axis, axis) for axis in shape],
+            )
+            for declared, shape in zip(self.description.inputs, shapes, strict=True)
+        ]
 
     def feed(self, batch=2, **dims):
-        task = MakeInputs(inputs=self.inputs(), dims={"batch": batch, **dims}, seed=self.seed)
-        made, out = ask(task, self.folder)
+        return self._made(self.inputs(), {"batch": batch, **dims})
+
+    def resolved_feed(self, batch=2):
+        """With the axes resolved as in a run."""
+        self.shapes = resolve_shapes(self.spec, self.description.inputs)
+        return self._made(self.shapes.inputs, self.shapes.dims(batch)[0])
+
+    def _made(self, inputs, dims):
+        made, out = ask(MakeInputs(inputs=inputs, dims=dims, seed=self.seed), self.folder)
         self.origins = made.origins
-        return tensors.read_group([t.model_dump() | {"file": out / t.file} for t in made.tensors])
+        return tensors.read_group([each.within(out).model_dump() for each in made.timed.inputs])
 
 
 def run_onnx(path, feed):
@@ -84,3 +97,14 @@ def run_onnx(path, feed):
 
 def error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def outputs(model, feed):
+    """What a described PyTorch model gives, by name."""
+    from harness.formats.torch.flattened import Flattened
+
+    recipe = model.description.recipe
+    if model.description.needs_weights:
+        made, out = ask(MakeWeights(recipe=recipe), model.folder)
+        recipe = replace(recipe, weights=str(out / made.file))
+    return dict(Flattened(recipe).run(feed))

@@ -30,9 +30,9 @@ class OneOutputARow(nn.Module):
     def forward(self, x):
         return [row * 2 for row in x]
 
-class Noisy(nn.Module):
+class TwoFaced(nn.Module):
     def forward(self, x):
-        return x + torch.rand_like(x)
+        return x + torch.onnx.is_in_onnx_export()
 
 class NoSuchOperator(nn.Module):
     def forward(self, x):
@@ -91,7 +91,10 @@ def test_a_frozen_batch_size_is_noticed_and_a_static_export_is_right(tmp_path):
     model = described(tmp_path, "FrozenLength", {"x": ["batch", 4]})
     answer, _ = exported(model, checks=[{"batch": 2}])  # the example's size proves nothing
     assert answer.file is None
-    assert answer.problem == "'output' differs from PyTorch's by 0.18 at batch 3"
+    assert answer.problem == (
+        "it differs from PyTorch at batch 3: output has a relative error of 0.18, "
+        "above the tolerance of 0.001"
+    )
     _, path = exported(model, checks=[{"batch": 3}], batch=3)
     feed = model.feed(3)
     assert error(run_onnx(path, feed)[0], np.tanh(feed["x"]) * 3**0.5) < 1e-5
@@ -103,9 +106,9 @@ def test_outputs_that_grow_with_the_batch_cannot_be_free(tmp_path):
 
 
 def test_a_static_export_that_disagrees_is_returned_with_the_doubt(tmp_path):
-    answer, path = exported(described(tmp_path, "Noisy", {"x": [2, 4]}))
+    answer, path = exported(described(tmp_path, "TwoFaced", {"x": [2, 4]}))
     assert path.is_file()
-    assert "'output' differs from PyTorch's by" in answer.notes[-1]
+    assert "differs from PyTorch: output has a relative error" in answer.notes[-1]
 
 
 def test_a_model_that_does_not_export_is_unsupported_with_the_operator(tmp_path):

@@ -36,6 +36,8 @@ from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
 from harness.worker import tensors
 
+pytestmark = pytest.mark.slow  # each host is compiled
+
 ORT_HOSTS = ["ort-cpp", "ort-csharp"]
 HOSTS = [*ORT_HOSTS, "openvino-cpp"]
 DOUBLE = "g (float[n] x) => (float[n] y) { y = Add(x, x) }"
@@ -304,7 +306,6 @@ def test_a_failing_run_reports_its_phase_and_cause(host):
 
 
 @pytest.mark.parametrize("language", ["cpp", "csharp"])
-@pytest.mark.slow
 def test_an_accelerator_runs_and_is_never_timed_in_doubt(tmp_path, language):
     require(os.environ.get("VK_ICD_FILENAMES"), "it needs a Vulkan driver")
     host = worker_in(tmp_path, "ort", language, device="webgpu", packages=["onnxruntime-webgpu"])
@@ -321,7 +322,6 @@ def test_an_accelerator_runs_and_is_never_timed_in_doubt(tmp_path, language):
 
 
 @pytest.mark.parametrize("language", ["cpp", "csharp"])
-@pytest.mark.slow
 def test_one_build_runs_on_an_older_wheel(tmp_path, language):
     require(sys.version_info < (3, 14), "that wheel is for older Pythons")
     host = worker_in(tmp_path, "ort", language, packages=["onnxruntime==1.20.1"])
@@ -332,7 +332,6 @@ def test_one_build_runs_on_an_older_wheel(tmp_path, language):
 
 
 @pytest.mark.parametrize("language", ["cpp", "csharp"])
-@pytest.mark.slow
 def test_a_release_replaces_the_wheels_library(tmp_path, language):
     launcher_of(runtime="ort", host="cpp")
     root = Path(os.environ.get("ONNXRUNTIME_ROOT", tmp_path))
@@ -391,7 +390,6 @@ def test_no_compiler_is_unavailable(tmp_path, monkeypatch):
 
 
 @posix_only
-@pytest.mark.slow
 def test_a_killed_build_leaves_no_compiler_and_nothing_to_trust(tmp_path, monkeypatch):
     marker = tmp_path / "compiling"
     script = f"[ -e '{marker}' ] && exit 1; echo $$ > '{marker}'; exec sleep 600"

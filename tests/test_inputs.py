@@ -1,14 +1,19 @@
 """Input tensors: generated ones are valid, and the user's own arrive unchanged."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
 from exporting import Model, constant, identity, node, run_onnx, save, value, weight
 from onnx import TensorProto as T
 from PIL import Image
+from support import onnx_model
 
 from harness.inputs import generate as inputs
+from harness.inputs.calibration import CalibrationBatches
 from harness.protocol.failures import InvalidError, UnsupportedError
+from harness.tasks import Convert
 from harness.worker.tensors import widen_bfloat16
 
 
@@ -177,7 +182,7 @@ def photos(tmp_path):
 
 def test_images_keep_their_own_sizes_where_the_axes_are_free(tmp_path, photos):
     model = given(tmp_path, ["batch", 3, "h", "w"], images=photos, mean=[10, 10, 0], scale=10)
-    assert model.declared["x"].image_sizes == [(4, 6), (6, 4)]
+    assert sorted(model.declared["x"].image_sizes) == [(4, 6)] * 3 + [(6, 4)]
     assert "labels.txt" in model.description.notes[0]
     wide = model.feed(batch=4, h=4, w=6)["x"]
     assert wide[:, :, 0, 0].tolist() == [[0, 1, 3], [4, 4, 5], [6, 6, 7], [0, 1, 3]]
@@ -205,3 +210,126 @@ def test_images_are_resized_where_the_axes_are_fixed(tmp_path, photos):
 def test_bad_image_settings_are_refused(tmp_path, photos, shape, spec, says):
     with pytest.raises(InvalidError, match=says):
         given(tmp_path, shape, **{"images": photos, **spec})
+
+
+def test_stray_files_are_passed_over_and_change_nothing(tmp_path, photos):
+    clean = given(tmp_path, ["batch", 3, 4, 6], images=photos)
+    (photos / ".DS_Store").write_bytes(b"\0\0\0\1Bud1")
+    (photos / ".hidden.png").write_bytes((photos / "a.png").read_bytes())
+    (photos / "notes").write_text("P6 is the floor that these were taken on")
+    (photos / "sizes").write_text("P2 3 4 5")
+    (photos / "gone.png").symlink_to("nowhere")
+    strayed = given(tmp_path, ["batch", 3, 4, 6], images=photos)
+    assert strayed.declared == clean.declared
+    assert strayed.description.notes[0].endswith(": labels.txt, notes, sizes")
+
+
+def test_a_picture_that_is_cut_short_is_passed_over(tmp_path, photos):
+    Image.effect_noise((64, 64), 50).save(photos / "0.jpg")
+    (photos / "0.jpg").write_bytes((photos / "0.jpg").read_bytes()[:900])
+    model = given(tmp_path, ["batch", 3, "h", "w"], images=photos)
+    assert "0.jpg" in model.description.notes[0]
+    assert model.resolved_feed(batch=1)["x"][0, :, 0, 0].tolist() == [10, 20, 30]
+    assert [weight for _, weight in model.shapes.groups] == [3, 1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"),
+    [("float32", 1), ("float32", 255), ("int32", 255), ("int32", 65535), ("uint16", 255)],
+)
+def test_a_tiff_of_any_depth_spans_black_to_white(tmp_path, dtype, white):
+    Image.fromarray((np.float64([[0, 0.2, 1]]) * white).astype(dtype)).save(tmp_path / "a.tiff")
+    feed = given(tmp_path, [1, 1, 1, 3], images="a.tiff", layout="nchw").feed()
+    assert feed["x"].ravel().tolist() == [0, 51, 255]
+
+
+def test_the_sample_and_the_calibration_go_by_content(tmp_path):
+    rows = np.random.default_rng(0).random((3000, 2))
+    seen = []
+    for name, array in (("a.npy", rows), ("b.npy", rows[::-1].astype(">f4"))):
+        np.save(tmp_path / name, array)
+        model = given(tmp_path, ["batch", 2], file=name)
+        sample = array[model.declared["x"].rows].astype(np.float32)
+        task = Convert(
+            converter="",
+            path=".",
+            precision="int8",
+            inputs=model.inputs(),
+            dims={"batch": 4},
+            seed=0,
+        )
+        seen.append((sample.tolist(), [batch["x"].tolist() for batch in CalibrationBatches(task)]))
+    assert seen[0] == seen[1]
+    assert (len(seen[0][0]), len(seen[0][1])) == (1000, 32)
+    assert 0.45 < np.mean(seen[0][0]) < 0.55  # not the smallest values, nor the largest
+
+
+def test_an_axis_that_is_no_batch_keeps_its_order(tmp_path):
+    np.save(tmp_path / "steps.npy", steps := np.arange(12, dtype=np.float32).reshape(6, 2))
+    for shape in ([6, 2], ["steps", 2]):
+        model = given(tmp_path, shape, file="steps.npy", shape=shape)
+        np.testing.assert_array_equal(model.resolved_feed()["x"], steps)
+        assert not model.declared["x"].rows
+
+
+def test_an_empty_file_is_an_empty_axis_and_no_batch(tmp_path):
+    np.save(tmp_path / "none.npy", np.zeros((0, 4), np.float32))
+    assert given(tmp_path, ["n", 4], file="none.npy").resolved_feed()["x"].shape == (0, 4)
+    with pytest.raises(InvalidError, match="holds no rows"):
+        given(tmp_path, ["batch", 4], file="none.npy")
+
+
+def test_a_large_file_is_never_held_whole(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", np.float64, (2**16, 512))[-1] = 1
+    tracemalloc.start()
+    given(tmp_path, ["batch", 512], file="rows.npy").feed()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**16 * 512 * 4 / 2
+
+
+LSTM = 'a, y = LSTM <hidden_size = 1> (steps, w, r, "", n)'
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "keys", "length"),
+    [
+        (
+            "float[batch,9,20] x, int32[batch] n",
+            f"steps = Transpose <perm = [1,0,2]> (x) {LSTM}",
+            {},
+            9,
+        ),
+        (
+            "float[T,batch,20] steps, int64[batch] m",
+            f"n = Cast <to = 6> (m) {LSTM}",
+            {"dims": {"T": 5}},
+            5,
+        ),
+        ("float[batch,20,7] x, int64[batch,1] n", "y = Less(seven, n)", {}, 7),
+        ("float[1,20,7] x, int64[1] n", "y = Slice(x, zero, n, two)", {}, 7),
+        ("float[batch,T,20] x, int64[batch] x_lens", "y = Neg(x_lens)", {"dims": {"T": 5}}, 5),
+        (
+            "int64[batch,a] src, int64[batch,b] tgt, int64[batch] srcLengths",
+            "y = Neg(src)",
+            {"dims": {"a": 3, "b": 8}},
+            3,
+        ),
+        ("float[batch,80,300] mel, int32[batch] length", "y = Neg(mel)", {}, 300),
+    ],
+)
+def test_a_length_is_found_by_what_it_feeds_or_by_its_name(tmp_path, inputs, body, keys, length):
+    weights = {"w": np.ones((1, 4, 20), np.float32), "r": np.ones((1, 4, 1), np.float32)}
+    weights |= {"seven": np.arange(7), "zero": [0], "two": [2]}
+    path = onnx_model(tmp_path / "m.onnx", f"m ({inputs}) => (y) {{ {body} }}", **weights)
+    *_, lengths = Model(tmp_path, onnx=path, **keys).resolved_feed().values()
+    assert set(lengths.ravel()) == {length}
+
+
+def test_what_is_guessed_about_an_integer_is_said(tmp_path):
+    text = "m (float[batch,9] x, int64[batch] x_len, int64 mode) => (y) { y = Neg(x) }"
+    model = Model(tmp_path, onnx=onnx_model(tmp_path / "m.onnx", text))
+    model.resolved_feed()
+    length, unknown = model.shapes.notes
+    assert length.startswith("x_len: guessed to hold the length of axis 1 of x")
+    assert "guessed: 0 or 1" in unknown

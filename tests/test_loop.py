@@ -36,6 +36,8 @@ class Backend:
     def release_outputs(self):
         self.now += self.releasing
 
+    reset_state = release_outputs
+
     def named(self, outputs):
         return outputs
 

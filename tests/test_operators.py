@@ -1,7 +1,6 @@
 """`op:` models: one node, through the ordinary grid."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,12 +12,9 @@ from support import ROOT, harness, run_matrix, write_matrix
 from harness.formats.torch import modules
 from harness.matrix.models import ModelSpec
 from harness.matrix.reading import load_matrix
-from harness.orchestrator.measuring.check import check_outputs
-from harness.orchestrator.measuring.top_k import by_value
-from harness.orchestrator.work import TopK
 from harness.protocol.failures import InvalidError
 from harness.sources.operators.describe import describe
-from harness.tasks import Describe, Tensor
+from harness.tasks import Describe
 
 QKV = {"Q": [1, 4, 5, 8], "K": [1, 2, 5, 8], "V": [1, 2, 5, 8]}
 IMAGE = {"X": [1, 4, 7, 8], "W": [6, 2, 3, 2]}
@@ -119,28 +115,6 @@ def test_the_example_describes_its_operators(tmp_path):
     found = [describe(Describe(model=each, seed=0, batch_size=1), tmp_path) for each in models]
     assert found[0].inputs[0].shape == [1, 384, 1024]
     assert all(description.recipe for description in found)
-
-
-@pytest.mark.parametrize(
-    ("indices", "right"), [([1, 3], True), ([3, 1], True), ([1, 2], False), ([1, 1], False)]
-)
-def test_top_k_may_break_a_tie_either_way(tmp_path, indices, right):
-    def tensor(name, rows, dtype):
-        np.array(rows, dtype).tofile(tmp_path / name)
-        return Tensor(name=name, dtype=dtype, shape=list(np.shape(rows)), file=tmp_path / name)
-
-    groups = [SimpleNamespace(inputs=[tensor("x", [[0, 5, 1, 5], [9, 8, 0, 0]], "float32")])]
-    values = tensor("values", [[5, 5], [9, 8]], "float32")
-    found, expected = (
-        by_value(
-            TopK(axis=-1, sorted=True),
-            [[values, tensor(name, [first, [0, 1]], "int64")]],
-            groups,
-            tmp_path,
-        )
-        for name, first in (("found", indices), ("expected", [1, 3]))
-    )
-    assert (check_outputs(found, expected, 1e-3, exact=True).mismatch is None) == right
 
 
 @pytest.fixture(scope="module")

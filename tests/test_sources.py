@@ -1,23 +1,21 @@
 """Every source is described truly, and what is not a model is refused in plain words."""
 
 import json
-import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from exporting import Model, ask, error, linear, node, save, value, weight
+from exporting import Model, error, linear, node, outputs, save, value, weight
 from onnx import TensorProto as T
-from support import require
 
 from harness.formats.torch import modules, weights
-from harness.protocol.failures import InvalidError, UnsupportedError
-from harness.tasks import Describe, ExporterJob, MakeWeights
+from harness.formats.torch.flattened import Flattened
+from harness.protocol.failures import InvalidError
+from harness.tasks import Describe, ExporterJob
 from harness.worker import boot
 
 EXTERNAL = {"save_as_external_data": True, "size_threshold": 0, "location": "weights.bin"}
@@ -31,16 +29,6 @@ def factory(folder, body, inputs=None, **entry):
 
 def forward(signature, result):
     return f"class build(nn.Module):\n    def forward(self, {signature}): return {result}"
-
-
-def outputs(model, feed):
-    source = model.description.recipe
-    if model.description.needs_weights:
-        made, out = ask(MakeWeights(recipe=source), model.folder)
-        source = replace(source, weights=str(out / made.file))
-    call = modules.caller(modules.builder(source)(), source)
-    with torch.no_grad():
-        return dict(modules.arrays(call(*map(torch.from_numpy, feed.values()))))
 
 
 def test_an_onnx_file_is_described_without_pytorch(tmp_path):
@@ -251,7 +239,8 @@ def test_a_factorys_token_ids_fit_its_embedding(tmp_path):
 def test_a_model_that_writes_to_its_input_gets_a_copy(tmp_path):
     model = factory(tmp_path, forward("x", "x.add_(1)"))
     feed = model.feed()
-    np.testing.assert_array_equal(outputs(model, feed)["output"], model.feed()["x"] + 1)
+    call = modules.caller(modules.builder(model.description.recipe)(), model.description.recipe)
+    np.testing.assert_array_equal(call(torch.from_numpy(feed["x"])), model.feed()["x"] + 1)
     assert feed["x"].max() < 1
 
 
@@ -283,72 +272,78 @@ def test_a_pt2_file_saved_while_training_says_so(tmp_path, training):
     assert ("training mode" in "".join(Model(tmp_path, pt2="m.pt2").description.notes)) == training
 
 
-def in_hub_cache(folder, repository, monkeypatch):
-    """Put a folder where the hub's client keeps a download, and forbid any new one."""
-    import huggingface_hub.constants
-
-    entry = folder.parent / "hub" / f"models--{repository.replace('/', '--')}"
-    shutil.copytree(folder, entry / "snapshots" / "abc")
-    (entry / "refs").mkdir()
-    (entry / "refs" / "main").write_text("abc")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(entry.parent))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: pytest.fail("downloaded"))
-
-
-def extra(name):
-    import importlib.util
-
-    require(importlib.util.find_spec(name), f"{name} is not installed")
-    return importlib.import_module(name)
+@pytest.mark.parametrize(
+    "key",
+    ["{}.{}", "_orig_mod.{}.{}", "model._orig_mod.module.{}.{}", "module.model.{}._orig_mod.{}"],
+)
+def test_a_checkpoint_loads_whatever_wrapped_the_model(tmp_path, key):
+    state = {key.format(0, "weight"): torch.ones(2, 4), key.format(0, "bias"): torch.ones(2)}
+    state |= {"loss.weight": torch.ones(2)} if "model." in key else {}
+    torch.save({"state_dict": state}, tmp_path / "last.ckpt")
+    body = "def build(): return nn.Sequential(nn.Linear(4, 2))"
+    model = factory(tmp_path, body, weights="last.ckpt")
+    assert outputs(model, {"x": np.ones((1, 4), np.float32)})["output"].tolist() == [[5, 5]]
 
 
-def test_a_timm_model_runs_with_its_published_weights(tmp_path, monkeypatch):
-    timm = extra("timm")
-    published = timm.create_model("test_resnet.r160_in1k").eval()
-    timm.models._hub.save_for_hf(published, tmp_path / "saved", safe_serialization=True)
-    in_hub_cache(tmp_path / "saved", "timm/test_resnet.r160_in1k", monkeypatch)
-    model = Model(tmp_path, timm="test_resnet.r160_in1k")
-    feed = model.feed()
-    assert feed["input"].shape == (2, 3, 160, 160)
-    assert (
-        error(
-            outputs(model, feed)["output"], published(torch.tensor(feed["input"])).detach().numpy()
-        )
-        < 1e-5
-    )
+def test_keys_that_really_differ_are_shown_from_each_side(tmp_path):
+    torch.save({f"module.head{n}.weight": torch.ones(1) for n in range(9)}, tmp_path / "w.pt")
+    says = r"only the model has weight, bias; only the file has module.head0.weight, .* 6 more"
+    with pytest.raises(InvalidError, match=says):
+        factory(tmp_path, "def build(): return nn.Linear(4, 2)", weights="w.pt")
 
 
-def test_a_transformers_model_runs_with_its_weights_and_never_its_code(tmp_path, monkeypatch):
-    transformers, saved = extra("transformers"), tmp_path / "saved"
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    published = transformers.BertModel(transformers.BertConfig(vocab_size=50, **sizes)).eval()
-    published.save_pretrained(saved)
-    in_hub_cache(saved, "someone/bert", monkeypatch)
-    model = Model(tmp_path, huggingface="someone/bert")
-    feed = model.feed(sequence_length=7)
-    assert model.origins == {
-        "input_ids": "uniform integers in [0, 50)",
-        "attention_mask": "ones",
-        "token_type_ids": "uniform integers in [0, 2)",
-    }
-    expected = published(**{name: torch.tensor(array) for name, array in feed.items()})
-    assert (
-        error(outputs(model, feed)["pooler_output"], expected.pooler_output.detach().numpy()) < 1e-5
-    )
-
-    (saved / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoModel": "a.B"}}')
-    with pytest.raises(UnsupportedError, match="never run"):
-        Model(tmp_path, huggingface=str(saved))
-    (saved / "model.safetensors").rename(saved / "pytorch_model.bin")
-    with pytest.raises(InvalidError, match="pickled weights are never loaded"):
-        Model(tmp_path, huggingface=str(saved))
+@pytest.mark.parametrize(
+    "result",
+    [
+        "x, dataclasses.make_dataclass('D', ['a', 'b'])(-x, None)",
+        "{'a': types.SimpleNamespace(b=[x]), 'c': collections.deque([-x]), 'name': 'text'}",
+        "collections.namedtuple('N', 'a b')(x, {'b': -x}.values())",
+    ],
+)
+def test_every_usual_container_is_opened(tmp_path, result):
+    model = factory(tmp_path, "import collections, dataclasses, types\n" + forward("x", result))
+    first, second = outputs(model, model.feed()).values()
+    np.testing.assert_array_equal(first, -second)
 
 
-def test_an_onnx_file_on_the_hub_is_an_onnx_source(tmp_path, monkeypatch):
-    extra("huggingface_hub")
-    (tmp_path / "saved" / "onnx").mkdir(parents=True)
-    path = linear(tmp_path / "saved" / "onnx" / "model.onnx", **EXTERNAL)
-    in_hub_cache(tmp_path / "saved", "someone/linear", monkeypatch)
-    fetched = Model(tmp_path, huggingface="someone/linear/onnx/model.onnx").description
-    assert fetched.recipe is None
-    assert fetched.content == Model(tmp_path, onnx=path).description.content
+@pytest.mark.parametrize(
+    ("result", "kind"),
+    [("x, torch.distributions.Normal(x, 1)", "Normal"), ("x.numpy()", "ndarray")],
+)
+def test_what_cannot_be_opened_is_refused_by_its_type(tmp_path, result, kind):
+    with pytest.raises(InvalidError, match=f"returns a {kind}"):
+        factory(tmp_path, forward("x", result))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "nn.utils.rnn.pack_padded_sequence(x, n.cpu(), batch_first=True).data",
+        "x * (torch.arange(x.shape[1])[None] < n[:, None])[..., None]",
+    ],
+)
+def test_a_factorys_length_is_found_by_what_it_feeds(tmp_path, result):
+    inputs = {"x": ["batch", "steps", 20], "n": ["batch"]}
+    feed = factory(tmp_path, forward("x, n", result), inputs, dims={"steps": 6}).resolved_feed()
+    assert (feed["n"].dtype, feed["n"].tolist()) == (np.int64, [6, 6])
+
+
+def test_state_is_what_every_run_changes(tmp_path):
+    body = """
+class build(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+        self.inner, self.table, self.seen = nn.Linear(4, 4), None, []
+    def forward(self, x):
+        self.table = torch.ones(4) if self.table is None else self.table
+        self.total.data += 1
+        self.seen.append(x)
+        self.inner.calls = getattr(self.inner, "calls", 0) + 1
+        return self.inner(x) * self.table + self.total * len(self.seen) * self.inner.calls
+"""
+    model = factory(tmp_path, body)
+    assert set(model.description.recipe.state) == {"total", "seen", "inner.calls"}
+    module, feed = Flattened(model.description.recipe), model.feed()
+    for _ in range(3):
+        np.testing.assert_array_equal(module.run(feed)[0][1], outputs(model, feed)["output"])

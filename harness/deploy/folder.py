@@ -12,6 +12,7 @@ import numpy as np
 from harness import registry
 from harness.deploy.rebuild import Deployment
 from harness.deploy.script import inputs_file, script
+from harness.orchestrator.preparing.exporter import made_files
 from harness.protocol.job import Recipe
 from harness.protocol.tensors import Array
 from harness.results.cells import Cell, Results
@@ -49,8 +50,8 @@ def _copy(path: Path, model_files: list[Path], out: Path) -> str:
     home = path if path.is_dir() else path.parent
     if path.is_dir() or path in model_files:
         files = [file for file in model_files if file.is_relative_to(home)]
-    else:  # made by the exporter, which names a second file of weights after the first
-        files = [file for file in home.iterdir() if file.name.startswith(path.stem)]
+    else:
+        files = made_files(home)
     for file in files:
         copied = out / "model" / file.relative_to(home)
         copied.parent.mkdir(parents=True, exist_ok=True)

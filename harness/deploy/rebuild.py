@@ -9,7 +9,12 @@ from harness.matrix.reading import load_saved_matrix
 from harness.matrix.targets import Target
 from harness.orchestrator.preparing.describe import describe_model
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.prepare import identity_of, prepare_column
+from harness.orchestrator.preparing.identity import (
+    FIRST_RELEASE,
+    first_release_identity,
+    identity_of,
+)
+from harness.orchestrator.preparing.prepare import prepare_column
 from harness.orchestrator.probe import indexed_label
 from harness.orchestrator.work import ResolvedTarget, job_for
 from harness.protocol.job import Job
@@ -44,8 +49,12 @@ def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> De
     resolved = ResolvedTarget(target=target, settings=settings, precision=cell.spec.precision)
     exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
     try:
-        model = describe_model(matrix, matrix.models[0], exporter)
-        if identity_of(exporter, model, matrix.settings.seed) != workload.identity:
+        model = describe_model(matrix, matrix.models[0].at_commit(workload.commit), exporter)
+        if run.header.harness == FIRST_RELEASE:
+            identity = first_release_identity(model, matrix.settings.seed)
+        else:
+            identity = identity_of(exporter, model, matrix.settings.seed)
+        if identity != workload.identity:
             problem = f"{trial.model} has changed since it was measured; run the matrix again"
             raise BadInputError(problem)
         prepared = prepare_column(

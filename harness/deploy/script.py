@@ -46,12 +46,19 @@ def script(job: Job, cell: Cell, method: Settings, groups: list[GroupInfo]) -> s
         dtypes=dtypes,
         first_shapes=[tensor["shape"] for tensor in job.groups[0]],
         refuse=_refuse,
+        code_of=_code_of,
         scenario=scenario,
         method=method,
         comment=f"{measured}, {cell.model!a} on {cell.target!a}, {wording.batch(cell.batch_size)}",
         inputs={inputs_file(number): group.weight for number, group in enumerate(groups)},
         items=items_per_run(groups, scenario),
     )
+
+
+def _code_of(module: str) -> str:
+    """The source, less its docstring, of a module that imports nothing of ours."""
+    text = _HERE.parents[1].joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
+    return text.split('"""', 2)[2].strip() + "\n"
 
 
 def _refuse(obstacle: str) -> NoReturn:

@@ -4,13 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from harness.matrix.inputs import Axis, DeclaredInput
+
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass
 class Lookups:
-    """Where a graph's values end up as indices."""
+    """Where a graph's values end up as indices, or as the lengths of sequences."""
 
+    _lengths: dict[Hashable, Axis] = field(default_factory=dict)
     _rows: dict[Hashable, list[int]] = field(default_factory=lambda: defaultdict(list))
     _flows: dict[Hashable, list[tuple[Hashable, int]]] = field(
         default_factory=lambda: defaultdict(list)
@@ -20,12 +23,16 @@ class Lookups:
         if rows:
             self._rows[indices].append(rows)
 
+    def add_length(self, value: Hashable, axis: Axis) -> None:
+        """`value` says how much of an axis counts. That is its size or name, where known."""
+        self._lengths[value] = self._lengths.get(value) or axis
+
     def add_flow(self, source: Hashable, result: Hashable, offset: int = 0) -> None:
         """`result` holds elements of `source`, each at most `offset` larger."""
         self._flows[source].append((result, offset))
 
-    def bound(self, start: Hashable) -> int | None:
-        """Values below this fit every table that they reach."""
+    def mark(self, declared: DeclaredInput, start: Hashable) -> None:
+        """Tell an input which values fit every table that it reaches, and if it is a length."""
         bounds: list[int] = []
         seen, pending = set(), [(start, 0)]
         while pending:
@@ -34,7 +41,12 @@ class Lookups:
                 seen.add(value)
                 bounds += [rows - offset for rows in self._rows[value]]
                 pending += [(result, offset + more) for result, more in self._flows[value]]
-        return max(1, min(bounds)) if bounds else None
+                if value in self._lengths:
+                    declared.fill, declared.length = (
+                        "length",
+                        declared.length or self._lengths[value],
+                    )
+        declared.index_bound = max(1, min(bounds)) if bounds else None
 
 
 def float_precision(tensors: Iterable[tuple[str, int]]) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from harness.inputs import generate
+from harness.inputs.generate import Feed
 from harness.protocol.tensors import Array
 from harness.tasks import Convert
 
@@ -12,22 +12,24 @@ _MOST_SAMPLES = 128
 
 
 class CalibrationBatches:
-    """The user's own samples where there are any, and otherwise random ones."""
+    """The user's own rows, chosen by content, where there are any, and otherwise random ones."""
 
     def __init__(self, task: Convert) -> None:
-        self._task = task
-        found = [generate.values(item, task.dims, task.seed) for item in task.inputs]
-        self._given = min(max((values.samples for values in found), default=0), _MOST_SAMPLES)
-        self._batches = math.ceil((self._given or _RANDOM_SAMPLES) / task.dims.get("batch", 1))
+        self._feed, self._dims = Feed(task.inputs, task.seed), task.dims
+        self._rows = self._feed.sample()[:_MOST_SAMPLES]
+        self._step = self._feed.rows_at_once(task.dims)
+        # A file that holds just one batch is no sample to choose from, and counts all the same.
+        whole = [item.declared.supplied for item in task.inputs if item.spec.file]
+        self._given = len(self._rows) or min(max(whole, default=0), self._step)
 
     def __len__(self) -> int:
-        return self._batches
+        return math.ceil((self._given or _RANDOM_SAMPLES) / self._step)
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
-        task = self._task
         first = 0 if self._given else 1  # random values other than those that will be checked
-        for turn in range(first, first + self._batches):
-            yield generate.arrays(task.inputs, task.dims, task.seed, turn)
+        for number in range(len(self)):
+            rows = self._rows[number * self._step :][: self._step]
+            yield self._feed.arrays(self._dims, rows, first + number)
 
     @property
     def note(self) -> str:

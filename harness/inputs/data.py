@@ -65,8 +65,6 @@ def _read(path: Path, name: str) -> Array:
         if "pickle" in cause or "Python objects" in cause:
             cause = "it is no plain array (pickled objects are never loaded); write it with np.save"
         raise InvalidError(f"cannot read {path.name}: {cause}", *key) from error
-    if not array.size:
-        raise InvalidError(f"{path.name} holds an empty array", *key)
     return array
 
 
@@ -143,17 +141,18 @@ def _check_fit(low: float, high: float, dtype: str, name: str, setting: str) -> 
         raise InvalidError(problem, "inputs", name, setting)
 
 
-def batch_axis(spec: InputSpec, axes: Sequence[Axis]) -> int:
-    """The axis along which a file's rows lie."""
-    named = (shape.index("batch") for shape in (spec.shape or [], axes) if "batch" in shape)
-    return next(named, 0)
+def take(rows: Array, indices: Array, axis: int) -> Array:
+    """Some rows. A mapped file is mapped anew, so that its pages leave our memory again."""
+    if isinstance(rows, np.memmap) and rows.filename:
+        rows = np.load(rows.filename, mmap_mode="r")
+    return np.moveaxis(np.moveaxis(np.asarray(rows), axis, 0)[indices], 0, axis)
 
 
 def as_rows(array: Array, name: str, spec: InputSpec, shape: Sequence[Axis], axis: int) -> Array:
     """The array with the input's rank: one sample without a batch axis becomes one row."""
     if not shape and array.size == 1:
         return array.reshape(())
-    rows = np.expand_dims(array, axis) if array.ndim == len(shape) - 1 else array
+    rows = np.expand_dims(np.asarray(array), axis) if array.ndim == len(shape) - 1 else array
     if rows.ndim != len(shape) or any(
         isinstance(size, int) and size != rows.shape[index] and index != axis
         for index, size in enumerate(shape)

@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from harness.digests import file_digest, visible_files
 from harness.inputs.data import spell
+from harness.inputs.sampling import RowSource
 from harness.matrix.inputs import Axis
 from harness.matrix.models import InputSpec, Layout
-from harness.protocol.failures import InvalidError, one_line
+from harness.protocol.failures import InvalidError
 from harness.protocol.tensors import Array
 
 AXES = {"nchw": (1, 2, 3), "nhwc": (3, 1, 2)}  # where channels, height and width lie
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # decoding EPS would run a program
+_WHITES = (255, 65535)
 _QUARTER_TURNS = (5, 6, 7, 8)  # in EXIF's numbering of orientations
 
 
@@ -25,20 +29,65 @@ class Picture:
     size: tuple[int, int]  # height and width, once upright
 
 
-def find(name: str, path: Path) -> tuple[list[Picture], list[str]]:
-    """The pictures in a file or a folder, and the names of what was passed over."""
-    pictures, others = [], []
-    for entry in sorted(path.iterdir(), key=lambda entry: entry.name) if path.is_dir() else [path]:
+class Folder:
+    """The pictures in a folder, or one picture, in order of name. Hidden files do not count."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.pictures: list[Picture] = []
+        self.passed_over: list[str] = []
+        for entry in visible_files(path) if path.is_dir() else [path]:
+            try:
+                self.pictures.append(_opened(entry))
+            except Exception:  # each format has its own ways to be damaged
+                self.passed_over.append(entry.name)
+        if not self.pictures:
+            problem = f"{path.name} holds no image; these formats work: {', '.join(_FORMATS)}"
+            raise InvalidError(problem, "inputs", name, "images")
+
+    @cached_property
+    def digests(self) -> list[str]:
+        return [file_digest(picture.path) for picture in self.pictures]
+
+    def picture(self, row: int) -> Picture:
+        return self.pictures[row % len(self.pictures)]
+
+    def rows(self) -> RowSource:
+        return RowSource(len(self.pictures), 1, np.array(self.digests).take)
+
+    def decodes(self, row: int) -> bool:
+        """One that is cut short shows only now, and is passed over too."""
         try:
-            with Image.open(entry, formats=_FORMATS) as image:
-                turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-                pictures.append(Picture(entry, image.size if turned else image.size[::-1]))
-        except (OSError, SyntaxError, Image.DecompressionBombError):
-            others.append(entry.name)
-    if not pictures:
-        problem = f"{path.name} holds no image; these formats work: {', '.join(_FORMATS)}"
-        raise InvalidError(problem, "inputs", name, "images")
-    return pictures, others
+            _decoded(self.picture(row).path)
+        except Exception:
+            self.passed_over.append(self.picture(row).path.name)
+            return False
+        return True
+
+
+def _opened(path: Path) -> Picture:
+    with Image.open(path, formats=_FORMATS) as image:
+        if image.format == "PPM":  # any text may start as one does
+            image.load()
+        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        return Picture(path, image.size if turned else image.size[::-1])
+
+
+def _decoded(path: Path) -> Image.Image:
+    """Upright, with 8 bits a channel."""
+    with Image.open(path, formats=_FORMATS) as stored:
+        image = ImageOps.exif_transpose(stored)
+    if image.mode[0] not in "IF":
+        return image
+    # Such a file does not say which value is white, and Pillow would take 255.
+    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+    low, high = values.min(), values.max()
+    if low < 0:
+        values, white = values - low, high - low or 1
+    elif image.mode == "F" and high < 2:
+        white = 1
+    else:
+        white = next((level for level in _WHITES if high <= level), high)
+    return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
 
 
 def layout_of(name: str, spec: InputSpec, shape: Sequence[Axis] | None) -> Layout:
@@ -63,19 +112,10 @@ def layout_of(name: str, spec: InputSpec, shape: Sequence[Axis] | None) -> Layou
     return fitting[0]
 
 
-def pixels(
-    name: str, picture: Picture, spec: InputSpec, layout: Layout, shape: Sequence[int]
-) -> Array:
+def pixels(picture: Picture, spec: InputSpec, layout: Layout, shape: Sequence[int]) -> Array:
     """One row of a tensor of `shape`: (pixel - mean) / scale, with pixels from 0 to 255."""
     channels, height, width = (shape[axis] for axis in AXES[layout])
-    try:
-        with Image.open(picture.path, formats=_FORMATS) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, SyntaxError) as error:
-        problem = f"cannot decode {picture.path.name}: {one_line(error)}"
-        raise InvalidError(problem, "inputs", name, "images") from error
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image = _decoded(picture.path)
     image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
     values = np.asarray(image, np.float64).reshape(height, width, channels)
     scaled: Array = (values - np.array(spec.mean or 0)) / np.array(spec.scale or 1)

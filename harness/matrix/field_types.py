@@ -52,17 +52,20 @@ def _shape(value: Any) -> Any:
         text = value.strip("[]() ")
         # In 1x3x224x224 and batchx3, x separates; in max_length it does not.
         separator = r"\s*[,×*]\s*|\s+x\s+|(?<=\d)[xX]|[xX](?=\d)"
-        value = re.split(separator, text) if text else []
-    return [_axis(axis) for axis in listed(value)]
+        value = re.split("," if "," in text else separator, text) if text else []
+    axes = [_axis(axis) for axis in listed(value)]
+    if axes[:1] == [0]:
+        raise ValueError("the first axis is a positive whole number or a name such as batch, not 0")
+    return axes
 
 
 def _axis(axis: Any) -> int | str:
     text = str(axis).strip()
-    if text.isdecimal() and int(text) > 0:
+    if text.isdecimal():
         return int(text)
-    if isinstance(axis, str) and re.match(r"[^\W\d]", text):
+    if isinstance(axis, str) and re.match(r"[^\W\d]|\d+\s*[+*]|\(", text):
         return "batch" if text.lower() in ("batch", "batch_size") else text
-    raise ValueError(f"an axis is a positive whole number or a name such as batch, not '{axis}'")
+    raise ValueError(f"an axis is a whole number or a name such as batch, not '{axis}'")
 
 
 def locate(value: Any, folder: Path) -> Path:
@@ -106,6 +109,10 @@ Text = Annotated[
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1, le=2**31)]
 Counts = Annotated[
     list[Count], BeforeValidator(_split), Field(min_length=1), AfterValidator(_distinct)
+]
+Size = Annotated[int, BeforeValidator(_number), Field(ge=0, le=2**31)]  # a cache starts empty
+Sizes = Annotated[
+    list[Size], BeforeValidator(_split), Field(min_length=1), AfterValidator(_distinct)
 ]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Seconds = Annotated[Real, Field(gt=0, le=1e6)]

@@ -15,10 +15,15 @@ class DeclaredInput(BaseModel):
     name: str
     dtype: str
     shape: list[Axis] | None  # None where even the rank is unknown
-    fill: Literal["uniform", "normal", "ones", "zeros"] = "uniform"
+    fill: Literal["uniform", "normal", "ones", "zeros", "length"] = "uniform"
+    length: Axis = None  # the axis whose length it holds, where that is known
     index_bound: int | None = None  # the rows of the smallest table that it looks up
     file_shape: list[int] | None = None  # of its `file`, or of a `value` that is a list
-    image_sizes: list[tuple[int, int]] = []  # distinct (height, width) among its `images`
+    row_axis: int | None = None  # set where its data has several rows to take batches from
+    supplied: int = 0  # how many rows its data has
+    rows: list[int] = []  # the model's sample of them, ordered by content
+    image_sizes: list[tuple[int, int]] = []  # the height and width of each of those
+    images_digest: str | None = None
     layout: Literal["nchw", "nhwc"] | None = None  # set where it has `images`
 
 

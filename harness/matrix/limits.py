@@ -8,3 +8,5 @@ RUNS = 1_000_000
 TRIALS = 1_000
 TENSOR_ELEMENTS = 2**36
 RANK = 16
+CHECKED_ROWS = 1_000  # of a model's own data
+CHECKED_BYTES = 512 * 2**20  # of those rows' inputs, and again of their outputs

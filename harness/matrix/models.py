@@ -26,6 +26,8 @@ from harness.matrix.field_types import (
     Listed,
     Real,
     Shape,
+    Size,
+    Sizes,
     Text,
     choice,
     existing,
@@ -69,6 +71,11 @@ class InputSpec(BaseModel):
     scale: Listed[Real] | None = None
     layout: Annotated[Layout, choice(Layout, "layout")] | None = None
 
+    @property
+    def has_values(self) -> bool:
+        """Whether it says what the input holds, so that nothing has to be guessed."""
+        return bool(self.range or self.file or self.images) or self.value is not None
+
     @model_validator(mode="before")
     @classmethod
     def _bare_shape(cls, value: Any) -> Any:
@@ -98,7 +105,7 @@ class ShapeGroup(BaseModel):
     """One entry of `data_shapes`: sizes by axis name, and its share of the traffic."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
-    __pydantic_extra__: dict[str, Count]
+    __pydantic_extra__: dict[str, Size]
 
     weight: Annotated[Real, Field(gt=0)] = 1.0
 
@@ -122,6 +129,14 @@ def _name_or_folder(value: Any, info: ValidationInfo) -> Any:
 
 
 NameOrFolder = Annotated[Text | Path, BeforeValidator(_name_or_folder)]
+
+
+def split_revision(text: str) -> tuple[str, str | None]:
+    """`name@revision` as its parts. In a file's name, the revision may follow the repository."""
+    if found := re.fullmatch(r"([^@]+)@(refs/pr/\d+|[^/]+)(/.+\.onnx)", text, re.IGNORECASE):
+        return found[1] + found[3], found[2]
+    name, _, revision = text.partition("@")
+    return name, revision or None
 
 
 def as_keys(value: Any) -> Any:
@@ -166,7 +181,7 @@ class ModelSpec(_ModelFile):
         None  # "random", "pretrained", a torchvision weights name, or a file
     )
     inputs: dict[Text, InputSpec] = {}
-    dims: dict[Text, Counts] = {}  # after expansion, each list holds one size
+    dims: dict[Text, Sizes] = {}  # after expansion, each list holds one size
     data_shapes: Listed[ShapeGroup] | None = None
     batch_sizes: Counts | None = None
     tolerance: Annotated[Real, Field(ge=0)] | None = None
@@ -220,7 +235,7 @@ class ModelSpec(_ModelFile):
 
     @property
     def origin(self) -> Source:
-        is_hub_file = str(self.huggingface).lower().endswith(".onnx")
+        is_hub_file = re.search(r"\.onnx(@.+)?$", str(self.huggingface), re.IGNORECASE)
         return _HUB_FILE if is_hub_file else SOURCES[self.source]
 
     @property
@@ -235,6 +250,13 @@ class ModelSpec(_ModelFile):
             return MODULE if MODULE in runtime.formats else None
         exports = [name for name, each in registry.formats().items() if each.export]
         return next((f for f in runtime.formats if f in exports and self.format == MODULE), None)
+
+    def at_commit(self, commit: str | None) -> Self:
+        """A hub model, held to the commit that its name once led to."""
+        if commit is None:
+            return self
+        name = split_revision(str(getattr(self, self.source)))[0]
+        return self.model_copy(update={"name": self.label, self.source: f"{name}@{commit}"})
 
     @property
     def file(self) -> Path:

@@ -1,17 +1,20 @@
 """Resolve every axis of a model's inputs, from what the model declares and the matrix says."""
 
+import json
 import math
-from dataclasses import dataclass
+import shlex
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from harness.errors import suggest
 from harness.matrix import limits
+from harness.matrix.batch_axis import BATCH, BatchAxis, find_batch, written_shape
 from harness.matrix.document import Key
+from harness.matrix.expressions import evaluate, names_in
 from harness.matrix.inputs import Axis, DeclaredInput, Input
+from harness.matrix.lengths import measured_axis
 from harness.matrix.models import InputSpec, ModelSpec
-
-BATCH = "batch"
-_BATCH_NAMES = ("batch", "batch_size")
 
 
 class ShapeError(Exception):
@@ -26,12 +29,89 @@ class Shapes:
     inputs: list[Input]  # only the batch, and axes that differ between groups, are still names
     groups: list[tuple[dict[str, int], float]]  # sizes and weight; one empty group is usual
     own_batch: int | None  # the one batch size of a model that has no batch axis
+    batch: BatchAxis
+    constants: dict[str, int]  # the sizes that are the same in every group
+    notes: list[str] = field(default_factory=list)  # what was guessed
 
     def dims(self, batch_size: int | None) -> list[dict[str, int]]:
-        return [{BATCH: batch_size or 1, **sizes} for sizes, _ in self.groups]
+        """For each group, the size of every axis that is still a name."""
+        return [self._dims({BATCH: batch_size or 1, **sizes}) for sizes, _ in self.groups]
+
+    def _dims(self, sizes: dict[str, int]) -> dict[str, int]:
+        known = self.constants | sizes | dict.fromkeys(self.batch.names, sizes[BATCH])
+        derived = {a for each in self.inputs for a in each.axes if names_in(a) and a not in sizes}
+        return sizes | {str(axis): evaluate(axis, known) or 0 for axis in sorted(derived)}
 
 
 def resolve_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
+    """Raises ShapeError for an axis that has no size: none but the batch is guessed."""
+    _check_inputs(model, declared)
+    batch = find_batch(model, declared)
+    _check_dims(model, batch)
+
+    def with_batch(dims: dict[str, int]) -> dict[str, int]:
+        return {BATCH if name in batch.names else name: size for name, size in dims.items()}
+
+    sizes, shapes = with_batch(model.sizes), [list(shape) for shape in batch.shapes]
+    groups = [(with_batch(g.dims), g.weight) for g in model.data_shapes or []] or [({}, 1.0)]
+    for each, shape in zip(declared, shapes, strict=True):
+        _size_from_file(each, shape, sizes, groups[0][0])
+        groups = _size_from_images(each, shape, sizes, groups)
+    constants = sizes | (dict.fromkeys(batch.names, sizes[BATCH]) if BATCH in sizes else {})
+    shapes = [[_sized(axis, constants, groups[0][0]) for axis in shape] for shape in shapes]
+    _check_sized(declared, shapes, dict.fromkeys(batch.names, 1) | constants | groups[0][0])
+    inputs = [
+        Input(
+            declared=each,
+            spec=model.inputs.get(each.name, InputSpec()),
+            axes=[axis for axis in shape if axis is not None],
+        )
+        for each, shape in zip(declared, shapes, strict=True)
+    ]
+    notes = [note for each in inputs if (note := _resolve_integers(each, inputs))]
+    resolved = Shapes(inputs, groups, _own_batch(model, inputs, sizes), batch, constants, notes)
+    for item in inputs:
+        if max(math.prod(item.shape(dims)) for dims in resolved.dims(1)) > limits.TENSOR_ELEMENTS:
+            _refuse(item.declared, f"a tensor may hold at most {limits.TENSOR_ELEMENTS:,} elements")
+    return resolved
+
+
+def guessed_axes(shapes: Shapes) -> list[tuple[str, str]]:
+    """A message and a remedy for each axis that is the batch only because it comes first."""
+    declared = {each.declared.name: each.declared.shape or [] for each in shapes.inputs}
+    return [
+        (
+            f"the axis {axis} of {name} was taken for the batch, because it comes first",
+            f"if it is something else, {_dims_remedy([axis])}; if it is the batch, "
+            + _shape_remedy(name, [BATCH, *declared[name][1:]]),
+        )
+        for axis, name in shapes.batch.guessed.items()
+    ]
+
+
+def _sized(axis: Axis, constants: dict[str, int], varied: dict[str, int]) -> Axis:
+    if not isinstance(axis, str) or axis in varied:
+        return axis
+    size = constants.get(axis, evaluate(axis, constants))
+    return axis if size is None else size
+
+
+def _resolve_integers(item: Input, inputs: list[Input]) -> str | None:
+    """Give a length its axis. Returns what had to be guessed about an integer input."""
+    declared, advice = item.declared, "give it a `value` or a `range` if that is wrong"
+    if item.spec.has_values or "int" not in declared.dtype:
+        return None
+    if declared.fill == "length":
+        length, guess = measured_axis(item, inputs)
+        item.declared = declared.model_copy(update={"length": length})
+        if length is not None:
+            return guess and f"{declared.name}: guessed to hold the length of {guess}; {advice}"
+    if declared.index_bound or declared.fill in ("ones", "zeros"):
+        return None
+    return f"{declared.name}: its meaning is unknown, so its values are guessed: 0 or 1; {advice}"
+
+
+def _check_inputs(model: ModelSpec, declared: list[DeclaredInput]) -> None:
     names = [each.name for each in declared]
     _refuse_all(
         [
@@ -40,41 +120,13 @@ def resolve_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
             if name not in names
         ]
     )
-    specs = [model.inputs.get(name, InputSpec()) for name in names]
-    shapes = [_overridden(each, spec) for each, spec in zip(declared, specs, strict=True)]
-    groups = [(group.dims, group.weight) for group in model.data_shapes or []] or [({}, 1.0)]
-    batch_names = _mark_batch(shapes, specs, {*model.sizes, *groups[0][0]})
-    groups = [
-        ({BATCH if name in batch_names else name: size for name, size in dims.items()}, weight)
-        for dims, weight in groups
-    ]
-    _check_dim_names(model, shapes, batch_names)
-    sizes = {BATCH if name in batch_names else name: size for name, size in model.sizes.items()}
-
-    for each, shape in zip(declared, shapes, strict=True):
-        _size_from_file(each, shape, sizes, groups[0][0])
-        groups = _size_from_images(each, shape, sizes, groups)
-    shapes = [[sizes.get(a, a) if isinstance(a, str) else a for a in shape] for shape in shapes]
-    _refuse_all(
-        [
-            (["inputs", name], _unsized(name, shape, unsized))
-            for name, shape in zip(names, shapes, strict=True)
-            if (unsized := [n for n, a in enumerate(shape) if _is_open(a, groups[0][0])])
-        ]
-    )
-    inputs = [
-        Input(declared=each, spec=spec, axes=[axis for axis in shape if axis is not None])
-        for each, spec, shape in zip(declared, specs, shapes, strict=True)
-    ]
-    _check_sizes(inputs, groups)
-    return Shapes(inputs, groups, _own_batch(model, inputs, sizes))
-
-
-def _check_sizes(inputs: list[Input], groups: list[tuple[dict[str, int], float]]) -> None:
-    for each in inputs:
-        largest = max(math.prod(each.shape({BATCH: 1, **dims})) for dims, _ in groups)
-        if largest > limits.TENSOR_ELEMENTS:
-            _refuse(each.declared, f"a tensor may hold at most {limits.TENSOR_ELEMENTS:,} elements")
+    for each in declared:
+        spec = model.inputs.get(each.name, InputSpec())
+        if written_shape(each, spec) is None:
+            _refuse(each, "the model gives it no shape; add one, as in `shape: [batch, 16]`")
+        if spec.shape is not None and each.shape is not None and len(spec.shape) != len(each.shape):
+            message = f"has {len(spec.shape)} axes, but the model declares {_shown(each.shape)}"
+            _refuse(each, message, "shape")
 
 
 def _refuse_all(problems: list[tuple[Key, str]]) -> None:
@@ -90,45 +142,35 @@ def _shown(shape: list[Axis]) -> str:
     return f"[{', '.join('?' if axis is None else str(axis) for axis in shape)}]"
 
 
-def _overridden(declared: DeclaredInput, spec: InputSpec) -> list[Axis]:
-    if spec.shape is None:
-        shape = declared.shape if declared.shape is not None else declared.file_shape
-        if shape is None:
-            _refuse(declared, "the model gives it no shape; add one, as in `shape: [batch, 16]`")
-        return list(shape)
-    if declared.shape is not None and len(spec.shape) != len(declared.shape):
-        message = f"has {len(spec.shape)} axes, but the model declares {_shown(declared.shape)}"
-        _refuse(declared, message, "shape")
-    return list(spec.shape)
-
-
-def _mark_batch(shapes: list[list[Axis]], specs: list[InputSpec], sized: set[str]) -> set[str]:
-    """Rename the batch axis to BATCH, and return the names that it had. This is the one guess."""
-    inner = {axis for shape in shapes for axis in shape[1:]}
-    names = set(_BATCH_NAMES)
-    for shape, spec in zip(shapes, specs, strict=True):
-        first = shape[0] if shape else 1
-        if isinstance(first, int) or spec.shape is not None or set(shape) & set(_BATCH_NAMES):
-            continue
-        if first is None:
-            shape[0] = BATCH
-        elif first not in sized and first not in inner:
-            names.add(first)
-    for shape in shapes:
-        shape[:] = [BATCH if axis in names else axis for axis in shape]
-    return names
-
-
-def _check_dim_names(model: ModelSpec, shapes: list[list[Axis]], batch_names: set[str]) -> None:
-    known = {axis for shape in shapes for axis in shape if isinstance(axis, str)}
+def _check_dims(model: ModelSpec, batch: BatchAxis) -> None:
+    known = {axis for shape in batch.shapes for axis in shape if isinstance(axis, str)}
+    known |= {name for axis in known for name in names_in(axis)}
     hint = "name a fixed or unnamed one with `inputs.NAME.shape`"
-    given: list[tuple[Key, str]] = [(["dims", name], name) for name in model.dims]
-    given += [(["data_shapes", 0, n], n) for g in (model.data_shapes or [])[:1] for n in g.dims]
+    given: list[tuple[Key, str, int]] = [(["dims", n], n, size) for n, size in model.sizes.items()]
+    for number, group in enumerate(model.data_shapes or []):
+        given += [(["data_shapes", number, n], n, size) for n, size in group.dims.items()]
+    problems: dict[str, tuple[Key, str]] = {}
+    for key, name, size in given:
+        if (BATCH if name in batch.names else name) not in known:
+            problem = f"no such free axis; {suggest(name, sorted(known)) if known else hint}"
+            problems.setdefault(name, (key, problem))
+        elif name in batch.names and not size:
+            problems.setdefault(name, (key, "a batch holds at least 1"))
+    _refuse_all(list(problems.values()))
+
+
+def _check_sized(
+    declared: list[DeclaredInput], shapes: list[list[Axis]], sizes: dict[str, int]
+) -> None:
+    """An expression of axes that lack a size is no further problem."""
+    unsized = {a for shape in shapes for a in shape if isinstance(a, str) and a not in sizes}
+    derived = {a for a in unsized if evaluate(a, sizes) is not None or names_in(a) & unsized}
+    missing = sorted(unsized - derived)
     _refuse_all(
         [
-            (key, f"no such free axis; {suggest(name, sorted(known)) if known else hint}")
-            for key, name in given
-            if (BATCH if name in batch_names else name) not in known
+            (["inputs", each.name], _unsized(each.name, shape, open_axes, missing))
+            for each, shape in zip(declared, shapes, strict=True)
+            if (open_axes := [n for n, axis in enumerate(shape) if axis is None or axis in missing])
         ]
     )
 
@@ -162,7 +204,7 @@ def _size_from_images(
     sizes: dict[str, int],
     groups: list[tuple[dict[str, int], float]],
 ) -> list[tuple[dict[str, int], float]]:
-    """Where height and width are free, images keep their own sizes: a group a size."""
+    """Where height and width are free, each size of image is a group, weighted by its count."""
     if not declared.layout or len(shape) < 3:
         return groups
     first = len(shape) - (2 if declared.layout == "nchw" else 3)
@@ -175,22 +217,36 @@ def _size_from_images(
     if height == width:
         _refuse(declared, f"height and width are both {height}; size it with `dims`")
     shape[first : first + 2] = [height, width]
-    return [({height: rows, width: columns}, 1.0) for rows, columns in declared.image_sizes]
+    counts = sorted(Counter(declared.image_sizes).items())
+    return [({height: rows, width: columns}, count) for (rows, columns), count in counts]
 
 
 def _is_open(axis: Axis, sized: dict[str, int]) -> bool:
     return not isinstance(axis, int) and axis != BATCH and axis not in sized
 
 
-def _unsized(name: str, shape: list[Axis], unsized: list[int]) -> str:
-    names = list(dict.fromkeys(shape[number] for number in unsized))
+def _unsized(name: str, shape: list[Axis], unsized: list[int], missing: list[str]) -> str:
     axes = " and ".join(f"axis {n}" + (f" ({shape[n]})" if shape[n] else "") for n in unsized)
-    example = _shown(["SIZE" if n in unsized else axis for n, axis in enumerate(shape)])
-    remedy = f"`inputs: {{{name}: {{shape: {example}}}}}`, or pass --shape '{name}={example}'"
-    if None not in names:
-        entries = ", ".join(f"{axis}: SIZE" for axis in names)
-        remedy = f"`dims: {{{entries}}}`, or pass --dim {names[0]}=SIZE"
-    return f"no size for {axes} of shape {_shown(shape)}, and none is guessed; add {remedy}"
+    remedy = _dims_remedy(missing)
+    if any(shape[number] is None for number in unsized):
+        remedy = _shape_remedy(name, ["SIZE" if n in unsized else a for n, a in enumerate(shape)])
+    return f"no size for {axes} of shape {_shown(shape)}, and none is guessed; {remedy}"
+
+
+def _dims_remedy(names: list[str]) -> str:
+    entries = ", ".join(f"{_in_yaml(name)}: SIZE" for name in names)
+    flags = " ".join(f"--dim {shlex.quote(f'{name}=SIZE')}" for name in names)
+    return f"add `dims: {{{entries}}}`, or pass {flags}"
+
+
+def _shape_remedy(name: str, shape: list[Axis]) -> str:
+    shown = _shown([_in_yaml(axis) if isinstance(axis, str) else axis for axis in shape])
+    flag = shlex.quote(f"{name}={_shown(shape)}")
+    return f"add `inputs: {{{_in_yaml(name)}: {{shape: {shown}}}}}`, or pass --shape {flag}"
+
+
+def _in_yaml(name: str) -> str:
+    return name if name.isidentifier() else json.dumps(name, ensure_ascii=False)
 
 
 def _own_batch(model: ModelSpec, inputs: list[Input], sizes: dict[str, int]) -> int | None:
@@ -202,4 +258,4 @@ def _own_batch(model: ModelSpec, inputs: list[Input], sizes: dict[str, int]) -> 
     if model.op or first is None:
         return 1
     written = (first.spec.shape or first.declared.shape or [None])[0]
-    return written if isinstance(written, int) else 1  # a sized name, such as `nodes`, is no batch
+    return max(1, written) if isinstance(written, int) else 1  # a name, as `nodes`, is no batch

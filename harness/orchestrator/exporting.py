@@ -12,7 +12,7 @@ from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described, batch_sizes, describe_models
-from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.preparing.exporter import Exporter, made_files
 from harness.orchestrator.recording.folder import check_usable
 from harness.orchestrator.work import Artifact
 from harness.system.cache import Cache
@@ -21,7 +21,6 @@ from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
 
 _LOWER = ("fp16", "bf16", "int8")
-_BOOKKEEPING = ("answer.json", "manifest.json")
 
 
 @dataclass(frozen=True)
@@ -96,11 +95,13 @@ def _write_all(
 
 def _copied(artifact: Artifact, stem: Path) -> Written:
     assert artifact.path
-    files = [file for file in artifact.path.parent.iterdir() if file.name not in _BOOKKEEPING]
+    files = made_files(artifact.path.parent)
     # An ONNX file names its external data, so those keep their names, in a folder of their own.
     keeps_names = artifact.format == "onnx" and len(files) > 1
     places = {
-        file: stem / file.name if keeps_names else stem.with_name(stem.name + file.suffix)
+        file: stem / file.relative_to(artifact.path.parent)
+        if keeps_names
+        else stem.with_name(stem.name + file.suffix)
         for file in files
     }
     try:

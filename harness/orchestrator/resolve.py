@@ -30,6 +30,7 @@ def resolve(probed: Probed, model: Described, settings: Settings) -> ResolvedTar
         inference_only=settings.mode == "inference_only",
         model_precision=own,
         shapes_vary=len(model.shapes.groups) > 1,
+        stateful_module=bool(model.description.recipe and model.description.recipe.state),
         version=probed.info.version,
         device_precisions=probed.device_precisions,
     )

@@ -19,7 +19,7 @@ from harness.orchestrator.executor import Executor, LocalExecutor
 from harness.orchestrator.plan import Models, Survey, plan_columns, targets_in_use
 from harness.orchestrator.preparing.describe import Described, describe_models
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.prepare import identity_of
+from harness.orchestrator.preparing.identity import identity_of
 from harness.orchestrator.recording.folder import (
     MATRIX_FILE,
     check_usable,

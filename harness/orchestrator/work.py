@@ -1,5 +1,6 @@
 """A column, ready to measure: all that a machine needs, with nothing left to export."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from harness.protocol.job import Model, Recipe, RuntimeSettings
 from harness.results.records import GroupInfo
 from harness.system.processes.process import Launcher, Process
 from harness.system.stopped import StoppedError
-from harness.tasks import Tensor
+from harness.tasks import Batch, Tensor
 
 
 class Artifact(BaseModel):
@@ -29,19 +30,11 @@ class Artifact(BaseModel):
     notes: list[str] = []
 
 
-class Group(BaseModel):
-    """The inputs at one shape, and the outputs that they should give."""
+class Group(Batch):
+    """The inputs that are timed at one shape."""
 
     info: GroupInfo
-    inputs: list[Tensor]
-    reference: list[Tensor] | None = None
-
-
-class TopK(BaseModel):
-    """The attributes of a model that is that one operator."""
-
-    axis: int
-    sorted: bool
+    others: list[Batch] = []  # every one of the user's rows that has this shape, to be checked
 
 
 class ResolvedTarget(BaseModel):
@@ -65,7 +58,8 @@ class ColumnWork(BaseModel):
     settings: Settings
     groups: list[Group]
     unchecked: str | None = None  # why there is no reference
-    top_k: TopK | None = None  # set where the model is that one operator
+    random: list[int] = []  # the outputs that the reference itself does not repeat
+    training: bool = False  # dropout is on
     profiled: bool = False
     cells: list[CellWork]
 
@@ -108,9 +102,16 @@ def start_worker(launcher: Launcher, job: dict[str, Any], timeout: float) -> Pro
 
 def tensors_in(folder: Path, described: list[dict[str, object]]) -> list[Tensor]:
     """The outputs that a worker wrote into its folder."""
-    return [
-        Tensor.model_validate({**each, "file": folder / str(each["file"])}) for each in described
-    ]
+    return [Tensor.model_validate(each).within(folder) for each in described]
+
+
+def infer(process: Process, inputs: list[Tensor]) -> list[Tensor]:
+    """One untimed run in a worker that has sent its result. The next overwrites these outputs."""
+    described = [each.model_dump(mode="json") for each in inputs]
+    (process.folder / "batch.json").write_text(json.dumps(described), encoding="ascii")
+    process.worked = 0  # each has the whole timeout
+    process.send("infer")
+    return tensors_in(process.folder, process.wait_for("outputs")["outputs"])
 
 
 def _shapes(groups: list[list[Tensor]]) -> dict[str, list[int]]:

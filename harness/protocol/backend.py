@@ -83,6 +83,9 @@ class Backend(ABC):
         """Let go of the last run's outputs, so that the next can use their memory. Never timed."""
         self._result: Any = None
 
+    def reset_state(self) -> None:  # noqa: B027
+        """Put back whatever a run of a stateful model changes. Never timed."""
+
     @abstractmethod
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
         """Flatten what `get_outputs` gave. Never timed."""

@@ -1,6 +1,8 @@
 """Turn an exception into a status and a one-line reason."""
 
 import re
+import traceback
+from pathlib import Path
 from typing import Any
 
 _OUT_OF_MEMORY = re.compile(
@@ -68,5 +70,18 @@ def describe(error: BaseException) -> dict[str, Any]:
         return {"status": error.status, "reason": str(error), "key": error.key}
     if isinstance(error, RefusalError):
         return {"status": error.status, "reason": str(error), "remedy": error.remedy}
-    reason = f"{type(error).__name__}: {one_line(error)}".removesuffix(": ")
-    return {"status": "out_of_memory" if is_out_of_memory(error) else "failed", "reason": reason}
+    status = "out_of_memory" if is_out_of_memory(error) else "failed"
+    return {"status": status, "reason": in_words(error)}
+
+
+def in_words(error: BaseException) -> str:
+    """An unexpected error in one line. One that says next to nothing is told by its place."""
+    kind, message = type(error).__name__, one_line(error)
+    if " " in message:
+        return f"{kind}: {message}"
+    what = "memory ran out" if isinstance(error, MemoryError) else f"{kind} was raised"
+    what += f" for {message}" if message else ""
+    for frame in traceback.extract_tb(error.__traceback__)[-1:]:
+        what += f" in {Path(frame.filename).name}, line {frame.lineno}"
+        what += f": {frame.line}" if frame.line else ""
+    return what

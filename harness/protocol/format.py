@@ -29,4 +29,7 @@ class Format:
     export: str | None = None  # from a PyTorch module
     export_packages: Sequence[str] = ()  # if any, `export` runs in an environment of just these
     static: bool = False  # an export has one fixed shape
+    # Gives a function from inputs to the Selections of a run, if the model can make any.
+    selections: str | None = None
+    copy: str | None = None  # makes plain files of linked ones, which runtimes refuse
     reshape: str | None = None  # declares other input shapes, where its runtimes cannot

@@ -21,6 +21,7 @@ class Recipe:
     keywords: tuple[str, ...] = ()  # its last inputs, which are passed by name
     bfloat16: bool = False  # some inputs are bfloat16, and arrive as their bits
     writes_to_inputs: bool = False
+    state: tuple[str, ...] = ()  # the attributes that a run changes, by their dotted names
     calibration_shape: tuple[int, ...] | None = None  # set where its weights are random
     traced: bool = False  # it is exported by tracing
 

@@ -26,6 +26,7 @@ class CellSpec:
     inference_only: bool = False
     model_precision: str = "fp32"  # as stored
     shapes_vary: bool = False  # from one run to the next
+    stateful_module: bool = False  # a run of the PyTorch module changes it
     version: str | None = None  # of the runtime
     device_precisions: Sequence[str] | None = None  # as in `Device.precisions`
 

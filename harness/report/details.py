@@ -98,6 +98,7 @@ _RATES: _Columns = {
 _OUTPUT: _Columns = {
     "ms": lambda cell: figure(cell.mean_ms),
     "error": lambda cell: wording.error(cell.error),
+    "worst batch": lambda cell: wording.error(cell.worst_batch_error),
     "cosine": lambda cell: UNKNOWN if cell.cosine is None else f"{cell.cosine:.4f}",
     "top-1": _top1,
     "ran in": lambda cell: cell.actual.precision or UNKNOWN,

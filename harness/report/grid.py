@@ -85,9 +85,10 @@ def workload_items(workloads: list[Workload]) -> Items:
     stored = f", stored as {first.precision}" if first.precision != "fp32" else ""
     at = f" at {wording.batch(first.batch_size)}" if len(workloads) > 1 else ""
     own_notes = dict.fromkeys(note for workload in workloads for note in workload.notes)
+    commit = f", commit {first.commit[:12]}" if first.commit else ""
     return Items(
         [
-            ("Weights:", first.weights + stored),
+            ("Weights:", first.weights + stored + commit),
             (f"Inputs{at}:", "; ".join(inputs) or "none"),
             *(("Note:", note) for note in own_notes),
         ]

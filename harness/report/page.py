@@ -24,7 +24,7 @@ _TITLES = {
     "not_settled": "Not warmed up", "noisy": "Noisy", "busy_machine": "The machine was busy",
     "power_saving": "Power saving was on", "memory_growth": "Memory grows",
     "cpu_fallback": "Partly on the CPU", "unchecked_output": "Output not checked",
-    "emulated_precision": "Emulated precision",
+    "emulated_precision": "Emulated precision", "guessed_axis": "The batch axis is a guess",
 }  # fmt: skip
 
 

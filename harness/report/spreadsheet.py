@@ -57,5 +57,5 @@ def _row(cell: Cell) -> dict[str, object]:
         **fields("peak_rss_bytes device_memory_bytes"),
         "shapes_ms": " | ".join(f"{wording.dims(s.dims)}: {s.mean_ms:.6g}" for s in cell.shapes),
         "warnings": " ".join(warning.code for warning in cell.warnings),
-        **fields("phase reason"),
+        **fields("phase reason checked_rows worst_batch_error"),
     }

@@ -101,6 +101,9 @@ class Cell(BaseModel, frozen=True):
     cosine: float | None = None
     top1_agreement: float | None = None
     tolerance: float | None = None
+    checked_rows: int | None = None  # of the user's own data
+    worst_batch_error: float | None = None
+    output_shapes: list[list[int]] | None = None
 
     # Means over the trials.
     execute_ms: float | None = None

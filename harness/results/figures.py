@@ -101,6 +101,9 @@ def _accuracy(trials: Sequence[Trial]) -> Fields:
         "cosine": min(_known(check.cosine for check in checks), default=None),
         "top1_agreement": min(_known(check.top1_agreement for check in checks), default=None),
         "tolerance": checks[-1].tolerance,
+        "checked_rows": checks[-1].rows,
+        "worst_batch_error": max(_known(c.worst_batch_error for c in checks), default=None),
+        "output_shapes": trials[-1].output_shapes,
     }
 
 

@@ -130,7 +130,10 @@ class Check(Frozen):
     top1_agreement: float | None = None
     tolerance: float | None = None
     mismatch: str | None = None  # what is wrong, in one line
-    unchecked: str | None = None  # why the reference proves nothing
+    unchecked: str | None = None  # why the reference proves nothing, of all outputs or of some
+    remedy: str | None = None  # for that, where it is not better inputs
+    rows: int | None = None  # how many of the user's rows were checked
+    worst_batch_error: float | None = None  # among those
 
 
 class CellRecord(Frozen):
@@ -191,6 +194,9 @@ class Workload(Frozen):
     flops: int | None = None  # of one run, for single operators
     moved_bytes: int | None = None  # read and written by one run in the model's own precision
     half_moved_bytes: int | None = None  # the same in fp16 or bf16
+    commit: str | None = None  # of a hub model
+    supplied_rows: int | None = None  # of the user's own data
+    warnings: list[CellWarning] = []  # for each of its cells
     notes: list[str] = []
 
 
@@ -216,6 +222,7 @@ class Trial(CellRecord):
     power_saving: str | None = None  # "on battery", or the low-power mode's name
     actual: Actual
     check: Check
+    output_shapes: list[list[int]] | None = None  # at the first group's shape
     notes: list[str] = []
     seconds: float = 0  # of wall time that it cost, which `budget` counts
     recording: Recording | None = None  # in a profile: what a second, profiled process gave

@@ -148,6 +148,8 @@ def _cell(
                 state.spec, trials[-1].actual, workload, study.settings.mode
             )
     notes = notes_of(trials, state.spec, workload)
+    if (rows := trials[-1].check.rows) and workload and workload.supplied_rows:
+        notes.append(f"the outputs of {rows:,} of {workload.supplied_rows:,} rows were checked")
     if study.name != study.model:
         notes.append(f"kept apart from {study.model}: the model, inputs or settings differ")
     if target != trials[0].target:

@@ -30,6 +30,7 @@ def warnings_of(
         _cpu_fallback(trials[-1]),
         _unchecked_output(trials),
         _emulated_precision(trials[-1], spec, workload),
+        *(workload.warnings if workload else []),
     )
     return [warning for warning in found if warning]
 
@@ -161,11 +162,13 @@ def _cpu_fallback(trial: Trial) -> CellWarning | None:
 
 
 def _unchecked_output(trials: Sequence[Trial]) -> CellWarning | None:
-    if why := next((trial.check.unchecked for trial in trials if trial.check.unchecked), None):
+    if check := next((trial.check for trial in trials if trial.check.unchecked), None):
+        what = "the output" if check.error is None else "a part of the output"
         return CellWarning(
             code="unchecked_output",
-            message=f"the output was not checked: {why}",
-            remedy="give real inputs with `file` or `images`, or a valid `range` or `value`",
+            message=f"{what} was not checked: {check.unchecked}",
+            remedy=check.remedy
+            or "give real inputs with `file` or `images`, or a valid `range` or `value`",
         )
     return None
 

@@ -2,77 +2,104 @@
 
 import importlib.util
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from harness.formats.onnx import files as onnx_files
 from harness.formats.onnx import graphs as onnx_graphs
-from harness.protocol.failures import InvalidError, UnavailableError, one_line
+from harness.matrix.models import split_revision
+from harness.protocol.failures import InvalidError, UnavailableError, in_words
 from harness.tasks import Describe, Description
 
 _INDEX = "model.safetensors.index.json"
 
 
-def folder(name: str, key: str) -> tuple[Path, list[Path]]:
-    """A model's folder, and its files: the configuration first, then safetensors weights."""
-    config = _required(name, "config.json", key)
-    # Look for both in the cache first, or a sharded model would always ask for the single file.
-    for download in (False, True):
-        if weights := _fetch(name, "model.safetensors", key, download):
-            return config.parent, [config, weights]
-        if index := _fetch(name, _INDEX, key, download):
-            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            return config.parent, [config, index, *(_required(name, s, key) for s in shards)]
-    problem = f"{name} has no model.safetensors, and pickled weights are never loaded"
-    raise InvalidError(f"{problem}; name an ONNX file as {name}/onnx/model.onnx", key)
+class Repository:
+    """A model on the hub, all of whose files come from one commit, or a folder in its place."""
+
+    def __init__(self, name: str, key: str) -> None:
+        """`name` may end in `@revision`. `key` is the matrix key that gave it."""
+        self._key, self._local = key, Path(name).is_absolute()
+        self._name, self._revision = (name, None) if self._local else split_revision(name)
+        self.commit: str | None = None  # known once a file has been found
+
+    def weights(self) -> tuple[Path, list[Path]]:
+        """The model's folder, and its files: the configuration first, then safetensors weights."""
+        config = self.required("config.json")
+        # Look for both in the cache first, or a sharded model would always ask for the single file.
+        for download in (False, True):
+            if weights := self._fetch("model.safetensors", download):
+                return config.parent, [config, weights]
+            if index := self._fetch(_INDEX, download):
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                return config.parent, [config, index, *map(self.required, shards)]
+        problem = f"{self._name} has no model.safetensors, and pickled weights are never loaded"
+        remedy = f"name an ONNX file as {self._name}/onnx/model.onnx"
+        raise InvalidError(f"{problem}; {remedy}", self._key)
+
+    def required(self, file: str) -> Path:
+        path = self._fetch(file, download=False) or self._fetch(file, download=True)
+        if path is None:
+            raise InvalidError(f"found no {file} in {self._name}; check the name", self._key)
+        return path
+
+    def _fetch(self, file: str, download: bool) -> Path | None:
+        if self._local:
+            return path if (path := Path(self._name, file)).is_file() else None
+        hub, found = _client(), None
+        fetch = hub.hf_hub_download if download else hub.try_to_load_from_cache
+        with self._explaining(hub.errors):
+            found = fetch(self._name, file, revision=self.commit or self._revision)
+        if not isinstance(found, str):
+            return None
+        self.commit = Path(found).parents[len(Path(file).parts) - 1].name
+        return Path(found)
+
+    @contextmanager
+    def _explaining(self, errors: Any) -> Iterator[None]:
+        """A file that the repository lacks is no error."""
+        name = self._name
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            problem = f"{name} is gated; accept its terms on its page, then run `hf auth login`"
+            raise InvalidError(problem, self._key) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            problem = (
+                f"the hub has no public model '{name}'; for a private one, run `hf auth login`"
+            )
+            raise InvalidError(problem, self._key) from error
+        except errors.RevisionNotFoundError as error:
+            problem = f"{name} has no revision '{self.commit or self._revision}'"
+            raise InvalidError(problem, self._key) from error
+        except Exception as error:  # the hub's client, and the HTTP library of its day
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+            status = getattr(getattr(cause or error, "response", None), "status_code", None)
+            if status == 404:  # a mirror's answer lacks the hub's own error code
+                return
+            why = f"the hub answered {status}" if status else in_words(cause or error)
+            remedy = "check the name and the connection to the hub, or try again later"
+            raise UnavailableError(f"cannot download {name}: {why}", remedy) from error
 
 
 def describe_onnx(task: Describe, out: Path) -> Description:
-    return onnx_files.describe_file(task, onnx_file(str(task.model.huggingface)))
-
-
-def onnx_file(name: str) -> Path:
     """The file `owner/repository/path.onnx`, with its external data."""
-    key, parts = "huggingface", name.split("/", 2)
-    if len(parts) != 3:
+    key, given = "huggingface", task.model.huggingface
+    if isinstance(given, Path) or Path(str(given)).is_absolute():
+        return onnx_files.describe_file(task, Path(str(given)))
+    name, revision = split_revision(str(given))
+    if len(parts := name.split("/", 2)) != 3:
         raise InvalidError(f"expected owner/repository/file.onnx, not '{name}'", key)
-    repository, file = "/".join(parts[:2]), Path(parts[2])
-    path = _required(repository, file.as_posix(), key)
+    repository, file = Repository(f"{parts[0]}/{parts[1]}@{revision or ''}", key), Path(parts[2])
+    path = repository.required(file.as_posix())
     tensors = onnx_graphs.stored_tensors(onnx_files.read(path, key))
     places = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
     for place in map(Path, places):
         if not place.anchor and ".." not in place.parts:  # any other is refused on reading
-            _required(repository, (file.parent / place).as_posix(), key)
-    return path
-
-
-def _required(name: str, file: str, key: str) -> Path:
-    path = _fetch(name, file, key, download=False) or _fetch(name, file, key, download=True)
-    if path is None:
-        raise InvalidError(f"found no {file} in {name}; check the name", key)
-    return path
-
-
-def _fetch(name: str, file: str, key: str, download: bool) -> Path | None:
-    local = Path(name).expanduser()
-    if local.is_absolute():
-        return local / file if (local / file).is_file() else None
-    hub = _client()
-    try:
-        if download:
-            return Path(hub.hf_hub_download(name, file))
-        cached = hub.try_to_load_from_cache(name, file)
-        return Path(cached) if isinstance(cached, str) else None
-    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError) as error:
-        problem = f"the hub has no public model '{name}'; for a private one, run `hf auth login`"
-        raise InvalidError(problem, key) from error
-    except hub.errors.LocalEntryNotFoundError as error:
-        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-            return None  # a mirror's answer, which lacks the hub's own error code
-        reason = f"cannot download {name}: {one_line(error.__cause__ or error)}"
-        raise UnavailableError(reason, "check the name, and the connection to the hub") from error
-    except hub.errors.EntryNotFoundError:
-        return None
+            repository.required((file.parent / place).as_posix())
+    return onnx_files.describe_file(task, path).model_copy(update={"commit": repository.commit})
 
 
 def _client() -> Any:

@@ -12,7 +12,7 @@ from harness.matrix.inputs import Axis, DeclaredInput
 from harness.matrix.models import ModelSpec
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import Recipe
-from harness.sources import hub
+from harness.sources.hub import Repository
 from harness.tasks import Describe, Description
 
 
@@ -22,7 +22,8 @@ def describe(task: Describe, out: Path) -> Description:
 
 def _find(model: ModelSpec) -> FoundModule:
     transformers = library("transformers")
-    folder, files = hub.folder(str(model.huggingface), "huggingface")
+    repository = Repository(str(model.huggingface), "huggingface")
+    folder, files = repository.weights()
     text = files[0].read_text(encoding="utf-8")
     built_in = transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES
     stored = json.loads(text)
@@ -36,7 +37,8 @@ def _find(model: ModelSpec) -> FoundModule:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     accepted = inspect.signature(architecture.forward).parameters
     inputs = [item for item in _transformer_inputs(architecture, config) if item.name in accepted]
-    return FoundModule(Recipe("huggingface", name, path=str(folder)), "pretrained", inputs, files)
+    recipe = Recipe("huggingface", name, path=str(folder))
+    return FoundModule(recipe, "pretrained", inputs, files, commit=repository.commit)
 
 
 def _transformer_inputs(architecture: Any, config: Any) -> list[DeclaredInput]:

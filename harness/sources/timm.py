@@ -7,10 +7,10 @@ from pathlib import Path
 from harness.errors import suggest
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.modules import library
-from harness.matrix.models import ModelSpec
+from harness.matrix.models import ModelSpec, split_revision
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
-from harness.sources import hub
+from harness.sources.hub import Repository
 from harness.sources.vision import PRETRAINED, classes_in, picture
 from harness.tasks import Describe, Description
 
@@ -21,7 +21,9 @@ def describe(task: Describe, out: Path) -> Description:
 
 def _find(model: ModelSpec) -> FoundModule:
     timm = library("timm")
-    name = str(model.timm).removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
+    given = str(model.timm)
+    given, revision = (given, None) if Path(given).is_absolute() else split_revision(given)
+    name = given.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
     choice = model.weights.lower() if isinstance(model.weights, str) else model.weights
     if isinstance(choice, str) and choice not in ("random", *PRETRAINED):
         raise InvalidError("expected pretrained, random or a file", "weights")
@@ -41,8 +43,9 @@ def _find(model: ModelSpec) -> FoundModule:
         if not config or not config.hf_hub_id:
             raise InvalidError(f"{name} has no published weights; add `weights: random`", "timm")
         repository = config.hf_hub_id
-    folder, files = hub.folder(repository, "timm")
+    source = Repository(f"{repository}@{revision}" if revision else repository, "timm")
+    folder, files = source.weights()
     stored = json.loads(files[0].read_bytes())
     size = stored.get("pretrained_cfg", stored).get("input_size", [3, 224, 224])
     recipe = Recipe("timm", name, path=str(folder))
-    return FoundModule(recipe, "pretrained", [picture(model, size)], files)
+    return FoundModule(recipe, "pretrained", [picture(model, size)], files, commit=source.commit)

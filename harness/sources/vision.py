@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from harness.formats.torch.checkpoints import bare_key
 from harness.formats.torch.weights import checked_state
 from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import ModelSpec
@@ -13,9 +14,7 @@ def classes_in(path: Path) -> dict[str, int]:
     """A fine-tuned classifier ends in a layer with a row for each of its own classes."""
     state = checked_state(path)
     heads = ("fc.", "head.", "heads.", "classifier.")
-    layers = [
-        key for key in state if key.removeprefix("module.").startswith(heads) and "weight" in key
-    ]
+    layers = [key for key in state if bare_key(key).startswith(heads) and "weight" in key]
     return {"num_classes": len(state[max(layers)])} if layers else {}
 
 

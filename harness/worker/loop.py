@@ -38,6 +38,7 @@ class Loop:
             for inputs in groups:
                 outputs = None
                 backend.release_outputs()
+                backend.reset_state()
                 start = clock()
                 if refill:
                     set_inputs(inputs)
@@ -66,6 +67,12 @@ class Loop:
         backend, last = self._backend, len(self._groups) - 1
         yield last, backend.named(self._outputs if self._full else backend.get_outputs())
         for number in range(last):
-            backend.set_inputs(self._groups[number])
-            backend.execute()
-            yield number, backend.named(backend.get_outputs())
+            yield number, infer(backend, self._groups[number])
+
+
+def infer(backend: Backend, inputs: Inputs) -> list[tuple[str, Array]]:
+    """One run, untimed."""
+    backend.reset_state()
+    backend.set_inputs(inputs)
+    backend.execute()
+    return backend.named(backend.get_outputs())

@@ -1,5 +1,6 @@
 """The `measure` task: load and prepare a model, then run it as the orchestrator commands."""
 
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 from harness.protocol.backend import Backend
 from harness.protocol.channel import Channel
 from harness.protocol.job import Job
+from harness.protocol.tensors import Array
 from harness.worker.backends import load, load_backend
 from harness.worker.driver import Driver
-from harness.worker.loop import Loop
+from harness.worker.loop import Loop, infer
 from harness.worker.memory import resident
 from harness.worker.tensors import read_group, write
 
@@ -56,18 +58,22 @@ def perform(job: Job, channel: Channel) -> None:
             outputs=_write_outputs(measured.last_loop, job.folder),
             **_read_back(backend),
         )
-        next(channel.commands(), None)  # stay, so that the orchestrator can inspect this process
+        channel.announce("check")
+        for _ in channel.commands():  # each is `infer`
+            inputs = read_group(json.loads((job.folder / "batch.json").read_bytes()))
+            channel.send("outputs", outputs=_write(infer(backend, inputs), job.folder, "batch"))
 
 
 def _write_outputs(loop: Loop, folder: Path) -> list[list[dict[str, Any]]]:
-    written = {
-        group: [
-            write(name, array, folder / f"output-{group}-{number}.bin")
-            for number, (name, array) in enumerate(outputs)
-        ]
-        for group, outputs in loop.outputs()
-    }
+    written = {group: _write(outputs, folder, group) for group, outputs in loop.outputs()}
     return [written[group] for group in sorted(written)]
+
+
+def _write(outputs: list[tuple[str, Array]], folder: Path, stem: object) -> list[dict[str, Any]]:
+    return [
+        write(name, array, folder / f"output-{stem}-{number}.bin")
+        for number, (name, array) in enumerate(outputs)
+    ]
 
 
 def _read_back(backend: Backend) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def perform(job: Job, channel: Channel) -> None:
 
 def _run(profiler: Profiler, inputs: Inputs) -> Steps:
     full, clock = not profiler.job.inference_only, perf_counter_ns
+    profiler.reset_state()
     start = filled = clock()
     if full:
         profiler.set_inputs(inputs)

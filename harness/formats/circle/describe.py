@@ -82,10 +82,9 @@ class _Graph:
             name = (tensor.name or b"").decode(errors="replace") or f"input_{place}"
             dtype = self._dtype(tensor)
             check_feedable(name, dtype)
-            bound = lookups.bound(number) if "int" in dtype else None
-            found.append(
-                DeclaredInput(name=name, dtype=dtype, shape=_shape(tensor), index_bound=bound)
-            )
+            found.append(DeclaredInput(name=name, dtype=dtype, shape=_shape(tensor)))
+            if "int" in dtype:
+                lookups.mark(found[-1], number)
         return found
 
     def precision(self) -> str:

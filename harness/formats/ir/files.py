@@ -33,6 +33,7 @@ _CARRIERS = {
     "Concat": slice(None),
     "Select": slice(1, None),
 }  # fmt: skip
+_SEQUENCE_LENGTHS = {"LSTMSequence": 3, "GRUSequence": 2, "RNNSequence": 2}  # by input number
 
 
 def describe(task: Describe, out: Path) -> Description:
@@ -64,23 +65,21 @@ def describe(task: Describe, out: Path) -> Description:
     )
 
 
-def names(port: Any) -> list[str]:
-    """Every name of an input, the one that its author most likely gave it first."""
+def _name(port: Any) -> str:
+    """Of an input's names, the one that its author most likely gave it."""
     friendly = port.get_node().get_friendly_name()
     known = sorted(port.get_names(), key=lambda name: (name != friendly, name.isdigit(), name))
-    return [*known, friendly]
+    return str([*known, friendly][0])
 
 
 def _declared(port: Any, lookups: Lookups) -> DeclaredInput:
-    name, element_type = names(port)[0], port.get_element_type().get_type_name()
+    name, element_type = _name(port), port.get_element_type().get_type_name()
     if element_type not in _DTYPES:
         raise UnsupportedError(f"the input '{name}' is of type {element_type}, which cannot be fed")
-    return DeclaredInput(
-        name=name,
-        dtype=_DTYPES[element_type],
-        shape=_shape(port),
-        index_bound=lookups.bound(_identity(port)) if "int" in _DTYPES[element_type] else None,
-    )
+    declared = DeclaredInput(name=name, dtype=_DTYPES[element_type], shape=_shape(port))
+    if "int" in declared.dtype:
+        lookups.mark(declared, _identity(port))
+    return declared
 
 
 def _shape(port: Any) -> list[Axis] | None:
@@ -138,6 +137,9 @@ def _lookups(model: Any) -> Lookups:
             for source, other in (ports, ports[::-1]):
                 if (offset := _largest(other)) is not None:
                     lookups.add_flow(_identity(source), _identity(op.output(0)), offset)
+        elif kind in _SEQUENCE_LENGTHS:
+            steps = (_shape(ports[0]) or [None, None])[1]
+            lookups.add_length(_identity(ports[_SEQUENCE_LENGTHS[kind]]), steps)
         elif kind == "OneHot":
             lookups.add_table(_identity(ports[0]), _largest(ports[1]))
         elif kind in ("Gather", "GatherElements") or kind.startswith("Embedding"):

@@ -1,32 +1,38 @@
 """Export a PyTorch model to ONNX, and believe the export only once it agrees with PyTorch."""
 
+import math
 import shutil
 import traceback
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime as ort
 import torch
 
+from harness.checking.check import OutputCheck, unrepeatable
+from harness.checking.ties import rankings
+from harness.checking.tolerances import TOLERANCES
 from harness.formats.onnx import files as onnx_files
-from harness.formats.torch import modules
-from harness.formats.torch.flattened import Flattened
+from harness.formats.torch.flattened import Flattened, as_tensors
+from harness.formats.torch.selections import selections
 from harness.inputs import data, generate
 from harness.matrix.inputs import Input
-from harness.protocol.failures import UnsupportedError, is_out_of_memory, one_line
+from harness.protocol.failures import UnsupportedError, in_words, is_out_of_memory, one_line
 from harness.protocol.tensors import Array
-from harness.tasks import Export, Exported
+from harness.tasks import Export, Exported, Ranking, Tensor
+from harness.worker import tensors
 
 _OPSET = 18
 _IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
 _EXAMPLE_BATCH = 2  # an axis of 1 is taken for a constant, or broadcast
 _OTHER_BATCH = 3
-_TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
-_TOLERANCE = 1e-3
+_REPEATS = 4  # for small outputs, which chance may repeat
+_SMALL = 100  # elements
+_SCRATCH = "outputs"
 _FILE = "model.onnx"
 
 
@@ -34,21 +40,32 @@ _FILE = "model.onnx"
 class _Case:
     dims: dict[str, int]
     feed: dict[str, Array]
-    outputs: list[tuple[str, Array]]
+    outputs: list[Tensor]
+    rankings: list[Ranking]
+    random: set[int]  # the outputs that PyTorch itself does not repeat
 
 
 def export(task: Export, out: Path) -> Exported:
+    (out / _SCRATCH).mkdir()
+    try:
+        return _export(task, out)
+    finally:
+        for folder in (_SCRATCH, *_EXPORTERS):
+            shutil.rmtree(out / folder, ignore_errors=True)
+
+
+def _export(task: Export, out: Path) -> Exported:
     ort.disable_telemetry_events()
     module = Flattened(task.recipe)
     free = {axis for item in task.inputs for axis in item.axes if isinstance(axis, str)}
     example_dims, *checks = _sizes(task.checks, free)
     try:
-        example = _case(module, task, example_dims)
+        example = _case(module, task, example_dims, out / _SCRATCH)
     except Exception as error:
         if "batch" not in free or is_out_of_memory(error):
             raise
         return Exported(file=None, problem=f"PyTorch fails on a batch of 2: {one_line(error)}")
-    cases = _cases(module, task, checks) or [example]
+    cases = _cases(module, task, checks, out / _SCRATCH) or [example]
     if any(len(case.outputs) != len(example.outputs) for case in cases):
         return Exported(file=None, problem="its number of outputs depends on the input's size")
 
@@ -56,6 +73,7 @@ def export(task: Export, out: Path) -> Exported:
     for name in ["torchscript"] if task.recipe.traced else _EXPORTERS:
         path = out / name / _FILE
         path.parent.mkdir()
+        module.state.restore()
         try:
             _EXPORTERS[name](module, example, task, path)
             notes = _finish(path, task)
@@ -69,13 +87,12 @@ def export(task: Export, out: Path) -> Exported:
             notes.append(
                 f"exported with TorchScript, as torch.export's result failed: {problems[0]}"
             )
-        if (problem := _disagreement(path, cases)) is None:
+        if (problem := _disagreement(path, cases, out / _SCRATCH)) is None:
             return _keep(path, out, notes)
         problems.append(problem)
         doubtful = doubtful or (path, notes, problem)
     path, notes, problem = doubtful or (out, [], problems[0])
     if free:
-        _clear(out)
         return Exported(file=None, problem=problem)
     if not doubtful:
         raise UnsupportedError(f"it does not export to ONNX: {problem}")
@@ -94,26 +111,27 @@ def _sizes(checks: list[dict[str, int]], free: set[str]) -> list[dict[str, int]]
     return [example, *wanted]
 
 
-def _tensors(feed: dict[str, Array]) -> tuple[Any, ...]:
-    return tuple(
-        torch.from_numpy(array.astype(np.float32)).bfloat16()
-        if array.dtype.name == "bfloat16"
-        else torch.tensor(array)
-        for array in feed.values()
-    )
+def _stored(outputs: list[tuple[str, Array]], scratch: Path) -> list[Tensor]:
+    written = (tensors.write(*each, scratch / uuid.uuid4().hex) for each in outputs)
+    return [Tensor.model_validate(each).within(scratch) for each in written]
 
 
-def _case(module: Flattened, task: Export, dims: dict[str, int]) -> _Case:
+def _case(module: Flattened, task: Export, dims: dict[str, int], scratch: Path) -> _Case:
     feed = generate.arrays(task.inputs, dims, task.recipe.seed)
-    with torch.no_grad():
-        return _Case(dims, feed, modules.arrays(module.call(*_tensors(feed))))
+    outputs, random = _stored(module.run(feed), scratch), set[int]()
+    for _ in range(_REPEATS if any(math.prod(each.shape) < _SMALL for each in outputs) else 1):
+        random |= unrepeatable(outputs, _stored(module.run(feed), scratch))
+    made = selections(module, feed) if any("int" in each.dtype for each in outputs) else []
+    return _Case(dims, feed, outputs, rankings(made, outputs, scratch), random)
 
 
-def _cases(module: Flattened, task: Export, checks: list[dict[str, int]]) -> list[_Case]:
+def _cases(
+    module: Flattened, task: Export, checks: list[dict[str, int]], scratch: Path
+) -> list[_Case]:
     cases = []
     for dims in checks:
         try:
-            cases.append(_case(module, task, dims))
+            cases.append(_case(module, task, dims, scratch))
         except Exception:  # a size that PyTorch itself refuses says nothing about the export
             traceback.print_exc()
     return cases
@@ -122,10 +140,10 @@ def _cases(module: Flattened, task: Export, checks: list[dict[str, int]]) -> lis
 def _arguments(example: _Case, task: Export, path: Path) -> dict[str, Any]:
     outputs = [
         f"output_{name}" if name[0].isdigit() or name in example.feed else name
-        for name, _ in example.outputs
+        for name in (each.name for each in example.outputs)
     ]
     return {
-        "args": _tensors(example.feed),
+        "args": as_tensors(example.feed),
         "f": str(path),
         "input_names": list(example.feed),
         "output_names": outputs,
@@ -187,20 +205,22 @@ def _finish(path: Path, task: Export) -> list[str]:
 def _cause(error: BaseException) -> str:
     while error.__cause__:  # the exporter wraps it in a page of advice
         error = error.__cause__
-    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    first, *rest = str(error).strip().splitlines() or [in_words(error)]
     return one_line(Exception(" ".join([first, *rest[: first.endswith(":")]])))
 
 
-def _disagreement(path: Path, cases: list[_Case]) -> str | None:
+def _disagreement(path: Path, cases: list[_Case], scratch: Path) -> str | None:
     where = ""
     try:
         session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
         for case in cases:
             where = "".join(f" at {axis} {size}" for axis, size in sorted(case.dims.items()))
-            actual = session.run(None, case.feed)
-            for (name, expected), found in zip(case.outputs, actual, strict=True):
-                if difference := _difference(expected, found):
-                    return f"'{name}' {difference}{where}"
+            found = _stored([("", array) for array in session.run(None, case.feed)], scratch)
+            half = any(each.dtype == "float16" for each in found)
+            check = OutputCheck(dict.fromkeys(case.random, "is random"))
+            check.add(found, case.outputs, case.rankings)
+            if wrong := check.verdict(TOLERANCES["fp16" if half else "fp32"], not half).mismatch:
+                return f"it differs from PyTorch{where}: {wrong}"
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -208,26 +228,7 @@ def _disagreement(path: Path, cases: list[_Case]) -> str | None:
     return None
 
 
-def _difference(expected: Array, found: Array) -> str | None:
-    if expected.shape != found.shape:
-        return f"has the shape {data.spell(found.shape)}, not {data.spell(expected.shape)}"
-    finite = np.isfinite(expected) & (data.kind(expected.dtype) == "float")
-    if not np.array_equal(expected[~finite], found[~finite], equal_nan=True):
-        return "differs from PyTorch's"
-    wanted = expected[finite].astype(np.float64)
-    distance, size = np.linalg.norm(found[finite] - wanted), np.linalg.norm(wanted)
-    if distance <= size * _TOLERANCES.get(found.dtype.name, _TOLERANCE):
-        return None
-    return "differs from PyTorch's" + (f" by {distance / size:.2g}" if size else "")
-
-
 def _keep(path: Path, out: Path, notes: list[str]) -> Exported:
     for file in list(path.parent.iterdir()):
         file.rename(out / file.name)
-    _clear(out)
     return Exported(file=Path(_FILE), notes=notes)
-
-
-def _clear(out: Path) -> None:
-    for attempt in _EXPORTERS:
-        shutil.rmtree(out / attempt, ignore_errors=True)

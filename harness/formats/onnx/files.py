@@ -10,10 +10,11 @@ import onnx
 from harness import digests
 from harness.formats.files import check_present
 from harness.formats.onnx import graphs as onnx_graphs
+from harness.formats.onnx.integers import mark_integers
 from harness.inputs import declarations
 from harness.matrix.inputs import Input
 from harness.protocol.failures import InvalidError, is_out_of_memory
-from harness.tasks import Describe, Description, File, Reshape
+from harness.tasks import Copy, Describe, Description, File, Reshape
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, perhaps a PyTorch file: give it as `pt2` or `weights`",
@@ -32,6 +33,8 @@ def describe_file(task: Describe, path: Path) -> Description:
     files = [path, *(path.parent / name for name in external_files(model, path, key))]
     precision = onnx_graphs.precision(model)
     inputs = onnx_graphs.inputs(model)
+    training = onnx_graphs.is_training(model)
+    mark_integers(model, inputs)
     notes = declarations.complete(inputs, task.model)
     if any(node.op_type.endswith("NBits") for node in onnx_graphs.nodes(model)):
         notes.append("its weights are quantised in blocks, perhaps to 4 bits; it counts as int8")
@@ -44,6 +47,7 @@ def describe_file(task: Describe, path: Path) -> Description:
         weights=path.name,
         size_bytes=sum(file.stat().st_size for file in files),
         files=files,
+        training=training,
         notes=notes,
     )
 
@@ -75,8 +79,12 @@ def external_files(model: Any, path: Path, key: str = "onnx") -> list[str]:
             name = os.path.normpath(place.get("location", ""))
             end = int(place.get("offset", 0)) + int(place.get("length", 0))
             ends[name] = max(end, ends.get(name, 0))
-    # In a hub's cache, the model and its data are both links into one folder of blobs.
-    folders = (path.parent.resolve(), path.resolve().parent)
+    folders = [path.parent.resolve(), path.resolve().parent]
+    # In a hub's cache they are links to blobs: the repository's own, or those that all share.
+    for repository in (
+        each for each in path.absolute().parents if each.name.startswith("models--")
+    ):
+        folders += [(home / "blobs").resolve() for home in (repository, repository.parent)]
     for name, end in ends.items():
         file = path.parent / name
         escapes = Path(name).anchor or ".." in Path(name).parts
@@ -99,12 +107,17 @@ def declare(model: Any, inputs: list[Input]) -> None:
         shape.CopyFrom(onnx.helper.make_tensor_type_proto(0, item.axes).tensor_type.shape)
 
 
-def copy(model: Any, path: Path, to: Path) -> None:
+def _save(model: Any, path: Path, to: Path) -> None:
     """Save `model`, which was read from `path`, with its external data beside it."""
     for name in external_files(model, path):
         (to.parent / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path.parent / name, to.parent / name)
     to.write_bytes(model.SerializeToString())
+
+
+def copy(task: Copy, out: Path) -> File:
+    _save(read(task.path), task.path, out / "model.onnx")
+    return File(file=Path("model.onnx"))
 
 
 def reshape(task: Reshape, out: Path) -> File:
@@ -116,5 +129,5 @@ def reshape(task: Reshape, out: Path) -> File:
         for value in graph.output:
             for axis in onnx_graphs.tensor_type(value).shape.dim:
                 axis.Clear()
-    copy(model, task.path, out / "model.onnx")
+    _save(model, task.path, out / "model.onnx")
     return File(file=Path("model.onnx"))

@@ -1,14 +1,12 @@
-"""Read an ONNX graph: its inputs, its precision and the tables that its inputs look up."""
+"""Read an ONNX graph: its inputs, its precision, and what kind of model it is."""
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import onnx
-import onnx.inliner
 
-from harness.formats.graphs import Lookups, float_precision
+from harness.formats.graphs import float_precision
 from harness.matrix.inputs import Axis, DeclaredInput
 from harness.protocol.failures import UnsupportedError
 
@@ -22,20 +20,18 @@ _QUANTISED = (
     "QLinear", "Quantize", "Dequantize", "Integer", "QGemm", "QAttention", "NBits", "Quantized",
 )  # fmt: skip
 # Operators whose outputs hold elements of these inputs, unchanged.
-_CARRIERS = {
+CARRIERS = {
     **dict.fromkeys(
         (
             "Cast", "CastLike", "Compress", "Expand", "Flatten", "Gather", "GatherElements",
-            "GatherND", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile",
-            "Transpose", "Unsqueeze",
+            "GatherND", "Identity", "Pad", "ReduceMax", "Reshape", "Slice", "Split", "Squeeze",
+            "Tile", "Transpose", "Unsqueeze",
         ),
         slice(1),
     ),
     "Concat": slice(None),
     "Where": slice(1, None),
 }  # fmt: skip
-_BY_AXIS = ("Gather", "GatherElements", "ScatterElements", "GatherBlockQuantized")
-_SMALL = 1024  # elements: larger tensors are weights, whose values no shape depends on
 
 
 def graphs(graph: Any) -> Iterator[Any]:
@@ -74,7 +70,7 @@ def _dtype(element_type: int) -> str | None:
     return _DTYPES.get(onnx.TensorProto.DataType.Name(element_type))
 
 
-def _shape(value: Any) -> list[Axis] | None:
+def shape(value: Any) -> list[Axis] | None:
     tensor = tensor_type(value)
     if not tensor.HasField("shape"):
         return None
@@ -87,7 +83,7 @@ def _shape(value: Any) -> list[Axis] | None:
 
 
 def inputs(model: Any) -> list[DeclaredInput]:
-    """The inputs that must be fed. Drops the model's weights on the way."""
+    """The inputs that must be fed."""
     weights = {tensor.name for tensor in model.graph.initializer}
     declared = []
     for value in model.graph.input:
@@ -98,11 +94,7 @@ def inputs(model: Any) -> list[DeclaredInput]:
             kind = onnx.TensorProto.DataType.Name(element_type).lower()
             what = f"a {kind} tensor" if element_type else "not a tensor"
             raise UnsupportedError(f"the input '{value.name}' is {what}, which cannot be fed")
-        declared.append(DeclaredInput(name=value.name, dtype=dtype, shape=_shape(value)))
-    if integers := [item for item in declared if "int" in item.dtype]:
-        lookups = _lookups(_with_shapes(model))
-        for item in integers:
-            item.index_bound = lookups.bound(item.name)
+        declared.append(DeclaredInput(name=value.name, dtype=dtype, shape=shape(value)))
     return declared
 
 
@@ -122,65 +114,29 @@ def has_attention(model: Any) -> bool:
         if weights.intersection(node.input):
             if node.op_type in ("MatMul", "Einsum"):
                 return True
-            weights.update(node.output if node.op_type in _CARRIERS else ())
+            weights.update(node.output if node.op_type in CARRIERS else ())
     return any("Attention" in node.op_type for node in every)
 
 
-def _with_shapes(model: Any) -> Any:
-    for tensor in stored_tensors(model):
-        if math.prod(tensor.dims) > _SMALL:  # inference would copy them twice
-            tensor.ClearField("raw_data")
-    with suppress(Exception):  # a graph that onnx cannot follow may still run
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        model = onnx.shape_inference.infer_shapes(model)
-    return model
-
-
-def _lookups(model: Any) -> Lookups:
-    shapes: dict[str, list[Any]] = {}
-    constants: dict[str, Any] = {}
+def constants(model: Any) -> dict[str, Any]:
+    """The stored tensors, by the names that nodes know them by."""
+    found: dict[str, Any] = {}
     for graph in graphs(model.graph):
-        shapes |= {v.name: _shape(v) or [] for v in [*graph.input, *graph.value_info]}
-        constants |= {tensor.name: tensor for tensor in graph.initializer}
+        found |= {tensor.name: tensor for tensor in graph.initializer}
         for node in graph.node:
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-                constants[node.output[0]] = node.attribute[0].t
-    shapes |= {name: list(tensor.dims) for name, tensor in constants.items()}
+                found[node.output[0]] = node.attribute[0].t
+    return found
 
-    def rows(table: str, axis: int = 0) -> int | None:
-        shape = shapes.get(table, [])
-        size = shape[axis] if -len(shape) <= axis < len(shape) else None
-        return size if isinstance(size, int) else None
 
-    def largest(name: str) -> int | None:
-        tensor = constants.get(name)
-        if tensor is None or tensor.external_data or not 0 < math.prod(tensor.dims) <= _SMALL:
-            return None
-        value = onnx.numpy_helper.to_array(tensor).max()
-        return int(value) if math.isfinite(value) else None
+def attribute(node: Any, name: str, default: int) -> int:
+    return next((each.i for each in node.attribute if each.name == name), default)
 
-    lookups = Lookups()
-    for node in nodes(model):
-        names = list(node.input)
-        for source in names[_CARRIERS.get(node.op_type, slice(0))]:
-            for result in node.output:
-                lookups.add_flow(source, result)
-        if node.op_type == "Add":
-            for source, other in (names, names[::-1]):
-                if (offset := largest(other)) is not None:
-                    lookups.add_flow(source, node.output[0], offset)
-        elif node.op_type in _BY_AXIS:
-            axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)
-            lookups.add_table(names[1], rows(names[0], axis))
-        elif node.op_type in ("GatherND", "ScatterND"):
-            first = next((a.i for a in node.attribute if a.name == "batch_dims"), 0)
-            for axis in range(first, first + (rows(names[1], -1) or 1)):
-                lookups.add_table(names[1], rows(names[0], axis))
-        elif node.op_type == "OneHot":
-            lookups.add_table(names[0], largest(names[1]))
-        elif node.op_type.endswith("EmbedLayerNormalization"):  # ONNX Runtime's fused BERT input
-            for indices, table in ((0, 2), (1, 4), (8, 3)):
-                if max(indices, table) < len(names):
-                    lookups.add_table(names[indices], rows(names[table]))
-    return lookups
+
+def is_training(model: Any) -> bool:
+    """Whether a Dropout node has its training switch on."""
+    stored = constants(model)
+    switches = [
+        stored.get(n) for node in nodes(model) if node.op_type == "Dropout" for n in node.input[2:]
+    ]
+    return any(each and onnx.numpy_helper.to_array(each).any() for each in switches)

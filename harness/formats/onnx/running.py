@@ -1,11 +1,17 @@
-"""Run a graph that is in memory, to see whether it is sound."""
+"""Run a graph in the exporter: to see whether it is sound, or what it selects from."""
 
+from collections.abc import Callable
 from typing import Any
 
+import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
+from harness.checking.ties import Selection
+from harness.formats.onnx import files
+from harness.formats.onnx.graphs import attribute
 from harness.protocol.tensors import Inputs
+from harness.tasks import FindRankings
 
 
 def run_once(model: Any, feed: Inputs) -> bool:
@@ -21,3 +27,35 @@ def run_once(model: Any, feed: Inputs) -> bool:
         raise
     session.run(None, feed)
     return True
+
+
+def selections(task: FindRankings) -> Callable[[Inputs], list[Selection]] | None:
+    """The scores and indices of every TopK become outputs."""
+    assert task.path
+    model = files.read(task.path)
+    found = [node for node in model.graph.node if node.op_type == "TopK"]
+    if not found:
+        return None
+    names = [name for node in found for name in (node.input[0], node.output[1])]
+    model.graph.output.extend(
+        onnx.helper.make_empty_tensor_value_info(name)
+        for name in set(names) - {output.name for output in model.graph.output}
+    )
+    ort.disable_telemetry_events()
+    options, folder = ort.SessionOptions(), str(task.path.parent)
+    options.graph_optimization_level = (
+        ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    )  # as the reference
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+    def run(inputs: Inputs) -> list[Selection]:
+        values = session.run(names, inputs)
+        return [
+            Selection(
+                scores, indices, attribute(node, "axis", -1), attribute(node, "sorted", 1) > 0
+            )
+            for node, scores, indices in zip(found, values[::2], values[1::2], strict=True)
+        ]
+
+    return run

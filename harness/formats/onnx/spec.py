@@ -12,5 +12,7 @@ FORMAT = Format(
     ],
     describe="harness.formats.onnx.files:describe",
     export="harness.formats.onnx.export:export",
+    selections="harness.formats.onnx.running:selections",
+    copy="harness.formats.onnx.files:copy",
     reshape="harness.formats.onnx.files:reshape",
 )

@@ -15,12 +15,13 @@ from harness import digests
 from harness.errors import suggest
 from harness.formats.graphs import float_precision
 from harness.formats.torch import modules, tracing, weights
+from harness.formats.torch.checkpoints import some
 from harness.inputs import data, declarations
 from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import InputSpec, ModelSpec
+from harness.protocol.containers import leaves
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
-from harness.protocol.tensors import leaves
 from harness.tasks import Describe, Description
 
 _FLOATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -35,6 +36,8 @@ class FoundModule:
     inputs: list[DeclaredInput] = field(default_factory=list)  # that it takes by default
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    training: bool = False
+    commit: str | None = None
 
 
 def describe_module(task: Describe, found: FoundModule) -> Description:
@@ -59,10 +62,18 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
     if model.python:
         state = _state_digest(module)
         repeatable = _state_digest(build()) == state
-    answers = None
+    answers, notes, training = None, list(found.notes), found.training
+    if unloaded := getattr(module, "unloaded_weights", None):
+        found = replace(found, weights=f"partly random: {len(unloaded)} tensors were not loaded")
+        notes.append(f"the checkpoint lacks these weights, or has other shapes: {some(unloaded)}")
     if not (model.torchvision or model.timm):
         seen = tracing.trace_inputs(module, recipe, inputs, task)
-        recipe = replace(recipe, writes_to_inputs=seen.writes_to_inputs)
+        recipe = replace(recipe, writes_to_inputs=seen.writes_to_inputs, state=seen.state)
+        training |= seen.training
+        if seen.state:
+            notes.append(f"every run starts from the first value of {some(seen.state)}")
+        if seen.numbers:
+            notes.append(f"outputs that are no tensors are not exported: {some(seen.numbers)}")
         answers = seen.answers if model.python else None  # shows settings read from other files
     if model.python:
         files += _own_modules(set(sys.modules) - imported, files)
@@ -71,7 +82,7 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
     portable = {"kind": recipe.kind, "name": recipe.name, "arguments": recipe.arguments}
     seeding = (task.seed, weights.RECIPE) if seeded else None
     identity = digests.of_values(portable, seeding, digests.of_files(files), state)
-    notes = found.notes + declarations.complete(inputs, model)
+    notes += declarations.complete(inputs, model)
     if not repeatable:
         notes.append("the factory gave other weights each time, so one set was saved for all cells")
     if any("quantized" in type(layer).__module__ for layer in module.modules()):
@@ -82,11 +93,13 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
         content=digests.of_values(identity, answers, recipe.keywords),
         identity=identity,
         weights=found.weights,
-        random_weights=seeded,
+        random_weights=seeded or bool(unloaded),
         size_bytes=sum(tensor.numel() * tensor.element_size() for tensor in _stored(module)),
         files=files,
         recipe=recipe,
         needs_weights=seeded or not repeatable,
+        training=training,
+        commit=found.commit,
         notes=notes,
     )
 

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from harness.formats.torch import modules
+from harness.formats.torch.state import State
+from harness.protocol.containers import leaves
 from harness.protocol.job import Recipe
-from harness.protocol.tensors import leaves
+from harness.protocol.tensors import Array, Inputs
 
 
 class Flattened(torch.nn.Module):  # type: ignore[misc]
@@ -16,6 +18,7 @@ class Flattened(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.model = modules.builder(recipe)()
         self.recipe = recipe
+        self.state = State(self.model, recipe.state)
         self.training = False
 
     def train(self, mode: bool = True) -> "Flattened":
@@ -24,5 +27,23 @@ class Flattened(torch.nn.Module):  # type: ignore[misc]
     def call(self, *tensors: Any) -> Any:
         return modules.caller(self.model, self.recipe)(*tensors)
 
+    def run(self, inputs: Inputs) -> list[tuple[str, Array]]:
+        """One run from the first state, to which the module then returns."""
+        try:
+            with torch.no_grad():
+                outputs = modules.arrays(self.call(*as_tensors(inputs)))
+            return [(name, array.copy()) for name, array in outputs]  # one may be the state itself
+        finally:
+            self.state.restore()
+
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         return tuple(item for _, item in leaves(self.call(*tensors)) if torch.is_tensor(item))
+
+
+def as_tensors(inputs: Inputs) -> tuple[Any, ...]:
+    return tuple(
+        torch.from_numpy(array.astype("float32")).bfloat16()
+        if array.dtype.name == "bfloat16"
+        else torch.tensor(array)
+        for array in inputs.values()
+    )

@@ -4,16 +4,18 @@ import importlib
 import importlib.util
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from harness.formats.torch.checkpoints import load_weights
+from harness.protocol.containers import leaves
 from harness.protocol.failures import InvalidError, UnavailableError, one_line
 from harness.protocol.job import Recipe
-from harness.protocol.tensors import Array, leaves
+from harness.protocol.tensors import Array
 
 Builder = Callable[[], Any]
 
@@ -70,25 +72,10 @@ def arrays(outputs: Any) -> list[tuple[str, Array]]:
     ]
 
 
-def read_weights(path: Path) -> Any:
-    """The state dict in a file. No pickled code is run."""
-    if path.suffix.lower() == ".safetensors":
-        state = library("safetensors.torch", "safetensors").load_file(path)
-    else:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    for key in ("state_dict", "model_state_dict", "model"):  # a training checkpoint
-        if isinstance(state.get(key), Mapping):
-            return state[key]
-    return state
-
-
 def _load_weights(module: Any, path: Path) -> None:
-    state = read_weights(path)
-    if not any(key.startswith("module.") for key in module.state_dict()):  # from DataParallel
-        torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "module.")
     try:
-        module.load_state_dict(state)
-    except RuntimeError as error:
+        load_weights(module, path)
+    except (ValueError, RuntimeError) as error:
         problem = f"{path.name} does not fit this model: {one_line(error)}"
         raise InvalidError(problem, "weights") from error
 
@@ -140,9 +127,13 @@ def _huggingface(recipe: Recipe) -> Builder:
     architecture = getattr(library("transformers"), str(recipe.name))
 
     def construct() -> Any:
-        module = architecture.from_pretrained(
-            recipe.path, use_safetensors=True, local_files_only=True, dtype=torch.float32
-        )
+        module, loading = architecture.from_pretrained(
+            recipe.path, use_safetensors=True, local_files_only=True, dtype=torch.float32,
+            output_loading_info=True, ignore_mismatched_sizes=True,
+        )  # fmt: skip
+        # It fills these at random, and only logs that.
+        misfits = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]
+        module.unloaded_weights = sorted({*loading["missing_keys"], *misfits})
         module.config.use_cache = False
         return module
 

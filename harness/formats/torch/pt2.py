@@ -45,6 +45,7 @@ def _find(model: ModelSpec) -> FoundModule:
     recipe = Recipe("pt2", path=str(path), keywords=tuple(keywords))
     found = FoundModule(recipe, path.name, inputs, [path])
     if any(map(_is_training, program.graph.nodes)):
+        found.training = True
         found.notes.append(f"{path.name} was saved in training mode; call eval() before exporting")
     return found
 

@@ -7,5 +7,6 @@ FORMAT = Format(
     key="pt2",
     suffix=".pt2",
     references=[Reference("PyTorch on the CPU", "torch")],
+    selections="harness.formats.torch.selections:of_recipe",
     describe="harness.formats.torch.pt2:describe",
 )

@@ -1,8 +1,12 @@
-"""Run a module once and watch it: which inputs look up tables, and whether it writes to them."""
+"""Run a module and watch it: what its inputs feed, what it returns, and what it changes."""
 
 import hashlib
 import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum
+from numbers import Number
 from typing import Any
 
 import torch
@@ -10,31 +14,40 @@ from torch.overrides import TorchFunctionMode
 
 from harness.formats.graphs import Lookups
 from harness.formats.torch import modules
-from harness.matrix.inputs import DeclaredInput
+from harness.formats.torch.checksums import checksums
+from harness.matrix.expressions import evaluate
+from harness.matrix.inputs import Axis, DeclaredInput
+from harness.matrix.lengths import holds_length
 from harness.matrix.models import InputSpec
+from harness.protocol.containers import leaves
+from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
-from harness.protocol.tensors import leaves
 from harness.tasks import Describe
 
 _UNSIZED = 8  # for an axis that nothing has sized yet
 # Functions whose results hold elements of their first argument, unchanged.
 _CARRIERS = frozenset((
-    "__getitem__", "cat", "chunk", "clone", "contiguous", "detach", "expand", "flatten", "int",
-    "long", "narrow", "pad", "permute", "repeat", "reshape", "select", "slice", "split", "squeeze",
-    "stack", "t", "to", "transpose", "type", "unbind", "unsqueeze", "view",
+    "__getitem__", "as_tensor", "cat", "chunk", "clone", "contiguous", "cpu", "detach", "expand",
+    "flatten", "int", "long", "narrow", "pad", "permute", "repeat", "reshape", "select", "slice",
+    "split", "squeeze", "stack", "t", "to", "transpose", "type", "unbind", "unsqueeze", "view",
 ))  # fmt: skip
+_PLAIN = (Number, str, bytes, Enum, torch.dtype, torch.device)
 
 
 @dataclass(frozen=True)
 class InputTrace:
     writes_to_inputs: bool
     answers: str | None  # a digest of the outputs; None where it did not run to the end
+    training: bool  # dropout was on
+    state: tuple[str, ...]  # the attributes that every run changes
+    numbers: list[str]  # the outputs that are no tensors
 
 
 class _Watcher(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.lookups = Lookups()
+        self.training = False
         self._followed: dict[int, Any] = {}  # holding them keeps their ids from being used again
 
     def follow(self, tensor: Any) -> None:
@@ -46,6 +59,10 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(function, "__name__", "").partition(".")[0]
         if len(args) > 1:
             self._note_lookup(name, args, is_operator=hasattr(function, "overloadpacket"))
+            self._note_length(name, args)
+        if "dropout" in name:
+            given = dict(zip(("input", "p", "train"), args, strict=False)) | (kwargs or {})
+            self.training |= bool(given.get("p") and given.get("training", given.get("train")))
         result = function(*args, **(kwargs or {}))
         if name in _CARRIERS and args:
             for source in (tensor for _, tensor in leaves(args[0]) if id(tensor) in self._followed):
@@ -69,50 +86,103 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
         if id(indices) in self._followed:
             self.lookups.add_table(id(indices), rows)
 
+    def _note_length(self, name: str, args: Any) -> None:
+        if name == "_pack_padded_sequence":
+            self.lookups.add_length(id(args[1]), args[0].shape[bool(args[2])])
+            self.follow(args[1])
+        elif name.strip("_") in ("lt", "le", "gt", "ge"):  # as a padding mask is made
+            for places, limit in (args[:2], args[1::-1]):
+                if id(limit) in self._followed and torch.is_tensor(places) and places.dim():
+                    size = places.shape[-1]
+                    if size > 1 and bool((places == torch.arange(size)).all()):
+                        self.lookups.add_length(id(limit), size)
+
 
 def trace_inputs(
     module: Any, recipe: Recipe, inputs: list[DeclaredInput], task: Describe
 ) -> InputTrace:
-    """Sets each input's `index_bound`. One with no `dtype` that looks up a table becomes int64."""
+    """Marks each input's role. One with no `dtype` that is an index or a length becomes int64."""
     model = task.model
     sizes = {"batch": task.batch_size} | model.sizes
     sizes |= model.data_shapes[0].dims if model.data_shapes else {}
     if recipe.kind != "pt2":
         sizes["batch"] = min(sizes["batch"], 2)
     specs = [model.inputs.get(item.name, InputSpec()) for item in inputs]
+    written = [spec.shape or item.shape or [] for item, spec in zip(inputs, specs, strict=True)]
+    by_size: dict[Axis, Axis] = {
+        _size(axis, sizes): axis for axes in written for axis in axes if axis != "batch"
+    }
+
+    def examples(integer: int) -> list[Any]:
+        return [_example(*each, sizes, integer) for each in zip(inputs, written, strict=True)]
+
     torch.manual_seed(0)
-    tensors = [_example(item, spec, sizes) for item, spec in zip(inputs, specs, strict=True)]
-    watcher, answers = _Watcher(), None
+    call, tensors, watcher, outputs = modules.caller(module, recipe), examples(0), _Watcher(), None
     for tensor in tensors:
         watcher.follow(tensor)
-    try:
-        with torch.no_grad(), watcher:
-            outputs = modules.caller(module, recipe)(*tensors)
-        raw = b"".join(array.tobytes() for _, array in modules.arrays(outputs))
-        answers = hashlib.sha256(raw).hexdigest()
-    except Exception:  # if real inputs fail too, the cells will say so
-        traceback.print_exc()
-    retyped = False
+    with _tolerated(), watcher:
+        outputs = [call(*tensors)]
+    before = [(item.dtype, item.fill) for item in inputs]
     for item, spec, tensor in zip(inputs, specs, tensors, strict=True):
-        item.index_bound = watcher.lookups.bound(id(tensor))
-        if (
-            item.index_bound
-            and tensor.is_floating_point()
-            and not spec.dtype
-            and recipe.kind != "pt2"
-        ):
-            item.dtype, retyped = "int64", True
-    if retyped:
+        known = item.length
+        watcher.lookups.mark(item, id(tensor))
+        item.length = known or by_size.get(item.length, item.length)
+        if (item.index_bound or item.fill == "length") and not spec.dtype and recipe.kind != "pt2":
+            item.dtype = "int64" if tensor.is_floating_point() else item.dtype
+    if before != [(item.dtype, item.fill) for item in inputs]:
         return trace_inputs(module, recipe, inputs, task)
-    return InputTrace(any(tensor._version for tensor in tensors), answers)
+    numbers = _other_outputs(outputs[0], model.source) if outputs else []
+    raw = b"".join(array.tobytes() for _, array in modules.arrays(outputs))
+    return InputTrace(
+        writes_to_inputs=any(tensor._version for tensor in tensors),
+        answers=hashlib.sha256(raw).hexdigest() if outputs else None,
+        training=watcher.training,
+        state=() if model.huggingface else _state(module, lambda: call(*examples(1))),
+        numbers=numbers,
+    )
 
 
-def _example(item: DeclaredInput, spec: InputSpec, sizes: dict[str, int]) -> Any:
-    axes = spec.shape or item.shape or []
-    shape = [axis if isinstance(axis, int) else sizes.get(str(axis), _UNSIZED) for axis in axes]
-    dtype = getattr(torch, item.dtype)
+@contextmanager
+def _tolerated() -> Iterator[None]:
+    """If real inputs fail too, the cells will say so."""
+    try:
+        with torch.no_grad():
+            yield
+    except Exception:
+        traceback.print_exc()
+
+
+def _size(axis: Axis, sizes: dict[str, int]) -> int:
+    size = axis if isinstance(axis, int) else sizes.get(str(axis), evaluate(axis, sizes))
+    return _UNSIZED if size is None else size
+
+
+def _example(item: DeclaredInput, axes: Sequence[Axis], sizes: dict[str, int], integer: int) -> Any:
+    shape, dtype = [_size(axis, sizes) for axis in axes], getattr(torch, item.dtype)
     if "mask" in item.name.lower():
         return torch.ones(shape, dtype=dtype)
-    return (
-        torch.rand(shape).to(dtype) if dtype.is_floating_point else torch.zeros(shape, dtype=dtype)
-    )
+    if holds_length(item):
+        return torch.full(shape, _size(item.length or 1, sizes), dtype=dtype)
+    if dtype.is_floating_point:
+        return torch.rand(shape).to(dtype)
+    return torch.full(shape, integer if item.index_bound != 1 else 0, dtype=dtype)
+
+
+def _other_outputs(outputs: Any, key: str) -> list[str]:
+    """The plain numbers among them. Anything that may hide a tensor is refused."""
+    for name, value in leaves(outputs):
+        if not torch.is_tensor(value) and not isinstance(value, _PLAIN):
+            problem = (
+                f"forward() returns a {type(value).__name__} as `{name}`, which cannot be opened; "
+                "return tensors, alone or in tuples, lists, dicts or dataclasses"
+            )
+            raise InvalidError(problem, key)
+    return [name for name, value in leaves(outputs) if isinstance(value, Number)]
+
+
+def _state(module: Any, run: Callable[[], object]) -> tuple[str, ...]:
+    """What a second run changes. A table that the first run fills for good is no state."""
+    before = checksums(module)
+    with _tolerated():
+        run()
+    return tuple(name for name, now in checksums(module).items() if before.get(name) != now)

@@ -11,6 +11,7 @@ from torch import nn
 
 from harness.formats.files import check_present
 from harness.formats.torch import modules
+from harness.formats.torch.checkpoints import read_weights
 from harness.protocol.failures import InvalidError
 from harness.tasks import File, MakeWeights
 
@@ -25,7 +26,7 @@ def checked_state(path: Path) -> Any:
     """The state dict in a user's file."""
     check_present(path, "weights")
     try:
-        return modules.read_weights(path)
+        return read_weights(path)
     except Exception as error:
         problem = (
             f"{path.name} is neither safetensors nor a state dict (pickled objects are never "

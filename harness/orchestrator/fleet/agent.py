@@ -76,12 +76,14 @@ def measure(work: dict[str, Any], machine: str, earlier: list[Trial], link: Link
     measure_column(column, machine, earlier, link.cache, link.progress, link.emit)
 
 
-def receive(listing: Listing, name: str, offset: int, data: bytes, link: Link) -> None:
-    file = _inbox(listing, link.cache) / "files" / name
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("r+b" if offset else "wb") as stream:
-        stream.seek(offset)
-        stream.write(data)
+def receive(listing: Listing, parts: list[tuple[str, int, bytes]], link: Link) -> None:
+    """Each part is a file's name, an offset, and the bytes that go there."""
+    folder = _inbox(listing, link.cache) / "files"
+    for name, offset, data in parts:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("r+b" if offset else "wb") as stream:
+            stream.seek(offset)
+            stream.write(data)
 
 
 def folder_of(listing: Listing, link: Link) -> str | None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from harness.orchestrator.fleet.agent import Listing
 from harness.orchestrator.fleet.cluster import Member, RemoteError
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.work import ColumnWork
+from harness.tasks import Tensor
 
 _CHUNK_BYTES = 8 * 2**20  # it passes through the scheduler's memory
 
@@ -28,15 +29,26 @@ class FileSender:
         """The work as data, with its paths leading into that machine's cache."""
         own = [_absolute(model.folder / file) for file in model.description.files]
 
+        @cache
+        def sent(path: Path) -> tuple[Path, str]:
+            root, files = _companions(path, own)
+            return root, self._send(root, files, member)
+
         def there(name: str) -> str:
             path = _absolute(Path(name))
-            root, files = _companions(path, own)
-            return f"{self._send(root, files, member)}/{path.relative_to(root).as_posix()}"
+            entry = path.with_name("manifest.json")  # of our cache, which travels whole
+            root, folder = sent(entry if path not in own and entry.is_file() else path)
+            return f"{folder}/{path.relative_to(root).as_posix()}"
+
+        def relocate(value: Any) -> None:
+            if isinstance(value, dict) and value.keys() == Tensor.model_fields.keys():
+                value["file"] = there(value["file"])
+            elif isinstance(value, dict | list):
+                for item in value.values() if isinstance(value, dict) else value:
+                    relocate(item)
 
         data = work.model_dump(mode="json")
-        for group in data["groups"]:
-            for tensor in (*group["inputs"], *(group["reference"] or [])):
-                tensor["file"] = there(tensor["file"])
+        relocate([data["groups"], [cell["inputs"] for cell in data["cells"]]])
         for cell, original in zip(data["cells"], work.cells, strict=True):
             cell["target"] = original.target  # its paths are that machine's own
             artifact, recipe = cell["artifact"], cell["artifact"]["recipe"] or {}
@@ -79,17 +91,23 @@ def _companions(path: Path, own: list[Path]) -> tuple[Path, list[Path]]:
         return path, sorted(files)
     if path in own:
         return Path(os.path.commonpath([file.parent for file in own])), own
-    if (manifest := path.with_name("manifest.json")).is_file():  # an entry of our cache
-        return path.parent, [f for f in path.parent.iterdir() if f.is_file() and f != manifest]
+    if path.name == "manifest.json":
+        return path.parent, [f for f in path.parent.rglob("*") if f.is_file() and f != path]
     return path.parent, [path]
 
 
 def _upload(root: Path, listing: Listing, member: Member) -> None:
+    """Small files share a call, and a large one takes several."""
+    parts: list[tuple[str, int, bytes]] = []
     for name in listing:
         size = (root / name).stat().st_size
-        sent = f"{member.machine.name}: sending {Path(name).name} ({size / 1e6:.1f} MB)"
-        member.cluster.progress.stage(sent)
+        if size > _CHUNK_BYTES or not parts:
+            sent = f"{member.machine.name}: sending {Path(name).name} ({size / 1e6:.1f} MB)"
+            member.cluster.progress.stage(sent)
         with (root / name).open("rb") as file:
             for offset in range(0, size or 1, _CHUNK_BYTES):
-                data = file.read(_CHUNK_BYTES)
-                member.call(partial(fleet_agent.receive, listing, name, offset, data))
+                parts.append((name, offset, file.read(_CHUNK_BYTES)))
+                if sum(len(data) for *_, data in parts) >= _CHUNK_BYTES:
+                    member.call(partial(fleet_agent.receive, listing, parts))
+                    parts = []
+    member.call(partial(fleet_agent.receive, listing, parts))

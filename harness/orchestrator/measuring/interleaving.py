@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from harness.orchestrator.launch import launchers_for
+from harness.orchestrator.measuring.outputs import CellOutputs
 from harness.orchestrator.measuring.profiled_trial import ProfiledTrial
 from harness.orchestrator.measuring.readback import in_context
 from harness.orchestrator.measuring.trial import RunningTrial
@@ -39,6 +40,7 @@ class Rounds:
     emit: Callable[[list[Outcome]], None]
     _alone: set[str] = field(default_factory=set)  # those that ran out of memory in a group
     _peaks: dict[str, int] = field(default_factory=dict)
+    _outputs: dict[str, CellOutputs] = field(default_factory=dict)
 
     def run(self, cells: list[CellWork], number: int, title: str) -> None:
         """One trial of each cell. One that runs out of memory in a group is tried again alone."""
@@ -64,10 +66,11 @@ class Rounds:
 
     def start_trial(self, cell: CellWork) -> RunningTrial:
         launcher = launchers_for(cell.target, self.cache, self.progress).trial
+        outputs = self._outputs.setdefault(cell.target.label, CellOutputs(self.work))
         if not self.work.profiled:
-            return RunningTrial(launcher, cell, self.work)
+            return RunningTrial(launcher, cell, outputs)
         exporter = Exporter(self.cache, self.progress, self.work.settings.timeout)
-        return ProfiledTrial(launcher, cell, self.work, exporter)
+        return ProfiledTrial(launcher, cell, outputs, exporter)
 
     def can_join(self, cell: CellWork, resident: list[RunningTrial]) -> bool:
         """Whether the cell may be interleaved with these, and there is memory for it."""
@@ -134,6 +137,8 @@ class _InterleavedGroup:
             "power_saving": power_saving(),
         }
         for trial in list(self._resident):
+            if not number and any(group.others for group in self._work.groups):
+                self._rounds.progress.stage(f"{self._title}: checking {trial.cell.target.label}")
             with self._stopping(trial.cell):
                 record, log = trial.finish(**shared)
                 self._rounds.note_peak(trial.cell, record.rss_bytes["peak"])

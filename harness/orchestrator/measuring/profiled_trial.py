@@ -4,9 +4,10 @@ from math import ceil
 from typing import Any
 
 from harness.matrix.targets import Target
+from harness.orchestrator.measuring.outputs import CellOutputs
 from harness.orchestrator.measuring.trial import RunningTrial
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.work import CellWork, ColumnWork, start_worker
+from harness.orchestrator.work import CellWork, start_worker
 from harness.protocol.scenario import Turn
 from harness.results.recording import Recording
 from harness.results.records import Failure, Trial
@@ -36,12 +37,12 @@ class ProfiledTrial(RunningTrial):
     """The two processes alternate, so that drift does not pass for the profiler's slowdown."""
 
     def __init__(
-        self, launcher: Launcher, cell: CellWork, work: ColumnWork, exporter: Exporter
+        self, launcher: Launcher, cell: CellWork, outputs: CellOutputs, exporter: Exporter
     ) -> None:
-        super().__init__(launcher, cell, work)
+        super().__init__(launcher, cell, outputs)
         self._launcher, self._exporter = launcher, exporter
-        self._runs_left = work.settings.average_last
-        self._warmups_left = work.settings.runs - self._runs_left - 1  # after the first run
+        self._runs_left = self._work.settings.average_last
+        self._warmups_left = self._work.settings.runs - self._runs_left - 1  # after the first run
 
     def first_run(self) -> None:
         super().first_run()

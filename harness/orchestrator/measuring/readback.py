@@ -2,7 +2,7 @@
 
 import re
 
-from harness.orchestrator.measuring.tolerances import TOLERANCES
+from harness.checking.tolerances import TOLERANCES
 from harness.orchestrator.work import CellWork, ColumnWork
 from harness.results.records import BITS, Actual
 from harness.system.stopped import StoppedError
@@ -25,7 +25,7 @@ def accepted(cell: CellWork, reported: Actual) -> Actual:
 
 
 def tolerance_of(cell: CellWork, actual: Actual) -> tuple[float, bool]:
-    """The largest error that is still right, and whether integer outputs must be exact."""
+    """The largest error that is still right, and whether the cell computes in fp32."""
     precisions = [cell.precision] if cell.precision != "auto" else []
     if cell.target.precision == "auto":
         precisions.append(actual.compute_precision or "fp16")  # one that will not say may use fp16

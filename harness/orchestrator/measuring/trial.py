@@ -6,12 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from harness.orchestrator.measuring.check import check_outputs
+from harness.orchestrator.measuring.outputs import CellOutputs
 from harness.orchestrator.measuring.readback import accepted, tolerance_of
-from harness.orchestrator.measuring.top_k import by_value
-from harness.orchestrator.work import CellWork, ColumnWork, job_for, start_worker, tensors_in
+from harness.orchestrator.work import CellWork, job_for, start_worker, tensors_in
 from harness.protocol.scenario import Turn
-from harness.results.records import Actual, Check, Trial
+from harness.results.records import Actual, Trial
 from harness.system.hardware import gpus
 from harness.system.processes.process import Launcher
 
@@ -22,7 +21,8 @@ _MEMORY_MARKS = ("baseline", "load", "prepare", "execute", "peak")
 class RunningTrial:
     """A worker between its start and its record. Leaving the context ends it."""
 
-    def __init__(self, launcher: Launcher, cell: CellWork, work: ColumnWork) -> None:
+    def __init__(self, launcher: Launcher, cell: CellWork, outputs: CellOutputs) -> None:
+        work, self._outputs = outputs.work, outputs
         self.cell, self._work, self._scenario = cell, work, cell.target.scenario
         self._job = job_for(cell, work.groups, work.settings)
         timeout = work.settings.timeout + self._scenario.seconds(work.settings)
@@ -75,8 +75,12 @@ class RunningTrial:
         process.send("finish")
         process.resume()
         result = process.wait_for("result")
-        log = process.end()
+        seconds = process.worked
         actual = accepted(self.cell, Actual.model_validate(result["actual"]))
+        timed = [tensors_in(process.folder, group) for group in result["outputs"]]
+        limits = tolerance_of(self.cell, actual)
+        check = self._outputs.check(process, timed, limits, rows=not self.cell.inputs)
+        log = process.end()
         combined = result.get("combined") or []
         phases = {name: result["phases_ns"].get(name) for name in _PHASES}
         trial = Trial(
@@ -99,9 +103,10 @@ class RunningTrial:
             # NVML sees the context too, and sees every runtime alike.
             device_memory_bytes=held or result.get("device_memory_bytes"),
             actual=actual,
-            check=self._check(result["outputs"], actual),
+            check=check,
+            output_shapes=[each.shape for each in timed[0]],
             notes=self.cell.artifact.notes,
-            seconds=round(process.worked, 3),
+            seconds=round(seconds, 3),
             **shared,
         )
         return trial, log
@@ -113,13 +118,3 @@ class RunningTrial:
         cycles = np.fromfile(file, "<i8").reshape(-1, len(self._work.groups))
         samples: list[int] = cycles[self._scenario.stored(cycles.size)].ravel().tolist()
         return samples
-
-    def _check(self, outputs: list[list[dict[str, object]]], actual: Actual) -> Check:
-        references = [group.reference for group in self._work.groups if group.reference is not None]
-        if not references:
-            return Check(unchecked=self._work.unchecked or "there is no reference")
-        found = [tensors_in(self.process.folder, group) for group in outputs]
-        if top_k := self._work.top_k:
-            found = by_value(top_k, found, self._work.groups, self.process.folder)
-            references = by_value(top_k, references, self._work.groups, self.process.folder)
-        return check_outputs(found, references, *tolerance_of(self.cell, actual))

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.digests import digest
-from harness.matrix.inputs import Input
-from harness.matrix.shapes import BATCH
+from harness.matrix.batch_axis import BATCH
+from harness.matrix.inputs import DeclaredInput, Input
+from harness.matrix.models import InputSpec
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.work import Artifact, ResolvedTarget
@@ -15,7 +16,7 @@ from harness.protocol.job import Recipe
 from harness.protocol.runtime import Runtime
 from harness.registry import formats
 from harness.system.stopped import StoppedError
-from harness.tasks import Convert, Export, Exported, File, MakeWeights, Reshape
+from harness.tasks import Convert, Copy, Export, Exported, File, MakeWeights, Reshape
 
 _CHECKED_GROUPS = 4
 
@@ -73,6 +74,12 @@ class Artifacts:
     def _own_file(self, name: str, batch_size: int | None) -> Artifact:
         path = self._model.folder / self._description.files[0]
         dims = self._overrides(batch_size) if formats()[name].reshape else {}
+        files = [self._model.folder / file for file in self._description.files]
+        if dims is not None and formats()[name].copy and files[1:] and any(map(_is_link, files)):
+            stage = f"copying {self._model.label}, since its files are links"
+            copy, content = Copy(format=name, path=path), self._description.content
+            answer, folder = self._exporter.cached(copy, File, stage, content)
+            return self._artifact(name, path=folder / answer.file, dims=dims)
         if dims is not None:
             return self._artifact(name, path=path, dims=dims)
         task = Reshape(format=name, path=path, inputs=_shapes_only(self._inputs))
@@ -164,10 +171,21 @@ class Artifacts:
         return self._artifact(kind, path=folder / file, content=folder.name, **fields)
 
 
+def _is_link(file: Path) -> bool:
+    return file.is_symlink() or file.stat().st_nlink > 1
+
+
 def _with_batch(each: Input, size: int) -> Input:
     return each.model_copy(update={"axes": [size if axis == BATCH else axis for axis in each.axes]})
 
 
 def _shapes_only(inputs: list[Input]) -> list[Input]:
     """Without what only affects values, so that changing a `range` does not copy the model anew."""
-    return [each.model_copy(update={"spec": type(each.spec)()}) for each in inputs]
+    return [
+        Input(
+            declared=DeclaredInput(**each.declared.model_dump(include={"name", "dtype", "shape"})),
+            spec=InputSpec(),
+            axes=each.axes,
+        )
+        for each in inputs
+    ]

@@ -1,6 +1,7 @@
 """Run exporter tasks, each in its own process, and cache what they make."""
 
 import atexit
+import os
 import shutil
 import sys
 import tempfile
@@ -12,9 +13,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from harness.digests import digest, file_digest
+from harness.digests import by_content, digest, file_digest, visible_files
 from harness.registry import mount
-from harness.system.cache import Cache, folder_digests
+from harness.system.cache import Cache
 from harness.system.environments import python_for
 from harness.system.processes.process import Process
 from harness.system.progress import Progress
@@ -96,16 +97,15 @@ class Exporter:
 
     def by_content(self, value: Any) -> Any:
         """The value with each path replaced by a digest of what lies there."""
-        if isinstance(value, Path):
-            if value not in self._digests:
-                found = folder_digests(value) if value.is_dir() else file_digest(value)
-                self._digests[value] = found
-            return self._digests[value]
-        if isinstance(value, dict):  # as pairs, since the order of inputs matters
-            return [[key, self.by_content(item)] for key, item in value.items()]
-        if isinstance(value, list | tuple):
-            return [self.by_content(item) for item in value]
-        return value
+        return by_content(value, self._content)
+
+    def _content(self, path: Path) -> object:
+        if path not in self._digests and path.is_dir():  # of images
+            readable = (file for file in visible_files(path) if os.access(file, os.R_OK))
+            self._digests[path] = {file.name: file_digest(file) for file in readable}
+        elif path not in self._digests:
+            self._digests[path] = file_digest(path)
+        return self._digests[path]
 
     def _perform(self, task: Task, out: Path, stage: str, packages: Sequence[str] = ()) -> None:
         python = python_for(packages and [*packages, *_OWN_NEEDS], self.cache, self.progress)
@@ -114,3 +114,9 @@ class Exporter:
         launcher = replace(python, after=("harness.exporter",))
         with Process(launcher, job.model_dump(mode="json"), self._timeout) as process:
             process.wait_for("result")
+
+
+def made_files(entry: Path) -> list[Path]:
+    """What a task left in its cache entry: a model, with whatever files hold its weights."""
+    bookkeeping = entry / "answer.json", entry / "manifest.json"
+    return [file for file in entry.rglob("*") if file.is_file() and file not in bookkeeping]

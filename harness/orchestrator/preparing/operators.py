@@ -8,7 +8,7 @@ import numpy as np
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.work import CellWork, ColumnWork, ResolvedTarget, TopK
+from harness.orchestrator.work import CellWork, ColumnWork, ResolvedTarget
 from harness.protocol.format import MODULE
 from harness.results.profiles.costs import cost_of
 from harness.results.recording import Node, Operand
@@ -22,16 +22,6 @@ _PIECE = 2**20  # elements
 
 def _facts(model: Described) -> operator.SingleOperator:
     return operator.SingleOperator.model_validate_json((model.folder / operator.NAME).read_bytes())
-
-
-def top_k(model: Described) -> TopK | None:
-    """Set where the model is that operator, whose indices are judged by what they select."""
-    if model.spec.op != "TopK":
-        return None
-    facts = _facts(model)
-    if facts.inputs[0] in facts.constants:
-        return None
-    return TopK(axis=facts.attributes.get("axis", -1), sorted=facts.attributes.get("sorted", 1))
 
 
 def in_half_precision(
@@ -87,9 +77,9 @@ def costs(model: Described, work: ColumnWork) -> dict[str, int | None]:
             type=facts.type,
             attributes=facts.attributes,
             inputs=[given.get(name) for name in facts.inputs],
-            outputs=[_operand(each) for each in group.reference or []],
+            outputs=[_operand(each) for each in group.reference],
         )
-        floats = [each.dtype == "float32" for each in group.reference or []]
+        floats = [each.dtype == "float32" for each in group.reference]
         half = {
             "inputs": _halved(node.inputs, [name in facts.lowered for name in facts.inputs]),
             "outputs": _halved(list(node.outputs), floats),

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.digests import digest
+from harness.matrix.batch_axis import BATCH
 from harness.matrix.settings import Settings
-from harness.matrix.shapes import BATCH
+from harness.matrix.shapes import guessed_axes
 from harness.orchestrator.preparing import operators
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.reference import compute_reference
+from harness.orchestrator.preparing.identity import identity_of
+from harness.orchestrator.preparing.reference import add_reference
 from harness.orchestrator.work import CellWork, ColumnWork, Group, ResolvedTarget
-from harness.results.records import GroupInfo, InputInfo, Workload
+from harness.results.records import CellWarning, GroupInfo, InputInfo, Workload
 from harness.system.hardware.machine import available_memory
 from harness.system.stopped import StoppedError
 from harness.tasks import MadeInputs, MakeInputs
@@ -48,11 +49,13 @@ def prepare_column(
         groups=[],
         cells=[],
         profiled=profiled,
+        training=model.description.training,
+        unchecked=None if checked else "there is no reference",
     )
     try:
         _check_batch(model, batch_size)
         _check_memory(model, batch_size)
-        work.groups, origins = _make_inputs(exporter, model, work)
+        work.groups, origins = _make_inputs(exporter, model, work, checked)
     except StoppedError as error:
         return Prepared(work, None, {each.target.label: error for each in targets})
     artifacts, stopped = Artifacts(exporter, model, settings.seed), {}
@@ -64,7 +67,6 @@ def prepare_column(
             stopped[each.target.label] = error
     if not work.cells:
         return Prepared(work, None, stopped)
-    work.top_k = operators.top_k(model)
     reference = _add_reference(exporter, artifacts, model, work) if checked else None
     return Prepared(work, _workload(exporter, model, work, origins, reference), stopped)
 
@@ -93,15 +95,16 @@ def _check_memory(model: Described, batch_size: int | None) -> None:
 
 
 def _make_inputs(
-    exporter: Exporter, model: Described, work: ColumnWork
+    exporter: Exporter, model: Described, work: ColumnWork, checked: bool
 ) -> tuple[list[Group], dict[str, str]]:
     groups, origins, shapes = [], dict[str, str](), model.shapes
     for dims, (own, weight) in zip(shapes.dims(work.batch_size), shapes.groups, strict=True):
-        task = MakeInputs(inputs=shapes.inputs, dims=dims, seed=work.settings.seed)
+        task = MakeInputs(inputs=shapes.inputs, dims=dims, seed=work.settings.seed, checked=checked)
         made, folder = exporter.cached(task, MadeInputs, f"making inputs for {work.title}")
-        tensors = [each.model_copy(update={"file": folder / each.file}) for each in made.tensors]
+        for batch in (made.timed, *made.others):
+            batch.inputs = [each.within(folder) for each in batch.inputs]
         info = GroupInfo(dims=own, weight=weight, items=dims[BATCH])
-        groups.append(Group(info=info, inputs=tensors))
+        groups.append(Group(**dict(made.timed), info=info, others=made.others))
         origins = made.origins | origins
     if work.profiled:  # an operator's cost is that of one shape: the commonest
         groups = [max(groups, key=lambda group: group.info.weight)]
@@ -124,22 +127,10 @@ def _add_reference(
 ) -> str | None:
     try:
         original = artifacts.in_format(model.spec.format, work.batch_size)
-        name, outputs = compute_reference(
-            exporter, original, work.groups, work.settings.timeout, work.title
-        )
+        return add_reference(exporter, original, work)
     except StoppedError as error:
         work.unchecked = f"the reference could not be computed ({error.failure.status}: {error})"
         return None
-    for group, tensors in zip(work.groups, outputs, strict=True):
-        group.reference = tensors
-    return name
-
-
-def identity_of(exporter: Exporter, model: Described, seed: int) -> str:
-    """Equal where model, weights and the recipe of the inputs are, on any machine."""
-    inputs = [each.model_dump(exclude={"declared"}) for each in model.shapes.inputs]
-    recipe = [model.description.identity, exporter.by_content(inputs), model.shapes.groups, seed]
-    return digest(recipe)
 
 
 def _workload(
@@ -159,7 +150,8 @@ def _workload(
         )
         for each, tensor in zip(model.shapes.inputs, work.groups[0].inputs, strict=True)
     ]
-    described = {"weights", "random_weights", "precision", "size_bytes", "notes"}
+    by_row = [each for each in model.shapes.inputs if each.declared.row_axis is not None]
+    described = {"weights", "random_weights", "precision", "size_bytes", "commit"}
     return Workload(
         machine="",
         model=work.model,
@@ -169,6 +161,12 @@ def _workload(
         inputs=inputs,
         groups=[group.info for group in work.groups],
         reference=reference,
+        supplied_rows=max((each.declared.supplied for each in by_row), default=None),
+        notes=model.description.notes + model.shapes.notes,
+        warnings=[
+            CellWarning(code="guessed_axis", message=message, remedy=remedy)
+            for message, remedy in guessed_axes(model.shapes)
+        ],
         **model.description.model_dump(include=described),
         **operators.costs(model, work),
     )

@@ -10,6 +10,8 @@ from harness.results.recording import Recording
 from harness.results.records import Record, Trial
 from harness.results.summary import summarise
 
+_RELEVANT = ("busy_machine", "guessed_axis")  # the warnings that bear on a profile
+
 
 def summarise_any(records: list[Record]) -> Results | Profile:
     """What the command that wrote this journal gives."""
@@ -55,7 +57,7 @@ def _measured(results: Results, cell: Cell, recording: Recording) -> dict[str, A
     fields["notes"] = [
         *fields.get("notes", []),
         *([f"profiled at {' '.join(sizes)} alone"] if sizes else []),
-        *(f"{w.message}; {w.remedy}" for w in cell.warnings if w.code == "busy_machine"),
+        *(f"{w.message}; {w.remedy}" for w in cell.warnings if w.code in _RELEVANT),
     ]
     return fields
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
+from harness.formats.ir.ports import input_names
 from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError
@@ -60,8 +61,7 @@ class OpenVino(Backend):
 
     def prepare(self) -> None:
         shapes = self.job.model.shapes
-        # Conversion drops inputs that nothing uses.
-        self._names = [_name_of(port, shapes) for port in self._model.inputs]
+        self._names = input_names(self._model, shapes)
         self._model.reshape(dict(enumerate(ov.PartialShape(shapes[name]) for name in self._names)))
         self._compiled = self._core.compile_model(self._model, self._device, self.properties())
         del self._model
@@ -74,7 +74,8 @@ class OpenVino(Backend):
 
     def _start_request(self) -> None:
         self._request = self._compiled.create_infer_request()
-        self._wrapped: dict[int, Any] = {}
+        self._states = self._request.query_state()
+        self._wrapped: dict[int, tuple[Array, Any]] = {}  # holding an array keeps its id its own
         self._remote = self.job.settings["remote_tensors"]
         if self._remote:
             for number, port in enumerate(self._compiled.outputs):
@@ -95,13 +96,20 @@ class OpenVino(Backend):
         for number, name in enumerate(self._names):
             array = inputs[name]
             # Wrapping shares the array's memory, so a deployment does it once a buffer.
-            tensor = self._wrapped.get(id(array))
-            if tensor is None:
-                tensor = self._wrapped[id(array)] = _wrap(array, self._types[number])
+            _, tensor = self._wrapped.get(id(array)) or self._wrap(array, number)
             if self._remote:
                 host, tensor = tensor, self._on_device(tensor.element_type, tensor.shape)
                 tensor.copy_from(host)
             self._request.set_input_tensor(number, tensor)
+
+    def _wrap(self, array: Array, number: int) -> tuple[Array, Any]:
+        if len(self._wrapped) > len(self._names) * len(self.job.groups):  # batches that came once
+            self._wrapped.clear()
+        return self._wrapped.setdefault(id(array), (array, _tensor(array, self._types[number])))
+
+    def reset_state(self) -> None:
+        for state in self._states:
+            state.reset()
 
     def execute(self) -> None:
         if self._remote:  # the wrapper around infer() would try to read the outputs
@@ -182,18 +190,13 @@ def _precision_name(element_type: Any) -> str | None:
     return _TYPE_NAMES.get(element_type.get_type_name())
 
 
-def _name_of(port: Any, shapes: dict[str, list[int]]) -> str:
-    names = {*port.get_names(), port.get_node().get_friendly_name()}
-    return next(name for name in shapes if name in names)
-
-
 def _on_host(tensor: Any) -> Any:
     host = ov.Tensor(tensor.element_type, tensor.shape)
     tensor.copy_to(host)
     return host.data
 
 
-def _wrap(array: Array, element_type: Any) -> Any:
+def _tensor(array: Array, element_type: Any) -> Any:
     if array.dtype == object:
         return ov.Tensor(array.astype(str))
     if element_type == ov.Type.bf16:

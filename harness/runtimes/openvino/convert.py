@@ -6,6 +6,7 @@ from typing import Any
 import openvino as ov
 
 from harness.formats.ir import files as ir_files
+from harness.formats.ir.ports import input_names
 from harness.protocol.failures import UnavailableError, UnsupportedError, is_out_of_memory, one_line
 from harness.protocol.runtime import Conversion, Converted
 
@@ -29,7 +30,7 @@ def convert(task: Conversion) -> Converted:
 def _quantised(model: Any, task: Conversion) -> Any:
     import nncf
 
-    names = [next(n for n in ir_files.names(port) if n in task.shapes) for port in model.inputs]
+    names = input_names(model, task.shapes)
     model.reshape({number: ov.PartialShape(task.shapes[name]) for number, name in enumerate(names)})
     keys = [port.get_any_name() for port in model.inputs]
     batches = nncf.Dataset(

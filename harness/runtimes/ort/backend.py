@@ -13,10 +13,11 @@ import onnxruntime as ort
 
 from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol.backend import Backend, Device, ReadBack
+from harness.protocol.containers import leaves
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
 from harness.protocol.job import Job, Model
 from harness.protocol.runtime import CellSpec
-from harness.protocol.tensors import Array, Inputs, leaves
+from harness.protocol.tensors import Array, Inputs
 from harness.runtimes.ort.config import NVIDIA, PROVIDERS, resolve
 from harness.runtimes.ort.gpus import cuda_gpus, directx_adapters, webgpu_adapters
 from harness.worker.tensors import widen_bfloat16
@@ -130,11 +131,13 @@ class OnnxRuntime(Backend):
         return client  # type: ignore[no-any-return]
 
     def set_inputs(self, inputs: Inputs) -> None:
-        self._feed = inputs
         if self._binding:
             self._bind(inputs)
+        self._feed = inputs
 
     def _bind(self, inputs: Inputs) -> None:
+        if self.job.settings["captures_graph"] and self._feed and inputs is not self._feed:
+            raise UnsupportedError("a captured graph reads only the inputs that it first had")
         for name, array in inputs.items():
             if name in self._bfloat16:
                 value = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _BFLOAT16)

@@ -39,6 +39,7 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         # DirectML needs this off, and sequential execution, which is the default.
         "enable_mem_pattern": cell.device != "directml",
         "session_config": _as_text(session),
+        "captures_graph": any(map(cell.options.get, _GRAPH_CAPTURE)),
         "preload_dlls": cell.device in NVIDIA,
         # Where bound tensors lie. Only CUDA numbers its memory by GPU.
         "binding": {

@@ -10,10 +10,12 @@ import torch
 
 from harness.formats.onnx.probe import PROBE_SHAPE
 from harness.formats.torch import modules
+from harness.formats.torch.state import State
 from harness.protocol.backend import Backend, Device, ReadBack
+from harness.protocol.containers import leaves
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
 from harness.protocol.job import Job
-from harness.protocol.tensors import Array, Inputs, leaves
+from harness.protocol.tensors import Array, Inputs
 from harness.runtimes.torch import config
 
 _PRECISIONS = {torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -78,6 +80,7 @@ class Torch(Backend):
         module.to(self._device, dtype=self._half)
         if self._channels_last:
             module.to(memory_format=torch.channels_last)
+        self._state = State(module, self._recipe.state)
         if settings["compile_mode"]:
             module = torch.compile(module, mode=settings["compile_mode"])
             self.combined = ("compile",)
@@ -94,6 +97,11 @@ class Torch(Backend):
     def thread_context(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = torch.inference_mode()
         return context
+
+    def reset_state(self) -> None:
+        if self._recipe.state:
+            self._state.restore()
+            self._synchronize()
 
     def set_inputs(self, inputs: Inputs) -> None:
         self._arguments = list(map(torch.from_numpy, inputs.values()))

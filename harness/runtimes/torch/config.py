@@ -1,6 +1,6 @@
 """A cell's settings for PyTorch."""
 
-from harness.protocol.failures import UnavailableError
+from harness.protocol.failures import UnavailableError, UnsupportedError
 from harness.protocol.job import RuntimeSettings
 from harness.protocol.runtime import CellSpec
 
@@ -12,6 +12,8 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     lowering = None if cell.precision == cell.model_precision else cell.precision
     if lowering == "int8" and cell.device != "cpu":
         raise UnavailableError("PyTorch's int8 kernels run on the CPU only")
+    if cell.stateful_module and cell.clients > 1:
+        raise UnsupportedError("a run changes this module, so several clients cannot share it")
     on_cuda, mode = cell.device == "cuda", cell.options.get("compile")
     return {
         "device": device_name(cell.device, cell.index),

@@ -39,6 +39,8 @@ class Request {
   virtual void get_outputs() = 0;
   // Frees them. Never timed.
   virtual void drop_outputs() = 0;
+  // Puts back whatever a run of a stateful model changes. Never timed.
+  virtual void reset_state() {}
   // Copies and flattens what `get_outputs` brought. Never timed.
   virtual Tensors named_outputs() = 0;
 };

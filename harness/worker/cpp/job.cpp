@@ -17,8 +17,9 @@ int number_or(const Json& value, int fallback) {
 }
 
 void refuse_the_unknown(const Json& job) {
-  const std::set<std::string> known = {"task",     "runtime", "package", "backend", "mount", "settings",
-                                       "scenario", "mode",    "runs",    "model",   "groups"};
+  const std::set<std::string> known = {"task",  "runtime",  "package",  "backend",
+                                       "mount", "settings", "scenario", "mode",
+                                       "runs",  "model",    "groups"};
   for (const auto& key : job.keys()) {
     if (!known.count(key) && job[key].is_truthy()) {
       throw unsupported("the C++ host has no setting `" + key + "`");

@@ -22,6 +22,7 @@ void Loop::run(std::size_t cycles, Nanoseconds warmup) {
     const bool warming_up = now() < warm;
     for (Tensors& inputs : groups_) {
       request_->drop_outputs();
+      request_->reset_state();
       const Nanoseconds start = now();
       if (refill_) request_->set_inputs(inputs);
       const Nanoseconds filled = now();
@@ -52,13 +53,18 @@ std::vector<Tensors> Loop::outputs() {
   if (!full_) request_->get_outputs();
   by_group.back() = request_->named_outputs();
   for (std::size_t group = 0; group + 1 < groups_.size(); ++group) {
-    request_->drop_outputs();
-    request_->set_inputs(groups_[group]);
-    request_->execute();
-    request_->get_outputs();
-    by_group[group] = request_->named_outputs();
+    by_group[group] = infer(*request_, groups_[group]);
   }
   return by_group;
+}
+
+Tensors infer(Request& request, Tensors& inputs) {
+  request.drop_outputs();
+  request.reset_state();
+  request.set_inputs(inputs);
+  request.execute();
+  request.get_outputs();
+  return request.named_outputs();
 }
 
 }  // namespace harness

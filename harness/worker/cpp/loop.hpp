@@ -40,4 +40,7 @@ class Loop {
   std::size_t next_ = 0;
 };
 
+// One run, untimed.
+Tensors infer(Request& request, Tensors& inputs);
+
 }  // namespace harness

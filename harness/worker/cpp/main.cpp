@@ -6,8 +6,8 @@
 #include <iostream>
 
 #include "channel.hpp"
-#include "loop.hpp"
 #include "closed_loop.hpp"
+#include "loop.hpp"
 #include "system.hpp"
 
 namespace harness {
@@ -48,7 +48,12 @@ class Trial {
 
     announce("finish");
     send_result();
-    next_command();  // stay, so that the orchestrator can inspect this process
+
+    announce("check");
+    while (next_command()) {  // each is `infer`
+      Tensors inputs = read_group(read_json(job.folder / "batch.json"));
+      send_event("outputs", {{"outputs", write(infer(*backend_->request(), inputs), "batch")}});
+    }
   }
 
   Refusal explain(const std::exception& error) const {
@@ -88,16 +93,19 @@ class Trial {
     write_file(job_->folder / name, samples.data(), samples.size() * sizeof(Nanoseconds));
   }
 
+  std::vector<Json> write(Tensors outputs, const std::string& stem) const {
+    std::vector<Json> written;
+    for (Tensor& output : outputs) {
+      const auto name = "output-" + stem + "-" + std::to_string(written.size()) + ".bin";
+      written.push_back(write_tensor(std::move(output), job_->folder / name));
+    }
+    return written;
+  }
+
   std::vector<Json> write_outputs(Loop& loop) const {
     std::vector<Json> groups;
     for (Tensors& outputs : loop.outputs()) {
-      std::vector<Json> written;
-      for (Tensor& output : outputs) {
-        const auto place = std::to_string(groups.size()) + "-" + std::to_string(written.size());
-        const auto file = job_->folder / ("output-" + place + ".bin");
-        written.push_back(write_tensor(std::move(output), file));
-      }
-      groups.emplace_back(written);
+      groups.emplace_back(write(std::move(outputs), std::to_string(groups.size())));
     }
     return groups;
   }

@@ -88,6 +88,7 @@ class InferRequest : public Request {
         input_names_(input_names),
         context_(std::move(context)),
         request_(model.create_infer_request()),
+        states_(request_.query_state()),
         outputs_(model.outputs().size()) {
     for (const auto& port : model.outputs()) {
       if (context_ && port.get_partial_shape().is_static()) {
@@ -121,6 +122,10 @@ class InferRequest : public Request {
 
   void drop_outputs() override { std::fill(outputs_.begin(), outputs_.end(), ov::Tensor()); }
 
+  void reset_state() override {
+    for (auto& state : states_) state.reset();
+  }
+
   Tensors named_outputs() override {
     Tensors named;
     for (std::size_t i = 0; i < outputs_.size(); ++i) {
@@ -150,32 +155,21 @@ class InferRequest : public Request {
   const std::vector<std::string>& input_names_;
   std::optional<ov::RemoteContext> context_;
   ov::InferRequest request_;
+  std::vector<ov::VariableState> states_;
   std::unordered_map<const Tensors*, std::vector<ov::Tensor>> wrapped_;
   std::vector<ov::Tensor> outputs_;
 };
 
 class OpenVino : public Backend {
  public:
-  explicit OpenVino(const Job& job)
-      : job_(job), device_(job.settings["device"].text()) {}
+  explicit OpenVino(const Job& job) : job_(job), device_(job.settings["device"].text()) {}
 
   void load() override { model_ = core_.read_model(job_.model.native()); }
 
   void prepare() override {
-    const auto& names = job_.shapes.keys();
+    input_names_ = input_names();
     std::map<std::size_t, ov::PartialShape> by_port;
-    for (const auto& port : model_->inputs()) {  // conversion drops inputs that nothing uses
-      const auto found = std::find_if(names.begin(), names.end(), [&](const auto& name) {
-        return port.get_names().count(name) || port.get_node()->get_friendly_name() == name;
-      });
-      if (found == names.end()) {
-        throw std::runtime_error("the job has no input " + port.get_node()->get_friendly_name());
-      }
-      Shape shape;
-      for (const Json& size : job_.shapes[*found].items()) shape.push_back(size.integer());
-      by_port[input_names_.size()] = ov::PartialShape(shape);
-      input_names_.push_back(*found);
-    }
+    for (std::size_t i = 0; i < input_names_.size(); ++i) by_port[i] = shape_of(input_names_[i]);
     model_->reshape(by_port);
     compiled_ = core_.compile_model(model_, device_, properties());
     model_.reset();
@@ -226,6 +220,35 @@ class OpenVino : public Backend {
   }
 
  private:
+  ov::PartialShape shape_of(const std::string& name) const {
+    Shape shape;
+    for (const Json& size : job_.shapes[name].items()) shape.push_back(size.integer());
+    return ov::PartialShape(shape);
+  }
+
+  // The job's name for each port, as in harness/formats/ir/ports.py.
+  std::vector<std::string> input_names() const {
+    const auto ports = model_->inputs();
+    std::vector<std::string> names(ports.size()), left = job_.shapes.keys();
+    for (const bool by_name : {true, false}) {
+      for (std::size_t i = 0; i < ports.size(); ++i) {
+        const auto found = std::find_if(left.begin(), left.end(), [&](const auto& name) {
+          if (!by_name) return ports[i].get_partial_shape().compatible(shape_of(name));
+          return ports[i].get_names().count(name) ||
+                 ports[i].get_node()->get_friendly_name() == name;
+        });
+        if (names[i].empty() && found != left.end()) {
+          names[i] = *found;
+          left.erase(found);
+        } else if (names[i].empty() && !by_name) {
+          throw std::runtime_error("OpenVINO wants an input that the model does not declare: " +
+                                   ports[i].get_node()->get_friendly_name());
+        }
+      }
+    }
+    return names;
+  }
+
   ov::AnyMap properties() const {
     const Json& given = job_.settings["properties"];
     ov::AnyMap all;

@@ -47,10 +47,13 @@ internal sealed class Job
     public JsonProperty[] Dims =>
         Field(fields.GetProperty("model"), "dims")?.EnumerateObject().ToArray() ?? [];
 
-    public Tensor[][] ReadGroups() =>
-        fields.GetProperty("groups").EnumerateArray()
-            .Select(group => group.EnumerateArray().Select(Tensor.Read).ToArray())
-            .ToArray();
+    public Tensor[][] ReadGroups() => [.. fields.GetProperty("groups").EnumerateArray().Select(Read)];
+
+    /// <summary>The inputs that an <c>infer</c> command is about.</summary>
+    public Tensor[] ReadBatch() =>
+        Read(JsonDocument.Parse(File.ReadAllText(Path.Combine(Folder, "batch.json"))).RootElement);
+
+    private static Tensor[] Read(JsonElement group) => [.. group.EnumerateArray().Select(Tensor.Read)];
 
     private static bool IsTruthy(JsonElement value) =>
         value.GetRawText() is not ("null" or "false" or "0" or "\"\"" or "[]" or "{}");

@@ -76,7 +76,18 @@ internal sealed class Program(Job job)
 
         Channel.Announce("finish");
         SendResult(backend, loop, clients);
-        Channel.NextCommand(); // stay, so that the orchestrator can inspect this process
+
+        Channel.Announce("check");
+        while (Channel.NextCommand() is not null) // each is `infer`
+        {
+            Tensor[] inputs = job.ReadBatch();
+            Request request = backend.CreateRequest([inputs]);
+            request.SetInputs(0);
+            request.Execute();
+            Channel.Report("outputs", new { outputs = WriteOutputs(request.NamedOutputs(), "batch") });
+            request.DropOutputs();
+            GC.KeepAlive(inputs);
+        }
         GC.KeepAlive(groups); // the runtime has pointed into them until now
     }
 
@@ -101,7 +112,7 @@ internal sealed class Program(Job job)
             phases_ns = phasesNs,
             rss_bytes = rssBytes,
             requests_per_s = clients?.RequestsPerSecond,
-            outputs = (clients?.Last ?? loop).Outputs().Select(WriteOutputs),
+            outputs = (clients?.Last ?? loop).Outputs().Select((each, group) => WriteOutputs(each, $"{group}")),
             actual = backend.Actual(),
             combined = backend.Combined,
             device_memory_bytes = (long?)null,
@@ -114,6 +125,6 @@ internal sealed class Program(Job job)
         stream.Write(MemoryMarshal.AsBytes<long>(samples.AsSpan()));
     }
 
-    private IEnumerable<object> WriteOutputs(Tensor[] outputs, int group) => outputs.Select(
-        (output, number) => output.Write(Path.Combine(job.Folder, $"output-{group}-{number}.bin")));
+    private IEnumerable<object> WriteOutputs(Tensor[] outputs, string stem) => outputs.Select(
+        (output, number) => output.Write(Path.Combine(job.Folder, $"output-{stem}-{number}.bin")));
 }

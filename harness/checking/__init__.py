@@ -1,0 +1,1 @@
+"""Judge outputs against a reference: those of a trial, and those of an export."""

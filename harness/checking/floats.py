@@ -1,0 +1,118 @@
+"""The error of a floating-point output, which a mask or a few huge entries must not hide."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.protocol.tensors import Array
+
+_HUGE = 32.0  # smaller entries are never set apart: a probability may dwarf its neighbours
+_INFINITE = 1e38  # runtimes write the largest float32 for infinity
+_SATURATED = 1e4  # what converters to fp16 make of a mask
+_OCTAVES = math.frexp(_INFINITE / _HUGE)[1] + 1
+_GAP = 32  # between the typical sizes of two tiers
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One output against its reference. The texts follow the output's name."""
+
+    error: float | None = None
+    cosine: float | None = None
+    mismatch: str | None = None
+
+
+class _Sums(NamedTuple):
+    """Over some entries, where r is the reference and f is what was found."""
+
+    entries: float
+    nonzero: float  # r
+    overflowed: float  # f is infinite, and r is not
+    r: float
+    rr: float
+    ff: float
+    fr: float
+    distance: float  # squared
+    saturated_r: float  # its magnitude
+    saturated_rr: float
+    saturated_distance: float
+
+
+class FloatTally:
+    """Sums by the octave of the reference's magnitude, so that pieces add up in any order."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((_OCTAVES, len(_Sums._fields)))
+        self._nan = False
+
+    def add(self, found: Array, expected: Array) -> None:
+        """The reference holds no NaN."""
+        self._nan |= bool(np.isnan(found).any())
+        overflowed = np.isinf(found) & (np.abs(expected) < np.float64(_INFINITE))
+        f, r = (each.astype(np.float64).clip(-_INFINITE, _INFINITE) for each in (found, expected))
+        huge = np.abs(r) >= _HUGE
+        if huge.any():
+            octaves = np.frexp(r[huge] / _HUGE)[1]
+            for column, term in enumerate(_terms(f[huge], r[huge], overflowed[huge])):
+                self._sums[:, column] += np.bincount(octaves, term, _OCTAVES)
+            f, r, overflowed = f[~huge], r[~huge], overflowed[~huge]
+        self._sums[0] += [term.sum() for term in _terms(f, r, overflowed)]
+
+    def finding(self, tolerance: float, exact: bool) -> Finding:
+        """The worst relative L2 error of any tier. Unless `exact`, a mask counts by position."""
+        *huge, usual = self._tiers()
+        masks = [] if exact else list(filter(_is_mask, huge))
+        by_value = [tier for tier in (*huge, usual) if tier not in masks]
+        if self._nan or any(tier.overflowed for tier in by_value):
+            return Finding(mismatch="holds NaN or infinity where the reference does not")
+        errors = [math.sqrt(tier.saturated_distance / tier.saturated_rr) for tier in masks]
+        errors += [math.sqrt(tier.distance / tier.rr) for tier in by_value if tier.rr]
+        error, norms = max(errors, default=None), math.sqrt(usual.ff) * math.sqrt(usual.rr)
+        cosine = max(-1, min(1, usual.fr / norms)) if norms else None
+        if error is not None and error > tolerance:
+            above = f"has a relative error of {error:.2g}, above the tolerance of {tolerance:g}"
+            return Finding(error, cosine, above)
+        if not usual.rr and math.sqrt(usual.distance / usual.entries) > tolerance:
+            return Finding(mismatch="is not zero where the reference is")
+        return Finding(error, cosine)
+
+    def _tiers(self) -> Iterator[_Sums]:
+        """The entries by size, largest first, split wherever the larger would hide the rest."""
+        rows = self._sums[self._sums[:, 0] > 0]
+        end = len(rows)
+        for start in reversed(range(1, end)):
+            upper = _Sums(*rows[start:end].sum(axis=0).tolist())
+            if _hides(upper, _Sums(*rows[:start].sum(axis=0).tolist())):
+                yield upper
+                end = start
+        yield _Sums(*rows[:end].sum(axis=0).tolist())
+
+
+def _terms(f: Array, r: Array, overflowed: Array) -> Iterator[Array]:
+    """In the order of _Sums, one at a time."""
+    yield from (np.ones(r.size, bool), r != 0, overflowed, r)
+    yield from (a * b for a, b in ((r, r), (f, f), (f, r)))
+    yield (f - r) ** 2
+    f, r = f.clip(-_SATURATED, _SATURATED), r.clip(-_SATURATED, _SATURATED)
+    yield np.abs(r)
+    yield r * r
+    yield (f - r) ** 2
+
+
+def _hides(upper: _Sums, rest: _Sums) -> bool:
+    """Where most entries are large and varied, the small ones may be their rounding noise."""
+    apart = upper.rr / upper.entries * rest.nonzero >= _GAP**2 * rest.rr and upper.rr >= rest.rr
+    filled = _are_alike(upper.entries, upper.saturated_r, upper.saturated_rr)
+    return apart and (upper.entries <= rest.nonzero or filled)
+
+
+def _is_mask(tier: _Sums) -> bool:
+    return tier.r < 0 or _are_alike(tier.entries, tier.r, tier.rr)
+
+
+def _are_alike(count: float, total: float, squares: float) -> bool:
+    """Whether the values deviate by less than about 3% of their mean."""
+    return total**2 >= 0.999 * count * squares
