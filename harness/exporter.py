@@ -37,7 +37,8 @@ def convert(task: Convert, out: Path) -> Exported:
         item.declared.name: [-1 if isinstance(axis, str) else axis for axis in item.axes]
         for item in task.inputs
     }
-    conversion = Conversion(task.path, out, task.precision, shapes, CalibrationBatches(task))
+    calibration = CalibrationBatches(task)
+    conversion = Conversion(task.path, out, task.precision, shapes, calibration, task.options)
     made: Converted = resolve_name(task.converter)(conversion)
     return Exported(file=made.file.relative_to(out), notes=list(made.notes))
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from harness.matrix.inputs import DeclaredInput, Input
 from harness.matrix.models import ModelSpec
 from harness.protocol.job import Recipe
+from harness.protocol.runtime import Option
 from harness.registry import formats
 
 
@@ -210,6 +211,7 @@ class Convert(Task):
     inputs: list[Input]
     dims: dict[str, int]  # sizes to calibrate at
     seed: int
+    options: dict[str, Option] = {}
 
     @property
     def function(self) -> str:

@@ -28,6 +28,7 @@ class Probed(BaseModel):
     info: TargetInfo
     known_options: list[str] | None = None
     device_precisions: list[str] | None = None
+    architecture: str | None = None
     thread_limit: int | None = None  # of the machine, where affinity or a quota sets one
     failure: Failure | None = None
     log: str = ""
@@ -170,6 +171,7 @@ def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) ->
         info=info,
         known_options=device.get("options"),
         device_precisions=device.get("precisions"),
+        architecture=answer.get("architecture"),
         thread_limit=answer.get("thread_limit"),
         failure=failure,
         log=(problem or {}).get("log", ""),

@@ -32,6 +32,7 @@ def resolve(probed: Probed, model: Described, settings: Settings) -> ResolvedTar
         shapes_vary=len(model.shapes.groups) > 1,
         stateful_module=bool(model.description.recipe and model.description.recipe.state),
         version=probed.info.version,
+        architecture=probed.architecture,
         device_precisions=probed.device_precisions,
     )
     try:

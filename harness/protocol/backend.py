@@ -22,6 +22,11 @@ class Device:
     options: list[str] | None = None  # the option names that it takes, where the runtime tells
 
 
+def software_adapter(name: str) -> str:
+    """The name of a CPU that imitates a GPU, so that nobody takes its times for a GPU's."""
+    return f"software adapter: {name.partition(' (')[0]}"
+
+
 @dataclass(frozen=True)
 class ReadBack:
     """What the runtime says that it used. None where it will not say: never echo the request."""

@@ -28,6 +28,7 @@ class CellSpec:
     shapes_vary: bool = False  # from one run to the next
     stateful_module: bool = False  # a run of the PyTorch module changes it
     version: str | None = None  # of the runtime
+    architecture: str | None = None  # of the CPU, as `platform.machine()` names it
     device_precisions: Sequence[str] | None = None  # as in `Device.precisions`
 
 
@@ -74,8 +75,9 @@ class Runtime:
     def resolve(self, cell: CellSpec) -> RuntimeSettings:
         """The settings that the backend and the deployment script apply, as plain JSON data.
 
-        This is a pure function. The key `environment` may hold variables for the process. It
-        raises UnsupportedError or UnavailableError for a cell that cannot be run as asked.
+        This is a pure function. The key `environment` may hold variables for the process, and
+        `conversion` options for the converter. It raises UnsupportedError or UnavailableError for
+        a cell that cannot be run as asked.
         """
         return {"device": cell.device, "threads": cell.threads, "options": dict(cell.options)}
 
@@ -120,6 +122,7 @@ class Conversion:
     precision: str  # fp32, fp16, bf16 or int8
     shapes: dict[str, list[int]]  # by input, with -1 on a free axis
     calibration: Calibration
+    options: Mapping[str, Option] = field(default_factory=dict)  # the settings' `conversion`
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ def print_devices(
     problems: list[str],
     console: Console,
 ) -> None:
-    about = [("Machine:", system(machine))]
+    about = [("Machine:", system(machine, [info for info, failure in targets if not failure]))]
     about += [("Warning:", problem) for problem in problems]
     working = [
         [

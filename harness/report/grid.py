@@ -53,7 +53,7 @@ def _blocks(results: Results, by_phase: bool) -> Iterator[Block]:
 def _preamble(results: Results, by_phase: bool) -> Items:
     items = []
     for machine in results.machines:
-        items.append((f"{machine.name}:", wording.system(machine)))
+        items.append((f"{machine.name}:", wording.system_in(results, machine)))
         if versions := wording.versions(c for c in results.cells if c.machine == machine.id):
             items.append(("Runtimes:", ", ".join(versions)))
     methods = dict.fromkeys(wording.method(run.settings) for run in results.runs)

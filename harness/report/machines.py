@@ -186,7 +186,10 @@ def blocks(results: Results) -> Iterator[Block]:
         return
     named, models = names(results), side_by_side(results)
     yield Heading("Machines side by side")
-    systems = [(f"{named[machine.id]}:", wording.system(machine)) for machine in results.machines]
+    systems = [
+        (f"{named[machine.id]}:", wording.system_in(results, machine))
+        for machine in results.machines
+    ]
     yield Items([*systems, ("Figures:", LEGEND)])
     for model in models:
         for table in (contest.table() for contest in model.contests):

@@ -9,7 +9,7 @@ from harness.protocol.scenario import Scenario
 from harness.results import metrics
 from harness.results.cells import Cell, Column, Interval, Results
 from harness.results.metrics import METRICS, Metric
-from harness.results.records import Machine
+from harness.results.records import Machine, TargetInfo
 
 UNKNOWN = "-"
 _BIDI_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
@@ -72,7 +72,9 @@ def dims(sizes: dict[str, int]) -> str:
     return " ".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def system(machine: Machine) -> str:
+def system(machine: Machine, working: Iterable[TargetInfo]) -> str:
+    """A runtime may run on a GPU that the system does not list, as in WSL or a container."""
+    found = (each.device_name or each.device for each in working if ":" in each.device)
     cores = f"{machine.cores} cores, " if machine.cores else ""
     gpus = [
         gpu.name
@@ -84,11 +86,16 @@ def system(machine: Machine) -> str:
         [
             f"{machine.cpu}, {cores}{machine.usable_cpus} usable CPUs",
             f"{machine.memory_bytes / 2**30:.1f} GiB",
-            *(gpus or ["no GPU"]),
+            *(gpus or dict.fromkeys(found) or ["no GPU"]),
             machine.os,
             f"Python {machine.python}",
         ]
     )
+
+
+def system_in(results: Results, machine: Machine) -> str:
+    ran = (cell.spec for cell in results.cells if cell.machine == machine.id and cell.trials)
+    return system(machine, ran)
 
 
 def versions(cells: Iterable[Cell]) -> list[str]:

@@ -177,9 +177,9 @@ def _emulated_precision(
     trial: Trial, spec: TargetInfo, workload: Workload | None
 ) -> CellWarning | None:
     computed = trial.actual.compute_precision or trial.actual.precision
-    # Of a quantised file, runtimes name only the precision of the layers left in floats.
+    # Of a quantised file, a CPU's runtime may name only the precision of the layers left in floats.
     quantised_file = workload is not None and workload.precision == "int8"
-    if quantised_file or not _lower(spec.precision, computed):
+    if (quantised_file and spec.device == "cpu") or not _lower(spec.precision, computed):
         return None
     return CellWarning(
         code="emulated_precision",

@@ -1,5 +1,6 @@
 """The `probe` task: list a runtime's devices, and run a real kernel on each."""
 
+import platform
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +15,11 @@ from harness.worker.backends import load_backend
 
 def perform(job: Job, channel: Channel) -> None:
     backend = load_backend(job)
-    runtime = {"version": backend.version(), "installed_bytes": _installed_bytes(job.package)}
+    runtime = {
+        "version": backend.version(),
+        "installed_bytes": _installed_bytes(job.package),
+        "architecture": platform.machine(),
+    }
     for kind in job.devices:
         channel.announce("probe")
         try:

@@ -20,9 +20,12 @@ from harness.protocol.tensors import Array
 Builder = Callable[[], Any]
 
 
-def builder(recipe: Recipe) -> Builder:
-    """Import what the recipe needs now, and return the function that builds the module."""
-    construct = _CONSTRUCTORS[recipe.kind](recipe)
+def builder(recipe: Recipe, device: Any = "cpu") -> Builder:
+    """Import what the recipe needs now, and return the function that builds the module.
+
+    Only an exported program is put on `device` here. Any other module can be moved afterwards.
+    """
+    construct = _pt2(recipe, device) if recipe.kind == "pt2" else _CONSTRUCTORS[recipe.kind](recipe)
 
     def build() -> Any:
         for seed in (random.seed, np.random.seed, torch.manual_seed):
@@ -112,8 +115,11 @@ def _python(recipe: Recipe) -> Builder:
     return factory
 
 
-def _pt2(recipe: Recipe) -> Builder:
-    return lambda: torch.export.load(recipe.path).module()
+def _pt2(recipe: Recipe, device: Any) -> Builder:
+    """Its graph names the device that it was traced on, which `Module.to` does not change."""
+    from torch.export.passes import move_to_device_pass
+
+    return lambda: move_to_device_pass(torch.export.load(recipe.path), device).module()
 
 
 def _timm(recipe: Recipe) -> Builder:
@@ -149,7 +155,6 @@ def _operator(recipe: Recipe) -> Builder:
 _CONSTRUCTORS = {
     "torchvision": _torchvision,
     "python": _python,
-    "pt2": _pt2,
     "timm": _timm,
     "huggingface": _huggingface,
     "op": _operator,

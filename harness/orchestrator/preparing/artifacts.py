@@ -13,7 +13,7 @@ from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.work import Artifact, ResolvedTarget
 from harness.protocol.format import MODULE
 from harness.protocol.job import Recipe
-from harness.protocol.runtime import Runtime
+from harness.protocol.runtime import Option, Runtime
 from harness.registry import formats
 from harness.system.stopped import StoppedError
 from harness.tasks import Convert, Copy, Export, Exported, File, MakeWeights, Reshape
@@ -36,7 +36,8 @@ class Artifacts:
         precision = "fp32" if kept else cell.precision
         if not runtime.converts(cell.target.kind, precision):
             return artifact
-        return self.converted(artifact, runtime, precision, batch_size)
+        options = cell.settings.get("conversion", {})
+        return self.converted(artifact, runtime, precision, batch_size, **options)
 
     def in_format(self, name: str, batch_size: int | None) -> Artifact:
         """The model's own file, its PyTorch module, or an export of that."""
@@ -51,7 +52,12 @@ class Artifacts:
         return self._dynamic_export(name, batch_size)
 
     def converted(
-        self, artifact: Artifact, runtime: Runtime, precision: str, batch_size: int | None
+        self,
+        artifact: Artifact,
+        runtime: Runtime,
+        precision: str,
+        batch_size: int | None,
+        **options: Option,
     ) -> Artifact:
         """What the runtime's own converter makes of a file. At fp32, nothing is lowered."""
         assert artifact.path and runtime.converter
@@ -60,6 +66,7 @@ class Artifacts:
         task = Convert(
             converter=runtime.converter, path=artifact.path, precision=precision,
             inputs=self._inputs, dims=self._model.shapes.dims(size)[0], seed=self._seed,
+            options=options,
         )  # fmt: skip
         stage = f"converting {self._model.label} to {precision} for {runtime.title}"
         answer, folder = self._exporter.cached(

@@ -9,7 +9,7 @@ import openvino as ov
 
 from harness.formats.ir.ports import input_names
 from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
-from harness.protocol.backend import Backend, Device, ReadBack
+from harness.protocol.backend import Backend, Device, ReadBack, software_adapter
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError
 from harness.protocol.job import Job
 from harness.protocol.runtime import PRECISIONS
@@ -19,6 +19,8 @@ from harness.worker.tensors import widen_bfloat16
 
 _TYPE_NAMES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
 _HEAVY_LAYERS = ("Convolution", "FullyConnected", "MatMul", "Gemm", "Deconvolution")
+_OF_THE_CORE = ("CACHE_DIR", "ALLOW_AUTO_BATCHING", "AUTO_BATCH_TIMEOUT")  # no device lists them
+_SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|basic render", re.IGNORECASE)
 _HINT = "INFERENCE_PRECISION_HINT"
 
 
@@ -39,9 +41,12 @@ class OpenVino(Backend):
         found = [
             Device(
                 index=None if kind == "cpu" else int(name.partition(".")[2] or 0),
-                name=None if kind == "cpu" else core.get_property(name, "FULL_DEVICE_NAME"),
+                name=None if kind == "cpu" else _full_name(core, name),
                 precisions=_native_precisions(core.get_property(name, "OPTIMIZATION_CAPABILITIES")),
-                options=[*_writable(core.get_property(name, "SUPPORTED_PROPERTIES")), "CACHE_DIR"],
+                options=[
+                    *_writable(core.get_property(name, "SUPPORTED_PROPERTIES")),
+                    *_OF_THE_CORE,
+                ],
             )
             for name in core.available_devices
             if name.partition(".")[0] == kind.upper()
@@ -78,10 +83,10 @@ class OpenVino(Backend):
         self._wrapped: dict[int, tuple[Array, Any]] = {}  # holding an array keeps its id its own
         self._remote = self.job.settings["remote_tensors"]
         if self._remote:
-            for number, port in enumerate(self._compiled.outputs):
+            for port in self._compiled.outputs:
                 if port.get_partial_shape().is_static:
                     tensor = self._on_device(port.get_element_type(), port.get_shape())
-                    self._request.set_output_tensor(number, tensor)
+                    self._request.set_tensor(port, tensor)
 
     def _on_device(self, element_type: Any, shape: Any) -> Any:
         context = self._core.get_default_context(self._device)
@@ -100,7 +105,9 @@ class OpenVino(Backend):
             if self._remote:
                 host, tensor = tensor, self._on_device(tensor.element_type, tensor.shape)
                 tensor.copy_from(host)
-            self._request.set_input_tensor(number, tensor)
+                self._request.set_tensor(self._compiled.input(number), tensor)
+            else:
+                self._request.set_input_tensor(number, tensor)
 
     def _wrap(self, array: Array, number: int) -> tuple[Array, Any]:
         if len(self._wrapped) > len(self._names) * len(self.job.groups):  # batches that came once
@@ -141,7 +148,7 @@ class OpenVino(Backend):
             device=kind if on_cpu else f"{kind}:{index or 0}",
             precision=self._precision(kind),
             threads=self._compiled.get_property("INFERENCE_NUM_THREADS") if on_cpu else None,
-            device_name=None if on_cpu else self._core.get_property(name, "FULL_DEVICE_NAME"),
+            device_name=None if on_cpu else _full_name(self._core, name),
             default_precision=_precision_name(self._core.get_property(name, _HINT)),
         )
 
@@ -176,6 +183,11 @@ class OpenVino(Backend):
         ):
             return UnsupportedError(f"OpenVINO: {refused[0].strip(' -')}")
         return None
+
+
+def _full_name(core: Any, device: str) -> str:
+    name = str(core.get_property(device, "FULL_DEVICE_NAME"))
+    return software_adapter(name) if _SOFTWARE.search(name) else name
 
 
 def _native_precisions(capabilities: list[str]) -> list[str]:

@@ -11,6 +11,9 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     properties = {"PERFORMANCE_HINT": "THROUGHPUT" if cell.clients > 1 else "LATENCY"}
     if cell.clients > 1:
         properties["PERFORMANCE_HINT_NUM_REQUESTS"] = str(cell.clients)
+    # Or a request would wait a second for a batch that never fills, and that would be its latency.
+    if cell.device != "cpu" and "AUTO_BATCH_TIMEOUT" not in cell.options:
+        properties["ALLOW_AUTO_BATCHING"] = "NO"
     if cell.threads and cell.device == "cpu":
         properties["INFERENCE_NUM_THREADS"] = str(cell.threads)
     # Left alone, most devices compute in bf16 or f16. A quantised graph may off the CPU.

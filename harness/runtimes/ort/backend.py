@@ -19,7 +19,9 @@ from harness.protocol.job import Job, Model
 from harness.protocol.runtime import CellSpec
 from harness.protocol.tensors import Array, Inputs
 from harness.runtimes.ort.config import NVIDIA, PROVIDERS, resolve
-from harness.runtimes.ort.gpus import cuda_gpus, directx_adapters, webgpu_adapters
+from harness.runtimes.ort.gpus import directx_adapters, webgpu_adapters
+from harness.runtimes.ort.nvidia_libraries import load_nvidia_libraries
+from harness.worker.cuda import cuda_gpus
 from harness.worker.tensors import widen_bfloat16
 
 ort.disable_telemetry_events()  # Windows builds ignore ORT_DISABLE_TELEMETRY
@@ -33,16 +35,17 @@ _REMEDIES = {
     "coreml": "use macOS with the onnxruntime wheel",
     "webgpu": "give the target `packages: [onnxruntime-webgpu]`, on a machine with a GPU driver",
 }
+_TRUE = ("1", "True")
 _BFLOAT16 = 16  # in ONNX's numbering of element types
 
 
 class OnnxRuntime(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        if job.settings["preload_dlls"] and hasattr(ort, "preload_dlls"):
-            ort.preload_dlls()
         self._provider = job.settings["providers"][0]["name"]
         self._kind = _KINDS[self._provider]
+        if job.settings["preload_dlls"]:
+            load_nvidia_libraries(tensorrt=self._kind == "tensorrt")
         self._bfloat16 = {t["name"] for g in job.groups for t in g if t["dtype"] == "bfloat16"}
         self._binding: Any = None
         self._fence: _WebGpuFence | None = None
@@ -70,8 +73,15 @@ class OnnxRuntime(Backend):
     def try_kernel(cls, kind: str, device: Device) -> None:
         settings = resolve(CellSpec(kind, device.index, precision="auto"))
         backend = cls(Job(Path(), settings=settings, model=Model(str(PROBE_MODEL))))
-        backend.load()
-        backend._session.run(None, {"x": np.ones(PROBE_SHAPE, np.float32)})
+        try:
+            backend.load()
+            backend._session.run(None, {"x": np.ones(PROBE_SHAPE, np.float32)})
+        except Exception as error:
+            from harness.runtimes.ort.nvidia_faults import fault_in, installation
+
+            if kind in NVIDIA and (fault := fault_in(installation(), kind == "tensorrt")):
+                raise fault from error
+            raise
 
     def load(self) -> None:
         providers = [(each["name"], each["options"]) for each in self.job.settings["providers"]]
@@ -197,7 +207,9 @@ class OnnxRuntime(Backend):
         stored = self.job.model.precision
         if kind == "coreml":
             return None
-        if told.get("trt_fp16_enable") in ("1", "True"):
+        if stored == "int8" and kind in NVIDIA and told.get("trt_int8_enable") not in _TRUE:
+            stored = "fp32"  # CUDA dequantises, and runs each operator in floats
+        if told.get("trt_fp16_enable") in _TRUE:
             return "fp16"
         if stored == "fp32" and has_tf32:
             off = told.get("use_tf32") == "0" or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"

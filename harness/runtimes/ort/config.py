@@ -16,8 +16,10 @@ PROVIDERS = {
 }
 NVIDIA = ("cuda", "tensorrt")
 _MEMORY = {"cuda": "cuda", "tensorrt": "cuda", "directml": "dml", "webgpu": "webgpu"}
-_SESSION_KEYS = ("session.", "optimization.", "mlas.")
-_GRAPH_CAPTURE = ("enable_cuda_graph", "enable_graph_capture", "enableGraphCapture")
+_SESSION_KEYS = ("session.", "optimization.", "mlas.", "ep.dml.")
+_GRAPH_CAPTURE = (
+    "enable_cuda_graph", "trt_cuda_graph_enable", "enable_graph_capture", "enableGraphCapture",
+)  # fmt: skip
 _HOSTS = {"cpp": "the C++ host", "csharp": "the C# host"}
 
 
@@ -28,6 +30,8 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     options = dict(cell.options)
     level = str(options.pop("optimization_level", "all"))
     session = {key: options.pop(key) for key in cell.options if key.startswith(_SESSION_KEYS)}
+    if "enable_graph_capture" in options:  # as the provider's option, it does only half the work
+        session["ep.dml.enable_graph_capture"] = options.pop("enable_graph_capture")
     if cell.device != "cpu":
         session["session.record_ep_graph_assignment_info"] = True
     return {
@@ -39,13 +43,15 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         # DirectML needs this off, and sequential execution, which is the default.
         "enable_mem_pattern": cell.device != "directml",
         "session_config": _as_text(session),
-        "captures_graph": any(map(cell.options.get, _GRAPH_CAPTURE)),
+        "captures_graph": bool(_graph_capture(cell)),
         "preload_dlls": cell.device in NVIDIA,
         # Where bound tensors lie. Only CUDA numbers its memory by GPU.
         "binding": {
             "device_type": _MEMORY.get(cell.device, "cpu"),
             "device_id": (cell.index or 0) if cell.device in NVIDIA else 0,
         },
+        # TensorRT takes only symmetric, signed int8 with fixed ranges.
+        "conversion": {"symmetric": True} if _is_tensorrt_int8(cell) else {},
         # TensorRT computes in TF32 by default, and its provider has no switch for that.
         "environment": (
             {"NVIDIA_TF32_OVERRIDE": "0"}
@@ -60,7 +66,9 @@ def _providers(cell: CellSpec, theirs: dict[str, Option]) -> list[dict[str, obje
     gpu: dict[str, Option] = {"device_id": cell.index or 0}
     ours: dict[str, dict[str, Option]] = {
         "cuda": gpu | ({} if cell.precision == "auto" else {"use_tf32": cell.precision == "tf32"}),
-        "tensorrt": gpu | {"trt_fp16_enable": cell.precision == "fp16"},
+        "tensorrt": gpu
+        | {"trt_fp16_enable": cell.precision == "fp16"}
+        | ({"trt_int8_enable": True} if _is_tensorrt_int8(cell) else {}),
         "directml": gpu,
         "coreml": {"ModelFormat": "MLProgram"},  # the older format may compute in fp16
     }
@@ -71,6 +79,16 @@ def _providers(cell: CellSpec, theirs: dict[str, Option]) -> list[dict[str, obje
         {"name": PROVIDERS[kind], "options": _as_text(own, kind in ("tensorrt", "directml"))}
         for kind, own in chosen.items()
     ]
+
+
+def _graph_capture(cell: CellSpec) -> str | None:
+    """The option that asks to record the device's work once, and then to replay it."""
+    on = (key for key in _GRAPH_CAPTURE if str(cell.options.get(key)).lower() in ("1", "true"))
+    return next(on, None)
+
+
+def _is_tensorrt_int8(cell: CellSpec) -> bool:
+    return cell.device == "tensorrt" and "int8" in (cell.precision, cell.model_precision)
 
 
 def _as_text(options: Mapping[str, Option], in_words: bool = False) -> dict[str, str]:
@@ -84,15 +102,17 @@ def _as_text(options: Mapping[str, Option], in_words: bool = False) -> dict[str,
 def _refuse_on_any_host(cell: CellSpec) -> None:
     if cell.device in ("directml", "webgpu") and cell.clients > 1:
         raise UnsupportedError(f"{PROVIDERS[cell.device]} runs one request at a time in a session")
-    if cell.options.get("enable_cuda_graph") and (not cell.inference_only or cell.shapes_vary):
-        raise UnsupportedError("CUDA graphs need `mode: inference_only` and one input shape")
+    capture = _graph_capture(cell)
+    if capture and (not cell.inference_only or cell.shapes_vary or cell.clients > 1):
+        needs = "`mode: inference_only`, one input shape and one request at a time"
+        raise UnsupportedError(f"{capture} needs {needs}")
 
 
 def _refuse_on_a_native_host(cell: CellSpec) -> None:
     host, remedy = _HOSTS[cell.host], "use `host: python`"
     if cell.device in ("tensorrt", "coreml"):
         raise UnsupportedError(f"{host} does not run ONNX Runtime on {cell.device}", remedy)
-    if capture := next(filter(cell.options.get, _GRAPH_CAPTURE), None):
+    if capture := _graph_capture(cell):
         raise UnsupportedError(f"{host} cannot read the outputs of {capture}", remedy)
     if cell.device == "webgpu" and cell.inference_only:  # SynchronizeOutputs does not wait
         reason = f"{host} cannot wait for WebGPU in `mode: inference_only`"

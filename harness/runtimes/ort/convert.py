@@ -15,6 +15,11 @@ from harness.protocol.tensors import Array
 
 _PER_CHANNEL_OPSET = 13  # where DequantizeLinear gained its axis
 _INLINE_BYTES = 3 * 2**29  # protobuf stops at 2 GB
+_FOR_TENSORRT = {
+    # It refuses an int32 bias and any zero point, which a quantised Softmax always has.
+    "op_types_to_quantize": ["Conv", "ConvTranspose", "Gemm", "MatMul"],
+    "extra_options": {"ActivationSymmetric": True, "QuantizeBias": False, "DedicatedQDQPair": True},
+}
 
 
 def convert(task: Conversion) -> Converted:
@@ -52,10 +57,11 @@ def _ort_fp16(task: Conversion, to: Path) -> Converted:
 def _ort_int8(task: Conversion, to: Path) -> Converted:
     from onnxruntime import quantization
 
-    dynamic = onnx_graphs.has_attention(onnx_files.read(task.path))
+    symmetric = task.options.get("symmetric")
+    dynamic = not symmetric and onnx_graphs.has_attention(onnx_files.read(task.path))
     settings = {
         "per_channel": True,  # one scale a tensor tripled MiniLM's error
-        "reduce_range": True,  # full 8-bit weights saturate on x86 processors without VNNI
+        "reduce_range": not symmetric,  # full 8-bit weights saturate on x86 processors without VNNI
         "weight_type": quantization.QuantType.QInt8,
         "use_external_data_format": _is_large(task.path),
     }
@@ -72,13 +78,11 @@ def _ort_int8(task: Conversion, to: Path) -> Converted:
             )
         else:
             settings["per_channel"] = _raise_opset(folded, _PER_CHANNEL_OPSET)
-            unsigned = quantization.QuantType.QUInt8
+            types = quantization.QuantType
+            settings["activation_type"] = types.QInt8 if symmetric else types.QUInt8
+            reader = _CalibrationReader(task.calibration)
             quantization.quantize_static(
-                folded,
-                to,
-                _CalibrationReader(task.calibration),
-                activation_type=unsigned,
-                **settings,
+                folded, to, reader, **settings, **(_FOR_TENSORRT if symmetric else {})
             )
             note = task.calibration.note
     if onnx_graphs.precision(onnx_files.read(to)) != "int8":

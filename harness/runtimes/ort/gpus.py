@@ -3,33 +3,9 @@
 import ctypes
 import sys
 import uuid
-from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True)
-class CudaGpu:
-    name: str
-    has_tf32: bool
-
-
-def cuda_gpus() -> list[CudaGpu]:
-    """Asked of the driver, so CUDA_VISIBLE_DEVICES applies as it does to the runtime."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return []
-    count, device, major = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    name, compute_capability_major = ctypes.create_string_buffer(256), 75
-    gpus = []
-    for index in range(count.value):
-        driver.cuDeviceGet(ctypes.byref(device), index)
-        driver.cuDeviceGetName(name, len(name), device)
-        driver.cuDeviceGetAttribute(ctypes.byref(major), compute_capability_major, device)
-        gpus.append(CudaGpu(name.value.decode(), major.value >= 8))
-    return gpus
+from harness.protocol.backend import software_adapter
 
 
 class _AdapterDescription(ctypes.Structure):  # DXGI_ADAPTER_DESC1
@@ -54,11 +30,13 @@ def directx_adapters() -> dict[int, str]:
         factory, adapter, index = ctypes.c_void_p(), ctypes.c_void_p(), 0
         if ctypes.WinDLL("dxgi").CreateDXGIFactory1(_IDXGI_FACTORY1, ctypes.byref(factory)):
             return adapters
+        # Wine gives a well-known GPU's name to whatever it has, a software adapter too.
+        doubt = ", as Wine names it" if hasattr(ctypes.WinDLL("ntdll"), "wine_get_version") else ""
         while _call(factory, _ENUM_ADAPTERS1, index, ctypes.byref(adapter)) == 0:
             found = _AdapterDescription()
             _call(adapter, _GET_DESC1, ctypes.byref(found))
             if not found.flags & _SOFTWARE_FLAG and found.ids[:2] != _MICROSOFT_BASIC_RENDERER:
-                adapters[index] = found.name
+                adapters[index] = found.name + doubt
             _call(adapter, _RELEASE)
             index += 1
         _call(factory, _RELEASE)
@@ -107,13 +85,8 @@ def foreseen_choice(adapters: list[tuple[int, str]], low_power: bool) -> dict[in
         or [each for each in adapters if each[0] == second]
         or adapters
     )
-    names = {_as_software(name) if kind == _SOFTWARE else name for kind, name in best}
+    names = {software_adapter(name) if kind == _SOFTWARE else name for kind, name in best}
     return {0: None if len(names) > 1 else names.pop()} if names else {}
-
-
-def _as_software(name: str) -> str:
-    """Its times are a CPU's, imitating a GPU, and nobody is to take them for a GPU's."""
-    return f"software adapter: {name.partition(' (')[0]}"
 
 
 def _vulkan_adapters() -> list[tuple[int, str]]:

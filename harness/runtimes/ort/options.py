@@ -8,6 +8,7 @@ _LEVEL_ALIASES = {
     "none": "disable", "false": "disable", "disabled": "disable", "ort_disable_all": "disable",
     "ort_enable_basic": "basic", "ort_enable_extended": "extended", "ort_enable_all": "all",
 }  # fmt: skip
+_BOOLEANS = {"true": True, "false": False}  # in quotes, some providers would misread them
 _SESSION_KEYS = """
     session.disable_cpu_ep_fallback session.disable_double_qdq_remover session.disable_prepacking
     session.disable_quant_qdq session.dynamic_block_base session.enable_quant_qdq_cleanup
@@ -25,7 +26,10 @@ _PROVIDER_KEYS = {
         enable_skip_layer_norm_strict_mode gpu_mem_limit prefer_nhwc sdpa_kernel
         tunable_op_enable tunable_op_tuning_enable use_ep_level_unified_stream
     """,
-    "directml": "disable_metacommands enable_graph_capture",
+    "directml": """
+        disable_metacommands enable_graph_capture ep.dml.disable_graph_fusion
+        ep.dml.disable_memory_arena ep.dml.enable_cpu_sync_spinning
+    """,
     "coreml": """
         ModelFormat MLComputeUnits RequireStaticInputShapes EnableOnSubgraphs ModelCacheDirectory
         SpecializationStrategy ProfileComputePlan AllowLowPrecisionAccumulationOnGPU
@@ -40,5 +44,5 @@ def check_option(device: str, key: str, value: Option) -> tuple[str, Option]:
     known = ["optimization_level", *_SESSION_KEYS.split(), *_PROVIDER_KEYS.get(device, "").split()]
     # TensorRT rejects what it does not know, and gains keys with every release.
     if key in known or (device == "tensorrt" and key.startswith("trt_")):
-        return key, value
+        return key, _BOOLEANS.get(str(value).lower(), value) if isinstance(value, str) else value
     raise ValueError(f"unknown ort-{device} option '{key}'; {suggest(key, known)}")

@@ -14,7 +14,7 @@ _WHEELS = (
     "onnxruntime-directml", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-qnn",
     "onnxruntime-rocm", "onnxruntime-migraphx", "onnxruntime-webgpu", "onnxruntime",
 )  # fmt: skip
-_CUDA_SYSTEMS = (("Windows", "AMD64"), ("Linux", "x86_64"))
+_CUDA_SYSTEMS = (("Windows", "AMD64"), ("Linux", "x86_64"), ("Linux", "aarch64"))
 _SOFTWARE_ADAPTERS = ("microsoft basic", "microsoft remote", "microsoft hyper-v")
 _FOR_DEVICE = {
     "cuda": "onnxruntime-gpu", "tensorrt": "onnxruntime-gpu", "directml": "onnxruntime-directml",
@@ -50,7 +50,7 @@ def missing_packages(device: str) -> list[str]:
     from harness.system.hardware import gpus  # reading a matrix must not wait for NVML
 
     system = (platform.system(), platform.machine())
-    return missing_wheel(device, installed_wheels(), system, gpus.installed)
+    return missing_wheel(device, installed_wheels(), system, gpus.installed, gpus.has_nvidia)
 
 
 def missing_wheel(
@@ -58,12 +58,12 @@ def missing_wheel(
     installed: Mapping[str, str],
     system: tuple[str, str],
     list_gpus: Callable[[], list["Gpu"]],
+    has_nvidia: Callable[[], bool],
 ) -> list[str]:
     """What ONNX Runtime needs for a device that is present, where our own wheel is another."""
     if kind == "cuda" and system in _CUDA_SYSTEMS and "onnxruntime-gpu" not in installed:
         wheel = "onnxruntime-gpu[cuda,cudnn]"
-        # NVML alone tells a GPU's memory, and it answers only where NVIDIA's driver works.
-        present = any(gpu.memory_bytes for gpu in list_gpus())
+        present = has_nvidia()
     elif kind == "directml" and system[0] == "Windows" and "onnxruntime-directml" not in installed:
         wheel = "onnxruntime-directml"
         present = any(not gpu.name.lower().startswith(_SOFTWARE_ADAPTERS) for gpu in list_gpus())

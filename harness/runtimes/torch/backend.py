@@ -1,5 +1,6 @@
 """PyTorch on the CPU, CUDA, XPU and MPS."""
 
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.formats.onnx.probe import PROBE_SHAPE
 from harness.formats.torch import modules
@@ -17,8 +19,10 @@ from harness.protocol.failures import RefusalError, UnavailableError, Unsupporte
 from harness.protocol.job import Job
 from harness.protocol.tensors import Array, Inputs
 from harness.runtimes.torch import config
+from harness.worker.cuda import driver_cuda, newer_driver
 
 _PRECISIONS = {torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_IN_CUDNN = re.compile(r"conv(\dd|olution|_transpose)|lstm|gru|rnn")
 _REMEDIES = {
     "cuda": "install an NVIDIA driver and a CUDA build of PyTorch",
     "xpu": "install an Intel GPU driver and an XPU build of PyTorch",
@@ -40,7 +44,7 @@ class Torch(Backend):
         self._converts = bool(not self._on_cpu or self._half or self._channels_last)
         assert job.model.recipe
         self._recipe = job.model.recipe
-        self._build = modules.builder(self._recipe)
+        self._build = modules.builder(self._recipe, self._device)
         self._arguments: list[Any] = []
         self._result: Any = None
 
@@ -54,7 +58,9 @@ class Torch(Backend):
             return [Device()]
         api = getattr(torch, kind, None)
         if api is None or not api.is_available():
-            raise UnavailableError(f"PyTorch finds no {kind.upper()} device", _REMEDIES[kind])
+            fault = kind == "cuda" and cuda_fault(torch.version.cuda, driver_cuda())
+            reason = f"PyTorch finds no {kind.upper()} device"
+            raise fault or UnavailableError(reason, _REMEDIES[kind])
         if kind == "mps":
             return [Device(0, _device_name(torch.device("mps")))]
         return [Device(index, api.get_device_name(index)) for index in range(api.device_count())]
@@ -75,6 +81,8 @@ class Torch(Backend):
             torch.backends.cudnn.benchmark = settings["cudnn_benchmark"]
         if settings["allow_tf32"] is not None:
             _allow_tf32(settings["allow_tf32"])
+        if settings["quantized_engine"]:
+            torch.backends.quantized.engine = settings["quantized_engine"]
         if settings["quantize_dynamic"]:
             module = self._module = self._quantised(module)
         module.to(self._device, dtype=self._half)
@@ -136,7 +144,7 @@ class Torch(Backend):
         precision = _PRECISIONS.get(largest.dtype, "fp32")
         if any("quantized" in type(layer).__module__ for layer in self._module.modules()):
             precision = "int8"
-        elif precision == "fp32" and device.type == "cuda" and _uses_tf32(device):
+        elif precision == "fp32" and device.type == "cuda" and self._uses_tf32():
             precision = "tf32"
         elif precision in ("fp16", "bf16") and not _computes_natively(precision, device):
             precision = "fp32"
@@ -147,6 +155,17 @@ class Torch(Backend):
             device_name=_device_name(device),
             default_precision="tf32" if device.type == "cuda" and _is_ampere(device) else None,
         )
+
+    def _uses_tf32(self) -> bool:
+        """Left to itself, PyTorch allows it in cuDNN only: in convolutions and recurrent layers."""
+        if not _is_ampere(self._device):
+            return False
+        if torch.backends.cuda.matmul.allow_tf32 or not torch.backends.cudnn.allow_tf32:
+            return bool(torch.backends.cuda.matmul.allow_tf32)
+        self.reset_state()
+        with OperatorNames() as seen:
+            modules.caller(self._module, self._recipe)(*self._arguments)
+        return any(map(_IN_CUDNN.search, seen.names))
 
     def device_memory(self) -> int | None:
         if self._on_cpu:
@@ -164,6 +183,31 @@ class Torch(Backend):
         if "MPS" in text and "float64" in text:
             return UnsupportedError("MPS has no float64")
         return None
+
+
+class OperatorNames(TorchDispatchMode):  # type: ignore[misc]
+    """The operators that are called within this context."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(str(call))
+        return call(*args, **(kwargs or {}))
+
+
+def cuda_fault(built_for: str | None, driver: int | None) -> UnavailableError | None:
+    """Why PyTorch sees no GPU although there is a driver, which runs CUDA up to that release."""
+    reinstall = "uv pip install --reinstall --torch-backend auto torch torchvision"
+    if driver is None:
+        return None
+    if built_for is None:
+        return UnavailableError("this is a CPU build of PyTorch", reinstall)
+    if (needs := int(built_for.partition(".")[0])) > driver:
+        reason = f"this PyTorch needs CUDA {needs}, and the driver stops at CUDA {driver}"
+        return UnavailableError(reason, f"{newer_driver(needs)}, or {reinstall}")
+    return None
 
 
 def _device_name(device: Any) -> str | None:
@@ -189,11 +233,6 @@ def _allow_tf32(allowed: bool) -> None:
 
 def _is_ampere(device: Any) -> bool:
     return bool(torch.cuda.get_device_capability(device) >= (8, 0))
-
-
-def _uses_tf32(device: Any) -> bool:
-    allowed = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
-    return bool(allowed) and _is_ampere(device)
 
 
 def _computes_natively(precision: str, device: Any) -> bool:

@@ -14,12 +14,16 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         raise UnavailableError("PyTorch's int8 kernels run on the CPU only")
     if cell.stateful_module and cell.clients > 1:
         raise UnsupportedError("a run changes this module, so several clients cannot share it")
+    if cell.device == "mps" and cell.clients > 1:
+        raise UnsupportedError("MPS crashes when several threads use it", "leave out `concurrency`")
+    on_arm = (cell.architecture or "").lower() in ("arm64", "aarch64")
     on_cuda, mode = cell.device == "cuda", cell.options.get("compile")
     return {
         "device": device_name(cell.device, cell.index),
         "num_threads": cell.threads,
         "dtype": _HALF_TYPES.get(lowering or ""),
         "quantize_dynamic": lowering == "int8",
+        "quantized_engine": "qnnpack" if lowering == "int8" and on_arm else None,
         "channels_last": cell.options.get("channels_last", False),
         "compile_mode": "default" if mode is True else mode or None,
         "cudnn_benchmark": cell.options.get("cudnn_benchmark", False) if on_cuda else None,

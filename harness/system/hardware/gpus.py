@@ -3,7 +3,7 @@
 import json
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,27 +18,31 @@ _WINDOWS_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce
 
 
 def installed() -> list[Gpu]:
-    nvidia = []
     with _nvml() as handles:
         nvidia = [
             Gpu(
-                name=pynvml.nvmlDeviceGetName(handle),
-                driver=pynvml.nvmlSystemGetDriverVersion(),
-                memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+                name=_asked(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+                driver=_asked(pynvml.nvmlSystemGetDriverVersion),
+                memory_bytes=getattr(_asked(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", None),
             )
             for handle in handles
         ]
     return nvidia + [gpu for gpu in _listed() if not (nvidia and "nvidia" in gpu.name.lower())]
 
 
+def has_nvidia() -> bool:
+    """NVML answers only where NVIDIA's driver works."""
+    with _nvml() as handles:
+        return bool(handles)
+
+
 def memory_of(pid: int) -> int | None:
     """What a process holds on NVIDIA GPUs. Windows and containers often do not tell."""
-    used = []
     with _nvml() as handles:
         used = [
             process.usedGpuMemory
             for handle in handles
-            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            for process in _asked(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
             if process.pid == pid and process.usedGpuMemory
         ]
     return sum(used) or None
@@ -46,15 +50,18 @@ def memory_of(pid: int) -> int | None:
 
 @contextmanager
 def _nvml() -> Iterator[list[Any]]:
-    try:
-        pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError:
-        yield []
-        return
+    _asked(pynvml.nvmlInit)
+    indices = range(_asked(pynvml.nvmlDeviceGetCount) or 0)
+    handles = (_asked(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices)
+    yield [handle for handle in handles if handle is not None]
+    _asked(pynvml.nvmlShutdown)
+
+
+def _asked(query: Callable[..., Any], *arguments: object) -> Any:
+    """None where NVML will not say: one GPU may be lost, and under MIG memory needs privileges."""
     with suppress(pynvml.NVMLError):
-        yield handles
-    pynvml.nvmlShutdown()
+        return query(*arguments)
+    return None
 
 
 def _listed() -> Iterator[Gpu]:

@@ -178,6 +178,7 @@ class OnnxRuntime : public Backend {
     if (provider_.device == "cuda") {
       const CudaGpu gpu = cuda_gpu(index);
       used.device_name = gpu.name;
+      if (used.precision == "int8") used.precision = "fp32";  // it runs each operator in floats
       if (gpu.has_tf32) used.default_precision = "tf32";
       const bool allows_tf32 = provider_options_["use_tf32"].text() != "0";
       if (gpu.has_tf32 && allows_tf32 && used.precision == "fp32") used.precision = "tf32";

@@ -92,7 +92,8 @@ internal sealed class OnnxRuntime(Job job)
             // ONNX Runtime computes in the file's types, except where a provider does otherwise.
             precision = job.ModelPrecision switch
             {
-                "fp32" when hasTf32 && providerOptions.GetValueOrDefault("use_tf32") != "0" => "tf32",
+                "fp32" or "int8" when hasTf32 && providerOptions.GetValueOrDefault("use_tf32") != "0" => "tf32",
+                "int8" when gpu is not null => "fp32", // CUDA runs each operator in floats
                 "fp16" or "bf16" when OnCpu =>
                     RuntimeInformation.ProcessArchitecture == Architecture.Arm64 ? null : "fp32",
                 var stored => stored,
