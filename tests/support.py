@@ -126,6 +126,22 @@ def tiny_onnx(folder, name="tiny.onnx"):
     return onnx_model(folder / name, text, w=w)
 
 
+def convolutional_onnx(folder):
+    """Conv, Relu, pooling and MatMul, on `image` [batch, 3, 6, width] and `bias` [batch, 5]."""
+    text = """
+    net (float[batch,3,6,width] image, float[batch,5] bias) => (float[batch,5] y) {
+        convolved = Conv<pads=[1,1,1,1]>(image, kernel)
+        features = Relu(convolved)
+        pooled = GlobalAveragePool(features)
+        flat = Flatten(pooled)
+        product = MatMul(flat, head)
+        y = Add(product, bias)
+    }"""
+    normal = np.random.default_rng(0).standard_normal
+    weights = {"kernel": normal((8, 3, 3, 3), np.float32), "head": normal((8, 5), np.float32)}
+    return onnx_model(folder / "net.onnx", text, **weights)
+
+
 def wheel(folder, name, code=""):
     """Version 1.0 of a package with one module."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Our side of the calls to devices that may be absent: options, order and synchronisation."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -14,7 +15,7 @@ from harness.protocol.failures import UnavailableError, UnsupportedError, descri
 from harness.protocol.job import Model, Recipe
 from harness.runtimes.openvino import backend as openvino_backend
 from harness.runtimes.ort import backend as ort_backend
-from harness.runtimes.ort.gpus import CudaGpu, cuda_gpus
+from harness.worker.cuda import CudaGpu, cuda_gpus
 from harness.runtimes.torch import backend as torch_backend
 from harness.worker import loop
 
@@ -90,6 +91,18 @@ def test_ort_cuda_options_and_read_back(session, precision, sent, ran):
     assert (actual.device, actual.device_name, actual.precision) == ("cuda:1", "B", ran)
 
 
+def test_int8_computes_in_floats_on_cuda_and_not_on_tensorrt(session):
+    def ran(device):
+        quantised = job("ort", device, index=0, precision="int8")
+        backend = ort_backend.OnnxRuntime(
+            replace(quantised, model=replace(quantised.model, precision="int8"))
+        )
+        backend.load()
+        return backend.read_back().precision
+
+    assert (ran("cuda"), ran("tensorrt")) == ("fp32", "int8")
+
+
 def test_tf32_on_an_older_gpu_reads_fp32(session):
     assert loaded("cuda", index=0, precision="tf32").read_back().precision == "fp32"
 
@@ -157,7 +170,7 @@ def device_spy(monkeypatch):
         lambda array: SimpleNamespace(to=spy.upload, is_floating_point=lambda: True),
     )
     monkeypatch.setattr(torch, "is_tensor", lambda value: True)
-    monkeypatch.setattr(torch_backend.modules, "builder", lambda source: lambda: spy.module)
+    monkeypatch.setattr(torch_backend.modules, "builder", lambda *_: lambda: spy.module)
     yield spy
     torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False
 
@@ -189,6 +202,32 @@ def test_torch_sets_both_tf32_switches(device_spy, precision, allowed):
 
 
 @pytest.mark.parametrize(
+    ("layer", "shape", "tf32"),
+    [(torch.nn.Linear(4, 4), (1, 4), False), (torch.nn.Conv1d(1, 1, 1), (1, 1, 4), True)],
+)
+def test_torchs_auto_is_tf32_only_with_a_convolution(monkeypatch, layer, shape, tf32):
+    monkeypatch.setattr(torch_backend, "_is_ampere", lambda device: True)
+    monkeypatch.setattr(torch_backend.modules, "builder", lambda *_: lambda: layer)
+    backend = torch_backend.Torch(job("torch", "cpu", precision="auto"))
+    backend.load()
+    backend.prepare()
+    backend.set_inputs({"x": np.ones(shape, np.float32)})
+    with backend.thread_context():
+        assert backend._uses_tf32() is tf32
+
+
+def test_an_exported_program_makes_its_tensors_on_the_cells_device(tmp_path):
+    class Positions(torch.nn.Module):
+        def forward(self, x):
+            return x + torch.arange(4, device=x.device)
+
+    file = tmp_path / "net.pt2"
+    torch.export.save(torch.export.export(Positions(), (torch.ones(4),)), file)
+    module = torch_backend.modules.builder(Recipe("pt2", path=str(file)), torch.device("meta"))()
+    assert module(torch.ones(4, device="meta")).device.type == "meta"
+
+
+@pytest.mark.parametrize(
     ("keys", "name", "properties"),
     [
         ({"index": 1, "threads": 2}, "GPU.1", {"INFERENCE_PRECISION_HINT": "f32"}),
@@ -206,7 +245,7 @@ def test_openvino_gpu_is_compiled_at_fixed_shapes_and_the_asked_precision(keys, 
     backend._core = core = MagicMock()
     backend.prepare()
     model, *given = core.compile_model.call_args.args
-    assert given == [name, {"PERFORMANCE_HINT": "LATENCY", **properties}]
+    assert given == [name, {"PERFORMANCE_HINT": "LATENCY", "ALLOW_AUTO_BATCHING": "NO", **properties}]
     assert not model.is_dynamic()
 
 

@@ -10,7 +10,7 @@ import os
 import shutil
 
 import pytest
-from support import require, run_matrix
+from support import convolutional_onnx, require, run_matrix
 
 from harness import registry
 from harness.matrix.targets import parse_shorthand
@@ -82,7 +82,9 @@ def grids(request, tmp_path_factory):
 
     def model(name, width, **keys):
         inputs = {"image": ["batch", 3, 6, width], "bias": ["batch", 5]}
-        return {"name": name, "python": "net.py:Net", "inputs": inputs, **keys}
+        if importlib.util.find_spec("torch"):
+            return {"name": name, "python": "net.py:Net", "inputs": inputs, **keys}
+        return {"name": name, "onnx": convolutional_onnx(folder), "inputs": inputs, **keys}
 
     sequence = [{"width": width} for width in LENGTHS]
     models = [model("fixed", 6), model("sequence", "width", data_shapes=sequence)]

@@ -120,6 +120,7 @@ def test_no_network_is_told_in_one_line_and_leaves_nothing(index, monkeypatch):
         ("cuda", "directml", WINDOWS, [INTEL, NVIDIA], ["onnxruntime-gpu[cuda,cudnn]<=1.24.4"]),
         ("cuda", "directml", WINDOWS, [INTEL], []),
         ("cuda", "gpu", LINUX, [NVIDIA], []),
+        ("cuda", "webgpu", ("Linux", "aarch64"), [NVIDIA], ["onnxruntime-gpu[cuda,cudnn]<=1.24.4"]),
         ("cuda", "webgpu", MAC, [NVIDIA], []),
         ("directml", "gpu", WINDOWS, [INTEL], ["onnxruntime-directml<=1.24.4"]),
         ("directml", "gpu", WINDOWS, [SOFTWARE], []),
@@ -131,13 +132,14 @@ def test_another_wheel_is_fetched_only_for_present_hardware(
     kind, installed, system, gpus, expected
 ):
     own = {f"onnxruntime-{installed}": "1.24.4"}
-    assert wheels.missing_wheel(kind, own, system, lambda: gpus) == expected
+    found = wheels.missing_wheel(kind, own, system, lambda: gpus, lambda: NVIDIA in gpus)
+    assert found == expected
 
 
 def test_cuda_beside_directml_gets_its_own_environment_with_no_setting(index, monkeypatch):
     monkeypatch.setenv("UV_INDEX", index)
     monkeypatch.setattr(wheels, "installed_wheels", lambda: {"onnxruntime-directml": "1.24.4"})
-    monkeypatch.setattr("harness.system.hardware.gpus.installed", lambda: [NVIDIA])
+    monkeypatch.setattr("harness.system.hardware.gpus.has_nvidia", lambda: True)
     monkeypatch.setattr(wheels.platform, "system", lambda: "Windows")
     monkeypatch.setattr(wheels.platform, "machine", lambda: "AMD64")
     python, [notice] = launch(device="cuda")

@@ -1,4 +1,4 @@
-"""Windows, with the real DirectML wheel. Elsewhere one test runs this file again, under Wine."""
+"""Windows, with the real DirectML wheel. Elsewhere, test_software_gpus.py runs this under Wine."""
 
 import json
 import os
@@ -148,43 +148,3 @@ def has_gpu():
     from harness.runtimes.ort.gpus import directx_adapters
 
     return bool(directx_adapters())
-
-
-@pytest.mark.slow
-class TestUnderWine:
-    __test__ = sys.platform != "win32"
-
-    def test_the_windows_tests_pass(self, tmp_path):
-        interpreter = os.environ.get("HARNESS_WINDOWS_PYTHON")
-        require(interpreter, "needs Wine and a Windows Python: see .ci/platforms")
-        environment = {
-            # Wine's own C runtime lacks functions that NumPy calls; its debugger would wait.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;winedbg.exe=d",
-            "WINEDEBUG": "-all",
-            "DISPLAY": "",  # with a screen, Wine makes up a GPU
-            "LC_ALL": "C.UTF-8",  # how Wine spells file names on this side
-            "PYTHONPATH": f"Z:{ROOT}",
-            "PYTHONDONTWRITEBYTECODE": "1",
-        }
-        options = [
-            "-v",
-            "--durations=3",
-            "-p",
-            "no:cacheprovider",
-            f"--basetemp=Z:{tmp_path / 'wine'}",
-        ]
-        done = subprocess.run(
-            ["wine", interpreter, "-m", "pytest", *options, str(Path(__file__).relative_to(ROOT))],
-            cwd=ROOT,
-            env={name: value for name, value in os.environ.items() if "PYTEST" not in name}
-            | environment,
-            input="",
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=900,
-        )
-        print(done.stdout, done.stderr)
-        assert done.returncode == 0
-        expected = sum(name.startswith("test_") for name in vars(TestOnWindows))
-        assert f" {expected} passed" in done.stdout

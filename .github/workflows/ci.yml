@@ -16,7 +16,9 @@ jobs:
   # Every check, with every toolchain. .ci/run expects to be root on Debian.
   linux:
     runs-on: ubuntu-latest
-    container: python:3.11-bookworm
+    container:
+      image: python:3.11-bookworm
+      options: --privileged # the software GPUs' tree is entered through a mount namespace
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
@@ -45,4 +47,5 @@ jobs:
       - run: python -m pip install --editable '.[test]'
       - run: harness devices
       # Without CI, a test that needs an extra or one of Linux's toolchains skips and says so.
-      - run: env -u CI python -m pytest
+      # A hosted Mac lists an MPS device that cannot allocate, and the slow tests build with MSVC.
+      - run: env -u CI python -m pytest -m 'not gpu and not slow'

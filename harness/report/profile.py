@@ -145,6 +145,7 @@ def _remarks(cell: ProfiledCell) -> Iterator[str]:
         yield f"the profiler slows it {wording.times(cell.slowdown)}, so its times read long"
     elif cell.slowdown and cell.slowdown < 1 / _HEAVY_PROFILER:
         yield "it ran faster with the profiler than without, so its times are unsteady"
+    yield from (f"{w.code}: {w.message}; {w.remedy}" for w in cell.warnings)
     yield from cell.notes
 
 

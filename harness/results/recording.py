@@ -55,6 +55,7 @@ class Recording(BaseModel):
     nodes: list[Node]
     spans: list[Span]
     notes: list[str]
+    untimed: list[str] = []  # the nodes that ran, and have no time of their own
 
 
 def _known(operand: Operand | None) -> list[int]:

@@ -33,6 +33,7 @@ class OperatorTimes:
     outside_ns: Counter[str] = field(default_factory=Counter)  # the profiler's own findings
     timelines: deque[list[SpanData]] = field(default_factory=lambda: deque(maxlen=_TRACED_RUNS))
     notes: list[str] = field(default_factory=list)
+    untimed: list[str] = field(default_factory=list)  # nodes that ran, with no time of their own
 
     def add(self, key: Hashable, duration_ns: float, calls: int = 1) -> None:
         node = self.nodes[key]
@@ -55,6 +56,7 @@ class OperatorTimes:
                 dict(zip(fields, span, strict=True)) for run in self.timelines for span in run
             ],
             "notes": self.notes,
+            "untimed": self.untimed,
         }
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 from harness.errors import BadInputError
 from harness.results.cells import exit_code
 from harness.results.recording import Span
-from harness.results.records import Actual, Machine, Status
+from harness.results.records import Actual, CellWarning, Machine, Status
 
 NAME = "profile.json"
 
@@ -83,6 +83,7 @@ class ProfiledCell(BaseModel):
     types: list[Total] = []
     ops: list[Op] = []  # in the order of execution
     cut_short: bool = False
+    warnings: list[CellWarning] = []
     notes: list[str] = []
     trace: str | None = None
     spans: list[Span] = Field([], exclude=True)  # what goes into that file

@@ -7,10 +7,11 @@ from harness.results.journal import file_stem, is_profile
 from harness.results.profiles.operators import operator_figures
 from harness.results.profiles.records import Profile, ProfiledCell
 from harness.results.recording import Recording
-from harness.results.records import Record, Trial
+from harness.results.records import CellWarning, Record, Trial
 from harness.results.summary import summarise
 
 _RELEVANT = ("busy_machine", "guessed_axis")  # the warnings that bear on a profile
+_MOST_NAMED = 8
 
 
 def summarise_any(records: list[Record]) -> Results | Profile:
@@ -72,9 +73,20 @@ def outcome(recording: Recording, asked: int) -> dict[str, Any]:
             "cut_short": True,
         }
     fields = operator_figures(recording)
+    if recording.untimed:
+        fields["warnings"] = [_incomplete(recording.untimed)]
     if recording.runs < asked:
         fields["cut_short"] = True
         fields["notes"].append(
             f"the runtime cut the profile short: it covers {recording.runs} of {asked} runs"
         )
     return fields
+
+
+def _incomplete(untimed: list[str]) -> CellWarning:
+    more = f" and {len(untimed) - _MOST_NAMED} more" if untimed[_MOST_NAMED:] else ""
+    return CellWarning(
+        code="incomplete_profile",
+        message=f"the runtime gives no time of their own to {', '.join(untimed[:_MOST_NAMED])}{more}",
+        remedy="their time is in another row, so compare whole runs rather than operators",
+    )

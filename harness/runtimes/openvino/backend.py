@@ -127,8 +127,14 @@ class OpenVino(Backend):
 
     def get_outputs(self) -> Any:
         if self._remote:
-            return [_on_host(tensor) for tensor in self._request.output_tensors]
+            return [self._on_host(port) for port in self._compiled.outputs]
         return self._result
+
+    def _on_host(self, port: Any) -> Any:
+        tensor = self._request.get_tensor(port)
+        host = ov.Tensor(port.get_element_type(), tensor.get_shape())
+        tensor.copy_to(host)
+        return host.data
 
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
         named = []
@@ -200,12 +206,6 @@ def _writable(properties: dict[str, str]) -> list[str]:
 
 def _precision_name(element_type: Any) -> str | None:
     return _TYPE_NAMES.get(element_type.get_type_name())
-
-
-def _on_host(tensor: Any) -> Any:
-    host = ov.Tensor(tensor.element_type, tensor.shape)
-    tensor.copy_to(host)
-    return host.data
 
 
 def _tensor(array: Array, element_type: Any) -> Any:

@@ -15,6 +15,7 @@ _EVENT = re.compile(
 )
 _INDEX = re.compile(r'"node_index" ?: ?"(\d+)"')
 _HOLDS_A_GRAPH = re.compile(r'"op_name" ?: ?"(If|Loop|Scan|\w+Search|Sampling)"')
+_COMPILED = re.compile(r"DmlFusedNode|TRTKernel|.*CoreML_")  # a subgraph as one node
 _NODE_SUFFIX = "_kernel_time"
 _BITS = {"float": 32, "double": 64, "bool": 8}
 _SAVES_ITS_GRAPH = ("cpu", "cuda")  # the others compile theirs, and then saving fails
@@ -32,6 +33,8 @@ class OnnxRuntimeProfiler(Profiler, OnnxRuntime):
         options, folder = super().session_options(), self.job.folder
         options.enable_profiling = True
         options.profile_file_prefix = str(folder / "events")
+        if self._kind == "directml":  # or it runs the whole graph as one node
+            options.add_session_config_entry("ep.dml.disable_graph_fusion", "1")
         if self._kind in _SAVES_ITS_GRAPH:
             # The profile omits attributes and packed weights: optimised_graph.py finds them here.
             options.optimized_model_filepath = str(folder / "optimised.onnx")
@@ -46,6 +49,13 @@ class OnnxRuntimeProfiler(Profiler, OnnxRuntime):
             recording.notes.append(
                 "on an accelerator, ONNX Runtime may time only the launch of an operator"
             )
+        if self._kind == "directml":
+            recording.notes.append("DirectML is profiled with its graph fusion off")
+        recording.untimed = [
+            f"the operators inside {node['name']}"
+            for node in recording.nodes.values()
+            if _COMPILED.match(node["type"])
+        ]
         return recording
 
 

@@ -198,7 +198,7 @@ class OpenVino : public Backend {
       used.threads = compiled_.get_property(ov::inference_num_threads);
     } else {
       if (name.find('.') == name.npos) used.device += ":0";
-      used.device_name = core_.get_property(name, ov::device::full_name);
+      used.device_name = full_name(name);
     }
     if (name.find("GPU") == 0) used.device_memory_bytes = gpu_memory();
     return used;
@@ -280,6 +280,13 @@ class OpenVino : public Backend {
       }
     }
     return false;
+  }
+
+  // As in harness/runtimes/openvino/backend.py.
+  std::string full_name(const std::string& device) const {
+    const std::string name = core_.get_property(device, ov::device::full_name);
+    if (!search("(llvmpipe|softpipe|swiftshader|basic render)", lower(name))) return name;
+    return "software adapter: " + name.substr(0, name.find(" ("));
   }
 
   std::uint64_t gpu_memory() const {

@@ -1,0 +1,54 @@
+"""The tests of Windows, DirectML and OpenVINO's GPU plugin, where a CPU imitates the GPU."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, require
+
+pytestmark = pytest.mark.slow
+CONFORMANCE = ["tests/test_conformance.py", "tests/test_conformance_gpu.py"]
+
+
+def passes(python, *arguments, **environment):
+    """How many tests pass in the tree that .ci/platforms makes. None may fail or skip."""
+    require(os.environ.get("HARNESS_SOFTWARE_GPUS"), "needs the software GPUs: see .ci/platforms")
+    inherited = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    done = subprocess.run(
+        [ROOT / ".ci/software_gpus/enter", *python, "-m", "pytest", "-v", "--durations=3",
+         "-p", "no:cacheprovider", *arguments],
+        cwd=ROOT,
+        env=inherited | {"PYTHONDONTWRITEBYTECODE": "1"} | environment,
+        input="",
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=1200,
+    )  # fmt: skip
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    assert "SKIPPED" not in done.stdout
+    return int(re.search(r"(\d+) passed", done.stdout)[1])
+
+
+def under_wine(folder, *arguments, display):
+    """Without a display, Wine has no GPU."""
+    python = [*["xvfb-run", "-a"] * display, "wine", os.environ.get("HARNESS_WINDOWS_PYTHON", "")]
+    temporary = f"--basetemp=Z:{folder / 'wine'}"
+    return passes(python, temporary, *arguments, DISPLAY="", PYTHONPATH=f"Z:{ROOT}")
+
+
+def test_windows(tmp_path):
+    assert under_wine(tmp_path, "tests/test_windows.py", display=False) >= 8
+
+
+def test_directml(tmp_path):
+    chosen = "ort-directml and not cpp and not csharp"  # nothing here builds for Windows
+    assert under_wine(tmp_path, *CONFORMANCE, "-k", chosen, display=True) >= 11
+
+
+def test_openvino_gpu(tmp_path):
+    temporary = f"--basetemp={tmp_path / 'inner'}"
+    assert passes([sys.executable], temporary, *CONFORMANCE, "-k", "openvino-gpu") >= 15
