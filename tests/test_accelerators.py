@@ -15,9 +15,9 @@ from harness.protocol.failures import UnavailableError, UnsupportedError, descri
 from harness.protocol.job import Model, Recipe
 from harness.runtimes.openvino import backend as openvino_backend
 from harness.runtimes.ort import backend as ort_backend
-from harness.worker.cuda import CudaGpu, cuda_gpus
 from harness.runtimes.torch import backend as torch_backend
 from harness.worker import loop
+from harness.worker.cuda import CudaGpu, cuda_gpus
 
 X = {"x": np.ones(PROBE_SHAPE, np.float32)}
 
@@ -245,7 +245,10 @@ def test_openvino_gpu_is_compiled_at_fixed_shapes_and_the_asked_precision(keys, 
     backend._core = core = MagicMock()
     backend.prepare()
     model, *given = core.compile_model.call_args.args
-    assert given == [name, {"PERFORMANCE_HINT": "LATENCY", "ALLOW_AUTO_BATCHING": "NO", **properties}]
+    assert given == [
+        name,
+        {"PERFORMANCE_HINT": "LATENCY", "ALLOW_AUTO_BATCHING": "NO", **properties},
+    ]
     assert not model.is_dynamic()
 
 

@@ -7,14 +7,11 @@ import numpy as np
 import onnx
 import pynvml
 import pytest
-from jobs import backend_of
 from support import convolutional_onnx
 
 from harness import registry
-from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
 from harness.matrix.targets import Target
 from harness.protocol.failures import UnsupportedError
-from harness.protocol.job import Model
 from harness.protocol.runtime import CellSpec, Conversion
 from harness.results.profiles.summary import outcome
 from harness.results.recording import Recording
@@ -41,7 +38,9 @@ def test_openvino_batches_by_itself_only_when_asked(options, expected):
 
 def test_tensorrt_keeps_fp32_free_of_tf32_and_enables_int8():
     assert settings("ort", "tensorrt")["environment"]["NVIDIA_TF32_OVERRIDE"] == "0"
-    assert "NVIDIA_TF32_OVERRIDE" not in settings("ort", "tensorrt", precision="auto")["environment"]
+    assert (
+        "NVIDIA_TF32_OVERRIDE" not in settings("ort", "tensorrt", precision="auto")["environment"]
+    )
     int8 = settings("ort", "tensorrt", precision="int8")
     assert int8["providers"][0]["options"]["trt_int8_enable"] == "True"
     assert int8["conversion"] == {"symmetric": True}
@@ -55,7 +54,9 @@ def test_int8_for_tensorrt_is_signed_and_has_no_zero_point(tmp_path):
     normal = np.random.default_rng(0).standard_normal
     batches = Batches([{name: normal(size, np.float32) for name, size in sizes.items()}])
     (out := tmp_path / "out").mkdir()
-    task = Conversion(convolutional_onnx(tmp_path), out, "int8", sizes, batches, {"symmetric": True})
+    task = Conversion(
+        convolutional_onnx(tmp_path), out, "int8", sizes, batches, {"symmetric": True}
+    )
     graph = onnx.load(convert(task).file).graph
     stored = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
     zeros = [stored[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]
@@ -79,9 +80,13 @@ def test_directml_captures_its_graph_by_a_session_key_and_binds_to_device_0():
         settings("ort", "directml", capture)
 
 
-@pytest.mark.parametrize(("cpu", "engine"), [("arm64", "qnnpack"), ("aarch64", "qnnpack"), ("x86_64", None)])
+@pytest.mark.parametrize(
+    ("cpu", "engine"), [("arm64", "qnnpack"), ("aarch64", "qnnpack"), ("x86_64", None)]
+)
 def test_torchs_int8_engine(cpu, engine):
-    assert settings("torch", "cpu", precision="int8", architecture=cpu)["quantized_engine"] == engine
+    assert (
+        settings("torch", "cpu", precision="int8", architecture=cpu)["quantized_engine"] == engine
+    )
 
 
 def test_mps_takes_one_client():

@@ -5,13 +5,12 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 from jobs import job_data
 from scripted import echo_model, scripted, steps
-from support import ROOT, eventually, is_gone, require, run_matrix, tiny_onnx
+from support import eventually, is_gone, run_matrix, tiny_onnx
 
 from harness.protocol.job import Model
 from harness.system.processes.process import OWN_PYTHON, Launcher, Process
