@@ -1,4 +1,4 @@
-"""What an accelerator must do beyond test_conformance.py: precisions, load, profiles and scripts."""
+"""An accelerator, beyond test_conformance.py: precisions, load, profiles and scripts."""
 
 import json
 

@@ -87,6 +87,6 @@ def _incomplete(untimed: list[str]) -> CellWarning:
     more = f" and {len(untimed) - _MOST_NAMED} more" if untimed[_MOST_NAMED:] else ""
     return CellWarning(
         code="incomplete_profile",
-        message=f"the runtime gives no time of their own to {', '.join(untimed[:_MOST_NAMED])}{more}",
+        message=f"the runtime has no separate time for {', '.join(untimed[:_MOST_NAMED])}{more}",
         remedy="their time is in another row, so compare whole runs rather than operators",
     )

@@ -1,9 +1,11 @@
 """OpenVINO's performance counters, with shapes from the graph that it really runs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from harness.runtimes.openvino.backend import OpenVino
-from harness.worker.profiler import NodeData, OperatorTimes, Profiler
+from harness.runtimes.openvino.counters import AcceleratorCounters, times_ns, told
+from harness.worker.profiler import NodeData, OperatorTimes, Profiler, Steps
 
 # Anything under a microsecond reads as not run, but these have arithmetic to count.
 _ALWAYS_RUN = ("Convolution", "FullyConnected", "MatMul", "Subgraph", "Eltwise")
@@ -25,38 +27,32 @@ class OpenVinoProfiler(Profiler, OpenVino):
         }
         del originals
         super().prepare()
-        self._summed: dict[str, float] = {}
+        on_gpu = self._compiled if self._kind == "gpu" else None
+        self._accelerator = (
+            None if self._kind == "cpu" else AcceleratorCounters(self._request, on_gpu)
+        )
 
-    def _times_ns(self) -> dict[str, float]:
-        counters = self._request.profiling_info
-        return {each.node_name: each.real_time.total_seconds() * 1e9 for each in counters}
+    def warm(self, run: Callable[[], Steps], count: int) -> None:
+        if self._accelerator:
+            super().warm(self._accelerator.reading(run, counts=False), count)
+        elif not any(self._counts):  # each stretch taken out of rounded means adds to their error
+            super().warm(run, count)
+            self._warm, self._warmups = times_ns(self._request), len(self._counts)
 
-    def warm(self, run: Any, count: int) -> None:
-        if any(self._counts):
-            return  # each stretch that is taken out of its rounded means would add to their error
-        super().warm(run, count)
-        self._warm, self._warmups = self._times_ns(), len(self._counts)
-
-    def watch(self, run: Any, count: int) -> Any:
-        if self._kind == "cpu":
-            return super().watch(run, count)
-        steps = []
-        for _ in range(count):  # other devices report their last run alone
-            steps += super().watch(run, 1)
-            for name, time in self._times_ns().items():
-                self._summed[name] = self._summed.get(name, 0) + time
-        return steps
+    def watch(self, run: Callable[[], Steps], count: int) -> list[Steps]:
+        read = self._accelerator.reading(run, counts=True) if self._accelerator else run
+        return super().watch(read, count)
 
     def _totals_ns(self, runs: int) -> dict[str, float]:
         """The CPU's counters are means since compiling, so the warm-up has to be taken out."""
-        if self._kind != "cpu":
-            return self._summed
         return {
             name: max(0, mean * (self._warmups + runs) - self._warm.get(name, 0) * self._warmups)
-            for name, mean in self._times_ns().items()
+            for name, mean in times_ns(self._request).items()
         }
 
     def finish(self, runs: int) -> OperatorTimes:
+        if self._accelerator:
+            return self._accelerator.finish(runs, self._kind, self._original_types)
         recording, totals = OperatorTimes(runs), self._totals_ns(runs)
         counters = {each.node_name: each for each in self._request.profiling_info}
         layers, constants = self._layers()
@@ -66,7 +62,7 @@ class OpenVinoProfiler(Profiler, OpenVino):
             layer = layers.get(name)
             ran = counter.status == counter.Status.EXECUTED
             if name in constants or not (
-                ran or (layer and _told(layer, "layerType") in _ALWAYS_RUN)
+                ran or (layer and told(layer, "layerType") in _ALWAYS_RUN)
             ):
                 continue
             recording.nodes[name] = {
@@ -78,7 +74,7 @@ class OpenVinoProfiler(Profiler, OpenVino):
             }
             recording.add(name, totals.get(name, 0), calls=runs)
         error = (self._warmups + runs) / runs
-        if self._kind == "cpu" and error > _FINEST_ERROR_US:
+        if error > _FINEST_ERROR_US:
             recording.notes.append(
                 f"OpenVINO rounds its counters, so an operator may be off by {error:.0f} us; "
                 "count more of the runs with --average-last"
@@ -87,28 +83,25 @@ class OpenVinoProfiler(Profiler, OpenVino):
 
     def _layers(self) -> tuple[dict[str, Any], set[str]]:
         """The nodes that are run, by name, and the names of those that are worked out once."""
-        try:
-            self._graph = self._compiled.get_runtime_model()
-        except RuntimeError:  # an NPU does not show it
-            return {}, set()
+        self._graph = self._compiled.get_runtime_model()
         layers = {op.get_friendly_name(): op for op in self._graph.get_ordered_ops()}
         constants: set[str] = set()
         for name, layer in layers.items():
             sources = {_source(port) for port in layer.inputs()}
-            if _told(layer, "layerType") == "Const" or (sources and sources <= constants):
+            if told(layer, "layerType") == "Const" or (sources and sources <= constants):
                 constants.add(name)
         return layers, constants
 
     def _details(
         self, layer: Any, kind: str, types: dict[str, str], constants: set[str]
     ) -> NodeData:
-        names = list(filter(None, _told(layer, "originalLayersNames").split(",")))
+        names = list(filter(None, told(layer, "originalLayersNames").split(",")))
         parts = [types.get(name, "unknown") for name in names]
         inputs = [_operand(port, _source(port) in constants) for port in layer.inputs()]
         outputs = [_operand(port, False) for port in layer.outputs()]
         window = next(filter(None, map(self._windows.get, names)), None)
         attributes: NodeData = {"kernel_shape": window} if window else {}
-        if _told(layer, "layerType") == "Convolution" and inputs[1:]:
+        if told(layer, "layerType") == "Convolution" and inputs[1:]:
             weights, image = inputs[1]["shape"], inputs[0]["shape"]
             if weights and image and len(weights) > len(image):  # groups come first: as in ONNX
                 attributes["group"], channels, *rest = weights
@@ -119,11 +112,6 @@ class OpenVinoProfiler(Profiler, OpenVino):
             "attributes": attributes,
             "fused": parts if kind == "Subgraph" else parts[1:],
         }
-
-
-def _told(layer: Any, key: str) -> str:
-    facts = layer.get_rt_info()
-    return str(facts[key].astype(str)) if key in facts else ""
 
 
 def _source(port: Any) -> str:

@@ -5,6 +5,7 @@ import re
 import sys
 from dataclasses import dataclass
 from importlib import import_module, metadata
+from pathlib import Path
 
 from harness.protocol.failures import UnavailableError
 from harness.worker.cuda import driver_cuda, newer_driver
@@ -64,7 +65,7 @@ def installation() -> Installation:
 def _torch_cuda() -> int | None:
     """Read from its file, since importing PyTorch would load its libraries."""
     for torch in metadata.distributions(name="torch"):
-        text = torch.locate_file("torch/version.py").read_text(encoding="utf-8")
+        text = Path(str(torch.locate_file("torch/version.py"))).read_text(encoding="utf-8")
         found = re.search(r"^cuda\b.*= ['\"](\d+)", text, re.MULTILINE)
         return int(found[1]) if found else 0
     return None
