@@ -7,8 +7,9 @@ from typing import Any
 
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
-from harness.matrix.reading import load_matrix
+from harness.matrix.reading import load_matrix, usual_targets
 from harness.orchestrator.run import run_matrix
+from harness.registry import DEFAULT_TARGETS
 from harness.results import summary
 from harness.results.cells import Cell, Results
 from harness.system.progress import Progress, on_stderr
@@ -45,7 +46,10 @@ def measure_model(
 ) -> Results:
     """Run one model, given as in a matrix's `models`. `keys` are the matrix's other keys."""
     entry = dict(model) if isinstance(model, Mapping) else os.fspath(model)
-    return measure({"models": [entry], **keys}, out, progress=progress)
+    usual = usual_targets(entry)
+    # A file that a default target can run keeps the others too, as `unsupported` cells.
+    targets = {} if set(usual.get("targets", [])) & set(DEFAULT_TARGETS) else usual
+    return measure({"models": [entry], **targets, **keys}, out, progress=progress)
 
 
 def load(*folders: PathLike) -> Results:

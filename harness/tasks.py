@@ -25,6 +25,7 @@ class Description(BaseModel):
     precision: str = "fp32"  # the model's own: fp16, bf16 or int8 where it is stored so
     content: str  # changes with anything that changes the model: the cache key
     identity: str  # the same, but seeded weights count by recipe: equal across machines
+    code_identity: str | None = None  # without a factory's data, as the first release had it
     weights: str  # in words: "seeded random", "pretrained", a file's name
     random_weights: bool = False
     size_bytes: int | None = None

@@ -50,7 +50,7 @@ class Synthetic:
         """Call this before a column's first cell, to set any field of its Workload."""
         x = r.InputInfo(name="x", dtype="float32", shape=[batch_size or 1, 8], origin="normal")
         usual = {
-            "identity": f"{model}-{batch_size}", "source": "onnx", "weights": "from the file",
+            "identity": model, "source": "onnx", "weights": "from the file",
             "inputs": [x], "groups": [r.GroupInfo(dims={}, items=batch_size or 1)],
             "reference": "ort-cpu",
         }  # fmt: skip

@@ -118,7 +118,8 @@ def test_its_results_open_where_it_is_not_installed(measured, tmp_path):
     assert json.loads((tmp_path / "results.json").read_bytes())["cells"][0] == measured.cells[0]
     assert "ONNX reference" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "reference-cpu" in harness("pick", measured.out).stdout
-    assert harness("pick", measured.out, "--out", tmp_path / "deployed").code == 0
+    deployed = harness("pick", measured.out, "--out", tmp_path / "deployed")
+    assert deployed.code == (0 if measured.cell("ort-cpu")["standing"] == "fastest" else 2)
 
 
 def test_it_is_deployed_where_it_is_installed(installed, tmp_path):

@@ -23,18 +23,18 @@ from harness.worker.profile import _run
 
 TARGETS = ["torch-cpu", "ort-cpu", "openvino-cpu"]
 FACTORY = """
-import torch
+import itertools, torch
+
+CALLS = itertools.count()
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.depthwise = torch.nn.Conv2d(4, 4, 3, groups=4)
         self.layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
-        self.calls = 0
 
     def forward(self, x):
-        self.calls += 1
-        if self.calls <= 3:
+        if next(CALLS) < 3:
             x = x.cos()
         return self.layer(self.depthwise(x).flatten(2))
 """

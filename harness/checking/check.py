@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from harness import scratch
 from harness.checking.floats import Finding, FloatTally
 from harness.checking.integers import IntegerTally
 from harness.checking.ties import BadIndicesError, by_score
@@ -40,11 +41,11 @@ class OutputCheck:
             if len(self._random) < len(expected):
                 self._miscount = f"{len(found)} outputs where the reference has {len(expected)}"
             return self
-        with TemporaryDirectory(prefix="harness-task-") as scratch:
+        with TemporaryDirectory(prefix=scratch.prefix("task")) as folder:
             for ranking in rankings:
                 try:
-                    found = by_score(found, ranking, Path(scratch))
-                    expected = by_score(expected, ranking, Path(scratch))
+                    found = by_score(found, ranking, Path(folder))
+                    expected = by_score(expected, ranking, Path(folder))
                 except BadIndicesError as error:
                     self._outputs[ranking.indices].fault = str(error)
             for place, pair in enumerate(zip(found, expected, strict=True)):

@@ -1,6 +1,7 @@
 """`harness cache`"""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from enum import StrEnum
 from typing import Annotated
 
@@ -22,6 +23,15 @@ def cache(
     ] = None,
 ) -> None:
     """List or clear the stored exports, inputs, environments and hosts."""
+    from harness.system.lock import machine_reserved
+    from harness.system.progress import on_stderr
+
+    # A running command uses its entries until it ends.
+    with machine_reserved(on_stderr()) if action is Action.CLEAR else nullcontext():
+        _perform(action, kinds)
+
+
+def _perform(action: Action, kinds: list[str] | None) -> None:
     from rich.filesize import decimal
 
     from harness.system.cache import default_root

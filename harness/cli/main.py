@@ -1,13 +1,12 @@
 """The `harness` command. Each module imports what it needs when it runs, to keep start-up short."""
 
-import io
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from harness import __version__
-from harness.cli import cache, compare, devices, export, init, pick, profile, report, run
+from harness.cli import cache, compare, devices, export, init, pick, profile, report, run, streams
 from harness.errors import BadInputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
@@ -41,17 +40,22 @@ def harness(
     """Which way of running my model should I deploy on this hardware?"""
 
 
-def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # The C locale says ASCII, but what it means is that nobody chose.
-            encoding = "utf-8" if stream.encoding == "ascii" else None
-            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+def main() -> NoReturn:
+    streams.make_forgiving()
     try:
         app(prog_name="harness")
     except BadInputError as error:
-        for problem in error.problems:
-            print(
-                "error:", "".join(c if c.isprintable() else " " for c in problem), file=sys.stderr
-            )
-        sys.exit(2)
+        _fail(2, *error.problems)
+    except MemoryError:
+        _fail(1, "memory ran out; what was measured is in the journal, and --resume goes on")
+    except SystemExit as ended:
+        if cause := streams.lost_output():
+            _fail(ended.code or 1, f"cannot write to stdout: {cause}")
+        raise
+    sys.exit(0)
+
+
+def _fail(code: int | str, *problems: str) -> NoReturn:
+    for problem in problems:
+        print("error:", "".join(c if c.isprintable() else " " for c in problem), file=sys.stderr)
+    sys.exit(code)

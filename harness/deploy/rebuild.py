@@ -5,14 +5,13 @@ from pathlib import Path
 
 from harness import registry
 from harness.errors import BadInputError
-from harness.matrix.reading import load_saved_matrix
+from harness.matrix.reading import load_saved_matrix, saved_packages
 from harness.matrix.targets import Target
 from harness.orchestrator.preparing.describe import describe_model
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.identity import (
     FIRST_RELEASE,
     first_release_identity,
-    identity_of,
 )
 from harness.orchestrator.preparing.prepare import prepare_column
 from harness.orchestrator.probe import indexed_label
@@ -30,6 +29,9 @@ from harness.system.stopped import StoppedError
 class Deployment:
     job: Job  # as a trial gets it, with absolute paths
     model_files: list[Path]  # the user's own, which the job's model may read
+    listed_files: list[Path]  # the model's `files`
+    packages: list[str | Path]  # of the target
+    index: str | None
 
 
 def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> Deployment:
@@ -50,10 +52,9 @@ def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> De
     exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
     try:
         model = describe_model(matrix, matrix.models[0].at_commit(workload.commit), exporter)
+        identity, seed = model.identity, matrix.settings.seed
         if run.header.harness == FIRST_RELEASE:
-            identity = first_release_identity(model, matrix.settings.seed)
-        else:
-            identity = identity_of(exporter, model, matrix.settings.seed)
+            identity = first_release_identity(model.spec, model.description, model.shapes, seed)
         if identity != workload.identity:
             problem = f"{trial.model} has changed since it was measured; run the matrix again"
             raise BadInputError(problem)
@@ -67,7 +68,8 @@ def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> De
         raise BadInputError(problem) from None
     job = job_for(prepared.work.cells[0], prepared.work.groups, matrix.settings)
     files = [model.folder / file for file in model.description.files]
-    return Deployment(Job.from_data(folder, job), files)
+    packages, index = saved_packages(run.header.matrix, folder, target.label)
+    return Deployment(Job.from_data(folder, job), files, model.spec.files or [], packages, index)
 
 
 def _asked(targets: list[Target], label: str, device: str) -> Target:

@@ -10,14 +10,15 @@ from harness.errors import BadInputError
 from harness.results import journal
 from harness.results.cells import Cell, Results
 from harness.results.replay import replay
-from harness.system.progress import Progress
+from harness.system.lock import machine_reserved
+from harness.system.progress import on_stderr
 
 
 def deploy_winners(
     folders: list[Path], results: Results, winners: list[Cell], out: Path, one_each: bool
 ) -> None:
     """With `one_each`, every winner gets a folder of its own inside `out`."""
-    existed, progress = out.exists(), Progress()
+    existed, progress = out.exists(), on_stderr()
     if existed and (not out.is_dir() or any(out.iterdir())):
         raise BadInputError(f"{out}: is not empty; give --out a new folder")
     # The journal has a cell's names as its matrix had them; results may have numbered them.
@@ -30,9 +31,10 @@ def deploy_winners(
     }
     try:
         for cell in winners:
-            deployment = rebuild(*origins[cell.trials[-1].id], progress)
             place = _new_folder(out, results, cell) if one_each else out
-            cautions = write_deployment(place, results, cell, deployment)
+            with machine_reserved(progress):  # an export would disturb another command's timing
+                deployment = rebuild(*origins[cell.trials[-1].id], progress)
+                cautions = write_deployment(place, results, cell, deployment)
             for line in (f"wrote {place / 'run.py'}, with its model and requirements", *cautions):
                 progress.notice(line)
     except BaseException as error:

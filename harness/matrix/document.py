@@ -115,9 +115,12 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
 
 
 def _scalar(event: yaml.ScalarEvent) -> Any:
-    text: str = event.value
-    if event.style or event.tag == "tag:yaml.org,2002:str":
-        return text
+    quoted = event.style or event.tag == "tag:yaml.org,2002:str"
+    return event.value if quoted else unquoted(event.value)
+
+
+def unquoted(text: str) -> Any:
+    """What this text stands for where it has no quotes."""
     if _INTEGER.fullmatch(text):
         return int(text.replace("_", ""))
     return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)

@@ -180,6 +180,7 @@ class ModelSpec(_ModelFile):
     weights: str | Path | None = (
         None  # "random", "pretrained", a torchvision weights name, or a file
     )
+    files: Listed[ExistingPath] | None = None  # that a factory needs, besides those seen opened
     inputs: dict[Text, InputSpec] = {}
     dims: dict[Text, Sizes] = {}  # after expansion, each list holds one size
     data_shapes: Listed[ShapeGroup] | None = None
@@ -216,6 +217,8 @@ class ModelSpec(_ModelFile):
             raise ValueError(f"give exactly one source, of: {', '.join(given or SOURCES)}")
         if self.attributes and not self.op:
             raise ValueError("`attributes` go with `op`")
+        if self.files and not self.python:
+            raise ValueError("`files` go with `python`: they are what a factory reads")
         if self.weights and self.source not in ("torchvision", "python", "timm"):
             raise ValueError(f"`weights` do not apply to `{self.source}`")
         if self.opset and self.format != MODULE and not self.op:

@@ -14,11 +14,11 @@ from harness import registry
 from harness.errors import BadInputError, suggest
 from harness.matrix import limits
 from harness.matrix.document import Document, Key, parse_document, read_document
-from harness.matrix.field_types import Counts, listed
+from harness.matrix.field_types import Counts, listed, locate
 from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
 from harness.matrix.models import SUFFIXES, InputSpec, ModelSpec, as_keys
 from harness.matrix.settings import Settings
-from harness.matrix.targets import AXES, Target, parse_shorthand
+from harness.matrix.targets import AXES, Target, is_archive, parse_shorthand
 from harness.registry import DEFAULT_TARGETS
 
 M = TypeVar("M", bound=BaseModel)
@@ -47,7 +47,7 @@ def load_matrix(
     if isinstance(source, Mapping):
         document = Document("matrix", dict(source))
     elif kind := SUFFIXES.get(source.suffix.lower()):
-        document = Document(source.name, _single_model(kind, source))
+        document = Document(source.name, {"models": [{kind: str(source)}], **usual_targets(source)})
     else:
         document, folder = read_document(source), source.absolute().parent
     if not isinstance(document.data, dict):
@@ -76,18 +76,36 @@ def load_saved_matrix(text: str, folder: Path, model: str, runtime: str) -> Matr
     return _Reader(document, folder.resolve(), {}, {}).matrix([])
 
 
+def saved_packages(text: str, folder: Path, target: str) -> tuple[list[str | Path], str | None]:
+    """A saved target's `packages`, with archives as paths, and its `index`."""
+    saved = parse_document(text, "matrix.yaml").data["targets"]
+    entry = next((each for each in saved if isinstance(each, dict) and each["name"] == target), {})
+    packages = [
+        locate(p, folder.resolve()) if is_archive(p) else p for p in entry.get("packages", [])
+    ]
+    index = entry.get("index")
+    return packages, index if not index or "://" in index else locate(
+        index, folder.resolve()
+    ).as_uri()
+
+
 def _usual_target(shorthand: str) -> dict[str, str]:
     runtime, _, device = shorthand.rpartition("-")
     return {"runtime": runtime, "device": device}
 
 
-def _single_model(key: str, path: Path) -> dict[str, Any]:
-    """The default targets that can run such a file, or else each runtime that can."""
-    model = ModelSpec.model_construct(None, **{key: path})
+def usual_targets(entry: object) -> dict[str, list[str]]:
+    """For a model file: the default targets that can run it, or else each runtime that can."""
+    if isinstance(entry, str | Path):
+        entry = {SUFFIXES.get(Path(entry).suffix.lower()): entry}
+    keys = [key for key in SUFFIXES.values() if isinstance(entry, Mapping) and key in entry]
+    if not keys:
+        return {}
+    model = ModelSpec.model_construct(None, **{keys[0]: Path()})
     able = {name: each for name, each in registry.runtimes().items() if model.format_for(each)}
     targets = [name for name in DEFAULT_TARGETS if parse_shorthand(name)["runtime"] in able]
     others = [f"{n}-{each.devices[0]}" for n, each in able.items() if each.backend]
-    return {"models": [{key: str(path)}], "targets": targets or others}
+    return {"targets": targets or others}
 
 
 class _Reader:

@@ -8,8 +8,9 @@ from typing import Any
 
 import yaml
 
+from harness.matrix.document import unquoted
 from harness.matrix.matrix import Matrix
-from harness.matrix.targets import is_archive
+from harness.matrix.targets import from_home, is_archive
 
 
 def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
@@ -17,7 +18,7 @@ def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
 
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
+            return {key: item if key == "name" else plain(item) for key, item in value.items()}
         if isinstance(value, tuple) and isinstance(value[0], Path):
             return f"{spell(value[0])}:{value[1]}"
         if isinstance(value, list | tuple):
@@ -32,6 +33,8 @@ def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
     ]
     for target in (target for target in targets if "packages" in target):
         target["packages"] = [Path(p) if is_archive(p) else p for p in target["packages"]]
+    for target in (target for target in targets if "options" in target):
+        target["options"] = {key: from_home(value) for key, value in target["options"].items()}
     data = {
         "models": [model.model_dump(exclude_defaults=True) for model in matrix.models],
         "batch_sizes": matrix.batch_sizes,
@@ -45,7 +48,25 @@ def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
 def as_yaml(matrix: Matrix, folder: Path) -> str:
     """For a file that will lie in `folder`."""
     data = as_data(matrix, lambda path: portable(path, folder))
-    return yaml.safe_dump(data, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    return yaml.dump(
+        data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True
+    )
+
+
+class _Dumper(yaml.SafeDumper):
+    """It quotes what our own reader would take for something else, such as 1e-4."""
+
+    def represent_text(self, text: str) -> yaml.Node:
+        plain = unquoted(text) == text and text.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if plain else '"')
+
+    def write_double_quoted(self, text: str, split: bool = True) -> None:
+        self.allow_unicode = text.isprintable()  # a no-break space is read as a space
+        super().write_double_quoted(text, split)
+        self.allow_unicode = True
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def portable(path: Path, folder: Path) -> str:

@@ -82,6 +82,20 @@ def is_archive(requirement: str) -> bool:
     return requirement.endswith((".whl", ".tar.gz")) and "://" not in requirement
 
 
+def from_home(value: Option) -> Option:
+    """A path in the home folder, spelt with ~: results are shared, and it names the user."""
+    home = Path.home()
+    if isinstance(value, str) and home.parent != home and Path(value).is_relative_to(home):
+        return f"~/{Path(value).relative_to(home).as_posix()}"
+    return value
+
+
+def _in_a_name(value: Option) -> Option:
+    if (spelt := from_home(value)) == value:
+        return value
+    return f"{Path(str(spelt)).name}.{hashlib.sha256(str(spelt).encode()).hexdigest()[:4]}"
+
+
 class Target(BaseModel):
     """One point of a `targets` entry, whose lists are axes."""
 
@@ -98,7 +112,7 @@ class Target(BaseModel):
     concurrency: Annotated[Count, Field(le=1024)] | None = None
     options: dict[str, Option] = {}
     packages: Listed[Text] | None = None
-    index: Text | None = None  # the package index that `packages` come from
+    index: Text | Path | None = None  # the package index that `packages` come from
     python: Path | None = None
     release: ExistingPath | None = None  # an unpacked release, for a native host
     name: Text | None = None
@@ -133,6 +147,7 @@ class Target(BaseModel):
             if own := runtime.reserved_options.get(key.lower()):
                 raise ValueError(f"set {key} with the target's `{own}`")
             value = _TRUTHS.get(str(given).lower(), given)
+            value = str(Path(str(value)).expanduser()) if str(value).startswith("~/") else value
             name, value = runtime.check_option(info.data["device"].partition(":")[0], key, value)
             if name in checked:
                 raise ValueError(f"{name} is given twice")
@@ -149,6 +164,13 @@ class Target(BaseModel):
             for package in packages
         ]
 
+    @field_validator("index")
+    @classmethod
+    def _address_or_folder(cls, index: str | Path | None, info: ValidationInfo) -> Any:
+        if index and not info.data.get("packages", True):
+            raise ValueError("it is where `packages` come from; a GPU's index is `device: cuda:1`")
+        return index if index is None or "://" in str(index) else existing(index, folder_of(info))
+
     @field_validator("python", mode="before")
     @classmethod
     def _interpreter(cls, value: Any, info: ValidationInfo) -> Path | None:
@@ -159,10 +181,6 @@ class Target(BaseModel):
 
     @model_validator(mode="after")
     def _one_environment(self) -> Self:
-        if self.index and not self.packages:
-            raise ValueError(
-                "`index` is where `packages` come from; a GPU's index is `device: cuda:1`"
-            )
         if self.threads and not self.runtime_spec.sets_threads:
             raise ValueError(f"{self.runtime_spec.title} cannot be held to `threads`")
         if self.release and self.host == "python":
@@ -205,7 +223,7 @@ class Target(BaseModel):
             "threads": self.threads and f"t{self.threads}",
             "scenario": self.scenario.suffix,
             "options": "-".join(
-                key if value is True else f"{key}={value}".lower()
+                key if value is True else f"{key}={_in_a_name(value)}".lower()
                 for key, value in self.options.items()
                 if value is not self.runtime_spec.default_options.get(key)
             ),

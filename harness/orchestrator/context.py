@@ -22,7 +22,9 @@ class RunContext:
 
     def lay_out(self, columns: list[PlannedColumn], machine: str) -> None:
         """Put these columns in a machine's grid, with the cells that are known not to run."""
-        known = {(type(r), r.key) for r in self.recorder.records if hasattr(r, "key")}
+        records = list(self.recorder.records)
+        again = {r.key for r in records if isinstance(r, Stopped) and not r.failure.is_final}
+        known = {(type(r), r.key) for r in records if hasattr(r, "key") and r.key not in again}
         outcomes: list[tuple[Record, str]] = []
         for column in columns:
             outcomes += [(planned, "") for planned in column.planned(machine)]
@@ -51,8 +53,7 @@ class RunContext:
             for record in self.recorder.records
             if isinstance(record, Trial | Stopped) and record.key[:3] == place
         ]
-        # A cell that stopped only because its machine left the fleet is tried again.
-        ended = {r.target for r in earlier if isinstance(r, Stopped) and r.failure.phase != "fleet"}
+        ended = {r.target for r in earlier if isinstance(r, Stopped) and r.failure.is_final}
         targets = [each for each in column.runnable if each.target.label not in ended]
         if not targets or not column.described:
             return None

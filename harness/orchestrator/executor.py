@@ -11,8 +11,8 @@ from harness.orchestrator.measuring.column import measure_column
 from harness.orchestrator.plan import PlannedColumn, Survey
 from harness.orchestrator.probe import probe
 from harness.system.cache import Cache
-from harness.system.hardware.conditions import machine_reserved
 from harness.system.hardware.machine import describe_machine
+from harness.system.lock import machine_reserved
 from harness.system.progress import Progress
 
 

@@ -16,6 +16,7 @@ from harness.orchestrator.preparing.exporter import Exporter, made_files
 from harness.orchestrator.recording.folder import check_usable
 from harness.orchestrator.work import Artifact
 from harness.system.cache import Cache
+from harness.system.lock import machine_reserved
 from harness.system.processes import signals
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
@@ -42,7 +43,7 @@ def export_models(matrix: Matrix, out: Path, progress: Progress) -> Iterator[Wri
     exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
     lower = {(t.runtime, str(t.precision)) for t in matrix.targets if t.precision in _LOWER}
     taken: set[str] = set()
-    with signals.handled():
+    with signals.handled(), machine_reserved(progress):
         for label, model in describe_models(matrix, exporter).items():
             if isinstance(model, StoppedError):
                 yield Written(label, error=model)

@@ -7,8 +7,8 @@ from harness.orchestrator.probe import probe
 from harness.registry import runtimes
 from harness.results.records import Failure, Machine, TargetInfo
 from harness.system.cache import Cache
-from harness.system.hardware.conditions import machine_reserved
 from harness.system.hardware.machine import describe_machine
+from harness.system.lock import machine_reserved
 from harness.system.processes import signals
 from harness.system.progress import Progress
 

@@ -56,8 +56,9 @@ def probe(
     with ExitStack() as processes:
         # Started together, since each spends its time importing.
         probers = [_Prober(*key, group, processes) for key, group in by_process.items()]
-        for group, prober in zip(by_process.values(), probers, strict=True):
-            answer = prober.answers()
+        for ((launcher, _), group), prober in zip(by_process.items(), probers, strict=True):
+            origin = {"package_sources": launcher.package_sources}
+            answer = {kind: each | origin for kind, each in prober.answers().items()}
             found |= {each.label: _expand(each, answer[each.kind], every_device) for each in group}
     named = {target.label for target in targets}
     return [
@@ -154,15 +155,17 @@ def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) ->
         runtime_title=target.runtime_spec.title,
         device_name=device.get("name"),
         version=answer.get("version"),
+        package_sources=answer.get("package_sources", {}),
         installed_bytes=answer.get("installed_bytes"),
     )
     problem, failure = device.get("problem"), None
     if problem:
         # A device that cannot run one small kernel is not there, as far as any model goes.
         failure = Failure(
-            status="unavailable",
+            status=problem["status"] if problem.get("external") else "unavailable",
             phase="probe",
             reason=problem["reason"],
+            external=problem.get("external", False),
             remedy=problem.get("remedy"),
         )
     return Probed(

@@ -19,12 +19,12 @@ from harness.orchestrator.executor import Executor, LocalExecutor
 from harness.orchestrator.plan import Models, Survey, plan_columns, targets_in_use
 from harness.orchestrator.preparing.describe import Described, describe_models
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.identity import identity_of
 from harness.orchestrator.recording.folder import (
     MATRIX_FILE,
     check_usable,
     default_folder,
     earlier_records,
+    headers_to_add,
 )
 from harness.orchestrator.recording.privacy import Scrubber
 from harness.orchestrator.recording.recorder import JournalError, Recorder
@@ -79,20 +79,24 @@ def run_matrix(
 
         folder = out or default_folder(name)
         check_usable(folder, resume)  # again: another command may have taken it while we waited
-        fingerprint = _fingerprint(matrix, exporter, models, surveys, fleet=bool(scheduler))
+        fingerprint = _fingerprint(matrix, models, surveys, fleet=bool(scheduler))
         header = _header(matrix, folder, fingerprint, "profile" if profiled else "run")
         earlier = earlier_records(folder, header)
         recorder = Recorder(folder, earlier, Scrubber.of(matrix, cache.root))
         interrupted, trouble = False, None
         try:
             machines = [MachineRecord(machine=survey.machine) for survey in surveys]
-            recorder.add(*([] if earlier else [header]), *(m for m in machines if m not in earlier))
+            recorder.add(
+                *headers_to_add(earlier, header), *(m for m in machines if m not in earlier)
+            )
             with suppress(OSError):  # the journal holds it too
                 (folder / MATRIX_FILE).write_text(header.matrix, encoding="utf-8")
             executor.measure(grids, RunContext(exporter, recorder, matrix.settings, profiled))
+            signals.ending()
         except KeyboardInterrupt:
             interrupted = True
         except JournalError as error:
+            signals.ending()
             trouble = str(error)
         progress.position = ""
         progress.stage("writing the results")
@@ -149,7 +153,7 @@ def _header(
 
 
 def _fingerprint(
-    matrix: Matrix, exporter: Exporter, models: Models, surveys: list[Survey], fleet: bool
+    matrix: Matrix, models: Models, surveys: list[Survey], fleet: bool
 ) -> dict[str, str]:
     """What `--resume` requires to be unchanged, under the names that its refusal uses."""
     # Usable memory shifts with each boot. A fleet's machines come and go, but their kinds stay.
@@ -163,7 +167,7 @@ def _fingerprint(
         "the machine": digest(sorted(machines)),
         "the version of harness": __version__,
         **{
-            f"the model {label}": identity_of(exporter, model, matrix.settings.seed)
+            f"the model {label}": model.identity
             for label, model in models.items()
             if isinstance(model, Described)
         },

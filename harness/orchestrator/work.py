@@ -13,6 +13,7 @@ from harness.matrix.targets import Target
 from harness.protocol.job import Model, Recipe, RuntimeSettings
 from harness.results.records import GroupInfo
 from harness.system.processes.process import Launcher, Process
+from harness.system.stamps import Stamps
 from harness.system.stopped import StoppedError
 from harness.tasks import Batch, Tensor
 
@@ -61,6 +62,7 @@ class ColumnWork(BaseModel):
     random: list[int] = []  # the outputs that the reference itself does not repeat
     training: bool = False  # dropout is on
     profiled: bool = False
+    sources: Stamps = {}  # the user's files, which trials read as they lie
     cells: list[CellWork]
 
     @property

@@ -23,6 +23,7 @@ class Recipe:
     writes_to_inputs: bool = False
     state: tuple[str, ...] = ()  # the attributes that a run changes, by their dotted names
     calibration_shape: tuple[int, ...] | None = None  # set where its weights are random
+    in_own_folder: bool = False  # a factory that opens its files by relative paths
     traced: bool = False  # it is exported by tracing
 
 

@@ -48,6 +48,7 @@ def document(results: Results, choices: list[Choice], objective: Metric) -> dict
             "interval": measured and measured.interval,
             **cell.model_dump(include={"mean_ms", "items_per_s", "error", "cold_start_ms"}),
             **cell.model_dump(include={"peak_rss_bytes", "device_memory_bytes", "warnings"}),
+            "notes": cell.notes,
             "installed_bytes": cell.spec.installed_bytes,
             **(_against_winner(comparison) if comparison else {}),
         }

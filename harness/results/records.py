@@ -50,6 +50,13 @@ class Failure(Frozen):
     phase: str | None = None
     remedy: str | None = None
     log: str | None = None  # relative to the results folder
+    external: bool = False  # the machine's state caused it, not the model or the runtime
+
+    @property
+    def is_final(self) -> bool:
+        """Whether `--resume` leaves the cell as it is."""
+        passing = self.status == "out_of_memory" or self.phase in ("fleet", "build")
+        return not (self.external or passing)
 
 
 class Gpu(Frozen):
@@ -69,6 +76,15 @@ class Machine(Frozen):
     os: str
     python: str
 
+    @property
+    def hardware(self) -> tuple[object, ...]:
+        return self.cpu, self.cores, self.usable_cpus, *(gpu.name for gpu in self.gpus)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Equal for identical machines, whose memory differs by a few pages."""
+        return *self.hardware, round(self.memory_bytes / 2**30), *self.gpus, self.os, self.python
+
 
 class TargetInfo(Frozen):
     """What a cell asked for."""
@@ -82,6 +98,7 @@ class TargetInfo(Frozen):
     concurrency: int | None = None
     options: dict[str, Any] = {}
     packages: list[str] = []
+    package_sources: dict[str, str] = {}  # with an `index`: the one that each of those came from
     version: str | None = None  # of the runtime, as probed
     installed_bytes: int | None = None  # of the runtime's packages
     runtime_title: str | None = None  # for a reader that lacks the plug-in

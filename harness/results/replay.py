@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from harness.errors import BadInputError
 from harness.protocol.job import RuntimeSettings
@@ -68,16 +69,32 @@ class RunState:
             )
         return self.cells[record.key]
 
+    def rename(self, old: str, new: str) -> None:
+        """Give a machine another id."""
+
+        def moved(key: Any) -> Any:
+            return (new, *key[1:]) if key[0] == old else key
+
+        self.machines[new] = self.machines.pop(old).model_copy(update={"id": new})
+        self.cells = {moved(key): cell for key, cell in self.cells.items()}
+        self.workloads = {
+            moved(key): each.model_copy(update={"machine": moved(key)[0]})
+            for key, each in self.workloads.items()
+        }
+
     def drop_reassigned(self) -> None:
         """In a fleet, a cell that one machine never reached may have gone to its twin."""
         if len(self.machines) < 2:
             return
+        stacks: dict[str, set[object]] = {}
+        for (machine, _, _, target), cell in self.cells.items():
+            stacks.setdefault(machine, set()).add(
+                (target, cell.spec.version, cell.spec.device_name)
+            )
+        kinds = {id_: (self.machines[id_].kind, frozenset(own)) for id_, own in stacks.items()}
         twins: dict[object, list[CellKey]] = {}
         for key in self.cells:
-            machine = self.machines[key[0]]
-            gpus = tuple(gpu.name for gpu in machine.gpus)
-            kind = machine.cpu, machine.cores, machine.usable_cpus, gpus, machine.os, machine.python
-            twins.setdefault((kind, key[1:]), []).append(key)
+            twins.setdefault((kinds[key[0]], key[1:]), []).append(key)
         for keys in twins.values():
             kept = [key for key in keys if self.cells[key].reached] or keys[-1:]
             for key in set(keys).difference(kept):

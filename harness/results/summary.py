@@ -1,8 +1,10 @@
 """From records to results: the one place where statistics are computed."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 
 from harness.errors import BadInputError
@@ -37,7 +39,7 @@ def read_results(folder: Path) -> list[Record]:
 def summarise(records: Iterable[Record]) -> Results:
     """Takes one journal's records, or several journals' one after another."""
     runs = replay(records)
-    machines = {key: machine for run in runs for key, machine in run.machines.items()}
+    machines = _machines(runs)
     cells: list[Cell] = []
     workloads: list[Workload] = []
     for study in _studies(runs):
@@ -51,6 +53,26 @@ def summarise(records: Iterable[Record]) -> Results:
         workloads=workloads,
         cells=cells,
     )
+
+
+def _machines(runs: list[RunState]) -> dict[str, Machine]:
+    """By id. One that was resized or upgraded between two runs counts as another machine."""
+    machines: dict[str, Machine] = {}
+    for run in runs:
+        for own, machine in list(run.machines.items()):
+            ids = (own if number == 1 else f"{number}-{own}" for number in count(1))
+            free = next(id_ for id_ in ids if _unchanged(machines.get(id_, machine), machine))
+            if free != own:
+                run.rename(own, free)
+            machines[free] = run.machines[free]
+    return machines
+
+
+def _unchanged(a: Machine, b: Machine) -> bool:
+    same_memory = math.isclose(
+        a.memory_bytes, b.memory_bytes, rel_tol=0.02
+    )  # boots differ a little
+    return same_memory and a.model_copy(update={"memory_bytes": b.memory_bytes}).kind == b.kind
 
 
 @dataclass
@@ -68,8 +90,10 @@ class _Study:
     def accepts(self, run: RunState, keys: list[CellKey]) -> bool:
         def same_workload(key: CellKey) -> bool:
             ours, theirs = self.workloads.get(key[2]), run.workloads.get(key[:3])
-            if ours is None or theirs is None:
+            if theirs is None or not self.workloads:
                 return True
+            if ours is None:  # an identity does not depend on the batch size
+                return any(each.identity == theirs.identity for each in self.workloads.values())
             return (ours.identity, ours.groups) == (theirs.identity, theirs.groups)
 
         return _method(run.header.settings) == _method(self.settings) and all(

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from harness.digests import digest
 from harness.system.cache import Cache
+from harness.system.disks import disk_error
 from harness.system.processes.containment import SPAWN_OPTIONS, Container
 from harness.system.processes.process import child_environment
 from harness.system.stopped import StoppedError
@@ -39,15 +40,15 @@ class Build:
         try:
             code, output = _contained(command, self._folder, environment or {})
         except OSError as error:
-            raise self._failed(f"cannot start {Path(command[0]).name}: {error.strerror}") from error
+            raise self.failed(f"cannot start {Path(command[0]).name}: {error.strerror}") from error
         self._log += output
         if code is None:
-            raise self._failed(f"still not finished after {_TIMEOUT} s")
+            raise self.failed(f"still not finished after {_TIMEOUT} s")
         if code:
-            raise self._failed(_cause(output) or f"{Path(command[0]).name} exited with code {code}")
+            raise self.failed(_cause(output) or f"{Path(command[0]).name} exited with code {code}")
         return output
 
-    def _failed(self, cause: str) -> StoppedError:
+    def failed(self, cause: str) -> StoppedError:
         reason = f"cannot build {self._what}: {cause}"
         return StoppedError("failed", reason, phase="build", remedy=self._remedy, log=self._log)
 
@@ -62,9 +63,7 @@ def built(cache: Cache, kind: str, key: object, fill: Callable[[Path], None]) ->
         except StoppedError as error:
             failures[name] = error
         except OSError as error:
-            reason = f"cannot write to the cache: {error.strerror}"
-            remedy = "free some space, or move the cache with HARNESS_CACHE"
-            failures[name] = StoppedError("failed", reason, phase="build", remedy=remedy)
+            failures[name] = disk_error(error, cache.root, "build")
     raise failures[name]
 
 

@@ -1,20 +1,22 @@
 """The cache: folders named by what they were made from, written atomically, verified on use."""
 
-import atexit
+import errno
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import platformdirs
 from filelock import FileLock
 
+from harness import scratch
 from harness.digests import digest, file_digest
 from harness.system.progress import Progress
 
 _MANIFEST = "manifest.json"
+_NOT_OURS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
 
 def default_root() -> Path:
@@ -40,7 +42,7 @@ class Cache:
         self.root = root or default_root()
         self._progress = progress or Progress()
         self._verified: dict[str, Path] = {}
-        self._writable_root: Path | None = None
+        self._private_root: Path | None = None
 
     def entry(
         self,
@@ -54,46 +56,55 @@ class Cache:
         if name not in self._verified:
             folder = self.root / name
             if not _is_whole(folder, fingerprint):
-                folder = self._writable() / name
-                self._build(folder, build, fingerprint)
+                with ExitStack() as held:
+                    try:
+                        missing = self._claim(folder, fingerprint, held)
+                    except OSError as error:
+                        if error.errno not in _NOT_OURS:
+                            raise
+                        folder = self._private(error) / name
+                        missing = self._claim(folder, fingerprint, held)
+                    if missing:
+                        _fill(folder, build, fingerprint)
             self._verified[name] = folder
         return self._verified[name]
 
-    def _build(
-        self, folder: Path, build: Callable[[Path], None], fingerprint: Callable[[Path], str]
-    ) -> None:
+    def _claim(self, folder: Path, fingerprint: Callable[[Path], str], held: ExitStack) -> bool:
+        """Lock the entry, and make room for it. False where another command made it meanwhile."""
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if _is_whole(folder, fingerprint):
-                return  # another command made it while we waited
-            if folder.exists():
-                self._progress.notice(f"rebuilding a damaged cache entry ({folder.parent.name})")
-            partial = folder.with_suffix(".partial")
-            for leftover in (folder, partial):
-                shutil.rmtree(leftover, ignore_errors=True)
-            partial.mkdir()
-            try:
-                build(partial)
-                manifest = json.dumps(folder_digests(partial, fingerprint))
-                (partial / _MANIFEST).write_text(manifest, encoding="utf-8")
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+        held.enter_context(FileLock(folder.with_suffix(".lock")))
+        if _is_whole(folder, fingerprint):
+            return False
+        partial = folder.with_suffix(".partial")
+        if damaged := folder.exists():
+            shutil.rmtree(folder)
+        if partial.exists():
+            shutil.rmtree(partial)
+        partial.mkdir()
+        if damaged:
+            self._progress.notice(f"rebuilding a damaged cache entry ({folder.parent.name})")
+        return True
 
-    def _writable(self) -> Path:
-        if self._writable_root is None:
-            try:
-                self.root.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=self.root).close()
-                self._writable_root = self.root
-            except OSError as error:
-                self._progress.notice(
-                    f"cannot write to the cache ({error.strerror}), so new exports are not kept; "
-                    "set HARNESS_CACHE to move it"
-                )
-                self._writable_root = Path(tempfile.mkdtemp(prefix="harness-cache-"))
-                atexit.register(shutil.rmtree, self._writable_root, ignore_errors=True)
-        return self._writable_root
+    def _private(self, error: OSError) -> Path:
+        """For entries whose place is read-only, or another user's."""
+        if self._private_root is None:
+            self._progress.notice(
+                f"cannot write to the cache ({error.strerror}), so new exports are not kept; "
+                "set HARNESS_CACHE to move it"
+            )
+            self._private_root = scratch.until_exit("cache")
+        return self._private_root
+
+
+def _fill(folder: Path, build: Callable[[Path], None], fingerprint: Callable[[Path], str]) -> None:
+    partial = folder.with_suffix(".partial")
+    try:
+        build(partial)
+        manifest = json.dumps(folder_digests(partial, fingerprint))
+        (partial / _MANIFEST).write_text(manifest, encoding="utf-8")
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _is_whole(folder: Path, fingerprint: Callable[[Path], str]) -> bool:

@@ -1,5 +1,8 @@
 """The Python environment of a trial or a conversion: ours, the user's, or one that uv builds."""
 
+import json
+import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,8 +15,10 @@ from harness.system.builds import Build, built
 from harness.system.cache import Cache
 from harness.system.processes.process import BOOT, OWN_PYTHON, Launcher
 from harness.system.progress import Progress
+from harness.system.stopped import StoppedError
 
 _UV_SETTINGS = {"UV_PYTHON_DOWNLOADS": "never", "UV_NO_WRAP": "1", "NO_COLOR": "1"}
+_SOURCES = "sources.json"
 
 
 def python_for(
@@ -22,25 +27,28 @@ def python_for(
     progress: Progress,
     *,
     python: Path | None = None,
-    index: str | None = None,
+    index: str | Path | None = None,
     why: str = "",
 ) -> Launcher:
     """Starts a worker in `python`, or in an environment of `packages` that is built on it.
 
     With neither, it is our own. `why` leads the announcement of a download.
     """
+    sources = {}
     if packages:
+        address = index.as_uri() if isinstance(index, Path) else index
         base = python or Path(sys.executable)
 
         def fill(folder: Path) -> None:
             progress.notice(f"{why}downloading {', '.join(packages)} into its own environment")
-            _install(base, packages, index, folder)
+            _install(base, packages, address, folder)
 
-        key = [str(base.resolve()), [_identity(each) for each in packages], index]
-        python = _interpreter(built(cache, "environment", key, fill))
+        key = [str(base.resolve()), [_identity(each) for each in packages], address, _SOURCES]
+        folder = built(cache, "environment", key, fill)
+        python, sources = _interpreter(folder), json.loads((folder / _SOURCES).read_bytes())
     if python is None or str(python) == sys.executable:
         return OWN_PYTHON
-    return Launcher((str(python), "-I", "-X", "utf8", str(BOOT)))
+    return Launcher((str(python), "-I", "-X", "utf8", str(BOOT)), package_sources=sources)
 
 
 def _install(base: Path, requirements: Sequence[str], index: str | None, folder: Path) -> None:
@@ -52,12 +60,37 @@ def _install(base: Path, requirements: Sequence[str], index: str | None, folder:
     uv = partial(build.run, find_uv_bin(), environment=_UV_SETTINGS)
     # Relocatable, since the folder is renamed once it is whole.
     uv("venv", "--relocatable", "--no-project", "--python", base, folder / "venv")
+    sources = _sources(build, requirements, index, folder) if index else {}
+    (folder / _SOURCES).write_text(json.dumps(sources), encoding="utf-8")
+    # As a flag, it would replace the user's own indexes.
+    indexes = " ".join(filter(None, [index, os.environ.get("UV_INDEX")]))
     uv(
         *("pip", "install", "--python", _interpreter(folder)),
         "--compile-bytecode",  # or the first trial's import time would include compiling
-        *(["--index", index] if index else []),
         *("--", *requirements, "numpy"),
+        environment=_UV_SETTINGS | ({"UV_INDEX": indexes} if index else {}),
     )
+
+
+def _sources(build: Build, requirements: Sequence[str], index: str, folder: Path) -> dict[str, str]:
+    """Where each requirement comes from. uv passes over an index that lacks it, or is mistyped."""
+    from uv import find_uv_bin
+
+    alone = _UV_SETTINGS | dict.fromkeys(("UV_INDEX", "UV_EXTRA_INDEX_URL"), index)
+    alone |= {"UV_DEFAULT_INDEX": index, "UV_FIND_LINKS": str(folder)}
+    shown = re.sub(r"(?<=://)[^/@\s]+@", "", index)
+    sources = {each: "the default index" for each in requirements if not is_archive(each)}
+    for each in sources:
+        with suppress(StoppedError):
+            build.run(
+                *(find_uv_bin(), "pip", "install", "--dry-run", "--no-deps", "--no-config"),
+                *("--python", _interpreter(folder), "--", each),
+                environment=alone,
+            )
+            sources[each] = shown
+    if sources and shown not in sources.values():
+        raise build.failed(f"the index {shown} does not answer with any of them")
+    return sources
 
 
 def _interpreter(folder: Path) -> Path:

@@ -1,5 +1,7 @@
 """The exception that costs a cell its figure, and nothing more."""
 
+from typing import Any
+
 from harness.results.records import Failure, Status
 
 
@@ -24,3 +26,11 @@ class InvalidModelError(StoppedError):
     def __init__(self, reason: str, *key: str | int) -> None:
         super().__init__("failed", reason, phase="describe")
         self.key = key
+
+
+class ExternalError(StoppedError):
+    """The machine's state is at fault, such as a full disk, so `--resume` tries the cell again."""
+
+    def __init__(self, status: Status, reason: str, **details: Any) -> None:
+        super().__init__(status, reason, **details)
+        self.failure = self.failure.model_copy(update={"external": True})

@@ -2,9 +2,8 @@
 
 import hashlib
 import inspect
-import sys
-import sysconfig
-from collections.abc import Iterable
+import re
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from harness.errors import suggest
 from harness.formats.graphs import float_precision
 from harness.formats.torch import modules, tracing, weights
 from harness.formats.torch.checkpoints import some
+from harness.formats.torch.reads import Reads, in_view
 from harness.inputs import data, declarations
 from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import InputSpec, ModelSpec
@@ -47,9 +47,11 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
         recipe = replace(recipe, weights=str(model.weights))
         found = replace(found, weights=model.weights.name, files=[*found.files, model.weights])
     seeded = recipe.calibration_shape is not None
-    imported = set(sys.modules)
-    build = modules.builder(recipe)
-    module = build()
+    reads = Reads()
+    watching = reads.watching if model.python else nullcontext
+    with watching():
+        build = modules.builder(recipe)
+        module = build()
     sizes = [
         (str(tensor.dtype).removeprefix("torch."), tensor.numel()) for tensor in _stored(module)
     ]
@@ -67,21 +69,32 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
         found = replace(found, weights=f"partly random: {len(unloaded)} tensors were not loaded")
         notes.append(f"the checkpoint lacks these weights, or has other shapes: {some(unloaded)}")
     if not (model.torchvision or model.timm):
-        seen = tracing.trace_inputs(module, recipe, inputs, task)
+        with watching():
+            seen = tracing.trace_inputs(module, recipe, inputs, task)
         recipe = replace(recipe, writes_to_inputs=seen.writes_to_inputs, state=seen.state)
         training |= seen.training
         if seen.state:
             notes.append(f"every run starts from the first value of {some(seen.state)}")
         if seen.numbers:
             notes.append(f"outputs that are no tensors are not exported: {some(seen.numbers)}")
-        answers = seen.answers if model.python else None  # shows settings read from other files
+        answers = seen.answers if model.python else None
+    data_files, unseen = [], None
     if model.python:
-        files += _own_modules(set(sys.modules) - imported, files)
+        files += [file for file in reads.modules() if file not in files]
+        own, others = _factory_files(model, reads)
+        given = {spec.file for spec in model.inputs.values()}
+        data_files = [file for file in own if file not in files and file not in given]
+        # These show what else shapes the model, such as a variable. They stay on this machine.
+        unseen = [answers, re.sub("0x[0-9a-f]+", "", repr(module)), digests.of_files(others)]
+        from_folder = Path.cwd() == model.python[0].parent and reads.by_relative_path & {*own}
+        recipe = replace(recipe, in_own_folder=bool(from_folder))
     recipe = replace(recipe, bfloat16=any(item.dtype == "bfloat16" for item in inputs))
 
     portable = {"kind": recipe.kind, "name": recipe.name, "arguments": recipe.arguments}
     seeding = (task.seed, weights.RECIPE) if seeded else None
-    identity = digests.of_values(portable, seeding, digests.of_files(files), state)
+    identity = of_code = digests.of_values(portable, seeding, digests.of_files(files), state)
+    if data_files:
+        identity = digests.of_values(of_code, digests.of_files(data_files))
     notes += declarations.complete(inputs, model)
     if not repeatable:
         notes.append("the factory gave other weights each time, so one set was saved for all cells")
@@ -90,12 +103,13 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
     return Description(
         inputs=inputs,
         precision=precision,
-        content=digests.of_values(identity, answers, recipe.keywords),
+        content=digests.of_values(identity, unseen, recipe.keywords),
         identity=identity,
+        code_identity=of_code,
         weights=found.weights,
         random_weights=seeded or bool(unloaded),
         size_bytes=sum(tensor.numel() * tensor.element_size() for tensor in _stored(module)),
-        files=files,
+        files=files + data_files,
         recipe=recipe,
         needs_weights=seeded or not repeatable,
         training=training,
@@ -181,18 +195,14 @@ def _state_digest(module: Any) -> str:
     return digest.hexdigest()
 
 
-def _own_modules(names: Iterable[str], known: list[Path]) -> list[Path]:
-    """The source files of these modules that are not installed libraries."""
-    libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-    libraries.append(Path(__file__).parents[2])
-    paths = {
-        Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "") for name in names
-    }
-    return sorted(
-        path
-        for path in paths - set(known)
-        if path.is_absolute()
-        and path.is_file()
-        and "site-packages" not in path.parts
-        and not any(map(path.is_relative_to, libraries))
-    )
+def _factory_files(model: ModelSpec, reads: Reads) -> tuple[list[Path], list[Path]]:
+    """The data that belongs to a factory, and what else it opened, which may be a secret."""
+    assert model.python
+    listed = [
+        file
+        for path in model.files or []
+        for file in ([f for f in path.rglob("*") if in_view(f, path)] if path.is_dir() else [path])
+        if file.is_file() and "__pycache__" not in file.parts
+    ]
+    own = {*listed, *(file for file in reads.data() if in_view(file, model.python[0].parent))}
+    return sorted(own), [file for file in reads.data() if file not in own]

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import random
 import sys
 from collections.abc import Callable
@@ -105,6 +106,8 @@ def _python(recipe: Recipe) -> Builder:
     if spec is None or spec.loader is None:
         raise InvalidError(f"{path.name} is not a Python file", "python")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if recipe.in_own_folder:
+        os.chdir(path.parent)
     spec.loader.exec_module(module)
     factory: Builder | None = getattr(module, str(recipe.name), None)
     if factory is None:

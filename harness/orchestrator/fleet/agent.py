@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from distributed import get_worker
+from distributed.metrics import time as clock
 
 from harness.digests import digest
 from harness.matrix.targets import Target
@@ -16,8 +17,8 @@ from harness.orchestrator.probe import Probed, probe
 from harness.orchestrator.work import ColumnWork
 from harness.results.records import Machine, Trial
 from harness.system.cache import Cache, folder_digests
-from harness.system.hardware.conditions import machine_reserved
 from harness.system.hardware.machine import describe_machine
+from harness.system.lock import machine_reserved
 from harness.system.progress import Progress
 
 Listing = dict[str, str]  # the digests of some files, by their paths within one folder
@@ -56,6 +57,12 @@ class Link:
 
 def identify(dask_worker: Any) -> tuple[str, Machine]:
     return dask_worker.id, describe_machine(os.environ.get("HARNESS_MACHINE_NAME") or None)
+
+
+def health(address: str, dask_scheduler: Any) -> tuple[float, bool] | None:
+    """On the scheduler: a worker's seconds of silence, and whether it is paused. None if gone."""
+    worker = dask_scheduler.workers.get(address)
+    return worker and (clock() - worker.last_seen, worker.status.name == "paused")
 
 
 def perform(step: Callable[[Link], Any], worker: str, key: str) -> tuple[Any, list[list[Outcome]]]:

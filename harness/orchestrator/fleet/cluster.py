@@ -5,6 +5,7 @@ import pickle
 import pkgutil
 import queue
 import threading
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -29,7 +30,7 @@ Answer = TypeVar("Answer")
 
 _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 10  # for a first sign of life
-_SILENT_SECONDS = 60  # after which a scheduler that did answer counts as lost
+_SILENT_SECONDS = 60  # after which a silent scheduler, or a frozen or paused worker, counts as lost
 _WORKER_SECONDS = 3  # a worker that was started just now gets this long to appear
 _HEARTBEAT_SECONDS = 1
 
@@ -129,13 +130,21 @@ class Member:
 
     def _next(self, inbox: queue.SimpleQueue[Any], address: str) -> Any:
         """A message, or None once the task has ended."""
+        last_running = time.monotonic()
         while not self.cluster.stopping.is_set():
             with suppress(queue.Empty):
                 return inbox.get(timeout=_HEARTBEAT_SECONDS)
             with self._reaching():
-                present = address in _within(_SILENT_SECONDS, self.cluster.client.nthreads)
-            if not present:  # Dask would wait for ever for it to come back
+                ask = partial(self.cluster.client.run_on_scheduler, fleet_agent.health, address)
+                health = _within(_SILENT_SECONDS, ask)
+            if health is None:  # Dask would wait for ever for it to come back
                 raise self._lost()
+            silent, paused = health
+            last_running = last_running if paused else time.monotonic()
+            if silent > _SILENT_SECONDS:
+                raise self._lost(f", which was silent for {_SILENT_SECONDS} s")
+            if time.monotonic() - last_running > _SILENT_SECONDS:
+                raise self._lost(f", which its --memory-limit kept paused for {_SILENT_SECONDS} s")
         raise CancelledError
 
     @contextmanager
@@ -152,9 +161,9 @@ class Member:
             del self.workers[0]
             raise RemoteError(f"failed with {type(error).__name__}: {error}") from error
 
-    def _lost(self) -> RemoteError:
+    def _lost(self, how: str = "") -> RemoteError:
         del self.workers[0]
-        return RemoteError("lost its Dask worker")
+        return RemoteError(f"lost its Dask worker{how}")
 
 
 @contextmanager

@@ -11,8 +11,10 @@ from harness.errors import BadInputError
 from harness.matrix.targets import Target
 from harness.orchestrator.context import RunContext
 from harness.orchestrator.plan import PlannedColumn, Survey
-from harness.system.hardware.conditions import machine_reserved
+from harness.system.lock import machine_reserved
 from harness.system.progress import Progress
+from harness.system.stamps import check_unchanged
+from harness.system.stopped import StoppedError
 
 try:
     from harness.orchestrator.fleet import agent as fleet_agent
@@ -104,7 +106,15 @@ class FleetExecutor:
             left = context.prepare(column, member.machine.id)
         if left and column.described:
             work, earlier = left
-            there = self._files.delivered(work, column.described, member)
+            try:
+                try:
+                    there = self._files.delivered(work, column.described, member)
+                finally:  # a change also explains a failure
+                    check_unchanged(work.sources)
+            except StoppedError as error:
+                machine, labels = member.machine.id, [cell.target.label for cell in work.cells]
+                context.recorder.add(*(column.stopped(machine, t, error.failure) for t in labels))
+                return
             step = partial(fleet_agent.measure, there, member.machine.id, earlier)
             member.call(step, context.recorder.add_with_logs)
 

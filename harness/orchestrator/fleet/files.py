@@ -47,7 +47,7 @@ class FileSender:
                 for item in value.values() if isinstance(value, dict) else value:
                     relocate(item)
 
-        data = work.model_dump(mode="json")
+        data = work.model_dump(mode="json", exclude={"sources"})  # its copies never change
         relocate([data["groups"], [cell["inputs"] for cell in data["cells"]]])
         for cell, original in zip(data["cells"], work.cells, strict=True):
             cell["target"] = original.target  # its paths are that machine's own

@@ -11,7 +11,7 @@ from harness.orchestrator.plan import PlannedColumn, Survey
 from harness.results.ranking import MIN_ROUNDS
 from harness.results.records import Failure, Machine, MachineRecord, Planned, Record, Stopped, Trial
 
-PHASE = "fleet"  # of the failures that are not the cell's fault, and that `--resume` tries again
+PHASE = "fleet"  # of the failures that a lost machine causes
 
 
 def kind_of(survey: Survey) -> str:
@@ -26,12 +26,7 @@ def kind_of(survey: Survey) -> str:
         )
         for each in survey.probed
     ]
-    return digest([_hardware(survey.machine), found])
-
-
-def _hardware(machine: Machine) -> object:
-    gibibytes = round(machine.memory_bytes / 2**30)  # twins differ by a few pages
-    return machine.model_dump(exclude={"id", "name", "memory_bytes"}), gibibytes
+    return digest([survey.machine.kind, found])
 
 
 @dataclass
@@ -51,7 +46,7 @@ class WorkQueue:
         absent = [
             machine.id
             for machine in (each.machine for each in records if isinstance(each, MachineRecord))
-            if machine.id not in fleet and _hardware(machine) == _hardware(kind[0])
+            if machine.id not in fleet and machine.kind == kind[0].kind
         ]
         work_queue = cls(
             context, present + absent, {machine: deque() for machine in present}, deque()
@@ -124,7 +119,7 @@ class WorkQueue:
 
 
 def _is_final(record: Record) -> TypeGuard[Stopped]:
-    return isinstance(record, Stopped) and record.failure.phase != PHASE
+    return isinstance(record, Stopped) and record.failure.is_final
 
 
 def _planned_on(record: Record, machines: list[str]) -> TypeGuard[Planned]:

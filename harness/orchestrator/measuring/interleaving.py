@@ -17,10 +17,12 @@ from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.work import CellWork, ColumnWork
 from harness.results.records import Stopped, Trial
 from harness.system.cache import Cache
+from harness.system.disks import disk_error
 from harness.system.hardware.conditions import LoadMeter, power_saving
 from harness.system.hardware.machine import available_memory
 from harness.system.processes import signals
 from harness.system.progress import Progress
+from harness.system.stamps import check_unchanged
 from harness.system.stopped import StoppedError
 
 Outcome = tuple[Trial | Stopped, str]  # with its log
@@ -127,7 +129,7 @@ class _InterleavedGroup:
                 if signals.pauses() != pauses:
                     return
                 trial.interleaved = together
-                with self._stopping(trial.cell):
+                with self._stopping(trial.cell, loading=False):
                     unfinished += [trial] if trial.take_turn() else []
         shared = {
             "machine": self._rounds.machine,
@@ -149,10 +151,16 @@ class _InterleavedGroup:
         return [each.target for each in stopped if each.failure.status == "out_of_memory"]
 
     @contextmanager
-    def _stopping(self, cell: CellWork) -> Iterator[None]:
+    def _stopping(self, cell: CellWork, loading: bool = True) -> Iterator[None]:
         """A failure ends this cell, and the others go on."""
         try:
-            yield
+            try:
+                yield
+            except OSError as error:
+                raise disk_error(error, None, "check") from error
+            finally:  # a change also explains a failure
+                if loading:
+                    check_unchanged(self._work.sources)
         except StoppedError as error:
             for trial in [trial for trial in self._resident if trial.cell is cell]:
                 self._resident.remove(trial)

@@ -15,6 +15,7 @@ from harness.protocol.format import MODULE
 from harness.protocol.job import Recipe
 from harness.protocol.runtime import Option, Runtime
 from harness.registry import formats
+from harness.system.stamps import check_unchanged
 from harness.system.stopped import StoppedError
 from harness.tasks import Convert, Copy, Export, Exported, File, MakeWeights, Reshape
 
@@ -25,7 +26,7 @@ class Artifacts:
     """One model's files, each made when it is first asked for."""
 
     def __init__(self, exporter: Exporter, model: Described, seed: int) -> None:
-        self._exporter, self._model, self._seed = exporter, model, seed
+        self._exporter, self._model, self._seed = exporter.reading(model.sources), model, seed
         self._description, self._inputs = model.description, model.shapes.inputs
 
     def for_cell(self, cell: ResolvedTarget, batch_size: int | None) -> Artifact:
@@ -79,6 +80,7 @@ class Artifacts:
         )  # fmt: skip
 
     def _own_file(self, name: str, batch_size: int | None) -> Artifact:
+        check_unchanged(self._model.sources)
         path = self._model.folder / self._description.files[0]
         dims = self._overrides(batch_size) if formats()[name].reshape else {}
         files = [self._model.folder / file for file in self._description.files]

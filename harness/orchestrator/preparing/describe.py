@@ -1,5 +1,6 @@
 """Read every model before anything is exported or timed, so that bad input costs nothing."""
 
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,9 @@ from harness.matrix.matrix import Matrix
 from harness.matrix.models import ModelSpec
 from harness.matrix.shapes import ShapeError, Shapes, resolve_shapes
 from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.preparing.identity import identity_of
 from harness.sources.operators.facts import fed_part
+from harness.system.stamps import Stamps, stamps_of
 from harness.system.stopped import InvalidModelError, StoppedError
 from harness.tasks import Describe, Description
 
@@ -21,6 +24,8 @@ class Described:
     shapes: Shapes
     folder: Path  # where the description's relative paths lead
     smallest_batch: int
+    identity: str  # of its workloads
+    sources: Stamps  # the user's files that all this was read from
 
     @property
     def label(self) -> str:
@@ -68,7 +73,7 @@ def batch_sizes(matrix: Matrix, model: ModelSpec, found: object) -> list[int | N
 
 def _describe(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described:
     smallest = min(size or 1 for size in matrix.batch_sizes_of(model) or [1])
-    stage = f"reading {model.label}"
+    stage, started = f"reading {model.label}", time.time_ns()
     # Only these depend on nothing but the matrix: a file or a factory may read other files.
     if model.torchvision or model.op:
         bare = model.model_copy(update={"name": None, "batch_sizes": None, "tolerance": None})
@@ -78,4 +83,10 @@ def _describe(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described
         task = Describe(model=model, seed=matrix.settings.seed, batch_size=smallest)
         description, folder = exporter.fresh(task, Description, stage)
     fed = fed_part(model, description.inputs) if model.op else model
-    return Described(model, description, resolve_shapes(fed, description.inputs), folder, smallest)
+    shapes = resolve_shapes(fed, description.inputs)
+    # An operator's file is ours, and so is a download, which never changes.
+    files = [] if model.op or description.commit else [folder / each for each in description.files]
+    data = [path for spec in model.inputs.values() for path in (spec.file, spec.images) if path]
+    sources = stamps_of(files + data, started)
+    identity = identity_of(exporter.reading(sources), description, shapes, matrix.settings.seed)
+    return Described(model, description, shapes, folder, smallest, identity, sources)

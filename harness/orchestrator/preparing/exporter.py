@@ -1,10 +1,8 @@
 """Run exporter tasks, each in its own process, and cache what they make."""
 
-import atexit
+import copy
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -13,12 +11,15 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from harness import scratch
 from harness.digests import by_content, digest, file_digest, visible_files
 from harness.registry import mount
 from harness.system.cache import Cache
+from harness.system.disks import disk_error
 from harness.system.environments import python_for
 from harness.system.processes.process import Process
 from harness.system.progress import Progress
+from harness.system.stamps import Stamps, check_unchanged
 from harness.system.stopped import StoppedError
 from harness.tasks import ExporterJob, Task
 
@@ -56,6 +57,13 @@ class Exporter:
         self._timeout = max(timeout, _SHORTEST_TIMEOUT)
         self._failures: dict[str, StoppedError] = {}
         self._digests: dict[Path, object] = {}
+        self._sources: Stamps = {}
+
+    def reading(self, sources: Stamps) -> "Exporter":
+        """The same, but it stores and answers nothing once one of these files has changed."""
+        exporter = copy.copy(self)
+        exporter._sources = sources
+        return exporter
 
     def cached(
         self,
@@ -76,27 +84,36 @@ class Exporter:
 
     def fresh(self, task: Task, answer: type[Answer], stage: str) -> tuple[Answer, Path]:
         """The same, for a task whose answer depends on more than it says."""
-        folder = Path(tempfile.mkdtemp(prefix="harness-task-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        try:
+            folder = scratch.until_exit("task")
+        except OSError as error:
+            raise disk_error(error, None, task.kind) from error
         self._perform(task, folder, stage)
         return answer.model_validate_json((folder / "answer.json").read_bytes()), folder
 
     def entry(self, kind: str, key: object, build: Callable[[Path], None]) -> Path:
         """A cache entry. What fails once is not tried again by this command."""
+
+        def checked(out: Path) -> None:
+            try:
+                build(out)
+            finally:  # a change also explains a failure
+                check_unchanged(self._sources)
+
+        check_unchanged(self._sources)
         name = digest([kind, key])
         if name not in self._failures:
             try:
-                return self.cache.entry(kind, [key, _installed(), _code("harness")], build)
+                return self.cache.entry(kind, [key, _installed(), _code("harness")], checked)
             except StoppedError as error:
                 self._failures[name] = error
             except OSError as error:
-                reason = f"cannot write to the cache: {error.strerror}"
-                remedy = "free some space, or move the cache with HARNESS_CACHE"
-                self._failures[name] = StoppedError("failed", reason, phase=kind, remedy=remedy)
+                self._failures[name] = disk_error(error, self.cache.root, kind)
         raise self._failures[name]
 
     def by_content(self, value: Any) -> Any:
         """The value with each path replaced by a digest of what lies there."""
+        check_unchanged(self._sources)
         return by_content(value, self._content)
 
     def _content(self, path: Path) -> object:
@@ -113,6 +130,7 @@ class Exporter:
         job = ExporterJob.model_validate({"task": task, "out": out, "mount": mount(task.code)})
         launcher = replace(python, after=("harness.exporter",))
         with Process(launcher, job.model_dump(mode="json"), self._timeout) as process:
+            process.writes_to = out if out.is_relative_to(self.cache.root) else None
             process.wait_for("result")
 
 

@@ -3,31 +3,36 @@
 from pathlib import Path
 
 from harness.digests import by_content, digest, file_digest
-from harness.orchestrator.preparing.describe import Described
+from harness.matrix.models import ModelSpec
+from harness.matrix.shapes import Shapes
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.system.cache import folder_digests
+from harness.tasks import Description
 
 FIRST_RELEASE = "0.1.0"
 
 
-def identity_of(exporter: Exporter, model: Described, seed: int) -> str:
+def identity_of(exporter: Exporter, description: Description, shapes: Shapes, seed: int) -> str:
     """It equals the first release's wherever that gave the model the same inputs."""
-    inputs = [each.model_dump(exclude={"declared"}) for each in model.shapes.inputs]
-    for item, entry in zip(model.shapes.inputs, inputs, strict=True):
+    inputs = [each.model_dump(exclude={"declared"}) for each in shapes.inputs]
+    for item, entry in zip(shapes.inputs, inputs, strict=True):
         entry["spec"]["images"] = item.declared.images_digest  # a stray file is no change
         if item.declared.length is not None and not item.spec.has_values:
             entry["length"] = item.declared.length
-    recipe = [model.description.identity, exporter.by_content(inputs), model.shapes.groups, seed]
+    recipe = [description.identity, exporter.by_content(inputs), shapes.groups, seed]
     return digest(recipe)
 
 
-def first_release_identity(model: Described, seed: int) -> str:
-    """It counted every file in a folder of images, and each size of image once."""
-    inputs = [each.model_dump(exclude={"declared"}) for each in model.shapes.inputs]
-    groups = model.shapes.groups
-    if not model.spec.data_shapes:
+def first_release_identity(
+    model: ModelSpec, description: Description, shapes: Shapes, seed: int
+) -> str:
+    """It counted every file among the images, each size of image once, and no factory's data."""
+    inputs = [each.model_dump(exclude={"declared"}) for each in shapes.inputs]
+    groups = shapes.groups
+    if not model.data_shapes:
         groups = [(dims, 1.0) for dims, _ in groups]
-    return digest([model.description.identity, by_content(inputs, _whole), groups, seed])
+    own = description.code_identity or description.identity
+    return digest([own, by_content(inputs, _whole), groups, seed])
 
 
 def _whole(path: Path) -> object:

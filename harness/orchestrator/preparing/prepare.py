@@ -12,12 +12,11 @@ from harness.orchestrator.preparing import operators
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.identity import identity_of
 from harness.orchestrator.preparing.reference import add_reference
 from harness.orchestrator.work import CellWork, ColumnWork, Group, ResolvedTarget
 from harness.results.records import CellWarning, GroupInfo, InputInfo, Workload
 from harness.system.hardware.machine import available_memory
-from harness.system.stopped import StoppedError
+from harness.system.stopped import ExternalError, StoppedError
 from harness.tasks import MadeInputs, MakeInputs
 
 _ITEM_BYTES = {"bfloat16": 2, "string": 64}
@@ -42,6 +41,7 @@ def prepare_column(
     profiled: bool = False,
 ) -> Prepared:
     """What goes wrong costs only the cells that needed it. With `checked`, it has a reference."""
+    exporter = exporter.reading(model.sources)
     work = ColumnWork(
         model=model.label,
         batch_size=batch_size,
@@ -49,6 +49,7 @@ def prepare_column(
         groups=[],
         cells=[],
         profiled=profiled,
+        sources=model.sources,
         training=model.description.training,
         unchecked=None if checked else "there is no reference",
     )
@@ -67,8 +68,11 @@ def prepare_column(
             stopped[each.target.label] = error
     if not work.cells:
         return Prepared(work, None, stopped)
-    reference = _add_reference(exporter, artifacts, model, work) if checked else None
-    return Prepared(work, _workload(exporter, model, work, origins, reference), stopped)
+    try:
+        reference = _add_reference(exporter, artifacts, model, work) if checked else None
+    except ExternalError as error:
+        return Prepared(work, None, {each.target.label: error for each in targets} | stopped)
+    return Prepared(work, _workload(model, work, origins, reference), stopped)
 
 
 def _check_batch(model: Described, batch_size: int | None) -> None:
@@ -128,13 +132,14 @@ def _add_reference(
     try:
         original = artifacts.in_format(model.spec.format, work.batch_size)
         return add_reference(exporter, original, work)
+    except ExternalError:
+        raise  # resuming can have the cells checked
     except StoppedError as error:
         work.unchecked = f"the reference could not be computed ({error.failure.status}: {error})"
         return None
 
 
 def _workload(
-    exporter: Exporter,
     model: Described,
     work: ColumnWork,
     origins: dict[str, str],
@@ -156,7 +161,7 @@ def _workload(
         machine="",
         model=work.model,
         batch_size=work.batch_size,
-        identity=identity_of(exporter, model, work.settings.seed),
+        identity=model.identity,
         source=model.spec.source,
         inputs=inputs,
         groups=[group.info for group in work.groups],

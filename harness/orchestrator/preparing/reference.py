@@ -24,7 +24,7 @@ from harness.protocol.runtime import CellSpec
 from harness.registry import formats, resolve
 from harness.system.hardware.machine import thread_limit
 from harness.system.processes.process import OWN_PYTHON, Process
-from harness.system.stopped import StoppedError
+from harness.system.stopped import ExternalError, StoppedError
 from harness.tasks import FindRankings, Rankings, Tensor
 
 # Chance may repeat a small random output, so a quick model is run again several times.
@@ -116,6 +116,8 @@ def _add_rankings(exporter: Exporter, artifact: Artifact, work: ColumnWork, cont
         found, folder = exporter.cached(
             task, Rankings, f"looking for ties in {work.title}", content
         )
+    except ExternalError:
+        raise
     except StoppedError:
         return  # the indices are then compared as they are
     for batch, rankings in zip(batches, found.by_batch, strict=True):

@@ -39,18 +39,28 @@ def earlier_records(folder: Path, header: Header) -> list[Record]:
     if not file.exists() or not _has_a_whole_line(file):
         return []
     records = journal.read(folder)
-    before = next(record for record in records if isinstance(record, Header)).fingerprint
-    changed = [
-        name
-        for name in before | header.fingerprint
-        if before.get(name) != header.fingerprint.get(name)
-    ]
+    # What could not be read or probed then was not measured either, so it may appear now.
+    before = _last_header(records).fingerprint
+    changed = [name for name, was in before.items() if was and was != header.fingerprint.get(name)]
     if changed:
         raise BadInputError(
             f"{folder}: cannot resume, because {' and '.join(changed)} changed; "
             "give --out a new folder"
         )
     return records
+
+
+def headers_to_add(earlier: list[Record], header: Header) -> list[Header]:
+    """A resumed run keeps its header, and repeats it only to hold more things unchanged."""
+    if not earlier:
+        return [header]
+    last = _last_header(earlier)
+    same = last.fingerprint == header.fingerprint
+    return [] if same else [last.model_copy(update={"fingerprint": header.fingerprint})]
+
+
+def _last_header(records: list[Record]) -> Header:
+    return next(record for record in reversed(records) if isinstance(record, Header))
 
 
 def _has_a_whole_line(file: Path) -> bool:

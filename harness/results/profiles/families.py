@@ -9,16 +9,16 @@ from harness.results.recording import Node
 _KINDS: dict[Family, dict[str, str]] = {
     "convolution": {
         "conv": """conv conv1d conv2d conv3d convolution groupconvolution fusedconv nhwcconv
-            nhwcfusedconv convinteger convolutionpointwise""",
+            nhwcfusedconv dmlfusedconv convinteger convolutionpointwise""",
         "quantised conv": "qlinearconv",
         "transposed conv": """convtranspose convtranspose1d convtranspose2d convtranspose3d
             deconvolution convolutionbackpropdata groupconvolutionbackpropdata""",
     },
     "matrix product": {
-        "matmul": "matmul fusedmatmul mm bmm matmulinteger matmulintegertofloat",
+        "matmul": "matmul fusedmatmul dmlfusedmatmul mm bmm matmulinteger matmulintegertofloat",
         "quantised matmul": "qlinearmatmul",
         "linear": """linear gemm fusedgemm qgemm fullyconnected matmulnbits lineardynamic
-            dynamicquantizematmul mkllinear linearpointwise""",
+            dmlfusedgemm dynamicquantizematmul mkllinear linearpointwise""",
         "biased linear": "addmm baddbmm addmmactivation",
         "attention": """attention multiheadattention scaleddotproductattention
             scaleddotproductflashattentionforcpu""",
@@ -44,7 +44,7 @@ _KINDS: dict[Family, dict[str, str]] = {
             minimum maximum where maskedfill equal eq ne less lt le lessorequal greater gt ge
             greaterorequal and or not xor logicaland logicalor logicalnot isnan eltwise
             qlinearadd qlinearmul quantizelinear dequantizelinear dynamicquantizelinear
-            fakequantize""",
+            fakequantize dmlfusedadd""",
     },
     "pooling": {
         "pool": """maxpool maxpool1d maxpool2d maxpool3d maxpool2dwithindices averagepool avgpool

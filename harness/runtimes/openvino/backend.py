@@ -68,6 +68,10 @@ class OpenVino(Backend):
         shapes = self.job.model.shapes
         self._names = input_names(self._model, shapes)
         self._model.reshape(dict(enumerate(ov.PartialShape(shapes[name]) for name in self._names)))
+        for side, ports in (("input", self._model.inputs), ("output", self._model.outputs)):
+            for number, port in enumerate(ports):
+                if not port.get_names():  # a remote tensor can be set only by name
+                    port.get_tensor().set_names({f"{side}_{number}"})
         self._compiled = self._core.compile_model(self._model, self._device, self.properties())
         del self._model
         self._types = [port.get_element_type() for port in self._compiled.inputs]
@@ -86,7 +90,7 @@ class OpenVino(Backend):
             for port in self._compiled.outputs:
                 if port.get_partial_shape().is_static:
                     tensor = self._on_device(port.get_element_type(), port.get_shape())
-                    self._request.set_tensor(port, tensor)
+                    self._request.set_tensor(port.get_any_name(), tensor)
 
     def _on_device(self, element_type: Any, shape: Any) -> Any:
         context = self._core.get_default_context(self._device)
@@ -105,7 +109,7 @@ class OpenVino(Backend):
             if self._remote:
                 host, tensor = tensor, self._on_device(tensor.element_type, tensor.shape)
                 tensor.copy_from(host)
-                self._request.set_tensor(self._compiled.input(number), tensor)
+                self._request.set_tensor(self._compiled.input(number).get_any_name(), tensor)
             else:
                 self._request.set_input_tensor(number, tensor)
 

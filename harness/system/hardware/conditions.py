@@ -3,37 +3,17 @@
 import os
 import re
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from filelock import FileLock, Timeout
 
 from harness.system.hardware.machine import allowed_cpus
 from harness.system.hardware.system import output_of, text_of
-from harness.system.progress import Progress
 
 _SHORTEST_WINDOW = 0.5  # seconds; CPU time is counted in ticks of 10 ms or more
 _WINDOWS_POWER_SAVER = "a1841308-3541-4fab-bc81-f71556f20b4a"
-
-
-@contextmanager
-def machine_reserved(progress: Progress) -> Iterator[None]:
-    """Hold the machine against every other harness command, whatever its user or cache."""
-    shared = os.environ.get("PUBLIC", tempfile.gettempdir()) if sys.platform == "win32" else "/tmp"
-    lock = FileLock(os.environ.get("HARNESS_LOCK") or Path(shared, "harness.lock"), mode=0o666)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        progress.notice("waiting for another harness command to finish measuring")
-        lock.acquire(poll_interval=1)
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class LoadMeter:

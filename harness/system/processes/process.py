@@ -11,17 +11,19 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, Self, cast
 
+from harness import scratch
 from harness.registry import runtimes
 from harness.results.records import Status
+from harness.system import disks
 from harness.system.processes import signals
 from harness.system.processes.containment import SPAWN_OPTIONS, Container
-from harness.system.stopped import InvalidModelError, StoppedError
+from harness.system.stopped import ExternalError, InvalidModelError, StoppedError
 
 Event = dict[str, Any]
 
@@ -36,6 +38,7 @@ _LOG_BYTES = 128 * 1024  # kept from each end of a log
 _LONGEST_EVENT = 16 * 2**20
 # On Windows a wait cannot be interrupted, so it is cut up for Ctrl-C to get through.
 _LONGEST_WAIT = 0.5 if sys.platform == "win32" else threading.TIMEOUT_MAX
+_ENDED_FROM_OUTSIDE = (-9, -15)  # SIGKILL and SIGTERM
 _WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "a fail-fast abort"}
 
 
@@ -46,6 +49,7 @@ class Launcher:
     command: tuple[str, ...]  # the job's folder follows
     environment: Mapping[str, str] = field(default_factory=dict, hash=False)
     after: tuple[str, ...] = ()  # arguments that follow the job's folder
+    package_sources: Mapping[str, str] = field(default_factory=dict, hash=False)  # as in TargetInfo
 
     def with_environment(self, variables: Mapping[str, str]) -> "Launcher":
         return replace(self, environment={**self.environment, **variables})
@@ -72,35 +76,54 @@ class Process:
     """Whatever goes wrong in the process is raised as a StoppedError with its phase and log."""
 
     def __init__(self, launcher: Launcher, job: Mapping[str, Any], timeout: float) -> None:
-        self._kept = os.environ.get("HARNESS_KEEP_JOBS")
-        if self._kept:
-            Path(self._kept).mkdir(parents=True, exist_ok=True)
-        self.folder = Path(tempfile.mkdtemp(prefix="harness-job-", dir=self._kept)).absolute()
         self.phase = "start"
         self.suspended = False
+        self.writes_to: Path | None = None  # a folder of the cache, besides its own
         self.worked = 0.0  # seconds that we have waited for it
         self._timeout = timeout
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._head, self._tail, self._log_bytes = b"", b"", 0
         self._oom_kills = _oom_kills()
+        self._kept = os.environ.get("HARNESS_KEEP_JOBS")
+        self.folder = self._write(job)
         try:
-            (self.folder / "job.json").write_text(json.dumps(job, default=str), encoding="ascii")
-            self.spawned = time.perf_counter()
-            self._popen = subprocess.Popen(
-                [*launcher.command, str(self.folder), *launcher.after],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=child_environment(launcher.environment),
-                **SPAWN_OPTIONS,
-            )
+            with ExitStack() as undo:
+                undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
+                self._start(launcher, undo)
+                undo.pop_all()
         except OSError as error:
-            shutil.rmtree(self.folder, ignore_errors=True)
             reason = f"cannot start {Path(launcher.command[0]).name}: {error.strerror}"
-            raise StoppedError("failed", reason, phase=self.phase) from error
+            raise ExternalError("failed", reason, phase=self.phase) from error
+        except (RuntimeError, MemoryError) as error:
+            reason = "there is too little memory to start a thread"
+            remedy = "free some, or raise the limit on memory or processes"
+            raise ExternalError("out_of_memory", reason, phase=self.phase, remedy=remedy) from error
+        signals.children.add(self)
+
+    def _write(self, job: Mapping[str, Any]) -> Path:
+        try:
+            if self._kept:
+                Path(self._kept).mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix=scratch.prefix("job"), dir=self._kept)).absolute()
+            (folder / "job.json").write_text(json.dumps(job, default=str), encoding="ascii")
+        except OSError as error:
+            raise disks.disk_error(error, None, self.phase) from error
+        return folder
+
+    def _start(self, launcher: Launcher, undo: ExitStack) -> None:
+        self.spawned = time.perf_counter()
+        self._popen = subprocess.Popen(
+            [*launcher.command, str(self.folder), *launcher.after],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=child_environment(launcher.environment),
+            **SPAWN_OPTIONS,
+        )
+        undo.callback(self._popen.kill)
         self.pid = self._popen.pid  # until it reports its own: Windows venvs start a launcher
         self._container = Container(self.pid)
-        signals.children.add(self)
+        undo.callback(self._container.release)
         self._readers = [_in_background(self._read_events), _in_background(self._read_log)]
         self._watcher = _in_background(self._watch)
 
@@ -141,7 +164,14 @@ class Process:
             self.suspended = False
 
     def stopped(self, status: Status, reason: str, remedy: str | None = None) -> StoppedError:
-        return StoppedError(status, reason, phase=self.phase, remedy=remedy, log=self.end())
+        from_outside = self._popen.returncode in _ENDED_FROM_OUTSIDE
+        log = self.end()
+        if status in ("failed", "crashed") and (
+            full := disks.blame(reason, self.writes_to, self.phase, log)
+        ):
+            return full
+        kind = ExternalError if from_outside else StoppedError
+        return kind(status, reason, phase=self.phase, remedy=remedy, log=log)
 
     def end(self) -> str:
         """Kill the process and all that it started, and return its log."""

@@ -18,6 +18,7 @@ class Child(Protocol):
 
 children: set[Child] = set()
 _pauses = 0
+_ending = False
 
 
 def pauses() -> int:
@@ -28,7 +29,12 @@ def pauses() -> int:
 @contextmanager
 def handled() -> Iterator[None]:
     """Treat SIGTERM as Ctrl-C, and take the workers along on Ctrl-Z."""
-    handlers: dict[int, Callable[..., None]] = {signal.SIGTERM: _interrupt}
+    global _ending
+    _ending = False
+    handlers: dict[int, Callable[..., None]] = {
+        signal.SIGINT: _interrupt,
+        signal.SIGTERM: _interrupt,
+    }
     if sys.platform != "win32":
         handlers |= {signal.SIGHUP: _interrupt, signal.SIGTSTP: _stop, signal.SIGCONT: _count}
     if threading.current_thread() is not threading.main_thread():
@@ -45,8 +51,16 @@ def handled() -> Iterator[None]:
             signal.signal(number, earlier)
 
 
+def ending() -> None:
+    """From now on a signal changes nothing: all that is left is to clean up and save results."""
+    global _ending
+    _ending = True
+
+
 def _interrupt(*_: object) -> None:
-    raise KeyboardInterrupt
+    if not _ending:
+        ending()
+        raise KeyboardInterrupt
 
 
 def _count(*_: object) -> None:

@@ -1,0 +1,98 @@
+"""Find the files that a factory reads: its own modules, and its data."""
+
+import importlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+# These open their file in native code, which raises no audit event.
+_NATIVE_READERS = (
+    ("safetensors", "safe_open"), ("safetensors.torch", "safe_open"), ("torch.jit", "load"),
+)  # fmt: skip
+_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share")
+
+
+class Reads:
+    """What is imported and opened while `watching`, apart from installed libraries."""
+
+    def __init__(self) -> None:
+        self._read: set[Path] = set()
+        self._written: set[Path] = set()
+        self._imported: set[str] = set()
+        self._watching = False
+        self.by_relative_path: set[Path] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        sys.addaudithook(self._audit)  # which cannot be removed
+        with ExitStack() as patches:
+            for name, function in _NATIVE_READERS:
+                module = importlib.import_module(name)
+                patches.enter_context(
+                    patch.object(module, function, self._noting(module, function))
+                )
+            before, self._watching = set(sys.modules), True
+            try:
+                yield
+            finally:
+                self._watching = False
+                self._imported |= set(sys.modules) - before
+
+    def modules(self) -> list[Path]:
+        named = (getattr(sys.modules.get(name), "__dict__", {}) for name in self._imported)
+        return _not_installed({Path(each.get("__file__") or "") for each in named})
+
+    def data(self) -> list[Path]:
+        """A file that the factory wrote itself is no input of it."""
+        compiled = {path for path in self._read if path.suffix == ".pyc"}
+        return _not_installed(self._read - self._written - compiled - set(self.modules()))
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and self._watching:
+            file, _, flags = arguments
+            self._note(file, written=bool(flags & (os.O_WRONLY | os.O_CREAT)))
+
+    def _noting(self, module: Any, function: str) -> Any:
+        original = getattr(module, function)
+
+        def noting(*arguments: Any, **named: Any) -> Any:
+            self._note(next(iter([*arguments, *named.values()]), None), written=False)
+            return original(*arguments, **named)
+
+        return noting
+
+    def _note(self, file: object, written: bool) -> None:
+        if isinstance(file, str | bytes | os.PathLike):
+            given = Path(os.fsdecode(file))
+            path = Path(os.path.normpath(given.absolute()))
+            (self._written if written else self._read).add(path)
+            if not given.is_absolute():
+                self.by_relative_path.add(path)
+
+
+def in_view(file: Path, folder: Path) -> bool:
+    """Whether the file lies under the folder, and neither it nor what it links to is hidden."""
+    if not file.is_relative_to(folder):
+        return False
+    real, home = file.resolve(), folder.resolve()
+    parts = [*file.relative_to(folder).parts, *real.parts[len(home.parts) :]]
+    return real.is_relative_to(home) and not any(part.startswith(".") for part in parts)
+
+
+def _not_installed(paths: set[Path]) -> list[Path]:
+    libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+    libraries += [Path(__file__).parents[2], *map(Path, _SYSTEM)]
+    return sorted(
+        path
+        for path in paths
+        if path.is_absolute()
+        and not any(map(path.is_relative_to, libraries))
+        and "site-packages" not in path.parts
+        and os.access(path, os.R_OK)
+        and path.is_file()
+    )
