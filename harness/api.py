@@ -7,7 +7,8 @@ from typing import Any
 
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
-from harness.matrix.reading import load_matrix, usual_targets
+from harness.matrix.naming import usual_targets
+from harness.matrix.reading import load_matrix
 from harness.orchestrator.run import run_matrix
 from harness.registry import DEFAULT_TARGETS
 from harness.results import summary

@@ -1,6 +1,8 @@
-"""The exporter's entry point: do one task of tasks.py, and write its answer."""
+"""The exporter's entry point: do tasks of tasks.py, and write their answers."""
 
+import gc
 import json
+from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -18,11 +20,13 @@ from harness.worker.tensors import read_group
 def main(folder: Path) -> None:
     channel = Channel()
     with channel.reporting_errors():
-        job = ExporterJob.model_validate(json.loads((folder / "job.json").read_bytes()))
-        channel.announce(job.task.kind)
-        answer = perform(job.task, job.out)
-        (job.out / "answer.json").write_text(answer.model_dump_json(), encoding="utf-8")
-        channel.send("result")
+        for _ in chain(["the first job"], channel.commands()):
+            job = ExporterJob.model_validate(json.loads((folder / "job.json").read_bytes()))
+            channel.announce(job.task.kind)
+            answer = perform(job.task, job.out)
+            (job.out / "answer.json").write_text(answer.model_dump_json(), encoding="utf-8")
+            gc.collect()  # a model's memory, before the next is read
+            channel.send("result")
 
 
 def perform(task: Task, out: Path) -> BaseModel:

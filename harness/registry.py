@@ -22,6 +22,7 @@ DEFAULT_TARGETS = (
     "torch-cpu", "torch-cuda", "torch-mps", "ort-cpu", "ort-cuda", "ort-directml",
     "openvino-cpu", "openvino-gpu",
 )  # fmt: skip
+BASELINE_RUNTIME = "torch"  # what a gain is measured against
 EXPORT_RUNTIMES = ("ort", "openvino")  # whose files `harness export` writes unless told
 _PACKAGE = Path(__file__).parent
 

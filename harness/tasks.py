@@ -17,6 +17,8 @@ from harness.protocol.job import Recipe
 from harness.protocol.runtime import Option
 from harness.registry import formats
 
+_RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a process
+
 
 class Description(BaseModel):
     """The answer to Describe."""
@@ -70,7 +72,7 @@ class Batch(BaseModel):
 
 
 class Task(BaseModel, ABC):
-    """One step of preparing, which takes a process of its own."""
+    """One step of preparing."""
 
     task: str
 
@@ -89,6 +91,11 @@ class Task(BaseModel, ABC):
         """Where its work is done, which may be in a plug-in."""
         return self.function
 
+    @property
+    def can_share(self) -> bool:
+        """Whether its process may serve others: it runs no code of the user's or a plug-in's."""
+        return False
+
 
 class Describe(Task):
     """Read a model, and the data files that its inputs name. Bad input is found here."""
@@ -102,6 +109,10 @@ class Describe(Task):
     def function(self) -> str:
         return self.model.origin.describe
 
+    @property
+    def can_share(self) -> bool:
+        return self.model.source not in _RUN_CODE
+
 
 class MakeWeights(Task):
     """Write weights that every process will load. Answers File."""
@@ -112,6 +123,10 @@ class MakeWeights(Task):
     @property
     def function(self) -> str:
         return "harness.formats.torch.weights:make"
+
+    @property
+    def can_share(self) -> bool:
+        return self.recipe.kind not in _RUN_CODE
 
 
 class MakeInputs(Task):
@@ -126,6 +141,10 @@ class MakeInputs(Task):
     @property
     def function(self) -> str:
         return "harness.inputs.generate:make"
+
+    @property
+    def can_share(self) -> bool:
+        return True
 
 
 class MadeInputs(BaseModel):
@@ -151,6 +170,10 @@ class Export(Task):
     @property
     def kind(self) -> str:
         return self.format
+
+    @property
+    def can_share(self) -> bool:
+        return self.recipe.kind not in _RUN_CODE
 
 
 class Exported(BaseModel):

@@ -1,5 +1,7 @@
 """`harness devices`"""
 
+from harness.cli.measuring import shown_progress
+
 
 def devices() -> None:
     """List the targets that this machine can run, and for the rest why not."""
@@ -7,11 +9,7 @@ def devices() -> None:
 
     from harness.orchestrator.inventory import take_inventory
     from harness.report.devices import print_devices
-    from harness.system.progress import on_stderr
 
-    progress = on_stderr()
-    try:
+    with shown_progress() as progress:
         inventory = take_inventory(progress)
-    finally:
-        progress.clear()
     print_devices(*inventory, Console())

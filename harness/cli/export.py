@@ -30,18 +30,19 @@ def export(
 ) -> None:
     """Write a model as ONNX and OpenVINO IR, checked against PyTorch, for use elsewhere."""
     from harness.orchestrator.exporting import export_models
+    from harness.registry import EXPORT_RUNTIMES
     from harness.system.progress import on_stderr
 
     is_matrix = Path(source).suffix.lower() in (".yaml", ".yml", ".json")
     given: Path | dict[str, Any] = Path(source) if is_matrix else {"models": [source]}
-    precisions = [each for text in precision or [] for each in text.split(",")]
     matrix = select(
         given,
         batch_sizes=batch_sizes,
         shapes=shapes,
         dims=dims,
         model={"weights": weights, "opset": opset},
-        precision=precisions,
+        precision=precision,
+        targets=[f"{runtime}-cpu" for runtime in EXPORT_RUNTIMES] if precision else None,
     )
     progress, failed = on_stderr(), False
     for written in export_models(matrix, out, progress):

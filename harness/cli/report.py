@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from harness.cli.measuring import print_summary
+from harness.cli.selection import Verbose
 from harness.errors import BadInputError
 
 
@@ -19,6 +20,7 @@ def report(
         Path | None,
         typer.Option(metavar="DIR", help="A new or empty folder; else one DIR is rewritten."),
     ] = None,
+    verbose: Verbose = False,
 ) -> None:
     """Write the report and the grid again from journals, with several machines side by side."""
     from rich.console import Console
@@ -50,6 +52,6 @@ def report(
     if isinstance(results, Results) and len(results.machines) > 1:
         print_blocks(machines.blocks(results), Console())
     else:
-        print_summary(results)
+        print_summary(results, verbose)
     name = "report.html" if isinstance(results, Results) else "profile.md"
     print(f"the report is {folder / name}", file=sys.stderr)

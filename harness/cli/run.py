@@ -13,9 +13,12 @@ from harness.cli.selection import (
     Only,
     Out,
     Resume,
+    Runs,
     Shapes,
     Source,
     Targets,
+    Trials,
+    Verbose,
     select,
 )
 
@@ -23,18 +26,21 @@ from harness.cli.selection import (
 def run(
     source: Source,
     out: Out = None,
-    trials: Annotated[
-        str | None, typer.Option(metavar="N|auto", help="Fresh processes a cell.")
-    ] = None,
+    trials: Trials = None,
     only: Only = None,
     batch_sizes: BatchSizes = None,
     targets: Targets = None,
     shapes: Shapes = None,
     dims: Dims = None,
-    runs: Annotated[str | None, typer.Option(metavar="M", help="Timed runs a trial.")] = None,
+    precision: Annotated[
+        list[str] | None,
+        typer.Option(metavar="fp32,int8", help="Measure every target in each of these."),
+    ] = None,
+    runs: Runs = None,
     average_last: AverageLast = None,
     mode: Mode = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and stop.")] = False,
+    verbose: Verbose = False,
     resume: Resume = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit 1 for unavailable and unsupported cells too.")
@@ -46,10 +52,10 @@ def run(
         str | None, typer.Option(metavar="ADDRESS", help="Measure on this Dask scheduler's fleet.")
     ] = None,
 ) -> None:
-    """Measure every cell of a matrix, or one model file, and write the comparison grid."""
+    """Measure every cell of a matrix, or one model, and recommend a target."""
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
-        trials=trials, runs=runs, average_last=average_last, mode=mode,
+        precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,
     )  # fmt: skip
     if dry_run:
         from harness.matrix.listing import list_cells
@@ -58,5 +64,5 @@ def run(
         return
 
     measure_and_exit(
-        matrix, out, strict, resume=resume, machine_name=machine_name, scheduler=scheduler
+        matrix, out, strict, verbose, resume=resume, machine_name=machine_name, scheduler=scheduler
     )

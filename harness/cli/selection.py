@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 Source = Annotated[
     Path,
     typer.Argument(
-        metavar="MATRIX|MODEL_FILE", help="A YAML matrix, or a model file, such as model.onnx."
+        metavar="MATRIX|MODEL",
+        help="A YAML matrix, a model file, or a torchvision, timm or Hugging Face name.",
     ),
 ]
 Only = Annotated[
@@ -36,6 +37,9 @@ Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", "--dims", metavar="AXIS=SIZES", help="As length=16,128. Repeatable."),
 ]
+Trials = Annotated[str | None, typer.Option(metavar="N|auto", help="Fresh processes a cell.")]
+Runs = Annotated[str | None, typer.Option(metavar="M", help="Timed runs a trial.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print all that grid.md holds.")]
 AverageLast = Annotated[
     str | None, typer.Option(metavar="N", help="How many of the last runs count.")
 ]
@@ -62,12 +66,9 @@ def select(
 ) -> "Matrix":
     """The matrix, with flags taking the place of its keys."""
     from harness.matrix.reading import load_matrix
-    from harness.registry import EXPORT_RUNTIMES
 
     settings |= {"batch_sizes": _split(batch_sizes), "targets": _split(targets)}
     inputs = _pairs("--shape", shapes, "x=batch,3,224,224")
-    if precision:
-        settings["targets"] = [{"runtime": list(EXPORT_RUNTIMES), "precision": precision}]
     model = (model or {}) | {
         "inputs": {name: {"shape": shape} for name, shape in inputs.items()},
         "dims": _pairs("--dim", dims, "sequence_length=128"),
@@ -77,6 +78,7 @@ def select(
         settings={key: value for key, value in settings.items() if value is not None},
         model={key: value for key, value in model.items() if value},
         only=only,
+        precisions=_split(precision),
     )
 
 

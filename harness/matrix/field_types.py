@@ -98,6 +98,15 @@ def _existing(value: Any, info: ValidationInfo) -> Path:
     return existing(value, folder_of(info))
 
 
+def _share(value: Any) -> Any:
+    """A fraction, or a percentage. A bare 5 could be meant as either."""
+    if found := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", str(value).strip()):
+        return float(found[1]) / 100
+    if isinstance(value, str | bool) or (isinstance(value, int | float) and value >= 1):
+        raise ValueError(f"expected a percentage, such as 5%, not '{value}'")
+    return value
+
+
 def _distinct(values: list[int]) -> list[int]:
     return list(dict.fromkeys(values))
 
@@ -115,6 +124,7 @@ Sizes = Annotated[
     list[Size], BeforeValidator(_split), Field(min_length=1), AfterValidator(_distinct)
 ]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Share = Annotated[float, BeforeValidator(_share), Field(ge=0, lt=1)]
 Seconds = Annotated[Real, Field(gt=0, le=1e6)]
 Shape = Annotated[list[int | str], BeforeValidator(_shape), Field(max_length=limits.RANK)]
 ExistingPath = Annotated[Path, BeforeValidator(_existing)]

@@ -16,9 +16,10 @@ from harness.matrix import limits
 from harness.matrix.document import Document, Key, parse_document, read_document
 from harness.matrix.field_types import Counts, listed, locate
 from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
-from harness.matrix.models import SUFFIXES, InputSpec, ModelSpec, as_keys
+from harness.matrix.models import InputSpec, ModelSpec, as_keys
+from harness.matrix.naming import one_model
 from harness.matrix.settings import Settings
-from harness.matrix.targets import AXES, Target, is_archive, parse_shorthand
+from harness.matrix.targets import AXES, Target, is_archive, parse_shorthand, precision_name
 from harness.registry import DEFAULT_TARGETS
 
 M = TypeVar("M", bound=BaseModel)
@@ -38,21 +39,23 @@ def load_matrix(
     settings: Mapping[str, Any] | None = None,
     model: Mapping[str, Any] | None = None,
     only: list[str] | None = None,
+    precisions: list[str] | None = None,
 ) -> Matrix:
-    """Read a matrix file or mapping, or make the matrix that measures one model file.
+    """Read a matrix file or mapping, or make the matrix that measures one model.
 
-    `settings` replace top-level keys, and `model` adds keys to every model.
+    `settings` replace top-level keys, `model` adds keys to every model, and `precisions`
+    replace those of every target.
     """
     folder = Path.cwd()
     if isinstance(source, Mapping):
         document = Document("matrix", dict(source))
-    elif kind := SUFFIXES.get(source.suffix.lower()):
-        document = Document(source.name, {"models": [{kind: str(source)}], **usual_targets(source)})
+    elif single := one_model(source):
+        document = Document(source.name, single)
     else:
         document, folder = read_document(source), source.absolute().parent
     if not isinstance(document.data, dict):
         raise BadInputError(f"{document.name}: expected a matrix, such as `models: [resnet18]`")
-    return _Reader(document, folder, settings or {}, model or {}).matrix(only or [])
+    return _Reader(document, folder, settings or {}, model or {}, precisions).matrix(only or [])
 
 
 def load_saved_matrix(text: str, folder: Path, model: str, runtime: str) -> Matrix:
@@ -94,20 +97,6 @@ def _usual_target(shorthand: str) -> dict[str, str]:
     return {"runtime": runtime, "device": device}
 
 
-def usual_targets(entry: object) -> dict[str, list[str]]:
-    """For a model file: the default targets that can run it, or else each runtime that can."""
-    if isinstance(entry, str | Path):
-        entry = {SUFFIXES.get(Path(entry).suffix.lower()): entry}
-    keys = [key for key in SUFFIXES.values() if isinstance(entry, Mapping) and key in entry]
-    if not keys:
-        return {}
-    model = ModelSpec.model_construct(None, **{keys[0]: Path()})
-    able = {name: each for name, each in registry.runtimes().items() if model.format_for(each)}
-    targets = [name for name in DEFAULT_TARGETS if parse_shorthand(name)["runtime"] in able]
-    others = [f"{n}-{each.devices[0]}" for n, each in able.items() if each.backend]
-    return {"targets": targets or others}
-
-
 class _Reader:
     def __init__(
         self,
@@ -115,7 +104,12 @@ class _Reader:
         folder: Path,
         settings: Mapping[str, Any],
         model: Mapping[str, Any],
+        precisions: list[str] | None = None,
     ) -> None:
+        try:
+            self._precisions = list(dict.fromkeys(map(precision_name, precisions or [])))
+        except ValueError as error:
+            raise BadInputError(f"--precision: {error}") from None
         self._document, self._folder = document, folder
         self._overrides, self._model_overrides = settings, model
         # An `x-` key is a place to keep anchors, and `$schema` is for editors.
@@ -134,14 +128,27 @@ class _Reader:
         exclude = [self._validate(Exclusion, rule, key) for key, rule in self._entries("exclude")]
         self._raise_problems()
         assert settings and batches
-        rules = [rule for rule in exclude if rule]
+        rules = [
+            rule.model_copy(update={"target": rule.target and self._in_each_precision(rule.target)})
+            for rule in exclude
+            if rule
+        ]
         matrix = Matrix(
             settings, models, targets, batches.batch_sizes, rules,
-            self._document, self._folder, self._keys, only,
+            self._document, self._folder, self._keys, self._in_each_precision(only),
         )  # fmt: skip
         self._check_cells(matrix)
         self._raise_problems()
         return matrix
+
+    def _in_each_precision(self, patterns: list[str]) -> list[str]:
+        """A pattern that named a target goes on naming what --precision makes of it."""
+        split = [pattern.partition("@") for pattern in patterns]
+        return patterns + [
+            f"{name}-{precision}{at}{batch}"
+            for name, at, batch in split
+            for precision in self._precisions
+        ]
 
     def _problem(self, key: Key, message: str) -> None:
         if key and key[0] in self._overrides:
@@ -218,16 +225,21 @@ class _Reader:
 
     def _targets(self) -> Iterator[tuple[Key, Target]]:
         self._data.setdefault("targets", list(DEFAULT_TARGETS))
+        seen: dict[str, Target] = {}
         for key, entry in self._entries("targets"):
             try:
                 entry = parse_shorthand(entry) if isinstance(entry, str) else entry
             except ValueError as error:
                 self._problem(key, str(error))
                 continue
+            if self._precisions and isinstance(entry, dict):
+                entry = entry | {"precision": self._precisions}
             points = self._points(entry, key) if isinstance(entry, dict) else [entry]
             targets = [each for point in points if (each := self._validate(Target, point, key))]
             for target in _told_apart(targets):
-                yield key, target
+                # Entries that differed only in their precision are now the same.
+                if not (self._precisions and seen.setdefault(target.label, target) is not target):
+                    yield key, target
 
     def _points(self, entry: dict[str, Any], key: Key) -> list[dict[str, Any]]:
         axes = {name: listed(entry[name]) for name in AXES if name in entry}

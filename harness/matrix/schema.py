@@ -60,6 +60,7 @@ def json_schema() -> str:
         },
     }
     kinds["Exclusion"]["batch_size"] = _or_list({"anyOf": [number, text]})
+    schema["properties"]["close_enough"] = {"type": ["number", "string"], "default": "5%"}
     schema["patternProperties"] = {r"^(x-|\$schema)": {}}
     return json.dumps({"$schema": GenerateJsonSchema.schema_dialect, **schema}, indent=1) + "\n"
 

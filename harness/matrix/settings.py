@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from harness.matrix import limits
-from harness.matrix.field_types import Count, Real, Seconds, choice
+from harness.matrix.field_types import Count, Real, Seconds, Share, choice
 
 Mode = Literal["full", "inference_only"]
 Schedule = Literal["turns", "solo"]
@@ -27,6 +27,7 @@ class Settings(BaseModel):
     average_last: Count = 10
     trials: Annotated[int | Literal["auto"], BeforeValidator(_trials)] = "auto"
     budget: Annotated[Real, Field(ge=0)] = 60
+    close_enough: Share = 0.05  # a target this near to the fastest is as good
     timeout: Seconds = 600
     duration: Seconds = 5  # of one trial in a closed loop
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

@@ -5,7 +5,7 @@ import re
 import shutil
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -53,6 +53,10 @@ def _runtime_spellings() -> dict[str, str]:
     known = registry.runtimes()
     aliases = {alias: name for name, each in known.items() for alias in each.aliases}
     return aliases | {name: name for name in known}
+
+
+def precision_name(value: Any) -> str:
+    return canonical(value, get_args(Precision), _PRECISION_ALIASES, "precision")
 
 
 def device_name(value: Any) -> str:

@@ -40,10 +40,11 @@ class RunContext:
     def export(self, column: PlannedColumn, targets: list[ResolvedTarget]) -> Prepared:
         """Make the column's files, or find them in the cache. Nothing is recorded."""
         assert column.described
-        return prepare_column(
-            self.exporter, self.settings, column.described, column.batch_size, targets,
-            checked=not self.profiled, profiled=self.profiled,
-        )  # fmt: skip
+        with self.exporter.sharing():
+            return prepare_column(
+                self.exporter, self.settings, column.described, column.batch_size, targets,
+                checked=not self.profiled, profiled=self.profiled,
+            )  # fmt: skip
 
     def prepare(self, column: PlannedColumn, machine: str) -> tuple[ColumnWork, list[Trial]] | None:
         """The work that is left in a column, and the trials that it has already."""
@@ -67,4 +68,9 @@ class RunContext:
         workload: Workload = prepared.workload.model_copy(update={"machine": machine})
         if workload not in self.recorder.records:
             self.recorder.add(workload)
-        return prepared.work, [record for record in earlier if isinstance(record, Trial)]
+        trials = [record for record in earlier if isinstance(record, Trial)]
+        if self.settings.trials == "auto":  # only a new trial lifts a failure, so one must be due
+            last = {record.target: record for record in earlier}
+            again = {t.target: t for t in trials if isinstance(last[t.target], Stopped)}
+            trials = [trial for trial in trials if again.get(trial.target) is not trial]
+        return prepared.work, trials

@@ -36,6 +36,11 @@ def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers
     return known[stack]
 
 
+def needs_no_build(target: Target) -> bool:
+    own_wheel = target.packages or target.runtime_spec.missing_packages(target.kind)
+    return target.host == "python" and not own_wheel
+
+
 def _python(target: Target, cache: Cache, progress: Progress) -> Launcher:
     if target.python or target.packages:
         packages = target.packages or []

@@ -1,7 +1,8 @@
 """Find out what this machine can run, and turn each target into the devices that it stands for."""
 
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from pydantic import BaseModel
@@ -43,6 +44,15 @@ def probe(
     targets: list[Target], cache: Cache, progress: Progress, *, every_device: bool = False
 ) -> list[Probed]:
     """A GPU target with no index gives one device of each kind, or all with `every_device`."""
+    with probing(targets, cache, progress, every_device) as answers:
+        return answers()
+
+
+@contextmanager
+def probing(
+    targets: list[Target], cache: Cache, progress: Progress, every_device: bool = False
+) -> Iterator[Callable[[], list[Probed]]]:
+    """Start the probes, all together since each spends its time importing, and ask them later."""
     found: dict[str, list[Probed]] = {}
     by_process: dict[tuple[Launcher, str], list[Target]] = defaultdict(list)
     for target in targets:
@@ -52,21 +62,25 @@ def probe(
         except StoppedError as error:
             stopped = {"failure": error.failure, "log": error.log}
             found[target.label] = [unprobed(target).model_copy(update=stopped)]
-    progress.stage("probing devices")
-    with ExitStack() as processes:
-        # Started together, since each spends its time importing.
-        probers = [_Prober(*key, group, processes) for key, group in by_process.items()]
+
+    def answers() -> list[Probed]:
+        progress.stage("probing devices")
         for ((launcher, _), group), prober in zip(by_process.items(), probers, strict=True):
             origin = {"package_sources": launcher.package_sources}
-            answer = {kind: each | origin for kind, each in prober.answers().items()}
-            found |= {each.label: _expand(each, answer[each.kind], every_device) for each in group}
-    named = {target.label for target in targets}
-    return [
-        each
-        for target in targets
-        for each in found[target.label]
-        if each.target.label == target.label or each.target.label not in named
-    ]
+            answer = prober.answers()
+            for each in group:
+                found[each.label] = _expand(each, answer[each.kind] | origin, every_device)
+        named = {target.label for target in targets}
+        return [
+            each
+            for target in targets
+            for each in found[target.label]
+            if each.target.label == target.label or each.target.label not in named
+        ]
+
+    with ExitStack() as processes:
+        probers = [_Prober(*key, group, processes) for key, group in by_process.items()]
+        yield answers
 
 
 class _Prober:

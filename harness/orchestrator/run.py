@@ -3,7 +3,7 @@
 import shlex
 import uuid
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -55,6 +55,7 @@ def run_matrix(
     resume: bool = False,
     machine_name: str | None = None,
     scheduler: str | None = None,
+    executor: Executor | None = None,
 ) -> FinishedRun:
     """Measure a matrix or, if `profiled`, profile it. Ctrl-C ends it with the results so far."""
     if profiled:  # one trial, whose first run never counts, even where the grid would count it
@@ -68,9 +69,11 @@ def run_matrix(
     check_usable(out or default_folder(name), resume)
     cache = Cache(progress)
     exporter = Exporter(cache, progress, matrix.settings.timeout)
-    executor = _executor(cache, progress, machine_name, scheduler)
+    executor = executor or _executor(cache, progress, machine_name, scheduler)
 
-    with signals.handled(), executor.opened():
+    with signals.handled(), executor.opened(), closing(exporter):
+        executor.expect(targets_in_use(matrix, {}))
+        exporter.share()  # until the first column is prepared
         models = describe_models(matrix, exporter)
         surveys = executor.survey(targets_in_use(matrix, models))
         grids = [

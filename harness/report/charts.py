@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from harness import registry
 from harness.report import drawing, wording
+from harness.report.advice import memory_of
 from harness.report.drawing import Bar, Line, Row, Strip
 from harness.results.cells import Cell, Column, TrialResult
 from harness.results.profiles.records import ProfiledCell
@@ -19,7 +20,7 @@ from harness.results.samples import Floats
 _MOST_ROWS = 12
 _MOST_TRACES = 8
 _STARTUP = {"import": "import", "load": "load", "prepare": "prepare", "first_run": "first run"}
-_MEMORY = ("load", "prepare", "execute", "peak")
+_MEMORY = {"interpreter and runtime": 0.4, "model and its runs": 1.0, "device": 0.7}
 _SHADES = (0.25, 0.5, 0.75, 1.0)
 
 
@@ -53,7 +54,7 @@ def of_model(columns: list[Column]) -> list[Chart]:
 
 def _shown(column: Column) -> tuple[list[Cell], str]:
     cells = [cell for cell in column.cells if cell.mean_ms is not None]
-    cells.sort(key=lambda cell: (cell.status != "ok", cell.mean_ms))
+    cells.sort(key=lambda cell: (cell.status != "ok", cell.ratio or 0, cell.mean_ms))
     left_out = f" The tables have {len(cells) - _MOST_ROWS} more." if cells[_MOST_ROWS:] else ""
     return cells[:_MOST_ROWS], left_out
 
@@ -79,7 +80,7 @@ def _latency(cells: list[Cell]) -> Chart | None:
             wording.estimate(cell.mean_ms, cell.interval_ms, "ms"),
             colour(cell.spec.runtime),
             [Bar(0, cell.mean_ms or 0, 1 if cell.status == "ok" else 0.3)],
-            cell.interval_ms,
+            wording.telling_interval(cell.interval_ms),
         )
         for cell in cells
     ]
@@ -151,14 +152,17 @@ def _startup(cells: list[Cell]) -> Chart | None:
 def _memory(cells: list[Cell]) -> Chart | None:
     rows = []
     for cell in cells:
-        used = [cell.net_rss_bytes.get(name) for name in _MEMORY]
-        bars = [Bar(0, size / 1e6, _SHADES[at], at) for at, size in enumerate(used) if size]
-        if bars:
-            rows.append(_row(cell, f"peak {wording.megabytes(used[-1])} MB", bars))
+        if whole := memory_of(cell):
+            host, net = cell.peak_rss_bytes or 0, cell.net_rss_bytes.get("peak")
+            ends = [0, *(size / 1e6 for size in (host - (net or 0), host, whole))]
+            bars = [
+                bar for bar in map(Bar, ends, ends[1:], _MEMORY.values()) if bar.start < bar.end
+            ]
+            rows.append(_row(cell, f"{wording.megabytes(whole)} MB", bars))
     if not rows:
         return None
-    note = "Host memory after each phase, net of the baseline."
-    key = list(zip(_MEMORY, _SHADES, strict=True))
+    key = list(_MEMORY.items())[: 3 if any(cell.device_memory_bytes for cell in cells) else 2]
+    note = "The whole process at its peak: what a deployment must provide."
     return Chart("Memory", note, partial(drawing.bars, rows, "MB"), key)
 
 

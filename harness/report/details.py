@@ -17,7 +17,7 @@ _COMBINED = {
 }
 
 
-def tables(cells: list[Cell], by_phase: bool) -> Iterator[Block]:
+def tables(cells: list[Cell]) -> Iterator[Block]:
     if shaped := [cell for cell in cells if cell.shapes]:
         yield _shapes(shaped)
     if loaded := [cell for cell in cells if cell.spec.scenario.under_load]:
@@ -27,7 +27,6 @@ def tables(cells: list[Cell], by_phase: bool) -> Iterator[Block]:
     if cells:
         columns = _OUTPUT | (_VERSION if _mix_versions(cells) else {})
         yield _table("What ran, and its output against the reference", cells, columns)
-    if cells and by_phase:
         yield _table("Start-up and the parts of a run (ms)", cells, _PHASES)
         if combined := _combined(cells):
             yield Items(combined)
@@ -100,7 +99,7 @@ _OUTPUT: _Columns = {
     "error": lambda cell: wording.error(cell.error),
     "worst batch": lambda cell: wording.error(cell.worst_batch_error),
     "cosine": lambda cell: UNKNOWN if cell.cosine is None else f"{cell.cosine:.4f}",
-    "top-1": _top1,
+    "top-1 agreement": _top1,
     "ran in": lambda cell: cell.actual.precision or UNKNOWN,
     "threads": lambda cell: str(cell.actual.threads or UNKNOWN),
     "trials": lambda cell: str(len(cell.trials)),

@@ -46,7 +46,6 @@ class Bar:
     start: float
     end: float
     opacity: float = 1
-    lane: int = 0  # bars in different lanes of a row lie below one another
 
 
 @dataclass(frozen=True)
@@ -88,9 +87,8 @@ def styled() -> Iterator[None]:
 
 def bars(rows: Sequence[Row], unit: str) -> Markup:
     """Horizontal bars from zero, each row below its label."""
-    lanes = 1 + max(bar.lane for row in rows for bar in row.bars)
-    thickness = 10 if lanes == 1 else 6
-    pitch = _LINE + lanes * thickness + 8
+    thickness = 10
+    pitch = _LINE + thickness + 8
     bottom = pitch * len(rows)
     canvas = _Canvas(bottom + 2 * _LINE + 6)
     longest = max(bar.end for row in rows for bar in row.bars)
@@ -104,10 +102,9 @@ def bars(rows: Sequence[Row], unit: str) -> Markup:
     for number, row in enumerate(rows):
         top = number * pitch + _LINE
         canvas.caption(row.label, row.value, top - 4)
-        canvas.rules([[(x(at), top - 1), (x(at), top + lanes * thickness + 1)] for at, _ in ticks])
+        canvas.rules([[(x(at), top - 1), (x(at), top + thickness + 1)] for at, _ in ticks])
         for bar in row.bars:
-            y = top + bar.lane * thickness
-            canvas.box(x(bar.start), x(bar.end), y, y + thickness - 1, row.colour, bar.opacity)
+            canvas.box(x(bar.start), x(bar.end), top, top + thickness - 1, row.colour, bar.opacity)
         if row.interval:
             low, high = row.interval
             canvas.whisker(x(low), x(high), top + 4.5, open_end=high > limit)

@@ -1,11 +1,11 @@
-"""The comparison grid, for the terminal and as Markdown."""
+"""The comparison grid in full: `grid.md`, and the terminal with --verbose."""
 
+import math
 from collections.abc import Iterator
+from statistics import fmean
 
-from rich.console import Console
-
-from harness.report import details, machines, wording
-from harness.report.blocks import Block, Heading, Items, Table, markdown, print_blocks
+from harness.report import advice, details, machines, wording
+from harness.report.blocks import Block, Heading, Items, Table, markdown
 from harness.report.footnotes import Footnotes
 from harness.results.cells import Cell, Results, by_model
 from harness.results.records import Workload
@@ -15,42 +15,49 @@ MARKS = {
     "crashed": "CRASH", "timeout": "TIMEOUT", "out_of_memory": "OOM",
 }  # fmt: skip
 HARMLESS = ("unavailable", "unsupported", "skipped")
-STANDINGS = {"tied": " =", "undecided": " ?"}
 _LEGEND = (
-    "(95% interval), then the ratio to the fastest: = tied with it, ? undecided. Ratios of "
-    "interleaved cells are surer than their intervals suggest."
+    "(95% interval), then the ratio to the fastest, with ? where that is undecided. Ratios come "
+    "from shared rounds, so they are surer than the figures and may differ from theirs."
 )
-_DETAILED_CELLS = 16  # with more, a terminal leaves start-up and memory to grid.md
-
-
-def print_grid(results: Results, console: Console) -> None:
-    measured = sum(cell.mean_ms is not None for cell in results.cells)
-    print_blocks(_blocks(results, by_phase=measured <= _DETAILED_CELLS), console)
 
 
 def grid_markdown(results: Results) -> str:
-    return "# Comparison grid\n\n" + markdown(_blocks(results, by_phase=True))
+    return "# Comparison grid\n\n" + markdown(blocks(results))
 
 
-def _blocks(results: Results, by_phase: bool) -> Iterator[Block]:
-    names = {machine.id: machine.name for machine in results.machines}
-    models, workloads = by_model(results.cells), by_model(results.workloads)
-    titles = {
-        (machine, model): f"{model} on {names[machine]}" if len(names) > 1 else model
-        for machine, model in models
-    }
-
-    yield _preamble(results, by_phase)
-    for key, cells in models.items():
-        yield Heading(titles[key])
-        yield from _model(cells, workloads.get(key, []), by_phase)
+def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block]:
+    workloads = by_model(results.workloads)
+    yield _preamble(results)
+    for key, cells in by_model(results.cells).items():
+        yield Heading(title(results, cells[0]))
+        yield from _model(cells, workloads.get(key, []))
     yield from machines.blocks(results)
-    if verdicts := wording.verdicts(results):
-        yield Heading("Verdict")
-        yield Items([(f"{titles[key]}:", line) for key, line in verdicts.items()])
+    yield Heading("Recommendation")
+    yield advice.items(results, command)
 
 
-def _preamble(results: Results, by_phase: bool) -> Items:
+def title(results: Results, cell: Cell) -> str:
+    """Of the cell's model."""
+    return (
+        f"{cell.model} on {results.machine_of(cell).name}" if results.machines[1:] else cell.model
+    )
+
+
+def grids(cells: list[Cell], footnotes: Footnotes) -> Iterator[Table]:
+    """One for each scenario."""
+    for scenario in sorted({cell.spec.scenario for cell in cells}, key=lambda each: each.order):
+        yield _grid([cell for cell in cells if cell.spec.scenario == scenario], footnotes)
+
+
+def by_speed(cells: list[Cell]) -> list[str]:
+    """The targets: the fastest over all columns first, and those with no rank last."""
+    ratios: dict[str, list[float]] = {cell.target: [] for cell in cells}
+    for cell in cells:
+        ratios[cell.target] += [cell.ratio] if cell.ratio else []
+    return sorted(ratios, key=lambda target: fmean(ratios[target] or [math.inf]))
+
+
+def _preamble(results: Results) -> Items:
     items = []
     for machine in results.machines:
         items.append((f"{machine.name}:", wording.system_in(results, machine)))
@@ -59,20 +66,17 @@ def _preamble(results: Results, by_phase: bool) -> Items:
     methods = dict.fromkeys(wording.method(run.settings) for run in results.runs)
     items += [("Method:", method) for method in methods]
     items.append(("Figures:", _LEGEND))
-    if not by_phase:
-        items.append(("More:", "grid.md has start-up and memory by phase."))
     return Items(items)
 
 
-def _model(cells: list[Cell], workloads: list[Workload], by_phase: bool) -> Iterator[Block]:
+def _model(cells: list[Cell], workloads: list[Workload]) -> Iterator[Block]:
     if workloads:
         yield workload_items(workloads)
     footnotes = Footnotes()
-    for scenario in sorted({cell.spec.scenario for cell in cells}, key=lambda each: each.order):
-        yield _grid([cell for cell in cells if cell.spec.scenario == scenario], footnotes)
+    yield from grids(cells, footnotes)
     if below := footnotes.items() + notes(cells):
         yield Items(below)
-    yield from details.tables([cell for cell in cells if cell.mean_ms is not None], by_phase)
+    yield from details.tables([cell for cell in cells if cell.mean_ms is not None])
 
 
 def workload_items(workloads: list[Workload]) -> Items:
@@ -96,7 +100,7 @@ def workload_items(workloads: list[Workload]) -> Items:
 
 
 def _grid(cells: list[Cell], footnotes: Footnotes) -> Table:
-    targets = {name: row for row, name in enumerate(dict.fromkeys(c.target for c in cells))}
+    targets = {name: row for row, name in enumerate(by_speed(cells))}
     batches = list(dict.fromkeys(cell.batch_size for cell in cells))
     rows = [[target, *[""] * len(batches)] for target in targets]
     styles = {}
@@ -118,13 +122,7 @@ def _grid(cells: list[Cell], footnotes: Footnotes) -> Table:
 def _figure_parts(cell: Cell) -> tuple[str, str, str]:
     if cell.mean_ms is None:
         return "", "", ""
-    if cell.ratio is None:
-        ratio = "WRONG"
-    elif cell.standing == "fastest":
-        ratio = "fastest"
-    else:
-        ratio = wording.times(cell.ratio) + STANDINGS.get(cell.standing or "", "")
-    return *wording.headline(cell), ratio
+    return *wording.headline(cell), wording.standing(cell)
 
 
 def _style(cell: Cell) -> str:

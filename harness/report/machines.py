@@ -89,8 +89,10 @@ class ModelContests:
             first = contest.entries[0]
             if contest.conclusion:
                 found.setdefault(contest.conclusion, []).append(contest.where)
-            elif alone := wording.conclusion(first.column):  # as where twins share a matrix
-                found.setdefault(alone, []).append(f"{contest.where}, on {first.machine}")
+            elif best := first.column.fastest:  # as where twins share a matrix
+                found.setdefault(f"{best.target} leads", []).append(
+                    f"{contest.where}, on {first.machine}"
+                )
         line = "; ".join(f"{text} ({'; '.join(where)})" for text, where in found.items())
         return line or "no target has a valid figure"
 

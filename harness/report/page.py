@@ -1,15 +1,16 @@
 """`report.html`: one file that needs no network and no JavaScript."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, zip_longest
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from harness.protocol.scenario import Scenario
-from harness.report import charts, details, drawing, grid, machines, wording
+from harness.report import advice, charts, details, drawing, grid, machines, wording
 from harness.report.blocks import Block, Heading, Items
+from harness.report.cards import Card, card
 from harness.report.charts import Chart
 from harness.report.profile import column_blocks
 from harness.results.cells import Cell, Results, by_model, columns_of
@@ -60,7 +61,7 @@ class Section:
 class ModelSection(Section):
     anchor: str
     machine: str  # its id
-    verdict: str
+    cards: list[Card]
     workload: list[Block]
     grids: list[Grid]
     remarks: dict[Remark, list[Cell]]
@@ -93,24 +94,27 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
         scenarios={cell.spec.scenario.name: cell.spec.scenario for cell in results.cells}.values(),
         metrics=METRICS,
         methods=list(dict.fromkeys(run.settings for run in results.runs)),
+        method_lines=list(dict.fromkeys(wording.method(run.settings) for run in results.runs)),
         recipes=list({(run.command, run.matrix): run for run in results.runs}.values()),
         colour=charts.colour,
         legend=machines.LEGEND,
         harmless=grid.HARMLESS,
-        standings=grid.STANDINGS,
+        not_tried=advice.not_tried(results),
         wording=wording,
     )
 
 
 def _models(results: Results) -> list[ModelSection]:
     cells, workloads = by_model(results.cells), by_model(results.workloads)
-    verdicts = wording.verdicts(results)
+    cards: dict[tuple[str, str], list[Card]] = {}
+    for each in advice.advice_of(results):
+        cards.setdefault((each.column.machine, each.column.model), []).append(card(each, _TITLES))
     return [
         ModelSection(
             title=key[1],
             anchor=f"model-{number}",
             machine=key[0],
-            verdict=verdicts[key],
+            cards=cards.get(key, []),
             workload=[grid.workload_items(workloads[key])] if key in workloads else [],
             grids=_grids(own),
             remarks=_gathered(own),
@@ -124,7 +128,7 @@ def _models(results: Results) -> list[ModelSection]:
 def _tables(cells: list[Cell]) -> list[Block]:
     measured = [cell for cell in cells if cell.mean_ms is not None]
     notes = grid.notes(cells)
-    return [*details.tables(measured, by_phase=True), *([Items(notes)] if notes else [])]
+    return [*details.tables(measured), *([Items(notes)] if notes else [])]
 
 
 def _grids(cells: list[Cell]) -> list[Grid]:
@@ -134,7 +138,11 @@ def _grids(cells: list[Cell]) -> list[Grid]:
         own.rows.setdefault(cell.target, {})[cell.batch_size] = cell
         if cell.batch_size not in own.batches:
             own.batches.append(cell.batch_size)
-    return list(grids.values())
+    order = grid.by_speed(cells)
+    return [
+        replace(own, rows={target: own.rows[target] for target in order if target in own.rows})
+        for own in grids.values()
+    ]
 
 
 def _remarks(cell: Cell) -> list[Remark]:

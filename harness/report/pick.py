@@ -63,6 +63,8 @@ def document(results: Results, choices: list[Choice], objective: Metric) -> dict
             margin = entry(*choice.rivals[0]) if choice.rivals else None
             close = [entry(*rival) for rival in _close(choice)]
             found = {**entry(choice.winner), "margin": margin, "level": close}
+            if why := choice.recommendation:
+                found |= why.model_dump(include={"within", "settled", "reason", "exact_target"})
             picks.append({**found, "ruled_out": ruled_out})
         else:
             nearest = entry(choice.over_budget[0][0]) if choice.over_budget else None
@@ -96,8 +98,12 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
         facts.append(f"{megabytes(memory.value)} MB")
     facts.append(f"error {'unknown' if winner.error is None else wording.error(winner.error)}")
     lines = [("Pick", ", ".join(facts))]
-    if choice.rivals:
-        rival, comparison = choice.rivals[0]
+    if choice.recommendation:
+        lines.append(("Why:", choice.recommendation.reason))
+    # The same target at a larger batch is bound to take longer, so it is no runner-up.
+    others = [r for r in choice.rivals if objective != _LATENCY or r[0].target != winner.target]
+    if others:
+        rival, comparison = others[0]
         unproven = "" if comparison.verdict == "different" else f": {comparison.verdict}"
         margin = f"the next, {_names([rival])}, is {_worse(comparison, objective)}{unproven}"
         lines.append(("Margin:", margin))

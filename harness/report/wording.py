@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 
 from harness.matrix.settings import Settings
 from harness.protocol.scenario import Scenario
-from harness.results import metrics
+from harness.results import metrics, recommendation
 from harness.results.cells import Cell, Column, Interval, Results
 from harness.results.metrics import METRICS, Metric
 from harness.results.records import Machine, TargetInfo
 
 UNKNOWN = "-"
+_WIDEST = 2.5  # as the ratio of an interval's ends
 _BIDI_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
@@ -37,7 +38,13 @@ def figure(value: float | None) -> str:
 
 
 def bounds(interval: Interval | None) -> str:
-    return f"({figure(interval[0])}-{figure(interval[1])})" if interval else ""
+    telling = telling_interval(interval)
+    return f"({figure(telling[0])}-{figure(telling[1])})" if telling else ""
+
+
+def telling_interval(interval: Interval | None) -> Interval | None:
+    """None for one so wide that it says nothing, as from two trials."""
+    return interval if interval and interval[1] <= _WIDEST * interval[0] else None
 
 
 def estimate(value: float | None, interval: Interval | None, unit: str = "") -> str:
@@ -45,7 +52,7 @@ def estimate(value: float | None, interval: Interval | None, unit: str = "") -> 
 
 
 def times(ratio: float) -> str:
-    return f"{figure(ratio)}x"
+    return recommendation.times(ratio)
 
 
 def megabytes(size: float | None) -> str:
@@ -138,36 +145,10 @@ def method(settings: Settings) -> str:
     )
 
 
-def conclusion(column: Column) -> str | None:
-    """What a column shows, and no more than that. None where nothing was ranked."""
-    if (fastest := column.fastest) is None:
-        return None
-    rivals = [cell for cell in column.cells if cell.standing and cell is not fastest]
-    close = [cell for cell in rivals if cell.standing != "slower"]
-    names = listing([c.target for c in column.cells if c.standing not in (None, "slower")])
-    if not rivals:
-        return f"only {fastest.target} has a valid figure"
-    if fastest.rank is None:
-        return f"{fastest.target} leads, but one trial gives no verdict"
-    if not close:
-        return f"{fastest.target} is fastest"
-    if all(cell.standing == "tied" for cell in close):
-        return f"{names} are tied"
-    return f"undecided between {names}"
-
-
-def verdicts(results: Results) -> dict[tuple[str, str], str]:
-    """One line for each machine id and model, which does not name either."""
-    found: dict[tuple[str, str], dict[str, list[str]]] = {
-        (cell.machine, cell.model): {} for cell in results.cells
-    }
-    for column in sorted(results.columns(), key=lambda column: column.scenario.order):
-        conclusions = found[column.machine, column.model]
-        if (text := conclusion(column)) and (best := column.fastest):
-            where = f"{place(column)}: {headline(best)[0]} {unit(column.scenario)}"
-            conclusions.setdefault(text, []).append(where)
-    return {
-        key: "; ".join(f"{text} ({'; '.join(where)})" for text, where in conclusions.items())
-        or "no target has a valid figure"
-        for key, conclusions in found.items()
-    }
+def standing(cell: Cell) -> str:
+    """A measured cell against the fastest of its column."""
+    if cell.ratio is None:
+        return "WRONG"
+    if cell.standing in ("fastest", "tied"):
+        return cell.standing
+    return recommendation.slower(cell.ratio) + ("?" if cell.standing == "undecided" else "")

@@ -45,6 +45,8 @@ class TrialResult(BaseModel, frozen=True):
     mean_ms: float
     kept: int  # how many of the last samples count
     samples_ns: list[int]
+    extra_ns: list[int] = []  # further runs, which count in ratios and not in the figure
+    extended_ms: float | None = None  # the mean of those and the measured ones
     requests_per_s: float | None
     phases_ms: dict[str, float | None]
     cold_start_ms: float | None
@@ -137,12 +139,31 @@ class Column:
         return next((cell for cell in self.cells if cell.standing == "fastest"), None)
 
 
+class Recommendation(BaseModel, frozen=True):
+    """The target to deploy, for one column."""
+
+    machine: str
+    model: str
+    batch_size: int | None
+    concurrency: int | None = None
+    rate: float | None = None
+    target: str
+    within: float | None  # how much slower than the fastest it can be; None from a single trial
+    settled: bool  # that is inside `close_enough`, and nothing disturbed the column
+    reason: str
+    as_good: list[str] = []  # the other targets whose ratio to it is inside `close_enough`
+    exact_target: str | None = None  # the best in the model's own precision, where it is lower
+    baseline: str | None = None  # the model as plain PyTorch, where that is another cell
+    gain: float | None = None  # the baseline's cost over the target's
+
+
 class Results(BaseModel, frozen=True):
     format: int = FORMAT
     runs: list[Run]
     machines: list[Machine]
     workloads: list[Workload]
     cells: list[Cell]
+    recommendations: list[Recommendation] = []
 
     def cell(
         self,
@@ -167,13 +188,13 @@ class Results(BaseModel, frozen=True):
     def columns(self) -> list[Column]:
         return columns_of(self.cells)
 
-    def machine_of(self, cell: Cell | Column) -> Machine:
+    def machine_of(self, cell: Cell | Column | Recommendation) -> Machine:
         return next(machine for machine in self.machines if machine.id == cell.machine)
 
     def run_of(self, cell: Cell) -> Run:
         return next(run for run in self.runs if run.id == cell.run)
 
-    def workload_of(self, cell: Cell | Column) -> Workload | None:
+    def workload_of(self, cell: Cell | Column | Recommendation) -> Workload | None:
         """None where the column was never prepared."""
         wanted = cell.machine, cell.model, cell.batch_size
         return next(
@@ -196,7 +217,7 @@ def exit_code(statuses: set[Status], strict: bool) -> int:
     return 0 if "ok" in statuses and statuses <= harmless else 1
 
 
-_OfModel = TypeVar("_OfModel", Cell, Workload)
+_OfModel = TypeVar("_OfModel", Cell, Workload, Recommendation)
 
 
 def by_model(records: Iterable[_OfModel]) -> dict[tuple[str, str], list[_OfModel]]:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from harness.errors import BadInputError
-from harness.results.cells import Cell, Results, by_model
+from harness.results.cells import Cell, Recommendation, Results, by_model, columns_of
 from harness.results.figures import items_per_run
 from harness.results.metrics import METRICS, Estimate, Metric
 from harness.results.ranking import alpha_for, speed
-from harness.results.statistics import Comparison, Comparisons, Series
+from harness.results.recommendation import recommend
+from harness.results.statistics import Comparison, Comparisons, Series, levelled
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Choice:
     machine: str
     model: str
     winner: Cell | None
+    recommendation: Recommendation | None  # of the winner in its column, where speed decides
     rivals: list[tuple[Cell, Comparison]]  # within the budgets, best first, against the winner
     over_budget: list[tuple[Cell, list[Miss]]]  # nearest first
     not_candidates: list[tuple[Cell, str]]
@@ -70,10 +72,26 @@ def _choose(
             else:
                 within.append(cell)
     over_budget.sort(key=lambda entry: max(miss.excess for miss in entry[1]))
-    within.sort(key=lambda cell: costs[id(cell)].shown)
+    within = _best_first(within, costs)
     rivals = _against_best(results, within, cells, costs) if within else []
     winner = within[0] if within else None
-    return Choice(cells[0].machine, cells[0].model, winner, rivals, over_budget, not_candidates)
+    why = None
+    if winner and objective.name in ("throughput", winner.spec.scenario.metric):
+        column = columns_of(within)[0].cells
+        methods = [results.run_of(cell).settings for cell in column]
+        why = recommend(column, methods, results.workload_of(winner))
+    machine, model = cells[0].machine, cells[0].model
+    return Choice(machine, model, winner, why, rivals, over_budget, not_candidates)
+
+
+def _best_first(cells: list[Cell], costs: dict[int, Series]) -> list[Cell]:
+    """Within a column, cells go by their ratio in shared rounds, as in the grid."""
+    order = {}
+    for column in columns_of(cells):
+        best, ratios = levelled([costs[id(cell)] for cell in column.cells])
+        for cell, ratio in zip(column.cells, ratios, strict=True):
+            order[id(cell)] = best.shown * ratio, costs[id(cell)] is not best
+    return sorted(cells, key=lambda cell: order[id(cell)])
 
 
 def _against_best(
@@ -97,6 +115,8 @@ def _against_best(
 
 
 def _cost(results: Results, cell: Cell, objective: Metric) -> Series:
+    if objective.name == cell.spec.scenario.metric and objective.of_trial:
+        return speed(cell)
     if objective.of_trial:
         return Series.of(objective.trial_values(cell), [trial.block for trial in cell.trials])
     workload = results.workload_of(cell)

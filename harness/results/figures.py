@@ -144,7 +144,8 @@ def _shapes(measured: Sequence[MeasuredRuns], groups: Sequence[GroupInfo]) -> li
 def _trial(measured: MeasuredRuns) -> TrialResult:
     copied = TrialResult.model_fields.keys() & Trial.model_fields.keys()
     fields = {name: getattr(measured.trial, name) for name in copied}
-    return TrialResult(**fields, mean_ms=measured.mean_ms, kept=measured.total.size)
+    means = {"mean_ms": measured.mean_ms, "extended_ms": measured.extended_ms}
+    return TrialResult(**fields | means, kept=measured.total.size)
 
 
 def _known(values: Iterable[float | None]) -> list[float]:

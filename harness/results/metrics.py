@@ -25,7 +25,7 @@ class Metric:
     unit: Unit
     of_trial: Callable[[TrialResult], float | None] | None = None
     of_cell: Callable[[Cell], tuple[float | None, Interval | None]] | None = None
-    worse: str | None = None  # as in "2x as slow". With None, it is a budget and no objective.
+    worse: str | None = None  # as in "2x slower". With None, it is a budget and no objective.
     higher_is_better: bool = False
     spare: float = 1  # one trial has no interval, and meets a budget with this factor to spare
 
@@ -57,18 +57,18 @@ METRICS = {
             "ms",
             of_trial=lambda trial: trial.mean_ms,
             of_cell=lambda cell: (cell.mean_ms, cell.interval_ms),
-            worse="as slow",
+            worse="slower",
             spare=2,
         ),
         Metric(
             "throughput",
             "items/s",
             of_cell=lambda cell: (cell.items_per_s, cell.items_per_s_interval),
-            worse="as slow an item",
+            worse="slower an item",
             higher_is_better=True,
         ),
         Metric("memory", "bytes", of_trial=_memory, worse="the memory", spare=1.1),
-        Metric("cold-start", "ms", lambda trial: trial.cold_start_ms, worse="as slow to start"),
+        Metric("cold-start", "ms", lambda trial: trial.cold_start_ms, worse="slower to start"),
         Metric("error", "", of_cell=lambda cell: (cell.error, None)),
     )
 }

@@ -227,6 +227,7 @@ class Trial(CellRecord):
     # request latencies, none of them warm-up, thinned evenly to at most 20,000.
     samples_ns: list[int]
     execute_ns: list[int] | None = None  # the part of each that is not I/O, where that is known
+    extra_ns: list[int] = []  # further interleaved runs, for comparing close cells
     requests_per_s: float | None = None  # in a closed loop
     phases_ms: dict[str, float | None]  # import, load, prepare, first_run
     # "prepare" is inside load, "io" inside execute, "compile" in first_run.

@@ -50,5 +50,13 @@ class MeasuredRuns:
         return max(float(self.cycles_ms.mean()), 1e-6)
 
     @property
+    def extended_ms(self) -> float | None:
+        """The mean with the extra runs, which serves comparisons only."""
+        if not self.trial.extra_ns:
+            return None
+        extra = np.reshape(self.trial.extra_ns, (-1, len(self.shares))) / 1e6 @ self.shares
+        return max(float(np.concatenate([self.cycles_ms, extra]).mean()), 1e-6)
+
+    @property
     def execute_ms(self) -> float | None:
         return None if self.execute is None else float((self.execute @ self.shares).mean())

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from harness.results.cells import Interval
 from harness.results.quantiles import student, tukey
@@ -13,6 +13,7 @@ from harness.results.quantiles import student, tukey
 ALPHA = 0.05
 MARGIN = 1.03  # a smaller ratio is not worth a verdict
 _OBVIOUS = 1.6  # such a gap hardly arises by chance, however many pairs and looks there are
+_BEYOND_DRIFT = 3  # and no machine drifts so far between the trials of one column
 # A pair's error borrows this many degrees of freedom from the rest of its column. With more,
 # quiet cells lend their certainty to noisy ones, which then win by chance.
 _BORROWED = 2
@@ -27,6 +28,7 @@ class Series:
     shown: float  # the cell's figure as displayed
     logs: list[float]
     by_block: dict[str, float]  # the logs of the trials that were interleaved
+    extended: dict[str, float] = field(default_factory=dict)  # of those, with their extra runs
 
     @classmethod
     def of(
@@ -41,15 +43,48 @@ class Series:
 class Comparison:
     ratio: float
     interval: Interval | None  # None from a single trial
+    obvious: bool = False  # a gap that needs no statistics
 
     @property
     def verdict(self) -> Verdict:
+        if self.obvious:
+            return "different"
         if self.interval is None:
             return "undecided"
         low, high = self.interval
         if (low > 1 and self.ratio > MARGIN) or (high < 1 and self.ratio < 1 / MARGIN):
             return "different"
         return "tied" if low >= 1 / MARGIN and high <= MARGIN else "undecided"
+
+
+class Gap(NamedTuple):
+    """The logarithm of a ratio, as estimated."""
+
+    mean: float
+    variance: float
+    df: float
+
+    def reach(self, one_sided_alpha: float) -> float:
+        return student(2 * one_sided_alpha, self.df) * math.sqrt(self.variance)
+
+
+def ratio_of(a: Series, b: Series) -> float:
+    """From the rounds that they shared: the machine drifts on after one of them has left."""
+    if pairs := _shared(a, b):
+        return sum(math.exp(own) for own, _ in pairs) / sum(math.exp(other) for _, other in pairs)
+    return a.shown / b.shown
+
+
+def levelled(cells: Sequence[Series]) -> tuple[Series, list[float]]:
+    """The fastest cell, and each one's ratio to it."""
+    fastest = min(cells, key=lambda cell: (max(ratio_of(cell, b) for b in cells), cell.shown))
+    return fastest, [max(1, ratio_of(cell, fastest)) for cell in cells]
+
+
+def obviously_slower(a: Series, b: Series) -> bool:
+    gaps = _paired_gaps(a, b)
+    in_every_round = bool(gaps) and min(gaps) >= math.log(_OBVIOUS)
+    return in_every_round or min(a.logs) - max(b.logs) >= math.log(_BEYOND_DRIFT)
 
 
 def interval(figures: Sequence[float]) -> Interval | None:
@@ -97,25 +132,32 @@ class Comparisons:
 
     def between(self, a: Series, b: Series) -> Comparison:
         """The cost of `a` over that of `b`."""
-        ratio = a.shown / b.shown
+        ratio, obvious = ratio_of(a, b), obviously_slower(a, b) or obviously_slower(b, a)
+        if (gap := self.gap(a, b)) is None:
+            return Comparison(ratio, None, obvious)
+        family = self._family(a, b)
+        alpha, count = family._alpha, len(family._cells)
+        if abs(gap.mean) >= math.log(_OBVIOUS):
+            critical = student(ALPHA, gap.df)
+        elif _paired_gaps(a, b):
+            critical = tukey(alpha, count, gap.df)
+        else:  # Bonferroni, since Tukey's value is too small for Welch's error from few trials
+            critical = student(alpha / math.comb(count, 2), gap.df)
+        low, high = around(math.exp(gap.mean), critical * math.sqrt(gap.variance))
+        # The ratio is one of means, and the interval one of logarithms.
+        return Comparison(ratio, (min(low, ratio), max(high, ratio)), obvious)
+
+    def gap(self, a: Series, b: Series) -> Gap | None:
+        """Of `a` over `b`. None where either has a single trial."""
         if min(len(a.logs), len(b.logs)) < 2:
-            return Comparison(ratio, None)
-        count = len(self._cells)
+            return None
         if gaps := _paired_gaps(a, b):
-            for own in self._classes:
-                if a in own._cells and b in own._cells:
-                    return own.between(a, b)
-            gap, (error, df) = fmean(gaps), self._paired_error(gaps)
-            critical = tukey(self._alpha, count, df)
-        else:
-            gap, (error, df) = fmean(a.logs) - fmean(b.logs), welch(a.logs, b.logs)
-            # Bonferroni, since Tukey's value is too small for Welch's error from few trials.
-            critical = student(self._alpha / math.comb(count, 2), df)
-        if abs(gap) >= math.log(_OBVIOUS):
-            critical = student(ALPHA, df)
-        low, high = around(math.exp(gap), critical * math.sqrt(error))
-        # The displayed ratio also counts trials that have no partner.
-        return Comparison(ratio, (min(low, ratio), max(high, ratio)))
+            return Gap(fmean(gaps), *self._family(a, b)._paired_error(gaps))
+        return Gap(fmean(a.logs) - fmean(b.logs), *welch(a.logs, b.logs))
+
+    def _family(self, a: Series, b: Series) -> "Comparisons":
+        shared = (own for own in self._classes if a in own._cells and b in own._cells)
+        return next(shared, self) if _paired_gaps(a, b) else self
 
     def _paired_error(self, gaps: list[float]) -> tuple[float, float]:
         own_df, own = len(gaps) - 1, variance(gaps)
@@ -138,10 +180,21 @@ def _classes(cells: Sequence[Series]) -> list[list[Series]]:
     return classes
 
 
+def _shared(a: Series, b: Series) -> list[tuple[float, float]]:
+    """Their logs in shared blocks, or none where too few trials have a partner."""
+    pairs = [
+        (a.extended[block], b.extended[block])
+        if block in a.extended and block in b.extended
+        else (log, b.by_block[block])
+        for block, log in a.by_block.items()
+        if block in b.by_block
+    ]
+    return pairs if len(pairs) >= min(len(a.logs), len(b.logs)) / 2 else []
+
+
 def _paired_gaps(a: Series, b: Series) -> list[float]:
-    """The differences within shared blocks, or none where too few trials have a partner."""
-    gaps = [log - b.by_block[block] for block, log in a.by_block.items() if block in b.by_block]
-    return gaps if len(gaps) >= max(2, min(len(a.logs), len(b.logs)) / 2) else []
+    pairs = _shared(a, b)
+    return [own - other for own, other in pairs] if pairs[1:] else []
 
 
 def _residual_df(cells: Sequence[Series]) -> int:

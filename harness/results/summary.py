@@ -15,12 +15,13 @@ from harness.results.cell_settings import rebuilt
 from harness.results.cells import Cell, Results, Run, columns_of
 from harness.results.figures import figures
 from harness.results.ranking import alpha_for, places, speed
+from harness.results.recommendation import recommend
 from harness.results.records import Failure, Machine, Record, TargetInfo, Workload
 from harness.results.replay import CellKey, CellState, RunState, replay
 from harness.results.samples import MeasuredRuns
 from harness.results.warnings import notes_of, warnings_of
 
-_NOT_REACHED = Failure(status="skipped", reason="not reached")
+NOT_REACHED = Failure(status="skipped", reason="not reached")
 
 
 def load(*folders: Path | str) -> Results:
@@ -42,16 +43,22 @@ def summarise(records: Iterable[Record]) -> Results:
     machines = _machines(runs)
     cells: list[Cell] = []
     workloads: list[Workload] = []
+    recommendations = []
     for study in _studies(runs):
         machine = machines[study.machine]
         own = [_cell(study, key, attempts, machine) for key, attempts in study.cells.items()]
-        cells += _ranked(own, study.alpha)
+        cells += _ranked(own, min(map(alpha_for, study.methods)))
+        recommendations += [
+            recommend(column.cells, study.methods, study.workloads.get(column.batch_size))
+            for column in columns_of(cell for cell in own if cell.status == "ok")
+        ]
         workloads += [w.model_copy(update={"model": study.name}) for w in study.workloads.values()]
     return Results(
         runs=[Run(id=run.header.run, **dict(run.header)) for run in runs],
         machines=list(machines.values()),
         workloads=workloads,
         cells=cells,
+        recommendations=recommendations,
     )
 
 
@@ -83,7 +90,7 @@ class _Study:
     model: str
     name: str  # the model's, numbered where an earlier run meant something else by it
     settings: Settings
-    alpha: float = 1
+    methods: list[Settings] = field(default_factory=list)  # of each of its runs
     workloads: dict[int | None, Workload] = field(default_factory=dict)
     cells: dict[tuple[int | None, str], list[tuple[str, CellState]]] = field(default_factory=dict)
 
@@ -101,7 +108,7 @@ class _Study:
         )
 
     def add(self, run: RunState, keys: list[CellKey]) -> None:
-        self.alpha = min(self.alpha, alpha_for(run.header.settings))
+        self.methods.append(run.header.settings)
         for key in keys:
             _, _, batch_size, target = key
             if workload := run.workloads.get(key[:3]):
@@ -115,7 +122,7 @@ class _Study:
 
 def _method(settings: Settings) -> object:
     """The settings that change what a trial's figure means."""
-    return settings.model_dump(exclude={"trials", "budget", "timeout", "schedule"})
+    return settings.model_dump(exclude={"trials", "budget", "timeout", "schedule", "close_enough"})
 
 
 def _poolable(a: CellState, b: CellState) -> bool:
@@ -155,7 +162,7 @@ def _cell(
     common: dict[str, object] = {**names, "target": target, "run": run, "spec": state.spec}
     common |= {"settings": state.settings, "matrix_model": study.model}
     if not state.measured:
-        return Cell.model_validate({**common, **dict(state.failure or _NOT_REACHED)})
+        return Cell.model_validate({**common, **dict(state.failure or NOT_REACHED)})
 
     workload = study.workloads.get(batch_size)
     by_id = {id_: t for _, each in attempts if each.measured for id_, t in each.trials.items()}

@@ -2,6 +2,9 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+
+Board = Callable[[int], list[str]]  # lines, for a width
 
 
 class Progress:
@@ -19,22 +22,43 @@ class Progress:
         """A line that stays."""
         self._show(text, True)
 
+    def board(self, board: Board) -> None:
+        """On a terminal, these lines stay above the stage until others replace them."""
+
     def clear(self) -> None:
+        self.board(lambda width: [])
         self._show("", False)
+
+
+class _OnTerminal(Progress):
+    def __init__(self, size: Callable[[], tuple[int, int]]) -> None:
+        super().__init__(self._draw)
+        self._size, self._lines, self._drawn = size, list[str](), 0
+
+    def board(self, board: Board) -> None:
+        width, height = self._size()
+        self._lines = board(width - 1)[-max(1, height - 2) :]
+
+    def _draw(self, line: str, lasting: bool) -> None:
+        line, up = _printable(line), "\x1b[A" * self._drawn
+        shown = [line, *self._lines, ""] if lasting else [*self._lines, line[: self._size()[0] - 1]]
+        _write(f"\r{up}\x1b[J" + "\n".join(shown))
+        self._drawn = len(self._lines)
 
 
 def on_stderr() -> Progress:
     from rich.console import Console
 
     console = Console(stderr=True)
+    if sys.stderr.isatty() and console.is_interactive and not console.legacy_windows:
+        return _OnTerminal(lambda: console.size)
+    return Progress(lambda line, lasting: _write(f"{_printable(line)}\n" if line else ""))
 
-    def show(line: str, lasting: bool) -> None:
-        line = "".join(letter if letter.isprintable() else " " for letter in line)
-        if not (sys.stderr.isatty() and console.is_interactive and not console.legacy_windows):
-            if line:
-                print(line, file=sys.stderr, flush=True)
-            return
-        text = f"{line}\n" if lasting else line[: console.width - 1]
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
-    return Progress(show)
+def _printable(line: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in line)
+
+
+def _write(text: str) -> None:
+    with suppress(OSError, ValueError):  # a run outlives its terminal
+        print(text, end="", file=sys.stderr, flush=True)

@@ -45,6 +45,9 @@ class FleetExecutor:
             self._describing.enter_context(machine_reserved(self._progress))
             yield
 
+    def expect(self, targets: list[Target]) -> None:
+        """A worker may share this machine, which is held while the models are read."""
+
     def survey(self, targets: list[Target]) -> list[Survey]:
         def ask(member: Member) -> Survey:
             try:

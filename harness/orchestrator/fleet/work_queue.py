@@ -8,7 +8,7 @@ from typing import TypeGuard
 from harness.digests import digest
 from harness.orchestrator.context import RunContext
 from harness.orchestrator.plan import PlannedColumn, Survey
-from harness.results.ranking import MIN_ROUNDS
+from harness.results.race import FEWEST_ROUNDS, MIN_ROUNDS
 from harness.results.records import Failure, Machine, MachineRecord, Planned, Record, Stopped, Trial
 
 PHASE = "fleet"  # of the failures that a lost machine causes
@@ -109,7 +109,8 @@ class WorkQueue:
         ]
         made = Counter(record.target for record in own if isinstance(record, Trial))
         ended = {record.target for record in own if _is_final(record)}
-        planned = MIN_ROUNDS if trials == "auto" else trials
+        of_auto = FEWEST_ROUNDS if max(made.values(), default=0) >= MIN_ROUNDS else MIN_ROUNDS
+        planned = of_auto if trials == "auto" else trials
         labels = (each.target.label for each in column.runnable)
         return [label for label in labels if made[label] < planned and label not in ended]
 

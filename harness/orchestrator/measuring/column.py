@@ -1,13 +1,23 @@
-"""Measure a column, round by round, until its trials are made or its first place is settled."""
+"""Measure a column, round by round, until its trials are made or its recommendation is settled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from harness.orchestrator.measuring.interleaving import Outcome, Rounds
+from harness.matrix.settings import Settings
+from harness.orchestrator.measuring.interleaving import Entrant, Outcome, Rounds
 from harness.orchestrator.work import ColumnWork
-from harness.results.ranking import MAX_ROUNDS, MIN_ROUNDS, first_place_undecided
+from harness.protocol.scenario import Scenario
+from harness.results.race import FEWEST_ROUNDS, MAX_ROUNDS, MIN_ROUNDS, still_open
+from harness.results.ranking import speed_so_far
 from harness.results.records import Stopped, Trial
+from harness.results.samples import MeasuredRuns
+from harness.results.statistics import Series
 from harness.system.cache import Cache
 from harness.system.progress import Progress
+
+# Which entrants get another round under `trials: auto`, given the costs of those that are right.
+Rule = Callable[[dict[Series, Entrant]], Iterable[Series]]
+
+_USUAL_ROUNDS = 4  # of `auto`, for telling how far a column has come
 
 
 def measure_column(
@@ -17,40 +27,71 @@ def measure_column(
     cache: Cache,
     progress: Progress,
     emit: Callable[[list[Outcome]], None],
+    after_round: Callable[[float], None] = lambda share_done: None,
 ) -> None:
     """Make the trials that `earlier` lacks. `emit` gets each as soon as it has ended."""
-    cells = {cell.target.label: cell for cell in work.cells}
-    trials = list(earlier)
+
+    def contenders(costs: dict[Series, Entrant]) -> list[Series]:
+        rivals: dict[Scenario, list[Series]] = {}
+        for cost, entrant in costs.items():
+            rivals.setdefault(entrant.cell.target.scenario, []).append(cost)
+        close_enough = work.settings.close_enough
+        return [cost for each in rivals.values() for cost in still_open(each, close_enough)]
+
+    entrants = [Entrant(work, cell) for cell in work.cells]
+    rounds = Rounds(machine, cache, progress)
+    race(entrants, work.title, rounds, contenders, emit, earlier, after_round)
+
+
+def race(
+    entrants: list[Entrant],
+    title: str,
+    rounds: Rounds,
+    rule: Rule,
+    emit: Callable[[list[Outcome]], None],
+    earlier: Iterable[Trial] = (),
+    after_round: Callable[[float], None] = lambda share_done: None,
+) -> None:
+    """A resumed run goes through its earlier rounds again, and makes only what they lack."""
+    settings, trials = entrants[0].work.settings, list(earlier)
+    live = {entrant.key: entrant for entrant in entrants}
 
     def keep(outcomes: list[Outcome]) -> None:
         emit(outcomes)
         for record, _ in outcomes:
             if isinstance(record, Stopped):
-                del cells[record.target]
+                del live[record.model, record.target]
             else:
                 trials.append(record)
 
-    rounds = Rounds(work, machine, cache, progress, keep)
-    planned = MIN_ROUNDS if work.settings.trials == "auto" else work.settings.trials
-    number = 0
-    while cells and (number < planned or _goes_on(work, trials, set(cells), number)):
-        made = {trial.target for trial in trials if trial.round == number}
-        count = f" of {planned}" if number < planned else " (first place undecided)"
-        title = f"{work.title}, round {number + 1}{count}"
-        rounds.run([cell for label, cell in cells.items() if label not in made], number, title)
+    number, auto = 0, settings.trials == "auto"
+    while due := _due(list(live.values()), trials, number, settings, rule):
+        made = {(trial.model, trial.target) for trial in trials if trial.round == number}
         number += 1
+        if lacking := [entrant for entrant in due if entrant.key not in made]:
+            count = "" if auto else f" of {settings.trials}"
+            rounds.run(lacking, number - 1, f"{title}, round {number}{count}", keep)
+            after_round(number / (max(_USUAL_ROUNDS, number + 1) if auto else int(settings.trials)))
 
 
-def _goes_on(work: ColumnWork, trials: list[Trial], live: set[str], number: int) -> bool:
-    if work.settings.trials != "auto" or number >= MAX_ROUNDS:
-        return False
-    if any(trial.round >= number for trial in trials):
-        return True  # a round that an interrupted run had begun
-    spent = sum(trial.seconds for trial in trials if trial.round >= MIN_ROUNDS)
-    one_more = sum(trial.seconds for trial in trials if trial.round == number - 1)
-    return spent + one_more <= work.settings.budget and first_place_undecided(
-        [trial for trial in trials if trial.target in live],
-        [group.info for group in work.groups],
-        work.settings,
-        {cell.target.label: cell.target.scenario for cell in work.cells},
-    )
+def _due(
+    live: list[Entrant], trials: list[Trial], number: int, settings: Settings, rule: Rule
+) -> list[Entrant]:
+    if settings.trials != "auto":
+        return live if number < settings.trials else []
+    if number < FEWEST_ROUNDS:
+        return live
+    before = [trial for trial in trials if trial.round < number]
+    spent = sum(trial.seconds for trial in before if trial.round >= MIN_ROUNDS)
+    one_more = sum(trial.seconds for trial in before if trial.round == number - 1)
+    if number >= MAX_ROUNDS or (number >= MIN_ROUNDS and spent + one_more > settings.budget):
+        return []
+    costs = {}
+    for entrant in live:
+        own = [trial for trial in before if (trial.model, trial.target) == entrant.key]
+        if not any(trial.check.mismatch for trial in own):
+            groups, scenario = [g.info for g in entrant.work.groups], entrant.cell.target.scenario
+            measured = [MeasuredRuns.of(trial, groups, settings, scenario) for trial in own]
+            costs[speed_so_far(measured)] = entrant
+    chosen = set(rule(costs))
+    return [entrant for cost, entrant in costs.items() if cost in chosen]

@@ -1,4 +1,4 @@
-"""One round of a column: CPU cells are interleaved run by run, and the others run alone."""
+"""One round: CPU cells are interleaved run by run, and the others run alone."""
 
 import random
 import uuid
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from harness.orchestrator.launch import launchers_for
+from harness.orchestrator.measuring.extra_runs import extra_turns
 from harness.orchestrator.measuring.outputs import CellOutputs
 from harness.orchestrator.measuring.profiled_trial import ProfiledTrial
 from harness.orchestrator.measuring.readback import in_context
@@ -31,22 +32,49 @@ _MOST_RESIDENT = 32
 _HEADROOM = 1.5
 
 
-@dataclass
-class Rounds:
-    """Makes a column's rounds, and remembers what each cell needs of the memory."""
+@dataclass(eq=False)
+class Entrant:
+    """A cell, with what its rounds have shown so far."""
 
     work: ColumnWork
+    cell: CellWork
+    alone: bool = False  # it ran out of memory in a group
+    peak: int = 0  # bytes
+    outputs: CellOutputs = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.outputs = CellOutputs(self.work)
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.work.model, self.cell.target.label
+
+    @property
+    def interleaves(self) -> bool:
+        target = self.cell.target
+        able = target.on_cpu and target.scenario.interleaves and not self.alone
+        return able and self.work.settings.schedule == "turns"
+
+
+@dataclass
+class Rounds:
+    """Makes rounds on one machine."""
+
     machine: str
     cache: Cache
     progress: Progress
-    emit: Callable[[list[Outcome]], None]
-    _alone: set[str] = field(default_factory=set)  # those that ran out of memory in a group
-    _peaks: dict[str, int] = field(default_factory=dict)
-    _outputs: dict[str, CellOutputs] = field(default_factory=dict)
+    # A runtime may free its working memory between runs, so there must be room for any one's peak.
+    largest_peak: int = 0
 
-    def run(self, cells: list[CellWork], number: int, title: str) -> None:
-        """One trial of each cell. One that runs out of memory in a group is tried again alone."""
-        waiting = sorted(cells, key=lambda cell: not self._is_interleaved(cell))
+    def run(
+        self,
+        entrants: list[Entrant],
+        number: int,
+        title: str,
+        emit: Callable[[list[Outcome]], None],
+    ) -> None:
+        """One trial of each. One that runs out of memory in a group is tried again alone."""
+        waiting = sorted(entrants, key=lambda entrant: not entrant.interleaves)
         while waiting:
             pauses = signals.pauses()
             with ExitStack() as processes:
@@ -57,80 +85,70 @@ class Rounds:
                 self.progress.notice("paused while measuring, so those trials are made again")
                 continue
             again = group.out_of_memory() if len(started) > 1 else []
-            self._alone.update(again)
-            self.emit([each for each in group.outcomes if each[0].target not in again])
-            waiting = waiting[len(started) :] + [c for c in started if c.target.label in again]
+            for entrant in again:
+                entrant.alone = True
+            emit([outcome for entrant, outcome in group.outcomes.items() if entrant not in again])
+            waiting = waiting[len(started) :] + again
 
-    def _is_interleaved(self, cell: CellWork) -> bool:
-        target = cell.target
-        able = target.on_cpu and target.scenario.interleaves and target.label not in self._alone
-        return able and self.work.settings.schedule == "turns"
+    def start_trial(self, entrant: Entrant) -> RunningTrial:
+        launcher = launchers_for(entrant.cell.target, self.cache, self.progress).trial
+        if not entrant.work.profiled:
+            return RunningTrial(launcher, entrant.cell, entrant.outputs)
+        exporter = Exporter(self.cache, self.progress, entrant.work.settings.timeout)
+        return ProfiledTrial(launcher, entrant.cell, entrant.outputs, exporter)
 
-    def start_trial(self, cell: CellWork) -> RunningTrial:
-        launcher = launchers_for(cell.target, self.cache, self.progress).trial
-        outputs = self._outputs.setdefault(cell.target.label, CellOutputs(self.work))
-        if not self.work.profiled:
-            return RunningTrial(launcher, cell, outputs)
-        exporter = Exporter(self.cache, self.progress, self.work.settings.timeout)
-        return ProfiledTrial(launcher, cell, outputs, exporter)
-
-    def can_join(self, cell: CellWork, resident: list[RunningTrial]) -> bool:
-        """Whether the cell may be interleaved with these, and there is memory for it."""
-        if not all(map(self._is_interleaved, [cell, *(trial.cell for trial in resident)])):
+    def can_join(self, entrant: Entrant, resident: dict[Entrant, RunningTrial]) -> bool:
+        """Whether it may be interleaved with these, and there is memory for it."""
+        if not all(each.interleaves for each in (entrant, *resident)):
             return False
-        for trial in resident:
+        for other, trial in resident.items():
             with suppress(psutil.Error):
                 rss = sum(psutil.Process(each.pid).memory_info().rss for each in trial.processes)
-                self.note_peak(trial.cell, rss)
-        # A runtime may free its working memory between runs, so leave room for any one's peak.
-        largest = max(self._peaks.values(), default=0)
-        needed = self._peaks.get(cell.target.label, largest) * _HEADROOM
-        return len(resident) < _MOST_RESIDENT and available_memory() > max(needed, largest)
+                self.note_peak(other, rss)
+        needed = max((entrant.peak or self.largest_peak) * _HEADROOM, self.largest_peak)
+        return len(resident) < _MOST_RESIDENT and available_memory() > needed
 
-    def note_peak(self, cell: CellWork, peak: int | None) -> None:
-        label = cell.target.label
-        self._peaks[label] = max(self._peaks.get(label, 0), peak or 0)
+    def note_peak(self, entrant: Entrant, peak: int | None) -> None:
+        entrant.peak = max(entrant.peak, peak or 0)
+        self.largest_peak = max(self.largest_peak, entrant.peak)
 
 
 class _InterleavedGroup:
     """The trials that are resident together. All but one of them are suspended at any time."""
 
     def __init__(self, rounds: Rounds, processes: ExitStack, title: str) -> None:
-        self._rounds, self._work, self._processes = rounds, rounds.work, processes
-        self._title = title
-        self._resident: list[RunningTrial] = []
-        self.outcomes: list[Outcome] = []
+        self._rounds, self._processes, self._title = rounds, processes, title
+        self._resident: dict[Entrant, RunningTrial] = {}
+        self.outcomes: dict[Entrant, Outcome] = {}
 
-    def start(self, waiting: list[CellWork]) -> list[CellWork]:
+    def start(self, waiting: list[Entrant]) -> list[Entrant]:
         """Start as many as may be together, one after another, and return those."""
-        rounds = self._rounds
-        for count, cell in enumerate(waiting):
-            if count and not rounds.can_join(cell, self._resident):
+        for count, entrant in enumerate(waiting):
+            if count and not self._rounds.can_join(entrant, self._resident):
                 return waiting[:count]
-            rounds.progress.stage(f"{self._title}: starting {cell.target.label}")
-            with self._stopping(cell):
-                trial = self._processes.enter_context(rounds.start_trial(cell))
-                self._resident.append(trial)
+            self._show("starting", entrant)
+            with self._stopping(entrant):
+                trial = self._processes.enter_context(self._rounds.start_trial(entrant))
+                self._resident[entrant] = trial
                 trial.first_run()
         return waiting
 
     def measure(self, number: int, pauses: int) -> None:
-        """Let them take turns, each time in a new order, and keep their records."""
+        """Let them take turns, and keep their records."""
         if not self._resident:
             return
         together = len(self._resident) > 1
-        labels = ", ".join(trial.cell.target.label for trial in self._resident)
-        self._rounds.progress.stage(f"{self._title}: timing {labels}")
-        meter = LoadMeter([each.pid for trial in self._resident for each in trial.processes])
-        unfinished = list(self._resident)
-        while unfinished:
-            order, unfinished = random.sample(unfinished, len(unfinished)), []
-            for trial in order:
-                if signals.pauses() != pauses:
-                    return
-                trial.interleaved = together
-                with self._stopping(trial.cell, loading=False):
-                    unfinished += [trial] if trial.take_turn() else []
+        self._show("timing", *self._resident)
+        trials = self._resident.values()
+        for trial in trials:
+            trial.interleaved = together
+        meter = LoadMeter([each.pid for trial in trials for each in trial.processes])
+        self._take_turns(pauses)
+        for trial, turns in extra_turns(list(trials)).items():
+            trial.extend(turns)
+        self._take_turns(pauses)
+        if signals.pauses() != pauses:
+            return
         shared = {
             "machine": self._rounds.machine,
             "round": number,
@@ -138,38 +156,54 @@ class _InterleavedGroup:
             "other_load": meter.other_load(),
             "power_saving": power_saving(),
         }
-        for trial in list(self._resident):
-            if not number and any(group.others for group in self._work.groups):
-                self._rounds.progress.stage(f"{self._title}: checking {trial.cell.target.label}")
-            with self._stopping(trial.cell):
-                record, log = trial.finish(**shared)
-                self._rounds.note_peak(trial.cell, record.rss_bytes["peak"])
-                self.outcomes.append((record, log))
+        for entrant, trial in list(self._resident.items()):
+            if not number and any(group.others for group in entrant.work.groups):
+                self._show("checking", entrant)
+            with self._stopping(entrant):
+                record, _ = self.outcomes[entrant] = trial.finish(**shared)
+                self._rounds.note_peak(entrant, record.rss_bytes["peak"])
 
-    def out_of_memory(self) -> list[str]:
-        stopped = (record for record, _ in self.outcomes if isinstance(record, Stopped))
-        return [each.target for each in stopped if each.failure.status == "out_of_memory"]
+    def out_of_memory(self) -> list[Entrant]:
+        return [
+            entrant
+            for entrant, (record, _) in self.outcomes.items()
+            if isinstance(record, Stopped) and record.failure.status == "out_of_memory"
+        ]
+
+    def _take_turns(self, pauses: int) -> None:
+        """Each time in a new order, until none has a turn left."""
+        unfinished = list(self._resident)
+        while unfinished:
+            order, unfinished = random.sample(unfinished, len(unfinished)), []
+            for entrant in order:
+                if signals.pauses() != pauses:
+                    return
+                with self._stopping(entrant, check_sources=False):
+                    unfinished += [entrant] if self._resident[entrant].take_turn() else []
+
+    def _show(self, step: str, *entrants: Entrant) -> None:
+        labels = dict.fromkeys(entrant.cell.target.label for entrant in entrants)
+        self._rounds.progress.stage(f"{self._title}: {step} {', '.join(labels)}")
 
     @contextmanager
-    def _stopping(self, cell: CellWork, loading: bool = True) -> Iterator[None]:
+    def _stopping(self, entrant: Entrant, check_sources: bool = True) -> Iterator[None]:
         """A failure ends this cell, and the others go on."""
+        work = entrant.work
         try:
             try:
                 yield
             except OSError as error:
                 raise disk_error(error, None, "check") from error
             finally:  # a change also explains a failure
-                if loading:
-                    check_unchanged(self._work.sources)
+                check_unchanged(work.sources if check_sources else {})
         except StoppedError as error:
-            for trial in [trial for trial in self._resident if trial.cell is cell]:
-                self._resident.remove(trial)
+            if trial := self._resident.pop(entrant, None):
                 trial.close()
             record = Stopped(
                 machine=self._rounds.machine,
-                model=self._work.model,
-                batch_size=self._work.batch_size,
-                target=cell.target.label,
-                failure=in_context(error, cell, self._work).failure,
+                model=work.model,
+                batch_size=work.batch_size,
+                target=entrant.cell.target.label,
+                failure=in_context(error, entrant.cell, work).failure,
             )
-            self.outcomes.append((record, error.log))
+            self.outcomes[entrant] = record, error.log

@@ -16,6 +16,7 @@ from harness.system.processes.process import Launcher
 
 _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_MARKS = ("baseline", "load", "prepare", "execute", "peak")
+_MOST_EXTRA_RUNS = 100
 
 
 class RunningTrial:
@@ -25,6 +26,10 @@ class RunningTrial:
         work, self._outputs = outputs.work, outputs
         self.cell, self._work, self._scenario = cell, work, cell.target.scenario
         self._job = job_for(cell, work.groups, work.settings)
+        may_extend = cell.target.on_cpu and self._scenario.interleaves
+        self.room = _MOST_EXTRA_RUNS if may_extend and work.settings.trials == "auto" else 0
+        self._planned, self._extra = self._job["runs"], 0
+        self._job["runs"] += self.room
         timeout = work.settings.timeout + self._scenario.seconds(work.settings)
         self.process = start_worker(launcher, self._job, timeout)
         self.processes = [self.process]
@@ -34,6 +39,7 @@ class RunningTrial:
         # What the scenario plans its turns by.
         self.on_cpu, self.interleaved = cell.target.on_cpu, False
         self.turns_taken = self.cycle_ns = 0
+        self.cycles_ns: list[int] = []  # the last of each turn
 
     def __enter__(self) -> Self:
         return self
@@ -57,6 +63,10 @@ class RunningTrial:
             self.run(turn)
         return turn is not None
 
+    def extend(self, turns: list[Turn]) -> None:
+        """Take these too, now that the scenario has none left. They stay out of the figure."""
+        self._turns, self._extra = iter(turns), sum(turn.amount for turn in turns)
+
     def run(self, turn: Turn) -> None:
         """In an interleaved group it is then suspended again, since idle threads spin."""
         self.process.send(f"run {turn.amount} {turn.warmup_ns}")
@@ -65,6 +75,7 @@ class RunningTrial:
         if self.interleaved:
             self.process.suspend()
         self.cycle_ns = event["cycle_ns"]
+        self.cycles_ns.append(self.cycle_ns)
         self._rss_trace.append(event["rss"])
         self.turns_taken += 1
 
@@ -83,14 +94,16 @@ class RunningTrial:
         log = process.end()
         combined = result.get("combined") or []
         phases = {name: result["phases_ns"].get(name) for name in _PHASES}
+        samples, extra = self._samples("samples.bin")
         trial = Trial(
             model=self._work.model,
             batch_size=self._work.batch_size,
             target=target.label,
             id=uuid.uuid4().hex[:16],
             pid=process.pid,
-            samples_ns=self._samples("samples.bin"),
-            execute_ns=self._samples("execute.bin") or None,
+            samples_ns=samples,
+            extra_ns=extra,
+            execute_ns=self._samples("execute.bin")[0] or None,
             requests_per_s=result.get("requests_per_s"),
             phases_ms={
                 name: None if ns is None or name in combined else ns / 1e6
@@ -111,10 +124,12 @@ class RunningTrial:
         )
         return trial, log
 
-    def _samples(self, name: str) -> list[int]:
+    def _samples(self, name: str) -> tuple[list[int], list[int]]:
+        """Those of the scenario's own runs, and those of the extra ones."""
         file = self.process.folder / name
         if not file.exists():
-            return []
+            return [], []
         cycles = np.fromfile(file, "<i8").reshape(-1, len(self._work.groups))
-        samples: list[int] = cycles[self._scenario.stored(cycles.size)].ravel().tolist()
-        return samples
+        extra = cycles[self._planned :][: self._extra]
+        cycles = cycles[: self._planned] if self.room else cycles
+        return cycles[self._scenario.stored(cycles.size)].ravel().tolist(), extra.ravel().tolist()

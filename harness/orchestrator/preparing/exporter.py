@@ -1,10 +1,11 @@
-"""Run exporter tasks, each in its own process, and cache what they make."""
+"""Run exporter tasks in processes of their own, and cache what they make."""
 
 import copy
 import os
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -49,6 +50,12 @@ def _code(package: str) -> str:
     return digest([file_digest(file) for file in sorted(files) if file.is_file()])
 
 
+@dataclass
+class _Shared:
+    on: bool = False
+    idle: Process | None = None
+
+
 class Exporter:
     """One command's access to the exporter."""
 
@@ -58,6 +65,22 @@ class Exporter:
         self._failures: dict[str, StoppedError] = {}
         self._digests: dict[Path, object] = {}
         self._sources: Stamps = {}
+        self._shared = _Shared()
+
+    def share(self) -> None:
+        """Until `close`, tasks share a process where they can, and so import PyTorch once."""
+        self._shared.on = True
+
+    def close(self) -> None:
+        process, self._shared.idle, self._shared.on = self._shared.idle, None, False
+        if process:
+            process.close()
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        self.share()
+        with closing(self):
+            yield
 
     def reading(self, sources: Stamps) -> "Exporter":
         """The same, but it stores and answers nothing once one of these files has changed."""
@@ -128,10 +151,20 @@ class Exporter:
         python = python_for(packages and [*packages, *_OWN_NEEDS], self.cache, self.progress)
         self.progress.stage(stage)
         job = ExporterJob.model_validate({"task": task, "out": out, "mount": mount(task.code)})
-        launcher = replace(python, after=("harness.exporter",))
-        with Process(launcher, job.model_dump(mode="json"), self._timeout) as process:
+        launcher, data = replace(python, after=("harness.exporter",)), job.model_dump(mode="json")
+        shared = self._shared.on and task.can_share and not packages
+        if shared and (process := self._shared.idle):
+            self._shared.idle = None
+            process.go_on(data)
+        else:
+            process = Process(launcher, data, self._timeout)
+        with ExitStack() as ending:
+            ending.enter_context(process)
             process.writes_to = out if out.is_relative_to(self.cache.root) else None
             process.wait_for("result")
+            if shared:
+                self._shared.idle = process
+                ending.pop_all()
 
 
 def made_files(entry: Path) -> list[Path]:

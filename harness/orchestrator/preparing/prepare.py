@@ -1,7 +1,10 @@
 """Prepare a column: its inputs, its reference, and the model in the form each cell needs."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,13 +17,16 @@ from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.reference import add_reference
 from harness.orchestrator.work import CellWork, ColumnWork, Group, ResolvedTarget
+from harness.protocol.format import MODULE
 from harness.results.records import CellWarning, GroupInfo, InputInfo, Workload
 from harness.system.hardware.machine import available_memory
+from harness.system.processes.background import in_background
 from harness.system.stopped import ExternalError, StoppedError
 from harness.tasks import MadeInputs, MakeInputs
 
 _ITEM_BYTES = {"bfloat16": 2, "string": 64}
 _SHARE_OF_MEMORY = 0.5  # a runtime needs at least as much again as the inputs
+_COPIES_AT_ONCE = 16  # of its weights, while a model is exported and run at the same time
 
 
 @dataclass(frozen=True)
@@ -60,18 +66,19 @@ def prepare_column(
     except StoppedError as error:
         return Prepared(work, None, {each.target.label: error for each in targets})
     artifacts, stopped = Artifacts(exporter, model, settings.seed), {}
-    for each in targets:
+    with _reference(exporter, artifacts, model, work, checked) as await_reference:
+        for each in targets:
+            try:
+                half = operators.in_half_precision(exporter, model, each, work)
+                work.cells.append(half or _cell(artifacts, model, each, batch_size))
+            except StoppedError as error:
+                stopped[each.target.label] = error
+        if not work.cells:
+            return Prepared(work, None, stopped)
         try:
-            half = operators.in_half_precision(exporter, model, each, work)
-            work.cells.append(half or _cell(artifacts, model, each, batch_size))
-        except StoppedError as error:
-            stopped[each.target.label] = error
-    if not work.cells:
-        return Prepared(work, None, stopped)
-    try:
-        reference = _add_reference(exporter, artifacts, model, work) if checked else None
-    except ExternalError as error:
-        return Prepared(work, None, {each.target.label: error for each in targets} | stopped)
+            reference = await_reference()
+        except ExternalError as error:
+            return Prepared(work, None, {each.target.label: error for each in targets} | stopped)
     return Prepared(work, _workload(model, work, origins, reference), stopped)
 
 
@@ -124,6 +131,23 @@ def _cell(
         own_precision=model.description.precision != "fp32",
         tolerance=model.spec.tolerance,
     )
+
+
+@contextmanager
+def _reference(
+    exporter: Exporter, artifacts: Artifacts, model: Described, work: ColumnWork, checked: bool
+) -> Iterator[Callable[[], str | None]]:
+    """Gives the function that returns the reference's name. It may be computed during an export."""
+    compute = partial(_add_reference, exporter, artifacts, model, work)
+    size = model.description.size_bytes
+    roomy = size is not None and size * _COPIES_AT_ONCE < available_memory()
+    if not (checked and roomy and model.spec.format == MODULE):
+        yield compute if checked else lambda: None
+        return
+    with suppress(StoppedError):  # its weights first, which both need
+        artifacts.in_format(MODULE, work.batch_size)
+    with in_background(compute) as result:
+        yield result
 
 
 def _add_reference(

@@ -20,7 +20,7 @@ class Recorder:
 
     def __init__(self, folder: Path, earlier: list[Record], scrubber: Scrubber) -> None:
         self.records = list(earlier)
-        self._folder, self._scrubber = folder, scrubber
+        self.folder, self._scrubber = folder, scrubber
         self._lock = threading.Lock()
 
     def add(self, *records: Record) -> None:
@@ -31,8 +31,8 @@ class Recorder:
         with self._lock:
             self.records += records
             try:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                with Journal(self._folder) as journal:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with Journal(self.folder) as journal:
                     journal.append(*records)
             except OSError as error:
                 raise JournalError(error.strerror) from error
@@ -62,8 +62,8 @@ class Recorder:
         ending = f"round{record.round + 1}" if isinstance(record, Trial) else record.failure.status
         name = f"logs/{file_stem(*record.key)}-{ending}.log"
         try:
-            (self._folder / "logs").mkdir(parents=True, exist_ok=True)
-            (self._folder / name).write_text(self._scrubber.text(log), encoding="utf-8")
+            (self.folder / "logs").mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(self._scrubber.text(log), encoding="utf-8")
         except OSError:
             return record  # the record matters more than its log
         if isinstance(record, Trial):

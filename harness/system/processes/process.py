@@ -78,6 +78,7 @@ class Process:
     def __init__(self, launcher: Launcher, job: Mapping[str, Any], timeout: float) -> None:
         self.phase = "start"
         self.suspended = False
+        self.thread = threading.current_thread()
         self.writes_to: Path | None = None  # a folder of the cache, besides its own
         self.worked = 0.0  # seconds that we have waited for it
         self._timeout = timeout
@@ -137,6 +138,18 @@ class Process:
         assert self._popen.stdin
         with suppress(OSError):  # it has died, which `wait_for` will tell
             os.write(self._popen.stdin.fileno(), f"{command}\n".encode())
+
+    def go_on(self, job: Mapping[str, Any]) -> None:
+        """Give an exporter its next job, with the whole timeout."""
+        self.worked = 0
+        with suppress(OSError):  # it then fails on the missing file, and the disk is blamed
+            (self.folder / "job.json").unlink()
+            (self.folder / "job.json").write_text(json.dumps(job, default=str), encoding="ascii")
+        self.send("next")
+
+    def kill(self) -> None:
+        """From any thread. The one that waits for the process then learns of its death."""
+        self._container.kill()
 
     def wait_for(self, name: str) -> Event:
         while (event := self._next_event())["event"] != name:

@@ -11,9 +11,11 @@ from typing import Protocol
 
 class Child(Protocol):
     suspended: bool
+    thread: threading.Thread  # that started it
 
     def suspend(self) -> None: ...
     def resume(self) -> None: ...
+    def kill(self) -> None: ...
 
 
 children: set[Child] = set()

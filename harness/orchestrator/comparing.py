@@ -1,0 +1,106 @@
+"""`harness compare` on two models: one run, in which old and new are interleaved on each target."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from harness.checking.check import OutputCheck, worst
+from harness.digests import file_digest
+from harness.errors import BadInputError
+from harness.matrix.matrix import Matrix
+from harness.orchestrator.context import RunContext
+from harness.orchestrator.executor import LocalExecutor
+from harness.orchestrator.measuring.column import race
+from harness.orchestrator.measuring.interleaving import Entrant, Rounds
+from harness.orchestrator.plan import PlannedColumn, Survey
+from harness.orchestrator.run import FinishedRun, run_matrix
+from harness.orchestrator.work import ColumnWork
+from harness.results.cells import Results
+from harness.results.changes import interrupted
+from harness.results.gate import Changes, OutputChange, cell_change, interleaved, is_within
+from harness.results.race import MIN_ROUNDS
+from harness.results.statistics import Series
+from harness.system.cache import Cache
+from harness.system.progress import Progress
+
+
+def compare_models(
+    matrix: Matrix, limit: float | None, out: Path | None, progress: Progress
+) -> tuple[FinishedRun, Changes]:
+    """The matrix has two models: the old, and then the new."""
+    executor = _PairExecutor(Cache(progress), progress, limit=limit)
+    done = run_matrix(matrix, out, progress, executor=executor)
+    results, (old, new) = done.summary, (model.label for model in matrix.models)
+    assert isinstance(results, Results)
+    cells = {(cell.model, cell.batch_size, cell.target): cell for cell in results.cells}
+    names, cut_short = {each.id: each.name for each in results.machines}, interrupted(results)
+    sequential = matrix.settings.trials == "auto"
+    judge = partial(interleaved, limit=limit, sequential=sequential, pairs=executor.pairs)
+    found = [
+        cell_change(before, after, names, limit, judge, id(after) in cut_short)
+        for place in dict.fromkeys(key[1:] for key in cells)
+        for before, after in [(cells.get((old, *place)), cells.get((new, *place)))]
+    ]
+    return done, Changes.of(found, limit, drift=0, outputs=executor.outputs)
+
+
+@dataclass
+class _PairExecutor(LocalExecutor):
+    limit: float | None = None
+    pairs: int = 1
+    outputs: list[OutputChange] = field(default_factory=list)
+
+    def measure(self, grids: list[tuple[Survey, list[PlannedColumn]]], context: RunContext) -> None:
+        [(survey, columns)] = grids
+        machine, by_size = survey.machine.id, dict[int | None, list[PlannedColumn]]()
+        for column in columns:
+            by_size.setdefault(column.batch_size, []).append(column)
+        if all(len(both) < 2 for both in by_size.values()):
+            sizes = " and ".join(map(str, by_size))
+            raise BadInputError(f"the models' batch sizes are fixed at {sizes}; give one --shape")
+        context.lay_out(columns, machine)
+        self.pairs = max(1, sum(len(both[0].runnable) for both in by_size.values()))
+        for size, both in by_size.items():
+            works = [left[0] for column in both if (left := context.prepare(column, machine))]
+            if len(works) == 2:
+                self.outputs.append(_output_change(*works))
+            entrants = [Entrant(work, cell) for work in works for cell in work.cells]
+            for label in dict.fromkeys(each.cell.target.label for each in entrants):
+                pair = [each for each in entrants if each.cell.target.label == label]
+                rounds, emit = (
+                    Rounds(machine, self.cache, self.progress),
+                    context.recorder.add_with_logs,
+                )
+                race(pair, f"batch {size}", rounds, self._undecided, emit)
+
+    def _undecided(self, costs: dict[Series, Entrant]) -> list[Series]:
+        pair = list(costs)
+        if any(len(cost.logs) < MIN_ROUNDS for cost in pair):
+            return pair
+        if len(pair) < 2:
+            return []
+        change = interleaved(pair[0], pair[1], self.limit, sequential=True, pairs=self.pairs)
+        if self.limit is None:
+            return pair if change.verdict == "inconclusive" else []
+        return [] if change.verdict == "regression" or is_within(change, self.limit) else pair
+
+
+def _output_change(old: ColumnWork, new: ColumnWork) -> OutputChange:
+    """From the two references, so that no runtime's own error is in it."""
+    problem = old.unchecked or new.unchecked
+    given = [[file_digest(t.file) for group in w.groups for t in group.inputs] for w in (old, new)]
+    if problem or given[0] != given[1]:
+        return OutputChange(batch_size=new.batch_size, problem=problem or "their inputs differ")
+    random = dict.fromkeys([*old.random, *new.random], "is random")
+    check = worst(
+        [
+            OutputCheck(random).add(after.reference, before.reference).verdict(math.inf, False)
+            for before, after in zip(old.groups, new.groups, strict=True)
+        ]
+    )
+    return OutputChange(
+        batch_size=new.batch_size,
+        problem=(check.mismatch or check.unchecked) if check.error is None else None,
+        **check.model_dump(include={"error", "cosine", "top1_agreement"}),
+    )

@@ -1,0 +1,99 @@
+"""Recommendations in words, with what separates equals and what has not been tried."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from harness.report import wording
+from harness.report.blocks import Items
+from harness.results.cells import Cell, Column, Recommendation, Results
+from harness.results.metrics import METRICS
+from harness.results.recommendation import lowered
+
+_MOST_EQUALS = 3
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A recommendation, with the cells that it names."""
+
+    recommendation: Recommendation
+    column: Column
+
+    @property
+    def cell(self) -> Cell:
+        return self.named(self.recommendation.target)
+
+    @property
+    def equals(self) -> list[Cell]:
+        return [self.named(target) for target in self.recommendation.as_good]
+
+    def named(self, target: str) -> Cell:
+        return next(cell for cell in self.column.cells if cell.target == target)
+
+    @property
+    def what_separates(self) -> str:
+        """A sentence on the targets that are as good, or nothing."""
+        if not (equals := self.equals[:_MOST_EQUALS]):
+            return ""
+        names = wording.listing([cell.target for cell in self.equals], _MOST_EQUALS + 1)
+        compared = [
+            f"{name} {'/'.join(theirs)} {unit} against {own}"
+            for name, (unit, shown) in _SEPARATING.items()
+            for own, *theirs in [[shown(cell) for cell in (self.cell, *equals)]]
+            if wording.UNKNOWN not in (own, *theirs)
+        ]
+        verb = ("are" if equals[1:] else "is") if self.recommendation.settled else "may be"
+        return ": ".join(filter(None, [f"{names} {verb} as good", ", ".join(compared)])) + "."
+
+
+def memory_of(cell: Cell) -> float | None:
+    """The whole process at its peak, with its device memory."""
+    found = METRICS["memory"].estimate(cell)
+    return found.value if found else None
+
+
+_SEPARATING: dict[str, tuple[str, Callable[[Cell], str]]] = {
+    "memory": ("MB", lambda cell: wording.megabytes(memory_of(cell))),
+    "cold start": ("ms", lambda cell: wording.figure(cell.cold_start_ms)),
+    "install": ("MB", lambda cell: wording.megabytes(cell.spec.installed_bytes)),
+}
+
+
+def advice_of(results: Results) -> list[Advice]:
+    """In the order of the grid."""
+    found = {(r.machine, r.model, r.batch_size, r.target): r for r in results.recommendations}
+    return [
+        Advice(found[key], column)
+        for column in results.columns()
+        for cell in column.cells
+        if (key := (cell.machine, cell.model, cell.batch_size, cell.target)) in found
+    ]
+
+
+def items(results: Results, command: list[str] | None = None) -> Items:
+    """`command` is the one that made the results, where that is known."""
+    lines = []
+    for advice in advice_of(results):
+        column = advice.column
+        where = f" on {results.machine_of(column).name}" if results.machines[1:] else ""
+        text = f"{advice.recommendation.reason} {advice.what_separates}".strip()
+        lines.append((f"{column.model}{where}, {wording.place(column)}:", text))
+    if not lines:
+        lines.append(("Nothing to recommend:", "no target has a valid figure."))
+    if hint := not_tried(results, command):
+        lines.append(("Not tried:", hint))
+    return Items(lines)
+
+
+def not_tried(results: Results, command: list[str] | None = None) -> str | None:
+    """Lower precisions usually gain more than the choice of a runtime does."""
+    leaders = [advice.cell for advice in advice_of(results)]
+    tried = any(lowered(cell, results.workload_of(cell)) for cell in results.cells)
+    if tried or not any(cell.spec.precision == "fp32" for cell in leaders):
+        return None
+    half = "bf16" if all(cell.spec.device == "cpu" for cell in leaders) else "fp16"
+    again = shlex.join(command) if command else results.runs[-1].command
+    how = "Run" if command else "In the results folder, run"
+    gain = "lower precisions, which can be 2 to 3 times faster"
+    return f"{gain}. {how}: {again} --precision fp32,{half},int8"

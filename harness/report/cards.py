@@ -1,0 +1,60 @@
+"""The report's first screen: for each recommendation, what a buyer of hardware asks."""
+
+from dataclasses import dataclass
+
+from harness.report import wording
+from harness.report.advice import Advice, memory_of
+from harness.results.cells import Cell
+
+
+@dataclass(frozen=True)
+class Fact:
+    name: str
+    value: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Card:
+    advice: Advice
+    facts: list[Fact]
+    doubts: list[str]  # why the run may not be trusted
+
+
+def card(advice: Advice, titles: dict[str, str]) -> Card:
+    """`titles` names the warnings and the statuses."""
+    cell, found = advice.cell, advice.recommendation
+    bounds = wording.bounds(cell.interval_ms).strip("()")
+    facts = [
+        Fact("Latency", f"{wording.figure(cell.mean_ms)} ms", f"95%: {bounds}" if bounds else ""),
+        Fact(
+            "Capacity",
+            f"{wording.figure(cell.items_per_s)} items/s",
+            advice.column.scenario.qualifier or "one request at a time",
+        ),
+        Fact("Memory", f"{wording.megabytes(memory_of(cell))} MB", "whole process, at its peak"),
+        _fidelity(cell),
+    ]
+    if found.gain and found.baseline:
+        over = f"Gain over plain {advice.named(found.baseline).spec.title}"
+        facts.append(Fact(over, f"{wording.times(found.gain)} faster", found.baseline))
+    return Card(advice, facts, _doubts(advice, titles))
+
+
+def _fidelity(cell: Cell) -> Fact:
+    if cell.error is None:
+        return Fact("Fidelity", "not checked", "")
+    agreement = cell.top1_agreement
+    detail = "" if agreement is None else f"; top-1 agreement {agreement:.0%}"
+    return Fact("Fidelity", f"error {wording.error(cell.error)}", f"against the reference{detail}")
+
+
+def _doubts(advice: Advice, titles: dict[str, str]) -> list[str]:
+    """A rival that was disturbed, or that failed, may be the better target."""
+    targets: dict[str, list[str]] = {}
+    for cell in advice.column.cells:
+        broken = cell.status not in ("ok", "skipped", "unavailable", "unsupported")
+        for code in [cell.status] if broken else [warning.code for warning in cell.warnings]:
+            targets.setdefault(titles.get(code, code), []).append(cell.target)
+    doubts = [f"{title} ({wording.listing(names)})" for title, names in targets.items()]
+    return doubts + ([] if advice.recommendation.settled else ["The lead is not settled"])

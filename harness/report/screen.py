@@ -1,0 +1,65 @@
+"""What a terminal shows by default: the grid, and then the recommendation."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from io import StringIO
+
+from rich.console import Console
+
+from harness.report import advice, grid, machines, wording
+from harness.report.blocks import Block, Items, print_blocks
+from harness.report.footnotes import Footnotes
+from harness.results.cells import Cell, Results, by_model
+from harness.results.recommendation import lowered
+
+_FOLDED = ("unavailable", "skipped")
+
+
+def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block]:
+    """`command` is the one that made the results, where that is known."""
+    footnotes, models = Footnotes(), by_model(results.cells).values()
+    shown = [cell for cells in models for cell in _worth_a_place(cells)]
+    yield from _grids(results, shown, footnotes)
+    # Notes on how a lower precision was made, or on the device, change what a figure means.
+    noted = [c for c in shown if c.spec.device != "cpu" or lowered(c, results.workload_of(c))]
+    if below := footnotes.items() + grid.notes(noted) + _left_out(results, shown):
+        yield Items(below)
+    yield from machines.blocks(results)
+    yield advice.items(results, command)
+
+
+def interim_lines(results: Results, width: int) -> list[str]:
+    """The figures so far."""
+    measured = [cell.model_copy(update={"warnings": []}) for cell in results.cells if cell.trials]
+    text = StringIO()
+    print_blocks(_grids(results, measured, Footnotes()), Console(file=text, width=width))
+    return [*text.getvalue().splitlines(), ""] if measured else []
+
+
+def _grids(results: Results, cells: list[Cell], footnotes: Footnotes) -> Iterator[Block]:
+    for own in by_model(cells).values():
+        for table in grid.grids(own, footnotes):
+            yield replace(table, caption=f"{grid.title(results, own[0])}: {table.caption}")
+
+
+def _worth_a_place(cells: list[Cell]) -> list[Cell]:
+    """Without the rows and columns that have nothing to show, unless all are so."""
+    telling = [cell for cell in cells if cell.status not in _FOLDED]
+    targets, sizes = {c.target for c in telling}, {c.batch_size for c in telling}
+    return [c for c in cells if c.target in targets and c.batch_size in sizes] or cells
+
+
+def _left_out(results: Results, shown: list[Cell]) -> list[tuple[str, str]]:
+    placed, targets = set(map(id, shown)), {cell.target for cell in shown}
+    rest = [cell for cell in results.cells if id(cell) not in placed]
+    lacking = dict.fromkeys(
+        cell.target for cell in rest if cell.status == "unavailable" and cell.target not in targets
+    )
+    others = [cell for cell in rest if cell.target not in lacking]
+    lines = []
+    if lacking:
+        lines.append(("Not available here:", f"{', '.join(lacking)} (--verbose says why)"))
+    if others:
+        reasons = wording.listing(list(dict.fromkeys(str(cell.reason) for cell in others)), 2)
+        lines.append(("Left out:", f"{len(others)} {'cells' if others[1:] else 'cell'}: {reasons}"))
+    return lines

@@ -1,0 +1,213 @@
+"""The verdict on a cell that was measured before and after a change."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from harness.results.cells import Cell, Interval
+from harness.results.metrics import METRICS
+from harness.results.quantiles import student
+from harness.results.race import alpha_at
+from harness.results.ranking import speed
+from harness.results.records import Status
+from harness.results.statistics import (
+    ALPHA,
+    Comparison,
+    Comparisons,
+    Series,
+    around,
+    ratio_of,
+    welch,
+)
+
+_MEMORY_DRIFT = 0.02
+# What a single trial may be off by, besides drift. A gap beyond both needs no interval.
+_TRIAL_NOISE, _MEMORY_NOISE = 0.5, 0.1
+
+ChangeVerdict = Literal[
+    "regression", "broken", "inconclusive", "within", "worse", "better", "unchanged", "fixed",
+    "unmeasured", "added", "removed",
+]  # fmt: skip
+FAILING = ("regression", "broken")
+
+
+class Change(BaseModel, frozen=True):
+    old: float
+    new: float
+    ratio: float  # above 1 is worse
+    interval: Interval | None
+    verdict: ChangeVerdict
+
+
+class CellChange(BaseModel, frozen=True):
+    machine: str  # its name
+    model: str
+    batch_size: int | None
+    target: str
+    verdict: ChangeVerdict
+    old_status: Status | None
+    new_status: Status | None
+    reason: str | None = None
+    time: Change | None = None  # latency or, under load, the time between two answers
+    memory: Change | None = None  # bytes
+    within_limit: bool = False  # shown to be, in time and in memory
+
+    @property
+    def is_open(self) -> bool:
+        """It works in a run, has not failed the gate, and is not shown to be within the limit."""
+        works = "ok" in (self.old_status, self.new_status)
+        return works and not self.within_limit and self.verdict not in FAILING
+
+
+class Difference(BaseModel, frozen=True):
+    what: str
+    old: str
+    new: str
+
+
+class OutputChange(BaseModel, frozen=True):
+    """The new model's outputs against the old one's, on the same inputs."""
+
+    batch_size: int | None
+    error: float | None = None
+    cosine: float | None = None
+    top1_agreement: float | None = None
+    problem: str | None = None  # why they cannot be compared
+
+
+class Changes(BaseModel, frozen=True):
+    fail_above: float | None
+    drift: float
+    failed: bool
+    passed: bool  # every cell is shown to be within the limit; a gate may do neither
+    differences: list[Difference] = []
+    cells: list[CellChange]
+    outputs: list[OutputChange] = []  # between two models
+
+    @classmethod
+    def of(cls, cells: list[CellChange], limit: float | None, **fields: Any) -> Self:
+        failed = limit is not None and any(cell.verdict in FAILING for cell in cells)
+        shown = any(cell.within_limit for cell in cells) and not any(c.is_open for c in cells)
+        return cls(
+            fail_above=limit, failed=failed, passed=shown and not failed, cells=cells, **fields
+        )
+
+
+def cell_change(
+    old: Cell | None,
+    new: Cell | None,
+    machines: dict[str, str],
+    limit: float | None,
+    judge: Callable[[Series, Series], Change],
+    interrupted: bool,
+) -> CellChange:
+    """`judge` compares their times. `machines` has the names by id."""
+    time = memory = None
+    if old and new and old.trials and new.trials:
+        if old.spec.scenario.metric == new.spec.scenario.metric:
+            time = judge(speed(old), speed(new))
+        before, after = (METRICS["memory"].trial_values(cell) for cell in (old, new))
+        if before and after:
+            memory = apart(Series.of(before), Series.of(after), limit, _MEMORY_DRIFT, _MEMORY_NOISE)
+    cell, damage = new or old, _damage(old, new, interrupted)
+    assert cell is not None
+    verdict = "broken" if damage else _outcome(old, new, time, memory)
+    measured = time is not None and verdict not in (*FAILING, "fixed", "unmeasured")
+    return CellChange(
+        machine=machines[cell.machine],
+        model=cell.model,
+        batch_size=cell.batch_size,
+        target=cell.target,
+        verdict=verdict,
+        old_status=old.status if old else None,
+        new_status=new.status if new else None,
+        reason=damage or (new.reason if new else None),
+        time=time,
+        memory=memory,
+        within_limit=measured and all(is_within(each, limit) for each in (time, memory) if each),
+    )
+
+
+def is_within(change: Change, limit: float | None) -> bool:
+    return limit is not None and change.interval is not None and change.interval[1] <= 1 + limit
+
+
+def apart(
+    old: Series, new: Series, limit: float | None, drift: float, noise: float = _TRIAL_NOISE
+) -> Change:
+    """For separate runs, between which the machine may have drifted."""
+    ratio, interval = new.shown / old.shown, None
+    if min(len(old.logs), len(new.logs)) > 1:
+        error, df = welch(old.logs, new.logs)
+        reach = math.hypot(student(ALPHA, df) * math.sqrt(error), math.log1p(drift))
+        low, high = around(math.exp(fmean(new.logs) - fmean(old.logs)), reach)
+        interval = min(low, ratio), max(high, ratio)
+    return _change(old, new, Comparison(ratio, interval), limit, (1 + drift) * (1 + noise))
+
+
+def interleaved(
+    old: Series, new: Series, limit: float | None, sequential: bool, pairs: int
+) -> Change:
+    """For two models in one run. The interval holds over all looks at all `pairs` of cells."""
+    ratio, interval = ratio_of(new, old), None
+    if gap := Comparisons([old, new]).gap(new, old):
+        alpha = alpha_at(len(new.logs), sequential) / pairs
+        low, high = around(math.exp(gap.mean), gap.reach(alpha))
+        interval = min(low, ratio), max(high, ratio)
+    return _change(old, new, Comparison(ratio, interval), limit, (1 + _TRIAL_NOISE) ** 2)
+
+
+def _change(
+    old: Series, new: Series, comparison: Comparison, limit: float | None, beyond_doubt: float
+) -> Change:
+    least = math.exp(min(new.logs) - max(old.logs)) / beyond_doubt
+    verdict = _verdict(comparison, limit)
+    if limit is not None and least > 1 + limit:
+        verdict = "regression"
+    elif least > 1 and verdict == "inconclusive":
+        verdict = "worse"
+    ratio, interval = comparison.ratio, comparison.interval
+    return Change(old=old.shown, new=new.shown, ratio=ratio, interval=interval, verdict=verdict)
+
+
+def _verdict(comparison: Comparison, limit: float | None) -> ChangeVerdict:
+    if comparison.interval is None:
+        return "inconclusive"
+    low, high = comparison.interval
+    if limit is not None and low > 1 + limit:
+        return "regression"
+    if comparison.verdict == "different":
+        return "worse" if comparison.ratio > 1 else "better"
+    if comparison.verdict == "tied":
+        return "unchanged"
+    return "within" if limit is not None and high <= 1 + limit else "inconclusive"
+
+
+def _damage(old: Cell | None, new: Cell | None, interrupted: bool) -> str | None:
+    """What broke in a cell that was `ok`, where its status does not show it."""
+    if old is None or old.status != "ok":
+        return None
+    if interrupted:
+        return "the new run was interrupted before it had finished this cell"
+    if new is None or new.status != "ok":
+        return None
+    before, after = ([w for w in c.warnings if w.code == "unchecked_output"] for c in (old, new))
+    lost = not before or (old.error is not None and new.error is None)
+    return after[0].message if after and lost else None
+
+
+def _outcome(
+    old: Cell | None, new: Cell | None, time: Change | None, memory: Change | None
+) -> ChangeVerdict:
+    if old is None or new is None:
+        return "removed" if old else "added"
+    if "skipped" in (old.status, new.status) or "ok" not in (old.status, new.status):
+        return "unmeasured"
+    if old.status != new.status:
+        return "fixed" if new.status == "ok" else "broken"
+    if memory and memory.verdict == "regression":
+        return "regression"
+    return time.verdict if time else "inconclusive"

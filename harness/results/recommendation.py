@@ -1,0 +1,99 @@
+"""Which target to deploy. The terminal, grid.md, the report and `pick` all say what this does."""
+
+from collections.abc import Sequence
+
+from harness import registry
+from harness.matrix.settings import Settings
+from harness.results.cells import Cell, Recommendation
+from harness.results.race import lead_of
+from harness.results.ranking import speed
+from harness.results.records import BITS, Workload
+from harness.results.statistics import levelled, ratio_of
+
+_WIDEST = 1  # a larger bound tells nothing
+
+
+def recommend(
+    cells: Sequence[Cell], settings: Sequence[Settings], workload: Workload | None
+) -> Recommendation:
+    """Among `ok` cells of one column. `settings` are those of the runs that measured them."""
+    costs = {speed(cell): cell for cell in cells}
+    close_enough = min(each.close_enough for each in settings)
+    lead = lead_of(list(costs), sequential=any(each.trials == "auto" for each in settings))
+    leader = costs[lead.leader]
+    ratios = {cell.target: max(1, ratio_of(cost, lead.leader)) for cost, cell in costs.items()}
+    rivals = sorted((cell for cell in cells if cell is not leader), key=lambda c: ratios[c.target])
+    # Other programs slow some runtimes far more than others, which interleaving cannot cancel.
+    disturbed = bool(rivals) and any(w.code == "busy_machine" for c in cells for w in c.warnings)
+    settled = lead.within is not None and lead.within <= close_enough and not disturbed
+
+    reason = _standing(leader, rivals, ratios, lead.within, close_enough)
+    if disturbed:
+        reason = f"{leader.target} leads, but the machine was busy, so that is unproven"
+    exact = None
+    if precision := lowered(leader, workload):
+        exact_ones = [cost for cost, cell in costs.items() if not lowered(cell, workload)]
+        exact = costs[levelled(exact_ones)[0]].target if exact_ones else None
+        reason += f"; it computes in {precision}, whose accuracy has not been judged on data"
+        reason += (
+            f", and the best exact target is {exact}, {slower(ratios[exact])}" if exact else ""
+        )
+    baseline = next((cell.target for cell in rivals if _is_plain(cell)), None)
+    baseline = None if _is_plain(leader) else baseline
+    return Recommendation(
+        **leader.model_dump(include={"machine", "model", "batch_size", "target"}),
+        **registry.scenario_keys(leader.spec),
+        within=lead.within,
+        settled=settled,
+        reason=f"{reason}.",
+        as_good=[cell.target for cell in rivals if ratios[cell.target] <= 1 + close_enough],
+        exact_target=exact,
+        baseline=baseline,
+        gain=ratios[baseline] if baseline else None,
+    )
+
+
+def lowered(cell: Cell, workload: Workload | None) -> str | None:
+    """The cell's precision, where that is below the model's own."""
+    own = BITS[workload.precision if workload else "fp32"]
+    precisions = cell.spec.precision, cell.actual.precision
+    return next((each for each in precisions if each and BITS.get(each, own) < own), None)
+
+
+def times(ratio: float) -> str:
+    """With as many digits as matter: 1.03x, 2.6x, 168x."""
+    return f"{ratio:.{2 if ratio < 1.5 else 1 if ratio < 10 else 0}f}x"
+
+
+def slower(ratio: float) -> str:
+    return f"{times(ratio)} slower"
+
+
+def _standing(
+    leader: Cell,
+    rivals: list[Cell],
+    ratios: dict[str, float],
+    within: float | None,
+    close_enough: float,
+) -> str:
+    name = leader.target
+    if not rivals:
+        unproven = ", and one trial leaves that figure unproven" if within is None else ""
+        return f"{name} is the only target with a valid figure{unproven}"
+    second = rivals[0].target
+    if within is None:
+        return f"{name} leads, but with one trial that is unproven"
+    if within == 0:
+        return f"{name} is fastest; the next, {second}, is {slower(ratios[second])}"
+    if within <= close_enough:
+        return f"{name} leads, and is at most {max(within, 0.001):.1%} slower than the fastest"
+    bound = (
+        f"could be up to {within:.0%} slower than another" if within < _WIDEST else "is unproven"
+    )
+    return f"{name} leads, but {bound}; more trials would settle it"
+
+
+def _is_plain(cell: Cell) -> bool:
+    spec = cell.spec
+    unchanged = spec.precision == "fp32" and not (spec.options or spec.threads or spec.packages)
+    return spec.runtime == registry.BASELINE_RUNTIME and unchanged

@@ -1,0 +1,42 @@
+"""Wait for child processes in a second thread."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import TypeVar
+
+from harness.system.processes import signals
+
+Answer = TypeVar("Answer")
+
+
+@contextmanager
+def in_background(work: Callable[[], Answer]) -> Iterator[Callable[[], Answer]]:
+    """Gives the function that waits for the answer. Leaving sooner kills the work's processes."""
+    answer: Future[Answer] = Future()
+
+    def attempt() -> None:
+        try:
+            answer.set_result(work())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    def result() -> Answer:
+        while not wait([answer], 0.5).done:  # on Windows, an endless wait would miss Ctrl-C
+            pass
+        return answer.result()
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # too little memory for a thread
+        yield work
+        return
+    try:
+        yield result
+    finally:
+        while not answer.done():
+            for child in [each for each in list(signals.children) if each.thread is thread]:
+                child.kill()
+            wait([answer], 0.05)
