@@ -4,7 +4,7 @@
 model whose outputs it gets right. The script's keys:
 
     ms        each run's time; or a list with an entry a trial, each a time or a list of them
-    fault     crash, hang, error, oom, flood, orphan, noise or exit
+    fault     crash, hang, error, oom, flood, orphan, noise, exit, or touch (which touches `file`)
     at        where the fault strikes: probe, load, prepare, first_run, execute or after
     trials    the trials in which it strikes, counted from 0 (default: all)
     wrong     give a wrong output
@@ -87,6 +87,8 @@ class Worker:
                 os.abort()
             case "exit":
                 sys.exit(0)
+            case "touch":
+                os.utime(script["file"])
             case "hang":
                 time.sleep(3600)
             case "error" | "oom" as fault:

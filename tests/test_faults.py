@@ -64,7 +64,14 @@ def read_only(monkeypatch):
                 raise PermissionError(errno.EROFS, "Read-only file system")
             return real(dir=dir, **keys)
 
+        def refuse_mkdir(path, *arguments, **keys):
+            if path.is_relative_to(folder) and not path.exists():
+                raise PermissionError(errno.EROFS, "Read-only file system")
+            real_mkdir(path, *arguments, **keys)
+
+        real_mkdir = Path.mkdir
         monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+        monkeypatch.setattr(Path, "mkdir", refuse_mkdir)
 
     return make
 

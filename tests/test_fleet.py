@@ -183,6 +183,28 @@ def test_resume_finishes_what_a_lost_worker_left(tmp_path, returns):
     assert (streamed["id"] in [each["id"] for each in done.cell("t", 1)["trials"]]) == returns
 
 
+@pytest.mark.parametrize("how", ["silent", "paused"])
+@pytest.mark.slow
+def test_a_frozen_or_paused_worker_is_lost_in_time(tmp_path, how):
+    target = scripted(tmp_path, "t", sleep=0.5)
+    matrix = write_matrix(tmp_path, models=[echo_model(tmp_path)], targets=[target], trials=50)
+    impatient = (
+        "import harness.cli.main, harness.orchestrator.fleet.cluster as cluster; "
+        "cluster._SILENT_SECONDS = 8; harness.cli.main.main()"
+    )
+    pausing = {"DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE": "0.00001"}
+    with Fleet(tmp_path / "fleet") as fleet:
+        [worker] = fleet.join("a", env=pausing if how == "paused" else {})
+        flags = "--out", tmp_path / "out", "--scheduler", fleet.address
+        command = [sys.executable, "-c", impatient, "run", matrix, *flags]
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        if how == "silent":
+            eventually(lambda: trials(tmp_path / "out"))
+            worker.send_signal(signal.SIGSTOP)
+        assert f"{how} for 8 s" in process.communicate(timeout=120)[1]
+    assert process.returncode == (1 if how == "silent" else 2)
+
+
 @pytest.mark.slow
 def test_a_lost_scheduler_costs_no_trial(tmp_path):
     out, target = tmp_path / "out", scripted(tmp_path, "t", fault="hang", trials=[1])

@@ -9,14 +9,15 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from harness.report import wording
-from harness.report.grid import grid_markdown, print_grid
+from harness.report.blocks import print_blocks
+from harness.report.grid import blocks, grid_markdown
 from harness.report.spreadsheet import grid_csv
 from harness.report.write import write_outputs, write_whole
 
 
 def printed(results, encoding="utf-8"):
     stream = io.TextIOWrapper(io.BytesIO(), encoding)
-    print_grid(results, Console(file=stream, width=80))
+    print_blocks(blocks(results), Console(file=stream, width=80))
     stream.seek(0)
     return stream.read()
 
@@ -45,10 +46,10 @@ def test_the_grid_shows_figures_marks_and_footnotes_in_80_ascii_columns():
     for expected in (
         "Example CPU, 4 cores",
         "mean of the last 10 of 20 runs",
-        "torch-cpu 88.0 (72.2-107) 2.03x 352 (289-429) 2.03x",
+        "torch-cpu 88.0 (72.2-107) 2.0x slower 352 (289-429) 2.0x slower",
         "ort-cpu 43.3 (35.5-53.0) fastest",
-        "1.02x ? [1]",
-        "1.01x =",
+        "1.02x slower? [1]",
+        "tied",
         "WRONG [2]",
         "ort-cuda n/a [3] n/a [3]",
         "[3] unavailable: no GPU was found; install a driver",
@@ -59,23 +60,7 @@ def test_the_grid_shows_figures_marks_and_footnotes_in_80_ascii_columns():
         "GB/s GFLOP/s ort-cpu 1 0.400 20.0 12.5",
     ):
         assert expected in words
-    assert words.endswith("softmax: ort-cpu and torch-cpu are tied (batch 1: 0.400 ms)")
-
-
-@pytest.mark.parametrize(
-    ("figures", "verdict"),
-    [
-        ([[10, 10, 10], [20, 20, 20]], "a-cpu is fastest"),
-        ([[10, 10, 10], [9, 12, 11]], "undecided between a-cpu and b-cpu"),
-        ([[10], [20]], "a-cpu leads, but one trial gives no verdict"),
-        ([[10, 10, 10]], "only a-cpu has a valid figure"),
-    ],
-)
-def test_the_verdict_claims_what_was_shown(figures, verdict):
-    run = Synthetic()
-    for target, ms in zip(("a-cpu", "b-cpu"), figures, strict=False):
-        run.cell(target, ms)
-    assert printed(run.results()).endswith(f"net: {verdict} (batch 1: 10.0 ms)\n")
+    assert "softmax, batch 1: ort-cpu leads, and is at most 1% slower" in words
 
 
 def test_warnings_that_differ_only_in_their_figure_share_a_footnote():

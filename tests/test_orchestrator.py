@@ -178,17 +178,18 @@ def test_out_of_memory_in_a_group_is_tried_again_alone(tmp_path):
 @pytest.mark.parametrize(
     ("rival", "budget", "enough"),
     [
-        ([20, 20.1, 19.9], 60, lambda trials: trials == 3),
-        ([10.2, 11.6, 10.9], 600, lambda trials: trials > 3),
-        ([10.2, 11.6, 10.9], 0, lambda trials: trials == 3),
+        ([14, 14.1, 13.9], 60, lambda trials: trials == 3),
+        ([9.7, 11.6, 10.9], 600, lambda trials: trials > 3),
+        ([9.7, 11.6, 10.9], 0, lambda trials: trials == 3),
     ],
     ids=["decided", "undecided", "no budget"],
 )
-def test_auto_adds_rounds_only_while_first_place_is_undecided(tmp_path, rival, budget, enough):
+def test_auto_adds_rounds_only_until_the_recommendation_is_settled(tmp_path, rival, budget, enough):
     targets = [scripted(tmp_path, "a", ms=10), scripted(tmp_path, "b", ms=rival)]
-    a, b = run(tmp_path, targets=targets, trials="auto", budget=budget).cells
-    assert enough(len(a["trials"]))
-    assert (a["rank"], b["rank"]) == (1, 2 if budget else 1)
+    done = run(tmp_path, targets=targets, trials="auto", budget=budget)
+    [found] = done.results["recommendations"]
+    assert enough(len(done.cell("a")["trials"]))
+    assert (found["target"], found["settled"]) == ("a", bool(budget))
 
 
 def test_what_a_worker_reports_becomes_warnings(tmp_path):

@@ -57,12 +57,12 @@ def contrast(*colours):
     return (light + 0.05) / (dark + 0.05)
 
 
-def test_the_first_screen_has_the_verdicts_and_the_grid(visit, html):
+def test_the_first_screen_has_the_recommendations(visit, html):
     tab = visit(html)
     assert [url[:5] for url in tab.requests] == ["file:"]
-    assert tab.locator(".verdict").all_inner_texts()[2].startswith("softmax: ort-cpu and torch-cpu")
-    grid = tab.locator(".grid").first
-    box = grid.bounding_box()
+    cards, grid = tab.locator(".card"), tab.locator(".grid").first
+    assert cards.first.inner_text().startswith("net, batch 1: deploy ort-cpu")
+    box = cards.nth(1).bounding_box()
     assert box["y"] + box["height"] < tab.viewport_size["height"]
     assert grid.locator(".best").first.inner_text() == "43.3 (35.5-53.0) fastest"
     note = grid.locator("td", has_text="crashed").locator("a").get_attribute("href")

@@ -80,7 +80,7 @@ def test_the_command_explains_its_choice(folder):
     assert max(map(len, done.stdout.splitlines())) <= 80
     for expected in (
         "Pick ort-cpu at batch 1: 11.0 ms (8.77-13.8)",
-        "the next, openvino-cpu at batch 1, is 1.01x as slow (1.01-1.01): tied",
+        "the next, openvino-cpu at batch 1, is 1.01x slower (1.01-1.01): tied",
         "ort-cpu 1 picked 300 311 40",
         "openvino-cpu 1 tied 1.01x 200 900",
         "Not torch-cpu at batch 1: 2.00x as slow",

@@ -79,8 +79,7 @@ def test_different_work_is_not_compared(difference):
         ["b"],
     ]
     assert model.verdict == (
-        "a is fastest, with ort-cpu (batch 1, variant 1); "
-        "ort-cpu is fastest (batch 1, variant 2, on b)"
+        "a is fastest, with ort-cpu (batch 1, variant 1); ort-cpu leads (batch 1, variant 2, on b)"
     )
     assert "not compared" in model.cautions[0]
 
@@ -106,7 +105,7 @@ def test_a_folder_is_written_again_from_its_journal_with_no_runtime(tmp_path):
     assert not imported & {"torch", "onnx", "onnxruntime", "openvino", "matplotlib.pyplot"}
     assert {path.name for path in folder.iterdir()} == OUTPUTS | {"journal.jsonl"}
     assert (folder / "journal.jsonl").read_bytes() == journal
-    assert "undecided between ort-cpu and openvino-cpu" in done.stdout
+    assert "net, batch 1: ort-cpu leads" in done.stdout
 
 
 def test_merging_keeps_machines_apart_and_counts_a_trial_once(tmp_path):

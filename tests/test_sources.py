@@ -192,7 +192,7 @@ def build():
         return factory(tmp_path, body, **entry).description
 
     first = described("0.1")
-    assert [file.name for file in first.files] == ["net.py", "own_helper.py"]
+    assert [file.name for file in first.files] == ["net.py", "own_helper.py", "slope"]
     assert not first.needs_weights
     assert described("0.1").content == first.content
     assert first.content not in (described("0.2").content, described("0.1", seed=1).content)

@@ -11,8 +11,9 @@ from scipy import stats
 
 from harness.matrix.settings import Settings
 from harness.results.quantiles import student, tukey
-from harness.results.ranking import MAX_ROUNDS, MIN_ROUNDS, alpha_for, first_place_undecided, places
-from harness.results.records import Check, Trial
+from harness.results.race import MAX_ROUNDS, MIN_ROUNDS, still_open
+from harness.results.ranking import alpha_for, places, speed
+from harness.results.records import Check
 from harness.results.statistics import ALPHA, Comparisons, Series, interval
 
 NOISE = 0.03 / math.sqrt(2)  # a cell's own: the ratio of two has a deviation of 3%
@@ -47,6 +48,7 @@ def rate(repeats, happens):
 
 
 def ranks_under_auto(table):
+    """At worst: looking after every round, until no cell is undecided."""
     for rounds in range(MIN_ROUNDS, MAX_ROUNDS + 1):
         found = places(in_turns(table[:, :rounds]), AUTO)
         if all(place.standing != "undecided" for place in found):
@@ -175,7 +177,7 @@ def test_looking_after_every_round_makes_no_more_false_winners(rng, noise, repea
 
 
 @pytest.mark.parametrize(("gap", "least"), [(1.10, 0.98), (1.05, 0.9)])
-def test_auto_goes_on_until_it_finds_a_difference(rng, gap, least):
+def test_the_stricter_level_of_auto_still_finds_a_difference(rng, gap, least):
     def found():
         return ranks_under_auto(draw(rng, [1, gap, 2], NOISE, MAX_ROUNDS))[1] == 2
 
@@ -202,7 +204,7 @@ def test_trials_pair_by_block_when_a_resume_left_gaps():
     run.cell("openvino-cpu", [11, 22.02, 19, 16.5, 32.9, None])
     slower = run.results().cell(target="openvino-cpu")
     assert (slower.rank, slower.standing) == (2, "slower")
-    assert slower.ratio == pytest.approx(20.284 / 17.4)
+    assert slower.ratio == pytest.approx(82.42 / 75)
     assert slower.ratio_interval[0] == pytest.approx(1.1, abs=0.005)
 
 
@@ -210,13 +212,12 @@ def test_unpartnered_trials_cannot_turn_a_verdict_round():
     run = Synthetic()
     run.cell("ort-cpu", [10, 10, 10, 30])  # faster in every shared round, slower on average
     run.cell("openvino-cpu", [11, 11, 11, None])
-    assert [cell.rank for cell in run.results().cells] == [1, 1]
+    assert [cell.rank for cell in run.results().cells] == [1, 2]
 
 
 def undecided(run):
-    trials = [record for record in run.records if isinstance(record, Trial)]
-    scenarios = {r.target: r.spec.scenario for r in run.records if r.type == "cell"}
-    return first_place_undecided(trials, [], run.settings, scenarios)
+    ranked = ([c for c in column.cells if c.standing] for column in run.results().columns())
+    return any(still_open(list(map(speed, cells)), 0.05) for cells in ranked)
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ class _Node:
     children: dict[str | int, "_Node"] = field(default_factory=dict)
     size: int = 1  # values, with aliases expanded
     depth: int = 0
+    quoted: bool = False
 
 
 @dataclass
@@ -159,7 +160,7 @@ class _Builder:
             raise self._refusal(line, f"tags such as {event.tag} are not read")
         self._spend(1, depth, line)
         if isinstance(event, yaml.ScalarEvent):
-            node = _Node(_scalar(event), line)
+            node = _Node(_scalar(event), line, quoted=bool(event.style))
         elif isinstance(event, yaml.SequenceStartEvent):
             items = list(self._items(depth))
             node = _parent([item.value for item in items], line, dict(enumerate(items)))
@@ -187,7 +188,7 @@ class _Builder:
         items = self._items(depth)
         for key in items:
             item, name = next(items), str(key.value)
-            if name == "<<":
+            if name == "<<" and (item.children or not key.quoted):
                 for source in item.children.values() if isinstance(item.value, list) else [item]:
                     if not isinstance(source.value, dict):
                         raise self._refusal(key.line, "<< merges mappings only")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from harness.report import wording
 from harness.report.advice import Advice, memory_of
 from harness.results.cells import Cell
+from harness.results.recommendation import times
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def card(advice: Advice, titles: dict[str, str]) -> Card:
     ]
     if found.gain and found.baseline:
         over = f"Gain over plain {advice.named(found.baseline).spec.title}"
-        facts.append(Fact(over, f"{wording.times(found.gain)} faster", found.baseline))
+        facts.append(Fact(over, f"{times(found.gain)} faster", found.baseline))
     return Card(advice, facts, _doubts(advice, titles))
 
 

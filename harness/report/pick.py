@@ -10,6 +10,7 @@ from harness.report.wording import UNKNOWN, figure, megabytes
 from harness.results.cells import Cell, Results
 from harness.results.choice import Choice, Miss
 from harness.results.metrics import METRICS, Estimate, Metric, Unit
+from harness.results.recommendation import times
 from harness.results.statistics import Comparison
 
 _UNITS: dict[Unit, tuple[str, Callable[[float], str]]] = {
@@ -151,7 +152,7 @@ def _names(cells: list[Cell]) -> str:
 
 
 def _worse(comparison: Comparison, objective: Metric) -> str:
-    parts = wording.times(comparison.ratio), objective.worse, wording.bounds(comparison.interval)
+    parts = times(comparison.ratio), objective.worse, wording.bounds(comparison.interval)
     return " ".join(filter(None, parts))
 
 

@@ -7,7 +7,7 @@ from io import StringIO
 from rich.console import Console
 
 from harness.report import advice, grid, machines, wording
-from harness.report.blocks import Block, Items, print_blocks
+from harness.report.blocks import Block, Heading, Items, print_blocks
 from harness.report.footnotes import Footnotes
 from harness.results.cells import Cell, Results, by_model
 from harness.results.recommendation import lowered
@@ -19,12 +19,16 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
     """`command` is the one that made the results, where that is known."""
     footnotes, models = Footnotes(), by_model(results.cells).values()
     shown = [cell for cells in models for cell in _worth_a_place(cells)]
+    if len(results.machines) == 1:
+        yield Items([("Machine:", wording.system_in(results, results.machines[0]))])
     yield from _grids(results, shown, footnotes)
     # Notes on how a lower precision was made, or on the device, change what a figure means.
     noted = [c for c in shown if c.spec.device != "cpu" or lowered(c, results.workload_of(c))]
-    if below := footnotes.items() + grid.notes(noted) + _left_out(results, shown):
+    on_models = dict.fromkeys((f"{w.model}:", note) for w in results.workloads for note in w.notes)
+    if below := footnotes.items() + grid.notes(noted) + [*on_models] + _left_out(results, shown):
         yield Items(below)
     yield from machines.blocks(results)
+    yield Heading("Recommendation")
     yield advice.items(results, command)
 
 

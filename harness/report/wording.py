@@ -52,7 +52,8 @@ def estimate(value: float | None, interval: Interval | None, unit: str = "") -> 
 
 
 def times(ratio: float) -> str:
-    return recommendation.times(ratio)
+    """To stand beside its interval. In a sentence, `recommendation.times` has fewer digits."""
+    return f"{figure(ratio)}x"
 
 
 def megabytes(size: float | None) -> str:

@@ -114,7 +114,8 @@ def cell_change(
             memory = apart(Series.of(before), Series.of(after), limit, _MEMORY_DRIFT, _MEMORY_NOISE)
     cell, damage = new or old, _damage(old, new, interrupted)
     assert cell is not None
-    verdict = "broken" if damage else _outcome(old, new, time, memory)
+    verdict = _outcome(old, new, time, memory)
+    verdict = "broken" if damage and verdict != "regression" else verdict
     measured = time is not None and verdict not in (*FAILING, "fixed", "unmeasured")
     return CellChange(
         machine=machines[cell.machine],

@@ -1,5 +1,6 @@
 """Which target to deploy. The terminal, grid.md, the report and `pick` all say what this does."""
 
+import math
 from collections.abc import Sequence
 
 from harness import registry
@@ -16,7 +17,7 @@ _WIDEST = 1  # a larger bound tells nothing
 def recommend(
     cells: Sequence[Cell], settings: Sequence[Settings], workload: Workload | None
 ) -> Recommendation:
-    """Among `ok` cells of one column. `settings` are those of the runs that measured them."""
+    """Among ranked cells of one column. `settings` are those of the runs that measured them."""
     costs = {speed(cell): cell for cell in cells}
     close_enough = min(each.close_enough for each in settings)
     lead = lead_of(list(costs), sequential=any(each.trials == "auto" for each in settings))
@@ -83,14 +84,20 @@ def _standing(
     second = rivals[0].target
     if within is None:
         return f"{name} leads, but with one trial that is unproven"
-    if within == 0:
+    if within == 0 and all(cell.standing == "slower" for cell in rivals):
         return f"{name} is fastest; the next, {second}, is {slower(ratios[second])}"
     if within <= close_enough:
-        return f"{name} leads, and is at most {max(within, 0.001):.1%} slower than the fastest"
+        return f"{name} leads, and is at most {_rounded_up(within)} slower than the fastest"
     bound = (
-        f"could be up to {within:.0%} slower than another" if within < _WIDEST else "is unproven"
+        f"could be up to {_rounded_up(within)} slower than another"
+        if within < _WIDEST
+        else "is unproven"
     )
     return f"{name} leads, but {bound}; more trials would settle it"
+
+
+def _rounded_up(share: float) -> str:
+    return f"{max(1, math.ceil(100 * share))}%"
 
 
 def _is_plain(cell: Cell) -> bool:

@@ -70,7 +70,8 @@ class Gap(NamedTuple):
 
 def ratio_of(a: Series, b: Series) -> float:
     """From the rounds that they shared: the machine drifts on after one of them has left."""
-    if pairs := _shared(a, b):
+    pairs = _shared(a, b)
+    if pairs and ((a.extended and b.extended) or len(pairs) < max(len(a.logs), len(b.logs))):
         return sum(math.exp(own) for own, _ in pairs) / sum(math.exp(other) for _, other in pairs)
     return a.shown / b.shown
 

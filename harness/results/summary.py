@@ -47,7 +47,8 @@ def summarise(records: Iterable[Record]) -> Results:
     for study in _studies(runs):
         machine = machines[study.machine]
         own = [_cell(study, key, attempts, machine) for key, attempts in study.cells.items()]
-        cells += _ranked(own, min(map(alpha_for, study.methods)))
+        own = _ranked(own, min(map(alpha_for, study.methods)))
+        cells += own
         recommendations += [
             recommend(column.cells, study.methods, study.workloads.get(column.batch_size))
             for column in columns_of(cell for cell in own if cell.status == "ok")

@@ -31,7 +31,7 @@ class Build:
 
     def __init__(self, what: str, folder: Path, remedy: str | None = None) -> None:
         self._what, self._folder, self._remedy = what, folder, remedy
-        self._log = ""
+        self._log = self.last_cause = ""
         (folder / ABOUT).write_text(what, encoding="utf-8")
 
     def run(self, *words: str | Path, environment: Mapping[str, str] | None = None) -> str:
@@ -49,6 +49,7 @@ class Build:
         return output
 
     def failed(self, cause: str) -> StoppedError:
+        self.last_cause = cause
         reason = f"cannot build {self._what}: {cause}"
         return StoppedError("failed", reason, phase="build", remedy=self._remedy, log=self._log)
 

@@ -80,16 +80,19 @@ def _sources(build: Build, requirements: Sequence[str], index: str, folder: Path
     alone |= {"UV_DEFAULT_INDEX": index, "UV_FIND_LINKS": str(folder)}
     shown = re.sub(r"(?<=://)[^/@\s]+@", "", index)
     sources = {each: "the default index" for each in requirements if not is_archive(each)}
+    cause = ""
     for each in sources:
-        with suppress(StoppedError):
+        try:
             build.run(
                 *(find_uv_bin(), "pip", "install", "--dry-run", "--no-deps", "--no-config"),
                 *("--python", _interpreter(folder), "--", each),
                 environment=alone,
             )
             sources[each] = shown
+        except StoppedError:
+            cause = build.last_cause
     if sources and shown not in sources.values():
-        raise build.failed(f"the index {shown} does not answer with any of them")
+        raise build.failed(f"the index {shown} does not answer with any of them ({cause})")
     return sources
 
 
