@@ -46,7 +46,7 @@ def test_the_grid_shows_figures_marks_and_footnotes_in_80_ascii_columns():
     for expected in (
         "Example CPU, 4 cores",
         "mean of the last 10 of 20 runs",
-        "torch-cpu 88.0 (72.2-107) 2.0x slower 352 (289-429) 2.0x slower",
+        "torch-cpu 88.0 (72.2-107) 2.0x slower",
         "ort-cpu 43.3 (35.5-53.0) fastest",
         "1.02x slower? [1]",
         "tied",

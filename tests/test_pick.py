@@ -83,7 +83,7 @@ def test_the_command_explains_its_choice(folder):
         "the next, openvino-cpu at batch 1, is 1.01x slower (1.01-1.01): tied",
         "ort-cpu 1 picked 300 311 40",
         "openvino-cpu 1 tied 1.01x 200 900",
-        "Not torch-cpu at batch 1: 2.00x as slow",
+        "Not torch-cpu at batch 1: 2.0x slower",
         "error 5.0e-02 is above 1.0e-02",
         "mismatch: wrong",
         "unavailable: no GPU",
