@@ -51,7 +51,7 @@ def test_the_grid_shows_figures_marks_and_footnotes_in_80_ascii_columns():
         "1.02x slower? [1]",
         "tied",
         "WRONG [2]",
-        "ort-cuda n/a [3] n/a [3]",
+        "ort-cuda n/a [3]",
         "[3] unavailable: no GPU was found; install a driver",
         "crashed in load: SIGSEGV (see logs/ort.log)",
         "openvino-cpu-int8 1 20.0 4.0e-01 0.9200 50% int8",
