@@ -6,10 +6,28 @@ The names in `__all__` are the public API. Everything else may change between re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.api import BadInputError, Cell, Results, load, measure, measure_model
+    from harness.api import (
+        BadInputError,
+        Cell,
+        Recommendation,
+        Results,
+        load,
+        measure,
+        measure_model,
+        pick,
+    )
 
 __version__ = "0.2.0"
-__all__ = ["BadInputError", "Cell", "Results", "load", "measure", "measure_model"]
+__all__ = [
+    "BadInputError",
+    "Cell",
+    "Recommendation",
+    "Results",
+    "load",
+    "measure",
+    "measure_model",
+    "pick",
+]
 
 
 def __getattr__(name: str) -> Any:

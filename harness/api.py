@@ -1,23 +1,40 @@
 """The public Python API. docs/python.md describes it."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
-from harness.matrix.naming import usual_targets
+from harness.matrix.naming import one_model, usual_targets
 from harness.matrix.reading import load_matrix
 from harness.orchestrator.run import run_matrix
 from harness.registry import DEFAULT_TARGETS
+from harness.report import units
 from harness.results import summary
-from harness.results.cells import Cell, Results
+from harness.results.cells import Cell, Recommendation, Results
+from harness.results.choice import choose
 from harness.system.progress import Progress, on_stderr
 
-__all__ = ["BadInputError", "Cell", "Results", "load", "measure", "measure_model"]
+__all__ = [
+    "BadInputError",
+    "Cell",
+    "Recommendation",
+    "Results",
+    "load",
+    "measure",
+    "measure_model",
+    "pick",
+]
 
 PathLike = str | os.PathLike[str]
+
+_MODEL_KEYS = ("name", "args", "weights", "inputs", "data", "dims", "tolerance")
+_FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 
 
 def measure(
@@ -35,27 +52,78 @@ def measure(
     """
     source = matrix if isinstance(matrix, Mapping) else Path(matrix)
     patterns = [only] if isinstance(only, str) else list(only)
-    return _run(load_matrix(source, settings=keys, only=patterns), out, resume, progress)
+    with _naming_arguments():
+        return _run(load_matrix(source, settings=keys, only=patterns), out, resume, progress)
 
 
 def measure_model(
-    model: PathLike | Mapping[str, Any],
+    model: Any,
     out: PathLike | None = None,
     *,
+    example_inputs: Any = None,
     progress: bool = False,
     **keys: Any,
 ) -> Results:
-    """Run one model, given as in a matrix's `models`. `keys` are the matrix's other keys."""
-    entry = dict(model) if isinstance(model, Mapping) else os.fspath(model)
+    """Run one model: an entry of a matrix's `models`, or a PyTorch module with `example_inputs`.
+
+    `keys` are the matrix's other keys, or the model's, such as `data`.
+    """
+    own = {key: keys.pop(key) for key in _MODEL_KEYS if key in keys}
+    if isinstance(model, Mapping | str | os.PathLike):
+        if example_inputs is not None:
+            raise BadInputError("example_inputs: they go with a module; for a name, give `inputs`")
+        with _naming_arguments():
+            named = None if isinstance(model, Mapping) else one_model(Path(model))
+        entry = named["models"][0] if named else model if isinstance(model, Mapping) else str(model)
+    else:  # only a caller that has a module pays for importing PyTorch
+        entry_for = resolve_name("harness.sources.in_memory:entry_for")
+        entry, batch_size = entry_for(model, example_inputs, values="data" not in own)
+        keys.setdefault("batch_sizes", [batch_size])
     usual = usual_targets(entry)
     # A file that a default target can run keeps the others too, as `unsupported` cells.
     targets = {} if set(usual.get("targets", [])) & set(DEFAULT_TARGETS) else usual
+    entry = {**entry, **own} if isinstance(entry, Mapping) else entry
     return measure({"models": [entry], **targets, **keys}, out, progress=progress)
+
+
+def pick(
+    results: Results | PathLike,
+    objective: str = "latency",
+    *,
+    model: str | None = None,
+    batch_size: int | None = None,
+    max_latency: str | None = None,
+    max_memory: str | None = None,
+    max_error: float | str | None = None,
+    max_drop: float | str | None = None,
+) -> Recommendation | None:
+    """What `harness pick` recommends for one model, or None where nothing meets the budgets."""
+    results = results if isinstance(results, Results) else load(results)
+    metric = units.objective(objective, "objective")
+    drop = f"{100 * max_drop}%" if isinstance(max_drop, int | float) and max_drop < 1 else max_drop
+    limits = {"latency": max_latency, "memory": max_memory, "error": max_error, "drop": drop}
+    every = choose(results, metric, units.budgets("max_{}", **limits), batch_size)
+    choices = [choice for choice in every if model in (None, choice.model)]
+    if len(choices) != 1:
+        names = ", ".join(choice.model for choice in every)
+        raise BadInputError(f"model: name one model, of one machine; the results have {names}")
+    return choices[0].as_recommendation(metric)
 
 
 def load(*folders: PathLike) -> Results:
     """Read results from the journals of one or more results folders."""
     return summary.load(*map(Path, folders))
+
+
+@contextmanager
+def _naming_arguments() -> Iterator[None]:
+    """Messages are written for the command line, whose flags are arguments here."""
+    try:
+        yield
+    except BadInputError as error:
+        plain = (re.sub(r", or pass --(dim|shape) [^;]*", "", each) for each in error.problems)
+        named = (_FLAG.sub(lambda flag: flag[1].replace("-", "_"), each) for each in plain)
+        raise BadInputError(*named) from None
 
 
 def _run(matrix: Matrix, out: PathLike | None, resume: bool, show: bool) -> Results:

@@ -24,6 +24,10 @@ def of_values(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
+def of_bytes(*pieces: bytes) -> str:
+    return hashlib.sha256(b"".join(pieces)).hexdigest()
+
+
 def of_files(paths: Iterable[Path]) -> str:
     return of_values([file_digest(path) for path in paths])
 

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from pydantic import BaseModel
 
 from harness.checking.ties import rankings
-from harness.inputs.calibration import CalibrationBatches
+from harness.inputs.calibration import calibration_for
 from harness.protocol.channel import Channel
 from harness.protocol.runtime import Conversion, Converted
 from harness.registry import formats
@@ -41,7 +41,7 @@ def convert(task: Convert, out: Path) -> Exported:
         item.declared.name: [-1 if isinstance(axis, str) else axis for axis in item.axes]
         for item in task.inputs
     }
-    calibration = CalibrationBatches(task)
+    calibration = calibration_for(task)
     conversion = Conversion(task.path, out, task.precision, shapes, calibration, task.options)
     made: Converted = resolve_name(task.converter)(conversion)
     return Exported(file=made.file.relative_to(out), notes=list(made.notes))

@@ -7,7 +7,7 @@ the files that the task made relative to `out`.
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -112,6 +112,54 @@ class Describe(Task):
     @property
     def can_share(self) -> bool:
         return self.model.source not in _RUN_CODE
+
+
+class ReadData(Task):
+    """Choose samples from a model's `data`, and preprocess them. Answers Dataset."""
+
+    task: Literal["data"] = "data"
+    model: ModelSpec
+    description: Description
+    calibrate: bool  # hold some samples back
+    scored: bool = True  # not so for an input's `images`
+
+    @property
+    def function(self) -> str:
+        return "harness.sources.dataset:read"
+
+    @property
+    def can_share(self) -> bool:
+        return not (self.model.data and isinstance(self.model.data.preprocessor, tuple))
+
+
+class Part(BaseModel):
+    """Preprocessed samples of one shape. The first axis of each tensor counts them."""
+
+    dims: dict[str, int]
+    inputs: list[Tensor]
+    labels: Tensor | None = None
+
+
+class Preprocessing(BaseModel):
+    """How a sample becomes inputs: see inputs/preprocessing.py. `preprocessor/` has its files."""
+
+    kind: Literal["arrays", "tokenizer", "transform", "processor", "function"]
+    takes: Literal["arrays", "text", "image", "audio"]
+    settings: dict[str, Any] = {}
+    libraries: list[str] = []  # that it needs
+    classes: list[list[str]] = []  # the names of each class, the usual one first
+
+
+class Dataset(BaseModel):
+    identity: str
+    origin: str  # in words
+    preprocessing: Preprocessing
+    shapes: dict[str, list[int | str]]  # by input, with a name where the samples differ
+    groups: list[tuple[dict[str, int], float]]  # the sizes that are timed, and their weights
+    parts: list[Part]  # that are scored
+    calibration: list[Part]
+    highest_label: tuple[int, str] | None = None  # and where it stands
+    notes: list[str] = []
 
 
 class MakeWeights(Task):
@@ -265,7 +313,7 @@ class File(BaseModel):
 
 AnyTask = (
     Describe | MakeWeights | MakeInputs | Export | Reshape | Copy | FindRankings | Convert
-    | CompleteRecording
+    | CompleteRecording | ReadData
 )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from harness.errors import BadInputError
+from harness.cli.selection import MaxDrop
 
 
 def pick(
@@ -22,6 +22,7 @@ def pick(
     max_error: Annotated[
         str | None, typer.Option(metavar="1e-2", help="Limit the output's relative error.")
     ] = None,
+    max_drop: MaxDrop = None,
     batch_size: Annotated[int | None, typer.Option(help="Consider this batch size only.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     out: Annotated[
@@ -33,27 +34,16 @@ def pick(
 
     from rich.console import Console
 
-    from harness.errors import canonical
     from harness.report import units
     from harness.report.blocks import print_blocks
     from harness.report.pick import blocks, document
     from harness.results.choice import choose
-    from harness.results.metrics import METRICS, OBJECTIVES
     from harness.results.summary import load
 
-    try:
-        name = canonical(goal, OBJECTIVES, {"cold_start": "cold-start"}, "objective")
-    except ValueError as error:
-        raise BadInputError(f"--for: {error}") from None
-    objective = METRICS[name]
-    budgets: dict[str, float] = {}
-    if max_latency is not None:
-        budgets["latency"] = units.milliseconds(max_latency, "--max-latency")
-    if max_memory is not None:
-        budgets["memory"] = units.size_in_bytes(max_memory, "--max-memory")
-    if max_error is not None:
-        budgets["error"] = units.fraction(max_error, "--max-error")
-
+    objective = units.objective(goal, "--for")
+    budgets = units.budgets(
+        "--max-{}", latency=max_latency, memory=max_memory, error=max_error, drop=max_drop
+    )
     results = load(*folders)
     choices = choose(results, objective, budgets, batch_size)
     winners = [choice.winner for choice in choices if choice.winner]

@@ -8,7 +8,9 @@ from harness.cli.measuring import measure_and_exit
 from harness.cli.selection import (
     AverageLast,
     BatchSizes,
+    Data,
     Dims,
+    MaxDrop,
     Mode,
     Only,
     Out,
@@ -36,6 +38,8 @@ def run(
         list[str] | None,
         typer.Option(metavar="fp32,int8", help="Measure every target in each of these."),
     ] = None,
+    data: Data = None,
+    max_drop: MaxDrop = None,
     runs: Runs = None,
     average_last: AverageLast = None,
     mode: Mode = None,
@@ -56,6 +60,7 @@ def run(
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,
+        data=data, max_drop=max_drop,
     )  # fmt: skip
     if dry_run:
         from harness.matrix.listing import list_cells

@@ -39,6 +39,12 @@ Dims = Annotated[
 ]
 Trials = Annotated[str | None, typer.Option(metavar="N|auto", help="Fresh processes a cell.")]
 Runs = Annotated[str | None, typer.Option(metavar="M", help="Timed runs a trial.")]
+Data = Annotated[
+    Path | None, typer.Option(help="Real samples: a table, a folder of images, or an .npz.")
+]
+MaxDrop = Annotated[
+    str | None, typer.Option(metavar="1%", help="The most quality that a recommendation may lose.")
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print all that grid.md holds.")]
 AverageLast = Annotated[
     str | None, typer.Option(metavar="N", help="How many of the last runs count.")
@@ -61,6 +67,7 @@ def select(
     shapes: list[str] | None = None,
     dims: list[str] | None = None,
     precision: list[str] | None = None,
+    data: Path | None = None,
     model: dict[str, Any] | None = None,
     **settings: object,
 ) -> "Matrix":
@@ -72,6 +79,7 @@ def select(
     model = (model or {}) | {
         "inputs": {name: {"shape": shape} for name, shape in inputs.items()},
         "dims": _pairs("--dim", dims, "sequence_length=128"),
+        "data": data and {"file": data.absolute()},
     }
     return load_matrix(
         source,

@@ -1,5 +1,6 @@
 """Write a picked cell out: its model, pinned requirements, inputs and a script."""
 
+import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -32,13 +33,20 @@ def write_deployment(out: Path, results: Results, cell: Cell, deployment: Deploy
         recipe, path=copied(recipe.path, deployment.listed_files), weights=copied(recipe.weights)
     )
     job = replace(job, model=replace(job.model, path=copied(job.model.path), recipe=moved))
-    (out / "run.py").write_text(script(job, cell, settings, workload.groups), encoding="utf-8")
+    text = script(replace(deployment, job=job), cell, settings, workload.groups)
+    (out / "run.py").write_text(text, encoding="utf-8")
+    if data := deployment.data:
+        shutil.copytree(data.folder / "preprocessor", out / "preprocessor")
+        labels = [names[0] for names in data.dataset.preprocessing.classes]
+        (out / "labels.json").write_text(json.dumps(labels, indent=0), encoding="ascii")
     for number, group in enumerate(job.groups):
         np.savez(out / inputs_file(number), *map(_array, group))
     write_requirements(out, cell, deployment)
     differences = {
         f"the script is Python, and the cell ran from {cell.spec.host}": cell.spec.host != "python",
         "the script's time includes the I/O that `inference_only` left out": job.inference_only,
+        "add whatever the preprocessor imports": data
+        and data.dataset.preprocessing.kind == "function",
         "add the libraries that the factory imports to requirements.txt": recipe
         and recipe.kind == "python",
     }

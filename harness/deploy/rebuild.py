@@ -7,6 +7,7 @@ from harness import registry
 from harness.errors import BadInputError
 from harness.matrix.reading import load_saved_matrix, saved_packages
 from harness.matrix.targets import Target
+from harness.orchestrator.preparing.dataset import ModelData
 from harness.orchestrator.preparing.describe import describe_model
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.identity import (
@@ -32,6 +33,9 @@ class Deployment:
     listed_files: list[Path]  # the model's `files`
     packages: list[str | Path]  # of the target
     index: str | None
+    any_batch: bool  # the model's file takes other batch sizes
+    data: ModelData | None
+    constants: dict[str, object]  # the inputs that have a `value`
 
 
 def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> Deployment:
@@ -51,9 +55,10 @@ def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> De
     resolved = ResolvedTarget(target=target, settings=settings, precision=cell.spec.precision)
     exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
     try:
-        model = describe_model(matrix, matrix.models[0].at_commit(workload.commit), exporter)
+        first = run.header.harness == FIRST_RELEASE
+        model = describe_model(matrix, matrix.models[0].at_commit(workload.commit), exporter, first)
         identity, seed = model.identity, matrix.settings.seed
-        if run.header.harness == FIRST_RELEASE:
+        if first:
             identity = first_release_identity(model.spec, model.description, model.shapes, seed)
         if identity != workload.identity:
             problem = f"{trial.model} has changed since it was measured; run the matrix again"
@@ -68,8 +73,21 @@ def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> De
         raise BadInputError(problem) from None
     job = job_for(prepared.work.cells[0], prepared.work.groups, matrix.settings)
     files = [model.folder / file for file in model.description.files]
+    constants = {
+        name: spec.value for name, spec in model.spec.inputs.items() if spec.value is not None
+    }
+    any_batch = not (prepared.work.cells[0].artifact.fixed_batch or model.shapes.own_batch)
     packages, index = saved_packages(run.header.matrix, folder, target.label)
-    return Deployment(Job.from_data(folder, job), files, model.spec.files or [], packages, index)
+    return Deployment(
+        Job.from_data(folder, job),
+        files,
+        model.spec.files or [],
+        packages,
+        index,
+        any_batch,
+        model.data,
+        constants,
+    )
 
 
 def _asked(targets: list[Target], label: str, device: str) -> Target:

@@ -25,6 +25,9 @@ def write_requirements(out: Path, cell: Cell, deployment: Deployment) -> None:
         libraries.append(_LIBRARIES[recipe.kind])
     if recipe and str(recipe.weights).lower().endswith(".safetensors"):
         libraries.append("safetensors")
+    if any(file.name == "module.pickle" for file in deployment.model_files):
+        libraries += ["cloudpickle"] if recipe else []
+    libraries += deployment.data.dataset.preprocessing.libraries if deployment.data else []
     # Other libraries' versions are not on record, but are known where this environment measured.
     here = not named and _installed(runtime) == version
     lines = {name: f"{name}=={_installed(name)}" if here else name for name in libraries} | named

@@ -9,9 +9,9 @@ from typing import NoReturn
 import jinja2
 
 from harness import registry
+from harness.deploy.rebuild import Deployment
 from harness.errors import BadInputError
 from harness.matrix.settings import Settings
-from harness.protocol.job import Job
 from harness.report import wording
 from harness.results.cells import Cell
 from harness.results.figures import items_per_run
@@ -24,8 +24,9 @@ def inputs_file(group: int) -> str:
     return f"inputs-{group}.npz"
 
 
-def script(job: Job, cell: Cell, method: Settings, groups: list[GroupInfo]) -> str:
-    """The paths in `job` are relative to the script."""
+def script(deployment: Deployment, cell: Cell, method: Settings, groups: list[GroupInfo]) -> str:
+    """The paths in its job are relative to the script."""
+    job, data = deployment.job, deployment.data
     dtypes, scenario = {tensor["dtype"] for tensor in job.groups[0]}, cell.spec.scenario
     if "bfloat16" in dtypes:
         _refuse("bfloat16 inputs")
@@ -45,6 +46,13 @@ def script(job: Job, cell: Cell, method: Settings, groups: list[GroupInfo]) -> s
         names=[tensor["name"] for tensor in job.groups[0]],
         dtypes=dtypes,
         first_shapes=[tensor["shape"] for tensor in job.groups[0]],
+        dataset=data and data.dataset,
+        classifies=cell.quality.metric in ("accuracy", "agreement")
+        if cell.quality
+        else bool(data and data.dataset.preprocessing.classes),
+        predicted_batch=1 if deployment.any_batch else job.groups[0][0]["shape"][0],
+        constants=deployment.constants,
+        input_types={tensor["name"]: tensor["dtype"] for tensor in job.groups[0]},
         refuse=_refuse,
         code_of=_code_of,
         scenario=scenario,

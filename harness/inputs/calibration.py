@@ -3,12 +3,57 @@
 import math
 from collections.abc import Iterator
 
-from harness.inputs.generate import Feed
+import numpy as np
+
+from harness.inputs.generate import Feed, stored_rows
 from harness.protocol.tensors import Array
 from harness.tasks import Convert
 
 _RANDOM_SAMPLES = 8
 _MOST_SAMPLES = 128
+
+
+def calibration_for(task: Convert) -> "CalibrationBatches | HeldBack":
+    inputs = task.inputs
+    if any(item.declared.calibration for item in inputs):
+        return HeldBack(task)
+    # Too few samples to split: none that is scored may calibrate.
+    unsupplied: dict[str, object] = {"timed": [], "row_axis": None, "rows": []}
+    inputs = [
+        item.model_copy(update={"declared": item.declared.model_copy(update=unsupplied)})
+        if item.declared.timed
+        else item
+        for item in inputs
+    ]
+    return CalibrationBatches(task.model_copy(update={"inputs": inputs}))
+
+
+class HeldBack:
+    """The samples of a model's `data` that are set aside for this, each at its own shape."""
+
+    def __init__(self, task: Convert) -> None:
+        self._inputs = [item.declared for item in task.inputs]
+        self._size, self._left = task.inputs[0].shape(task.dims)[0], _MOST_SAMPLES
+        self._batches: list[tuple[int, Array]] = []
+        for number, stored in enumerate(self._inputs[0].calibration):
+            rows = np.arange(min(self._left, stored.shape[0]))
+            self._left -= len(rows)
+            self._batches += [(number, rows[at:][: self._size]) for at in rows[:: self._size]]
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[dict[str, Array]]:
+        for number, rows in self._batches:
+            filled = np.resize(rows, self._size)
+            yield {
+                each.name: stored_rows(each.calibration[number], each.dtype, filled)
+                for each in self._inputs
+            }
+
+    @property
+    def note(self) -> str:
+        return f"int8 was calibrated on {_MOST_SAMPLES - self._left} of the given samples"
 
 
 class CalibrationBatches:
@@ -37,5 +82,5 @@ class CalibrationBatches:
             return f"int8 was calibrated on {self._given} of the given samples"
         return (
             "int8 was calibrated on random data only, so its error says little about real inputs; "
-            "give `file` or `images`"
+            "give the model `data`"
         )

@@ -12,7 +12,7 @@ from harness import digests
 from harness.inputs import data
 from harness.matrix import limits
 from harness.matrix.batch_axis import BATCH
-from harness.matrix.inputs import Input
+from harness.matrix.inputs import Input, StoredRows
 from harness.protocol.tensors import Array, Inputs
 from harness.tasks import Batch, MadeInputs, MakeInputs, Tensor
 from harness.worker import tensors
@@ -77,6 +77,9 @@ class Feed:
         """The rows that are used, by content. With `dims`, pictures of those sizes if any are."""
         rows = self._by_row[0].declared.rows if self._by_row else []
         for item in self._by_row:
+            if dims and item.declared.timed:
+                stored = _stored(item, dims)
+                return rows[: stored.shape[0]] if stored else []
             if dims and item.declared.layout:
                 sides = slice(2, 4) if item.declared.layout == "nchw" else slice(1, 3)
                 size = tuple(item.shape(dims)[sides])
@@ -98,6 +101,9 @@ class Feed:
 
     def values(self, item: Input, dims: dict[str, int], rows: list[int], turn: int = 0) -> Values:
         declared, spec, shape = item.declared, item.spec, item.shape(dims)
+        if stored := _stored(item, dims):
+            chosen = np.resize(rows, shape[0])
+            return Values(iter([stored_rows(stored, declared.dtype, chosen)]), str(declared.origin))
         if declared.name not in self._data:
             self._data[declared.name] = _opened(item)
         given = self._data[declared.name]
@@ -119,6 +125,20 @@ class Feed:
         # Seeded by name, so that adding an input leaves the others as they were.
         entropy = int(digests.of_values(self._seed, turn, declared.name), 16)
         return _random(item, shape, np.random.Generator(np.random.PCG64(entropy)))
+
+
+def stored_rows(stored: StoredRows, dtype: str, rows: Array) -> Array:
+    return np.array(
+        np.memmap(stored.file, data.numpy_type(dtype), "r", shape=tuple(stored.shape))[rows]
+    )
+
+
+def _stored(item: Input, dims: dict[str, int]) -> StoredRows | None:
+    """The samples of the model's `data` that have these sizes."""
+    timed = item.declared.timed
+    return next(
+        (s for s in timed if all(dims.get(n, size) == size for n, size in s.dims.items())), None
+    )
 
 
 def _opened(item: Input) -> Any:

@@ -98,6 +98,15 @@ def _existing(value: Any, info: ValidationInfo) -> Path:
     return existing(value, folder_of(info))
 
 
+def function_in(value: Any, info: ValidationInfo) -> tuple[Path, str]:
+    if isinstance(value, list | tuple):
+        value = ":".join(map(str, value))
+    file, _, function = str(value).rpartition(":")
+    if not file or not function.isidentifier():
+        raise ValueError(f"expected file.py:function, not '{value}'")
+    return existing(file, folder_of(info)), function
+
+
 def _share(value: Any) -> Any:
     """A fraction, or a percentage. A bare 5 could be meant as either."""
     if found := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", str(value).strip()):
@@ -128,6 +137,7 @@ Share = Annotated[float, BeforeValidator(_share), Field(ge=0, lt=1)]
 Seconds = Annotated[Real, Field(gt=0, le=1e6)]
 Shape = Annotated[list[int | str], BeforeValidator(_shape), Field(max_length=limits.RANK)]
 ExistingPath = Annotated[Path, BeforeValidator(_existing)]
+Function = Annotated[tuple[Path, str], BeforeValidator(function_in)]
 
 _DtypeName = Literal[
     "float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64",

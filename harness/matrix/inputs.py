@@ -1,5 +1,6 @@
 """A model's inputs: as the model declares them, and once the matrix has sized their axes."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
@@ -7,6 +8,14 @@ from pydantic import BaseModel
 from harness.matrix.models import InputSpec
 
 Axis = int | str | None  # fixed, free and named, or free and unnamed
+
+
+class StoredRows(BaseModel):
+    """One input's values for some preprocessed samples of one shape, as raw numbers in a file."""
+
+    dims: dict[str, int]  # the sizes that set those samples apart
+    shape: list[int]  # the first axis counts them
+    file: Path
 
 
 class DeclaredInput(BaseModel):
@@ -25,6 +34,9 @@ class DeclaredInput(BaseModel):
     image_sizes: list[tuple[int, int]] = []  # the height and width of each of those
     images_digest: str | None = None
     layout: Literal["nchw", "nhwc"] | None = None  # set where it has `images`
+    origin: str | None = None  # in words, where the model's `data` supplies it
+    timed: list[StoredRows] = []  # from the model's `data`, for each shape that is timed
+    calibration: list[StoredRows] = []  # from it too, and never scored
 
 
 class Input(BaseModel):

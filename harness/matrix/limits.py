@@ -10,3 +10,6 @@ TENSOR_ELEMENTS = 2**36
 RANK = 16
 CHECKED_ROWS = 1_000  # of a model's own data
 CHECKED_BYTES = 512 * 2**20  # of those rows' inputs, and again of their outputs
+DATA_ROWS = 5_000_000  # of a model's `data`
+TABLE_BYTES = 4 * 2**30
+SCORED_SAMPLES = 100_000

@@ -18,11 +18,13 @@ from pydantic import (
 
 from harness import registry
 from harness.matrix import limits
+from harness.matrix.data import DataSpec
 from harness.matrix.field_types import (
     Count,
     Counts,
     Dtype,
     ExistingPath,
+    Function,
     Listed,
     Real,
     Shape,
@@ -114,15 +116,6 @@ class ShapeGroup(BaseModel):
         return dict(self.__pydantic_extra__)
 
 
-def _factory(value: Any, info: ValidationInfo) -> tuple[Path, str]:
-    if isinstance(value, list | tuple):
-        value = ":".join(map(str, value))
-    file, _, function = str(value).rpartition(":")
-    if not file or not function.isidentifier():
-        raise ValueError(f"expected file.py:function, not '{value}'")
-    return existing(file, folder_of(info)), function
-
-
 def _name_or_folder(value: Any, info: ValidationInfo) -> Any:
     is_folder = isinstance(value, Path) or re.match(r"[.~/\\]|\w:", str(value))
     return existing(value, folder_of(info)) if is_folder else value
@@ -173,7 +166,8 @@ class ModelSpec(_ModelFile):
 
     name: Text | None = None
     torchvision: Text | None = None
-    python: Annotated[tuple[Path, str], BeforeValidator(_factory)] | None = None
+    python: Function | None = None
+    args: dict[str, Any] = {}  # for that function or class
     timm: NameOrFolder | None = None
     huggingface: NameOrFolder | None = None
     op: Text | None = None
@@ -182,6 +176,7 @@ class ModelSpec(_ModelFile):
     )
     files: Listed[ExistingPath] | None = None  # that a factory needs, besides those seen opened
     inputs: dict[Text, InputSpec] = {}
+    data: DataSpec | None = None
     dims: dict[Text, Sizes] = {}  # after expansion, each list holds one size
     data_shapes: Listed[ShapeGroup] | None = None
     batch_sizes: Counts | None = None
@@ -217,13 +212,19 @@ class ModelSpec(_ModelFile):
             raise ValueError(f"give exactly one source, of: {', '.join(given or SOURCES)}")
         if self.attributes and not self.op:
             raise ValueError("`attributes` go with `op`")
-        if self.files and not self.python:
-            raise ValueError("`files` go with `python`: they are what a factory reads")
+        if (self.files or self.args) and not self.python:
+            raise ValueError(f"`{'files' if self.files else 'args'}` go with `python`")
+        if self.data and (self.op or self.data_shapes):
+            raise ValueError(f"`data` does not go with `{'op' if self.op else 'data_shapes'}`")
+        if self.data and any(spec.file or spec.images for spec in self.inputs.values()):
+            raise ValueError("`data` supplies the inputs, so leave out their `file` and `images`")
         if self.weights and self.source not in ("torchvision", "python", "timm"):
             raise ValueError(f"`weights` do not apply to `{self.source}`")
         if self.opset and self.format != MODULE and not self.op:
             raise ValueError("`opset` applies to exported models, and this one is a file already")
-        if self.python and not (self.inputs and all(map(_is_sized, self.inputs.values()))):
+        from_arrays = self.data and self.data.file.suffix.lower() == ".npz" and not self.inputs
+        sized = self.inputs and all(map(_is_sized, self.inputs.values()))
+        if self.python and not (sized or from_arrays):
             raise ValueError(
                 "a factory needs its inputs' shapes: inputs: {x: {shape: [batch, 16]}}"
             )

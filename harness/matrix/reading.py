@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from harness import registry
 from harness.errors import BadInputError, suggest
 from harness.matrix import limits
+from harness.matrix.data import DataSpec
 from harness.matrix.document import Document, Key, parse_document, read_document
 from harness.matrix.field_types import Counts, listed, locate
 from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
@@ -316,7 +317,8 @@ def _told_apart(targets: list[Target]) -> list[Target]:
 
 def _in_words(error: Mapping[str, Any], kind: type[BaseModel]) -> str:
     if error["type"] == "extra_forbidden":
-        fields = list((InputSpec if error["loc"][:-2] == ("inputs",) else kind).model_fields)
+        inner = DataSpec if error["loc"][:-1] == ("data",) else kind
+        fields = list((InputSpec if error["loc"][:-2] == ("inputs",) else inner).model_fields)
         keys = [*_SECTIONS, *fields] if kind is Settings else fields
         return f"unknown key; {suggest(str(error['loc'][-1]), keys)}"
     if error["type"] == "value_error":

@@ -53,6 +53,8 @@ def json_schema() -> str:
     target["options"]["additionalProperties"] = _or_list(target["options"]["additionalProperties"])
     target |= {axis: _or_list(target[axis]) for axis in (*AXES, "options")}
     kinds["ModelSpec"]["python"] = {**text, "pattern": r":\w+$"}
+    kinds["ModelSpec"]["data"] = {"anyOf": [text, {"$ref": "#/$defs/DataSpec"}]}
+    kinds["DataSpec"] |= {"preprocessor": text, "metric": kinds["ModelSpec"]["python"]}
     kinds["ModelSpec"]["inputs"] = {
         "type": "object",
         "additionalProperties": {
@@ -60,7 +62,8 @@ def json_schema() -> str:
         },
     }
     kinds["Exclusion"]["batch_size"] = _or_list({"anyOf": [number, text]})
-    schema["properties"]["close_enough"] = {"type": ["number", "string"], "default": "5%"}
+    for key, default in (("close_enough", "5%"), ("max_drop", "1%")):
+        schema["properties"][key] = {"type": ["number", "string"], "default": default}
     schema["patternProperties"] = {r"^(x-|\$schema)": {}}
     return json.dumps({"$schema": GenerateJsonSchema.schema_dialect, **schema}, indent=1) + "\n"
 

@@ -28,6 +28,7 @@ class Settings(BaseModel):
     trials: Annotated[int | Literal["auto"], BeforeValidator(_trials)] = "auto"
     budget: Annotated[Real, Field(ge=0)] = 60
     close_enough: Share = 0.05  # a target this near to the fastest is as good
+    max_drop: Share = 0.01  # of quality, for a cell to be recommended
     timeout: Seconds = 600
     duration: Seconds = 5  # of one trial in a closed loop
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

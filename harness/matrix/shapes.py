@@ -99,7 +99,7 @@ def _sized(axis: Axis, constants: dict[str, int], varied: dict[str, int]) -> Axi
 def _resolve_integers(item: Input, inputs: list[Input]) -> str | None:
     """Give a length its axis. Returns what had to be guessed about an integer input."""
     declared, advice = item.declared, "give it a `value` or a `range` if that is wrong"
-    if item.spec.has_values or "int" not in declared.dtype:
+    if item.spec.has_values or declared.timed or "int" not in declared.dtype:
         return None
     if declared.fill == "length":
         length, guess = measured_axis(item, inputs)

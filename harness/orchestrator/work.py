@@ -15,7 +15,7 @@ from harness.results.records import GroupInfo
 from harness.system.processes.process import Launcher, Process
 from harness.system.stamps import Stamps
 from harness.system.stopped import StoppedError
-from harness.tasks import Batch, Tensor
+from harness.tasks import Batch, Part, Tensor
 
 
 class Artifact(BaseModel):
@@ -53,11 +53,27 @@ class CellWork(ResolvedTarget):
     inputs: list[list[Tensor]] | None = None  # by group, for a single operator in a half type
 
 
+class Scoring(BaseModel):
+    """What worker/scoring.py needs to score a model's data."""
+
+    parts: list[Part]
+    batch_size: int
+    function: tuple[Path, str] | None = None  # the user's metric
+    # Known once the reference has run.
+    metric: str = ""
+    output: int = 0  # the position of the one that is judged
+    class_axis: int | None = None  # None where that output is the answer already
+    classes: int = 2**31
+    answers: Tensor | None = None  # the reference's
+    scores: Tensor | None = None
+
+
 class ColumnWork(BaseModel):
     model: str
     batch_size: int | None
     settings: Settings
     groups: list[Group]
+    scoring: Scoring | None = None
     unchecked: str | None = None  # why there is no reference
     random: list[int] = []  # the outputs that the reference itself does not repeat
     training: bool = False  # dropout is on

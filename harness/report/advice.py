@@ -79,6 +79,12 @@ def items(results: Results, command: list[str] | None = None) -> Items:
         where = f" on {results.machine_of(column).name}" if results.machines[1:] else ""
         text = f"{advice.recommendation.reason} {advice.what_separates}".strip()
         lines.append((f"{column.model}{where}, {wording.place(column)}:", text))
+    advised = [advice.column for advice in advice_of(results)]
+    lines += [
+        (f"{column.model}, {wording.place(column)}:", "no target is shown to meet `max_drop`.")
+        for column in results.columns()
+        if column.fastest and column not in advised
+    ]
     if not lines:
         lines.append(("Nothing to recommend:", "no target has a valid figure."))
     if hint := not_tried(results, command):

@@ -43,6 +43,11 @@ def card(advice: Advice, titles: dict[str, str]) -> Card:
 
 
 def _fidelity(cell: Cell) -> Fact:
+    if found := cell.quality:
+        detail = (
+            f"the reference has {found.reference_score:.1%}; {found.changed:.1%} of answers changed"
+        )
+        return Fact("Quality", wording.quality(cell), detail)
     if cell.error is None:
         return Fact("Fidelity", "not checked", "")
     agreement = cell.top1_agreement

@@ -48,7 +48,11 @@ def of_model(columns: list[Column]) -> list[Chart]:
     return [
         *each(_latency),
         *_throughput(columns),
-        *(chart for kind in (_error, _startup, _memory, _runs, _shapes) for chart in each(kind)),
+        *(
+            chart
+            for kind in (_quality, _error, _startup, _memory, _runs, _shapes)
+            for chart in each(kind)
+        ),
     ]
 
 
@@ -116,6 +120,19 @@ def _spaced(ticks: list[drawing.Tick]) -> list[drawing.Tick]:
         if min(tick[0] - kept[-1][0], ticks[-1][0] - tick[0]) >= room:
             kept.append(tick)
     return [*kept, ticks[-1]]
+
+
+def _quality(cells: list[Cell]) -> Chart | None:
+    scored = [(cell, 100 * cell.quality.score) for cell in cells if cell.quality]
+    if len(scored) < 2 or not (first := scored[0][0].quality):
+        return None
+    scores = [score for _, score in scored]
+    low, high = math.floor(min(scores) - 0.5), min(100, math.ceil(max(scores) + 0.5))
+    ticks = _spaced([(percent, f"{percent}%") for percent in range(low, high + 1)])
+    lines = [_line(cell, [(score, cell.mean_ms or 0)]) for cell, score in scored]
+    note = f"Lower is faster, and right is better. The reference has {first.reference_score:.1%}."
+    draw = partial(drawing.plot, lines, ticks, wording.plain(first.metric), "ms")
+    return Chart("Speed against quality", note, draw)
 
 
 def _error(cells: list[Cell]) -> Chart | None:

@@ -18,6 +18,7 @@ _COMBINED = {
 
 
 def tables(cells: list[Cell]) -> Iterator[Block]:
+    yield from quality(cells)
     if shaped := [cell for cell in cells if cell.shapes]:
         yield _shapes(shaped)
     if loaded := [cell for cell in cells if cell.spec.scenario.under_load]:
@@ -31,6 +32,29 @@ def tables(cells: list[Cell]) -> Iterator[Block]:
         if combined := _combined(cells):
             yield Items(combined)
         yield _table("Memory (MB): net of the baseline by phase, then in all", cells, _MEMORY)
+
+
+def quality(cells: list[Cell]) -> Iterator[Table]:
+    """Beside speed, and fastest first. Nothing where no cell was scored."""
+    scored = sorted((c for c in cells if c.quality), key=lambda c: (c.batch_size or 0, c.mean_ms))
+    if not scored or not (first := scored[0].quality):
+        return
+    rows = [
+        [
+            *_key(cell),
+            figure(cell.mean_ms),
+            f"{found.score:.1%}",
+            "{:z.1f} ({:z.1f} to {:z.1f})".format(
+                *(100 * x for x in (found.drop, *found.drop_interval))
+            ),
+            f"{found.changed:.1%}",
+        ]
+        for cell in scored
+        if (found := cell.quality)
+    ]
+    caption = f"Quality on {first.samples:,} samples; the reference has {first.reference_score:.1%}"
+    header = ["target", "batch", "ms", first.metric, "drop in points", "changed"]
+    yield Table(caption, header, rows, keys=2)
 
 
 def _mix_versions(cells: list[Cell]) -> bool:

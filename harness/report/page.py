@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from harness.protocol.scenario import Scenario
-from harness.report import advice, charts, details, drawing, grid, machines, wording
+from harness.report import advice, charts, details, drawing, grid, machines, screen, wording
 from harness.report.blocks import Block, Heading, Items
 from harness.report.cards import Card, card
 from harness.report.charts import Chart
@@ -76,6 +76,40 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
     models, operators = _models(results), _operators(results, profiles)
     _draw([*operators, *models])
     runtimes = {cell.spec.runtime: cell.spec.title for cell in results.cells}
+    return (
+        _environment()
+        .get_template("report.html")
+        .render(
+            results=results,
+            models=models,
+            operators=operators,
+            names=machines.names(results),
+            contests=machines.side_by_side(results) if len(results.machines) > 1 else [],
+            runtimes=runtimes,
+            scenarios={
+                cell.spec.scenario.name: cell.spec.scenario for cell in results.cells
+            }.values(),
+            metrics=METRICS,
+            methods=list(dict.fromkeys(run.settings for run in results.runs)),
+            method_lines=list(dict.fromkeys(wording.method(run.settings) for run in results.runs)),
+            recipes=list({(run.command, run.matrix): run for run in results.runs}.values()),
+            colour=charts.colour,
+            legend=machines.LEGEND,
+            harmless=grid.HARMLESS,
+            not_tried=advice.not_tried(results),
+            wording=wording,
+        )
+    )
+
+
+def fragment(results: Results) -> str:
+    """What a terminal shows, as HTML for a notebook."""
+    shown = [block for block in screen.blocks(results) if not isinstance(block, Heading)]
+    template = '{% import "parts.html" as parts %}{{ parts.blocks(shown) }}'
+    return _environment().from_string(template).render(shown=shown)
+
+
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -84,24 +118,7 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"plain": wording.plain, "affected": _affected}
-    return environment.get_template("report.html").render(
-        results=results,
-        models=models,
-        operators=operators,
-        names=machines.names(results),
-        contests=machines.side_by_side(results) if len(results.machines) > 1 else [],
-        runtimes=runtimes,
-        scenarios={cell.spec.scenario.name: cell.spec.scenario for cell in results.cells}.values(),
-        metrics=METRICS,
-        methods=list(dict.fromkeys(run.settings for run in results.runs)),
-        method_lines=list(dict.fromkeys(wording.method(run.settings) for run in results.runs)),
-        recipes=list({(run.command, run.matrix): run for run in results.runs}.values()),
-        colour=charts.colour,
-        legend=machines.LEGEND,
-        harmless=grid.HARMLESS,
-        not_tried=advice.not_tried(results),
-        wording=wording,
-    )
+    return environment
 
 
 def _models(results: Results) -> list[ModelSection]:

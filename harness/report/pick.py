@@ -17,6 +17,7 @@ _UNITS: dict[Unit, tuple[str, Callable[[float], str]]] = {
     "ms": (" ms", figure),
     "items/s": (" items/s", figure),
     "bytes": (" MB", megabytes),
+    "%": ("%", lambda share: f"{100 * share:.1f}"),
     "": ("", wording.error),
 }
 _LATENCY, _MEMORY = METRICS["latency"], METRICS["memory"]
@@ -49,7 +50,7 @@ def document(results: Results, choices: list[Choice], objective: Metric) -> dict
             "interval": measured and measured.interval,
             **cell.model_dump(include={"mean_ms", "items_per_s", "error", "cold_start_ms"}),
             **cell.model_dump(include={"peak_rss_bytes", "device_memory_bytes", "warnings"}),
-            "notes": cell.notes,
+            **cell.model_dump(include={"notes", "quality"}),
             "installed_bytes": cell.spec.installed_bytes,
             **(_against_winner(comparison) if comparison else {}),
         }
@@ -98,6 +99,7 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
     if objective != _MEMORY and (memory := _MEMORY.estimate(winner)):
         facts.append(f"{megabytes(memory.value)} MB")
     facts.append(f"error {'unknown' if winner.error is None else wording.error(winner.error)}")
+    facts += [wording.quality(winner)] if winner.quality else []
     lines = [("Pick", ", ".join(facts))]
     if choice.recommendation:
         lines.append(("Why:", choice.recommendation.reason))
@@ -160,7 +162,8 @@ def _shown(measured: Estimate | None, metric: Metric) -> str:
     if measured is None:
         return "unknown"
     unit, shown = _UNITS[metric.unit]
-    ends = f" ({'-'.join(map(shown, measured.interval))})" if measured.interval else ""
+    between = " to " if metric.unit == "%" else "-"
+    ends = f" ({between.join(map(shown, measured.interval))})" if measured.interval else ""
     return shown(measured.value) + unit + ends
 
 

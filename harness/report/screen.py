@@ -6,7 +6,7 @@ from io import StringIO
 
 from rich.console import Console
 
-from harness.report import advice, grid, machines, wording
+from harness.report import advice, details, grid, machines, wording
 from harness.report.blocks import Block, Heading, Items, print_blocks
 from harness.report.footnotes import Footnotes
 from harness.results.cells import Cell, Results, by_model
@@ -35,15 +35,25 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
 def interim_lines(results: Results, width: int) -> list[str]:
     """The figures so far."""
     measured = [cell.model_copy(update={"warnings": []}) for cell in results.cells if cell.trials]
+    text = _printed(_grids(results, measured, Footnotes()), width)
+    return [*text.splitlines(), ""] if measured else []
+
+
+def as_text(results: Results) -> str:
+    return _printed(blocks(results), 100).rstrip()
+
+
+def _printed(shown: Iterator[Block], width: int) -> str:
     text = StringIO()
-    print_blocks(_grids(results, measured, Footnotes()), Console(file=text, width=width))
-    return [*text.getvalue().splitlines(), ""] if measured else []
+    print_blocks(shown, Console(file=text, width=width, force_jupyter=False, color_system=None))
+    return text.getvalue()
 
 
 def _grids(results: Results, cells: list[Cell], footnotes: Footnotes) -> Iterator[Block]:
     for own in by_model(cells).values():
         for table in grid.grids(own, footnotes):
             yield replace(table, caption=f"{grid.title(results, own[0])}: {table.caption}")
+        yield from details.quality(own)
 
 
 def _worth_a_place(cells: list[Cell]) -> list[Cell]:

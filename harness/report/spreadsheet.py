@@ -58,4 +58,9 @@ def _row(cell: Cell) -> dict[str, object]:
         "shapes_ms": " | ".join(f"{wording.dims(s.dims)}: {s.mean_ms:.6g}" for s in cell.shapes),
         "warnings": " ".join(warning.code for warning in cell.warnings),
         **fields("phase reason checked_rows worst_batch_error"),
+        **{
+            f"quality_{n}": getattr(cell.quality, n, None)
+            for n in ("metric", "score", "drop", "changed")
+        },
+        **ends("quality_drop_{}", cell.quality.drop_interval if cell.quality else None),
     }

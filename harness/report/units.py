@@ -3,7 +3,8 @@
 import math
 import re
 
-from harness.errors import BadInputError
+from harness.errors import BadInputError, canonical
+from harness.results.metrics import METRICS, OBJECTIVES, Metric
 
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1, "s": 1e3}
 _BYTES = {
@@ -27,6 +28,28 @@ def percentage(text: str, option: str) -> float:
 
 def fraction(text: str, option: str) -> float:
     return _quantity(text, option, {"": 1, "%": 0.01}, "a relative error, such as 1e-2 or 1%")
+
+
+def objective(text: str, option: str) -> Metric:
+    try:
+        return METRICS[canonical(text, OBJECTIVES, {"cold_start": "cold-start"}, "objective")]
+    except ValueError as error:
+        raise BadInputError(f"{option}: {error}") from None
+
+
+def budgets(option: str, **given: object) -> dict[str, float]:
+    """By metric, each in its unit. `option` spells their names, as in "--max-{}"."""
+    readers = {
+        "latency": milliseconds,
+        "memory": size_in_bytes,
+        "error": fraction,
+        "drop": percentage,
+    }
+    return {
+        name: readers[name](str(text), option.format(name))
+        for name, text in given.items()
+        if text is not None
+    }
 
 
 def _quantity(text: str, option: str, units: dict[str, float], expected: str) -> float:

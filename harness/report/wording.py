@@ -146,6 +146,11 @@ def method(settings: Settings) -> str:
     )
 
 
+def quality(cell: Cell) -> str:
+    """As in "accuracy 83.3%"."""
+    return f"{cell.quality.metric} {cell.quality.score:.1%}" if cell.quality else UNKNOWN
+
+
 def standing(cell: Cell) -> str:
     """A measured cell against the fastest of its column."""
     if cell.ratio is None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from pkgutil import resolve_name
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -64,6 +65,19 @@ class Shape(BaseModel, frozen=True):
     interval_ms: Interval | None
 
 
+class Quality(BaseModel, frozen=True):
+    """On the model's data. All but `samples` are fractions."""
+
+    samples: int
+    metric: str  # accuracy, agreement, cosine, or the name of the user's function
+    score: float
+    reference_score: float
+    drop: float
+    drop_interval: Interval  # 95%, paired
+    changed: float  # the share of answers that differ from the reference's
+    worse: float  # the share that was lost, before what was gained is set against it
+
+
 class Cell(BaseModel, frozen=True):
     """A model, a batch size and a target, on one machine."""
 
@@ -106,6 +120,7 @@ class Cell(BaseModel, frozen=True):
     checked_rows: int | None = None  # of the user's own data
     worst_batch_error: float | None = None
     output_shapes: list[list[int]] | None = None
+    quality: Quality | None = None
 
     # Means over the trials.
     execute_ms: float | None = None
@@ -153,6 +168,7 @@ class Recommendation(BaseModel, frozen=True):
     reason: str
     as_good: list[str] = []  # the other targets whose ratio to it is inside `close_enough`
     exact_target: str | None = None  # the best in the model's own precision, where it is lower
+    unproven_target: str | None = None  # a faster one, whose quality is not shown to be enough
     baseline: str | None = None  # the model as plain PyTorch, where that is another cell
     gain: float | None = None  # the baseline's cost over the target's
 
@@ -184,6 +200,13 @@ class Results(BaseModel, frozen=True):
         if len(found) != 1:
             raise LookupError(f"{len(found)} cells fit {model=}, {batch_size=}, {target=}")
         return found[0]
+
+    def _repr_html_(self) -> str:
+        """The grid, in a notebook."""
+        return str(resolve_name("harness.report.page:fragment")(self))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(resolve_name("harness.report.screen:as_text")(self))
 
     def columns(self) -> list[Column]:
         return columns_of(self.cells)

@@ -9,7 +9,7 @@ from harness import registry
 from harness.errors import BadInputError
 from harness.results.cells import Cell, Results
 from harness.results.gate import Changes, Difference, apart, cell_change
-from harness.results.race import MIN_ROUNDS
+from harness.results.race import FEWEST_ROUNDS, MIN_ROUNDS
 from harness.results.records import Machine
 from harness.results.summary import NOT_REACHED
 
@@ -56,7 +56,8 @@ def interrupted(results: Results) -> set[int]:
         rounds = max(len(cell.trials) for cell in column.cells)
         for cell in column.cells:
             planned, made = results.run_of(cell).settings.trials, len(cell.trials)
-            short = min(made + 1, rounds) < MIN_ROUNDS if planned == "auto" else made < planned
+            of_auto = made < FEWEST_ROUNDS or (rounds < MIN_ROUNDS and not cell.quality)
+            short = of_auto if planned == "auto" else made < planned
             if (cell.status == "ok" and short) or cell.reason == NOT_REACHED.reason:
                 found.add(id(cell))
     return found

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from harness import registry
 from harness.errors import BadInputError
 from harness.results.cells import Cell, Recommendation, Results, by_model, columns_of
 from harness.results.figures import items_per_run
@@ -32,6 +33,18 @@ class Choice:
     rivals: list[tuple[Cell, Comparison]]  # within the budgets, best first, against the winner
     over_budget: list[tuple[Cell, list[Miss]]]  # nearest first
     not_candidates: list[tuple[Cell, str]]
+
+    def as_recommendation(self, objective: Metric) -> Recommendation | None:
+        """Also for an objective other than speed, which has no bound."""
+        if self.recommendation or not self.winner:
+            return self.recommendation
+        return Recommendation(
+            **self.winner.model_dump(include={"machine", "model", "batch_size", "target"}),
+            **registry.scenario_keys(self.winner.spec),
+            within=None,
+            settled=all(comparison.verdict != "undecided" for _, comparison in self.rivals),
+            reason=f"{self.winner.target} is best for {objective.name}.",
+        )
 
 
 def choose(
@@ -67,7 +80,8 @@ def _choose(
             not_candidates.append((cell, f"its {objective.name} was not measured"))
         else:
             costs[id(cell)] = _cost(results, cell, objective)
-            if misses := list(_misses(cell, budgets)):
+            usual = {"drop": results.run_of(cell).settings.max_drop} if cell.quality else {}
+            if misses := list(_misses(cell, usual | budgets)):
                 over_budget.append((cell, misses))
             else:
                 within.append(cell)
@@ -77,9 +91,12 @@ def _choose(
     winner = within[0] if within else None
     why = None
     if winner and objective.name in ("throughput", winner.spec.scenario.metric):
-        column = columns_of(within)[0].cells
+        lossy = [
+            cell for cell, misses in over_budget if {m.metric.name for m in misses} == {"drop"}
+        ]
+        column = columns_of(within + [cell for cell in lossy if cell.quality])[0].cells
         methods = [results.run_of(cell).settings for cell in column]
-        why = recommend(column, methods, results.workload_of(winner))
+        why = recommend(column, methods, results.workload_of(winner), budgets.get("drop"))
     machine, model = cells[0].machine, cells[0].model
     return Choice(machine, model, winner, why, rivals, over_budget, not_candidates)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.protocol.scenario import Scenario
 from harness.results.cells import Shape, TrialResult
+from harness.results.quality import quality_of
 from harness.results.records import GroupInfo, TargetInfo, Trial, Workload
 from harness.results.samples import ONE_GROUP, MeasuredRuns
 from harness.results.statistics import interval
@@ -94,7 +95,9 @@ def _accuracy(trials: Sequence[Trial]) -> Fields:
     """The worst of all trials."""
     checks = [trial.check for trial in trials]
     mismatch = next((check.mismatch for check in checks if check.mismatch), None)
+    scores = next((trial.scores for trial in reversed(trials) if trial.scores), None)
     return {
+        "quality": scores and quality_of(scores),
         "status": "mismatch" if mismatch else "ok",
         "reason": mismatch,
         "error": max(_known(check.error for check in checks), default=None),

@@ -6,9 +6,10 @@ from statistics import fmean
 from typing import Literal
 
 from harness.results.cells import Cell, Interval, TrialResult
+from harness.results.quality import EXACT
 from harness.results.statistics import interval
 
-Unit = Literal["ms", "items/s", "bytes", ""]
+Unit = Literal["ms", "items/s", "bytes", "%", ""]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ def _memory(trial: TrialResult) -> int | None:
     return peak and peak + (trial.device_memory_bytes or 0)
 
 
+def _drop(cell: Cell) -> tuple[float | None, Interval | None]:
+    if cell.error is not None and cell.error <= EXACT:
+        return 0, None
+    return (cell.quality.drop, cell.quality.drop_interval) if cell.quality else (None, None)
+
+
 METRICS = {
     metric.name: metric
     for metric in (
@@ -70,6 +77,7 @@ METRICS = {
         Metric("memory", "bytes", of_trial=_memory, worse="the memory", spare=1.1),
         Metric("cold-start", "ms", lambda trial: trial.cold_start_ms, worse="slower to start"),
         Metric("error", "", of_cell=lambda cell: (cell.error, None)),
+        Metric("drop", "%", of_cell=_drop),
     )
 }
 OBJECTIVES = [name for name, metric in METRICS.items() if metric.worse]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from harness import registry
 from harness.matrix.settings import Settings
-from harness.results.cells import Cell, Recommendation
+from harness.results.cells import Cell, Quality, Recommendation
+from harness.results.quality import meets, samples_to_prove
 from harness.results.race import lead_of
 from harness.results.ranking import speed
 from harness.results.records import BITS, Workload
@@ -15,9 +16,15 @@ _WIDEST = 1  # a larger bound tells nothing
 
 
 def recommend(
-    cells: Sequence[Cell], settings: Sequence[Settings], workload: Workload | None
-) -> Recommendation:
-    """Among ranked cells of one column. `settings` are those of the runs that measured them."""
+    ranked: Sequence[Cell],
+    settings: Sequence[Settings],
+    workload: Workload | None,
+    max_drop: float | None = None,
+) -> Recommendation | None:
+    """Among cells of one column, or None where all lose too much. `settings` are their runs'."""
+    max_drop = min(each.max_drop for each in settings) if max_drop is None else max_drop
+    if not (cells := [cell for cell in ranked if meets(cell.quality, cell.error, max_drop)]):
+        return None
     costs = {speed(cell): cell for cell in cells}
     close_enough = min(each.close_enough for each in settings)
     lead = lead_of(list(costs), sequential=any(each.trials == "auto" for each in settings))
@@ -28,17 +35,28 @@ def recommend(
     disturbed = bool(rivals) and any(w.code == "busy_machine" for c in cells for w in c.warnings)
     settled = lead.within is not None and lead.within <= close_enough and not disturbed
 
+    others = [cell for cell in ranked if not meets(cell.quality, cell.error, max_drop)]
     reason = _standing(leader, rivals, ratios, lead.within, close_enough)
     if disturbed:
         reason = f"{leader.target} leads, but the machine was busy, so that is unproven"
+    if others and not disturbed:
+        reason = f"Of those that keep the quality, {reason}"
     exact = None
     if precision := lowered(leader, workload):
         exact_ones = [cost for cost, cell in costs.items() if not lowered(cell, workload)]
         exact = costs[levelled(exact_ones)[0]].target if exact_ones else None
+    if precision and leader.quality:
+        reason += f"; in {precision} {loss(leader.quality)}"
+    elif precision:
         reason += f"; it computes in {precision}, whose accuracy has not been judged on data"
         reason += (
             f", and the best exact target is {exact}, {slower(ratios[exact])}" if exact else ""
         )
+    gains = {ratio_of(lead.leader, speed(cell)): cell for cell in others}
+    tempting = gains[max(gains)] if max(gains, default=0) > 1 + close_enough else None
+    if tempting and tempting.quality:
+        reason += f"; {tempting.target} is {times(max(gains))} faster, but "
+        reason += _unproven(tempting.quality, max_drop)
     baseline = next((cell.target for cell in rivals if _is_plain(cell)), None)
     baseline = None if _is_plain(leader) else baseline
     return Recommendation(
@@ -49,6 +67,7 @@ def recommend(
         reason=f"{reason}.",
         as_good=[cell.target for cell in rivals if ratios[cell.target] <= 1 + close_enough],
         exact_target=exact,
+        unproven_target=tempting.target if tempting else None,
         baseline=baseline,
         gain=ratios[baseline] if baseline else None,
     )
@@ -70,6 +89,21 @@ def slower(ratio: float) -> str:
     return f"{times(ratio)} slower"
 
 
+def loss(quality: Quality) -> str:
+    worst = f"{max(0, 100 * quality.drop_interval[1]):.1f}"
+    if quality.metric == "agreement":
+        return f"it may change up to {worst}% of the answers"
+    return f"it may lose up to {worst} points of {quality.metric}"
+
+
+def _unproven(quality: Quality, max_drop: float) -> str:
+    limit = f"{100 * max_drop:g}%"
+    if needed := samples_to_prove(quality, max_drop):
+        return f"{loss(quality)}; about {needed:,} samples could prove it within {limit}"
+    seen = f"its {quality.metric} is {100 * quality.drop:.1f} points lower on the data"
+    return f"{seen}, and `max_drop` is {limit}"
+
+
 def _standing(
     leader: Cell,
     rivals: list[Cell],
@@ -80,11 +114,11 @@ def _standing(
     name = leader.target
     if not rivals:
         unproven = ", and one trial leaves that figure unproven" if within is None else ""
-        return f"{name} is the only target with a valid figure{unproven}"
+        return f"{name} is the only target that qualifies{unproven}"
     second = rivals[0].target
     if within is None:
         return f"{name} leads, but with one trial that is unproven"
-    if within == 0 and all(cell.standing == "slower" for cell in rivals):
+    if within == 0 and all((cell.rank or 0) > (leader.rank or 0) for cell in rivals):
         return f"{name} is fastest; the next, {second}, is {slower(ratios[second])}"
     if within <= close_enough:
         return f"{name} leads, and is at most {_rounded_up(within)} slower than the fastest"

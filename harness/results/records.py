@@ -153,6 +153,17 @@ class Check(Frozen):
     worst_batch_error: float | None = None  # among those
 
 
+class Scores(Frozen):
+    """A cell's answers on the model's data, as sums over samples that each score from 0 to 1."""
+
+    metric: str
+    samples: int
+    reference: float
+    lost: float  # where it scored below the reference
+    gained: float
+    changed: float
+
+
 class CellRecord(Frozen):
     machine: str
     model: str
@@ -240,6 +251,7 @@ class Trial(CellRecord):
     power_saving: str | None = None  # "on battery", or the low-power mode's name
     actual: Actual
     check: Check
+    scores: Scores | None = None
     output_shapes: list[list[int]] | None = None  # at the first group's shape
     notes: list[str] = []
     seconds: float = 0  # of wall time that it cost, which `budget` counts

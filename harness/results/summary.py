@@ -12,7 +12,7 @@ from harness.matrix.settings import Settings
 from harness.protocol.failures import RefusalError
 from harness.results import journal
 from harness.results.cell_settings import rebuilt
-from harness.results.cells import Cell, Results, Run, columns_of
+from harness.results.cells import Cell, Recommendation, Results, Run, columns_of
 from harness.results.figures import figures
 from harness.results.ranking import alpha_for, places, speed
 from harness.results.recommendation import recommend
@@ -43,15 +43,20 @@ def summarise(records: Iterable[Record]) -> Results:
     machines = _machines(runs)
     cells: list[Cell] = []
     workloads: list[Workload] = []
-    recommendations = []
+    recommendations: list[Recommendation] = []
     for study in _studies(runs):
         machine = machines[study.machine]
         own = [_cell(study, key, attempts, machine) for key, attempts in study.cells.items()]
         own = _ranked(own, min(map(alpha_for, study.methods)))
         cells += own
         recommendations += [
-            recommend(column.cells, study.methods, study.workloads.get(column.batch_size))
+            found
             for column in columns_of(cell for cell in own if cell.status == "ok")
+            if (
+                found := recommend(
+                    column.cells, study.methods, study.workloads.get(column.batch_size)
+                )
+            )
         ]
         workloads += [w.model_copy(update={"model": study.name}) for w in study.workloads.values()]
     return Results(
@@ -123,7 +128,9 @@ class _Study:
 
 def _method(settings: Settings) -> object:
     """The settings that change what a trial's figure means."""
-    return settings.model_dump(exclude={"trials", "budget", "timeout", "schedule", "close_enough"})
+    return settings.model_dump(
+        exclude={"trials", "budget", "timeout", "schedule", "close_enough", "max_drop"}
+    )
 
 
 def _poolable(a: CellState, b: CellState) -> bool:

@@ -1,9 +1,13 @@
 """A function or a class in the user's own Python file."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from harness import scratch
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.weights import checked_state
+from harness.inputs.samples import arrays_in
+from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import ModelSpec
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
@@ -14,6 +18,21 @@ def describe(task: Describe, out: Path) -> Description:
     return describe_module(task, _find(task.model))
 
 
+def _inputs_of_data(model: ModelSpec) -> list[DeclaredInput]:
+    """Where the matrix declares none, they are the arrays of its .npz."""
+    if model.inputs or not model.data:
+        return []
+    with TemporaryDirectory(prefix=scratch.prefix("task"), ignore_cleanup_errors=True) as folder:
+        return [
+            DeclaredInput(
+                name=name,
+                dtype="float32" if array.dtype.kind == "f" else array.dtype.name,
+                shape=["batch", *array.shape[1:]],
+            )
+            for name, array in arrays_in(model.data, Path(folder))[0].items()
+        ]
+
+
 def _find(model: ModelSpec) -> FoundModule:
     assert model.python
     path, function = model.python
@@ -22,5 +41,8 @@ def _find(model: ModelSpec) -> FoundModule:
     elif model.weights:
         raise InvalidError("a factory makes its own weights, or takes them from a file", "weights")
     return FoundModule(
-        Recipe("python", function, path=str(path)), "the factory's own", files=[path]
+        Recipe("python", function, model.args or None, str(path)),
+        "the factory's own",
+        _inputs_of_data(model),
+        [path],
     )

@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,13 @@ class Repository:
         if path is None:
             raise InvalidError(f"found no {file} in {self._name}; check the name", self._key)
         return path
+
+    def any_of(self, files: Sequence[str]) -> bool:
+        """Fetch those that it has, unless some are in the cache already."""
+        return any(
+            any([self._fetch(file, download) for file in files])  # noqa: C419
+            for download in (False, True)
+        )
 
     def _fetch(self, file: str, download: bool) -> Path | None:
         if self._local:

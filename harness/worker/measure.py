@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from harness.worker.backends import load, load_backend
 from harness.worker.driver import Driver
 from harness.worker.loop import Loop, infer
 from harness.worker.memory import resident
+from harness.worker.scoring import score
 from harness.worker.tensors import read_group, write
 
 
@@ -59,7 +61,13 @@ def perform(job: Job, channel: Channel) -> None:
             **_read_back(backend),
         )
         channel.announce("check")
-        for _ in channel.commands():  # each is `infer`
+        for command, *_ in channel.commands():
+            if command == "score":
+                plan = json.loads((job.folder / "scoring.json").read_bytes())
+                for _step in score(plan, partial(infer, backend), job.folder):
+                    channel.send("scored", all=False)
+                channel.send("scored", all=True)
+                continue
             inputs = read_group(json.loads((job.folder / "batch.json").read_bytes()))
             channel.send("outputs", outputs=_write(infer(backend, inputs), job.folder, "batch"))
 

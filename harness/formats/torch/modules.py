@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import random
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +117,12 @@ def _python(recipe: Recipe) -> Builder:
         raise InvalidError(
             f"{path.name} has no {recipe.name}; it defines: {', '.join(own)}", "python"
         )
-    return factory
+    try:
+        inspect.signature(factory).bind(**recipe.arguments or {})
+    except TypeError as error:
+        problem = f"{recipe.name}() does not take these `args`: {error}"
+        raise InvalidError(problem, "args" if recipe.arguments else "python") from None
+    return partial(factory, **recipe.arguments or {})
 
 
 def _pt2(recipe: Recipe, device: Any) -> Builder:

@@ -45,12 +45,12 @@ class Reads:
 
     def modules(self) -> list[Path]:
         named = (getattr(sys.modules.get(name), "__dict__", {}) for name in self._imported)
-        return _not_installed({Path(each.get("__file__") or "") for each in named})
+        return not_installed({Path(each.get("__file__") or "") for each in named})
 
     def data(self) -> list[Path]:
         """A file that the factory wrote itself is no input of it."""
         compiled = {path for path in self._read if path.suffix == ".pyc"}
-        return _not_installed(self._read - self._written - compiled - set(self.modules()))
+        return not_installed(self._read - self._written - compiled - set(self.modules()))
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and self._watching:
@@ -84,7 +84,7 @@ def in_view(file: Path, folder: Path) -> bool:
     return real.is_relative_to(home) and not any(part.startswith(".") for part in parts)
 
 
-def _not_installed(paths: set[Path]) -> list[Path]:
+def not_installed(paths: set[Path]) -> list[Path]:
     libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
     libraries += [Path(__file__).parents[2], *map(Path, _SYSTEM)]
     return sorted(

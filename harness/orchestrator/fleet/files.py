@@ -48,7 +48,9 @@ class FileSender:
                     relocate(item)
 
         data = work.model_dump(mode="json", exclude={"sources"})  # its copies never change
-        relocate([data["groups"], [cell["inputs"] for cell in data["cells"]]])
+        relocate([data["groups"], data["scoring"], [cell["inputs"] for cell in data["cells"]]])
+        if function := (data["scoring"] or {}).get("function"):
+            function[0] = there(function[0])
         for cell, original in zip(data["cells"], work.cells, strict=True):
             cell["target"] = original.target  # its paths are that machine's own
             artifact, recipe = cell["artifact"], cell["artifact"]["recipe"] or {}

@@ -6,6 +6,7 @@ from harness.matrix.settings import Settings
 from harness.orchestrator.measuring.interleaving import Entrant, Outcome, Rounds
 from harness.orchestrator.work import ColumnWork
 from harness.protocol.scenario import Scenario
+from harness.results.quality import meets, quality_of
 from harness.results.race import FEWEST_ROUNDS, MAX_ROUNDS, MIN_ROUNDS, still_open
 from harness.results.ranking import speed_so_far
 from harness.results.records import Stopped, Trial
@@ -89,9 +90,14 @@ def _due(
     costs = {}
     for entrant in live:
         own = [trial for trial in before if (trial.model, trial.target) == entrant.key]
-        if not any(trial.check.mismatch for trial in own):
+        if all(_may_be_recommended(trial, settings) for trial in own):
             groups, scenario = [g.info for g in entrant.work.groups], entrant.cell.target.scenario
             measured = [MeasuredRuns.of(trial, groups, settings, scenario) for trial in own]
             costs[speed_so_far(measured)] = entrant
     chosen = set(rule(costs))
     return [entrant for cost, entrant in costs.items() if cost in chosen]
+
+
+def _may_be_recommended(trial: Trial, settings: Settings) -> bool:
+    quality = quality_of(trial.scores) if trial.scores else None
+    return not trial.check.mismatch and meets(quality, trial.check.error, settings.max_drop)

@@ -158,7 +158,7 @@ class _InterleavedGroup:
         }
         for entrant, trial in list(self._resident.items()):
             if not number and any(group.others for group in entrant.work.groups):
-                self._show("checking", entrant)
+                self._show("scoring" if entrant.work.scoring else "checking", entrant)
             with self._stopping(entrant):
                 record, _ = self.outcomes[entrant] = trial.finish(**shared)
                 self._rounds.note_peak(entrant, record.rss_bytes["peak"])

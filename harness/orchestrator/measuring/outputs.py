@@ -4,8 +4,9 @@ import copy
 from dataclasses import dataclass, field
 
 from harness.checking.check import OutputCheck, worst
+from harness.orchestrator.scoring import run_scoring, tally
 from harness.orchestrator.work import ColumnWork, Group, infer
-from harness.results.records import Check
+from harness.results.records import Check, Scores
 from harness.system.processes.process import Process
 from harness.system.stopped import StoppedError
 from harness.tasks import Tensor
@@ -28,6 +29,20 @@ class CellOutputs:
     _pooled: list[OutputCheck | None] | None = None  # by group; None where it has no other rows
     _rows: set[int] = field(default_factory=set)
     _worst_batch: float | None = None
+    _scored: bool = False
+    _scores: Scores | None = None
+
+    def scores(self, process: Process, host: str) -> Scores | None:
+        """On the model's data, which only a cell's first trial runs."""
+        if self.work.scoring and not self._scored:
+            try:
+                table = run_scoring(process, self.work.scoring, host)
+                self._scores = tally(table, self.work.scoring)
+            except StoppedError as error:
+                if error.failure.status != "unsupported":  # a runtime that is tied to its inputs
+                    raise
+            self._scored = True
+        return self._scores
 
     def check(
         self, process: Process, timed: list[list[Tensor]], limits: tuple[float, bool], rows: bool

@@ -1,5 +1,6 @@
 """One trial: a worker process, from its start to the record of what it measured."""
 
+import math
 import time
 import uuid
 from typing import Any, Self
@@ -10,6 +11,7 @@ from harness.orchestrator.measuring.outputs import CellOutputs
 from harness.orchestrator.measuring.readback import accepted, tolerance_of
 from harness.orchestrator.work import CellWork, job_for, start_worker, tensors_in
 from harness.protocol.scenario import Turn
+from harness.results.quality import ruinous
 from harness.results.records import Actual, Trial
 from harness.system.hardware import gpus
 from harness.system.processes.process import Launcher
@@ -91,6 +93,12 @@ class RunningTrial:
         timed = [tensors_in(process.folder, group) for group in result["outputs"]]
         limits = tolerance_of(self.cell, actual)
         check = self._outputs.check(process, timed, limits, rows=not self.cell.inputs)
+        scores = self._outputs.scores(process, target.host)
+        if scores and not limits[1] and self.cell.tolerance is None:
+            # Quality judges a lower precision. A NaN or a wrong shape is still a mismatch.
+            check = self._outputs.check(process, timed, (math.inf, False), rows=True)
+            mismatch = check.mismatch or ruinous(scores)
+            check = check.model_copy(update={"tolerance": None, "mismatch": mismatch})
         log = process.end()
         combined = result.get("combined") or []
         phases = {name: result["phases_ns"].get(name) for name in _PHASES}
@@ -117,6 +125,7 @@ class RunningTrial:
             device_memory_bytes=held or result.get("device_memory_bytes"),
             actual=actual,
             check=check,
+            scores=scores,
             output_shapes=[each.shape for each in timed[0]],
             notes=self.cell.artifact.notes,
             seconds=round(seconds, 3),

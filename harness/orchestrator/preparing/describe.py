@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from harness.digests import digest
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
 from harness.matrix.models import ModelSpec
 from harness.matrix.shapes import ShapeError, Shapes, resolve_shapes
+from harness.orchestrator.preparing.dataset import ModelData, own_pictures, read_data
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.identity import identity_of
 from harness.sources.operators.facts import fed_part
@@ -26,6 +28,7 @@ class Described:
     smallest_batch: int
     identity: str  # of its workloads
     sources: Stamps  # the user's files that all this was read from
+    data: ModelData | None
 
     @property
     def label(self) -> str:
@@ -53,10 +56,13 @@ def describe_models(matrix: Matrix, exporter: Exporter) -> dict[str, Described |
     return found
 
 
-def describe_model(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described:
+def describe_model(
+    matrix: Matrix, model: ModelSpec, exporter: Exporter, raw_pixels: bool = False
+) -> Described:
+    """With `raw_pixels`, `images` never go through a model's own preprocessor."""
     locate = partial(matrix.locate, "models", model.label)
     try:
-        return _describe(matrix, model, exporter)
+        return _describe(matrix, model, exporter, raw_pixels)
     except InvalidModelError as error:
         raise BadInputError(locate(error.key or [model.source], str(error))) from None
     except ShapeError as error:
@@ -71,22 +77,29 @@ def batch_sizes(matrix: Matrix, model: ModelSpec, found: object) -> list[int | N
     return matrix.batch_sizes_of(model) or [own or 1]
 
 
-def _describe(matrix: Matrix, model: ModelSpec, exporter: Exporter) -> Described:
+def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, raw_pixels: bool) -> Described:
+    model = given if raw_pixels else own_pictures(given) or given
     smallest = min(size or 1 for size in matrix.batch_sizes_of(model) or [1])
-    stage, started = f"reading {model.label}", time.time_ns()
+    stage, started, seed = f"reading {model.label}", time.time_ns(), matrix.settings.seed
     # Only these depend on nothing but the matrix: a file or a factory may read other files.
     if model.torchvision or model.op:
-        bare = model.model_copy(update={"name": None, "batch_sizes": None, "tolerance": None})
-        task = Describe(model=bare, seed=matrix.settings.seed, batch_size=1)
+        unused = dict.fromkeys(("name", "batch_sizes", "tolerance", "data"))
+        task = Describe(model=model.model_copy(update=unused), seed=seed, batch_size=1)
         description, folder = exporter.cached(task, Description, stage)
     else:
-        task = Describe(model=model, seed=matrix.settings.seed, batch_size=smallest)
+        task = Describe(model=model, seed=seed, batch_size=smallest)
         description, folder = exporter.fresh(task, Description, stage)
-    fed = fed_part(model, description.inputs) if model.op else model
-    shapes = resolve_shapes(fed, description.inputs)
     # An operator's file is ours, and so is a download, which never changes.
     files = [] if model.op or description.commit else [folder / each for each in description.files]
-    data = [path for spec in model.inputs.values() for path in (spec.file, spec.images) if path]
-    sources = stamps_of(files + data, started)
-    identity = identity_of(exporter.reading(sources), description, shapes, matrix.settings.seed)
-    return Described(model, description, shapes, folder, smallest, identity, sources)
+    files += [path for spec in model.inputs.values() for path in (spec.file, spec.images) if path]
+    files += [model.data.metric[0]] if model.data and model.data.metric else []
+    sources, data = stamps_of(files, started), None
+    if model.data:
+        calibrate = any(target.precision == "int8" for target in matrix.targets)
+        data, shapes = read_data(exporter, model, description, calibrate, scored=model is given)
+    else:
+        fed = fed_part(model, description.inputs) if model.op else model
+        shapes = resolve_shapes(fed, description.inputs)
+    identity = identity_of(exporter.reading(sources), description, shapes, seed)
+    identity = digest([identity, data.dataset.identity]) if data else identity
+    return Described(model, description, shapes, folder, smallest, identity, sources, data)

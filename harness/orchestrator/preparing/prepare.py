@@ -16,13 +16,13 @@ from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.reference import add_reference
-from harness.orchestrator.work import CellWork, ColumnWork, Group, ResolvedTarget
+from harness.orchestrator.work import CellWork, ColumnWork, Group, ResolvedTarget, Scoring
 from harness.protocol.format import MODULE
 from harness.results.records import CellWarning, GroupInfo, InputInfo, Workload
 from harness.system.hardware.machine import available_memory
 from harness.system.processes.background import in_background
-from harness.system.stopped import ExternalError, StoppedError
-from harness.tasks import MadeInputs, MakeInputs
+from harness.system.stopped import ExternalError, InvalidModelError, StoppedError
+from harness.tasks import MadeInputs, MakeInputs, Part
 
 _ITEM_BYTES = {"bfloat16": 2, "string": 64}
 _SHARE_OF_MEMORY = 0.5  # a runtime needs at least as much again as the inputs
@@ -65,6 +65,7 @@ def prepare_column(
         work.groups, origins = _make_inputs(exporter, model, work, checked)
     except StoppedError as error:
         return Prepared(work, None, {each.target.label: error for each in targets})
+    work.scoring = _scoring(model, work) if checked else None
     artifacts, stopped = Artifacts(exporter, model, settings.seed), {}
     with _reference(exporter, artifacts, model, work, checked) as await_reference:
         for each in targets:
@@ -77,7 +78,7 @@ def prepare_column(
             return Prepared(work, None, stopped)
         try:
             reference = await_reference()
-        except ExternalError as error:
+        except (ExternalError, InvalidModelError) as error:
             return Prepared(work, None, {each.target.label: error for each in targets} | stopped)
     return Prepared(work, _workload(model, work, origins, reference), stopped)
 
@@ -122,6 +123,22 @@ def _make_inputs(
     return groups, origins
 
 
+def _scoring(model: Described, work: ColumnWork) -> Scoring | None:
+    if not (model.data and model.data.scored and model.spec.data):
+        return None
+    folder = model.data.folder
+    parts = [
+        Part(
+            dims=part.dims,
+            inputs=[each.within(folder) for each in part.inputs],
+            labels=part.labels and part.labels.within(folder),
+        )
+        for part in model.data.dataset.parts
+    ]
+    size = work.groups[0].inputs[0].shape[0]
+    return Scoring(parts=parts, batch_size=size, function=model.spec.data.metric)
+
+
 def _cell(
     artifacts: Artifacts, model: Described, cell: ResolvedTarget, size: int | None
 ) -> CellWork:
@@ -155,10 +172,11 @@ def _add_reference(
 ) -> str | None:
     try:
         original = artifacts.in_format(model.spec.format, work.batch_size)
-        return add_reference(exporter, original, work)
-    except ExternalError:
-        raise  # resuming can have the cells checked
+        return add_reference(exporter, original, work, model.data)
+    except (ExternalError, InvalidModelError):
+        raise  # no cell is measured until the disk, or the data, is mended
     except StoppedError as error:
+        work.scoring = None
         work.unchecked = f"the reference could not be computed ({error.failure.status}: {error})"
         return None
 
@@ -180,6 +198,7 @@ def _workload(
         for each, tensor in zip(model.shapes.inputs, work.groups[0].inputs, strict=True)
     ]
     by_row = [each for each in model.shapes.inputs if each.declared.row_axis is not None]
+    by_row = [] if work.scoring else by_row  # its quality tells of all rows
     described = {"weights", "random_weights", "precision", "size_bytes", "commit"}
     return Workload(
         machine="",
@@ -191,7 +210,9 @@ def _workload(
         groups=[group.info for group in work.groups],
         reference=reference,
         supplied_rows=max((each.declared.supplied for each in by_row), default=None),
-        notes=model.description.notes + model.shapes.notes,
+        notes=model.description.notes
+        + model.shapes.notes
+        + (model.data.dataset.notes if model.data else []),
         warnings=[
             CellWarning(code="guessed_axis", message=message, remedy=remedy)
             for message, remedy in guessed_axes(model.shapes)

@@ -9,11 +9,14 @@ from harness.checking.check import unrepeatable
 from harness.matrix import limits
 from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
+from harness.orchestrator.preparing.dataset import ModelData
 from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.scoring import run_scoring, with_metric
 from harness.orchestrator.work import (
     Artifact,
     CellWork,
     ColumnWork,
+    Scoring,
     infer,
     job_for,
     start_worker,
@@ -24,12 +27,13 @@ from harness.protocol.runtime import CellSpec
 from harness.registry import formats, resolve
 from harness.system.hardware.machine import thread_limit
 from harness.system.processes.process import OWN_PYTHON, Process
-from harness.system.stopped import ExternalError, StoppedError
+from harness.system.stopped import ExternalError, InvalidModelError, StoppedError
 from harness.tasks import FindRankings, Rankings, Tensor
 
 # Chance may repeat a small random output, so a quick model is run again several times.
 _MOST_REPEATS = 16
 _REPEATING_NS = 200_000_000
+_SCORED = ("answers", "scores")
 
 
 class _Answers(BaseModel):
@@ -37,21 +41,30 @@ class _Answers(BaseModel):
 
     outputs: list[list[list[Tensor]]]
     random: list[int]
+    scoring: Scoring | None = None  # without its parts, which lie elsewhere in each run
 
 
-def add_reference(exporter: Exporter, artifact: Artifact, work: ColumnWork) -> str:
+def add_reference(
+    exporter: Exporter, artifact: Artifact, work: ColumnWork, data: ModelData | None
+) -> str:
     """Give each batch its outputs. Returns who computed them: the first that loads the model."""
     *preferred, last = formats()[artifact.format].references
     for reference in preferred:
         try:
-            return _add(reference, exporter, artifact, work)
+            return _add(reference, exporter, artifact, work, data)
         except StoppedError as error:
             if error.failure.status not in ("unavailable", "unsupported"):
                 raise
-    return _add(last, exporter, artifact, work)
+    return _add(last, exporter, artifact, work, data)
 
 
-def _add(reference: Reference, exporter: Exporter, artifact: Artifact, work: ColumnWork) -> str:
+def _add(
+    reference: Reference,
+    exporter: Exporter,
+    artifact: Artifact,
+    work: ColumnWork,
+    data: ModelData | None,
+) -> str:
     def build(out: Path) -> None:
         exporter.progress.stage(f"computing the reference for {work.title}")
         spec = CellSpec(threads=thread_limit(), options=reference.options)
@@ -62,14 +75,25 @@ def _add(reference: Reference, exporter: Exporter, artifact: Artifact, work: Col
         job = job_for(cell, work.groups, Settings(runs=1))
         with start_worker(OWN_PYTHON, job, work.settings.timeout) as process:
             answers = _computed(process, work, out)
+            if data and work.scoring:
+                exporter.progress.stage(f"scoring the reference for {work.title}")
+                answers.scoring = _scored(process, work, data, out)
         (out / "outputs.json").write_text(answers.model_dump_json(), encoding="utf-8")
 
     weights = artifact.recipe and artifact.recipe.weights
     given = [[b.model_dump(include={"inputs"}) for b in (g, *g.others)] for g in work.groups]
-    content = exporter.by_content([artifact.content, weights and Path(weights), given])
+    scored = work.scoring and work.scoring.model_dump()
+    content = exporter.by_content([artifact.content, weights and Path(weights), given, scored])
     folder = exporter.entry("reference", [reference.name, content], build)
     answers = _Answers.model_validate_json((folder / "outputs.json").read_bytes())
     work.random = answers.random
+    if work.scoring and answers.scoring:
+        kept = {
+            name: Tensor(name=name, dtype="uint8", shape=[], file=folder / f"{name}.bin")
+            for name in _SCORED
+        }
+        given_now = work.scoring.model_dump(include={"function"}) | {"parts": work.scoring.parts}
+        work.scoring = answers.scoring.model_copy(update=kept | given_now)
     for group, outputs in zip(work.groups, answers.outputs, strict=True):
         del group.others[len(outputs) - 1 :]
         for batch, tensors in zip([group, *group.others], outputs, strict=True):
@@ -94,6 +118,32 @@ def _computed(process: Process, work: ColumnWork, out: Path) -> _Answers:
         for place, batch in enumerate(group.others[:room]):
             outputs[-1].append(_moved(infer(process, batch.inputs), out, f"{number}-{place}"))
     return _Answers(outputs=outputs, random=sorted(random))
+
+
+def _scored(process: Process, work: ColumnWork, data: ModelData, out: Path) -> Scoring:
+    """Its answers and scores stay in the cache, for the cells to be held against."""
+    assert work.scoring
+    parts, size = work.scoring.parts, work.scoring.batch_size
+    first = [_first_rows(each, size, process.folder) for each in parts[0].inputs]
+    scoring = with_metric(work.scoring, data.dataset, infer(process, first))
+    try:
+        run_scoring(process, scoring)
+    except StoppedError as error:
+        if scoring.function and error.failure.status == "failed" and error.failure.is_final:
+            raise InvalidModelError(f"cannot score the data: {error}", "data", "metric") from error
+        raise
+    for name in _SCORED:
+        shutil.move(process.folder / f"{name}.bin", out)
+    return scoring.model_copy(update={"parts": [], "function": None})
+
+
+def _first_rows(tensor: Tensor, count: int, folder: Path) -> Tensor:
+    """A batch that repeats the first sample."""
+    with tensor.file.open("rb") as file:
+        row = file.read(tensor.file.stat().st_size // tensor.shape[0])
+    (folder / tensor.file.name).write_bytes(row * count)
+    changes = {"shape": [count, *tensor.shape[1:]], "file": folder / tensor.file.name}
+    return tensor.model_copy(update=changes)
 
 
 def _moved(tensors: list[Tensor], out: Path, stem: str) -> list[Tensor]:

@@ -1,0 +1,106 @@
+"""Turn one sample into a model's inputs. A deployment script holds a copy of this code."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def preprocessor(
+    kind: str, takes: str, settings: dict[str, Any], folder: Path
+) -> Callable[..., Any]:
+    """From texts, a picture, a sound or arrays, to an array or to arrays by name."""
+    if kind == "tokenizer":
+        return _tokenizer(folder)
+    if kind == "transform":
+        return lambda picture: _transformed(picture, **settings)
+    if kind == "processor":
+        return _processor(takes, folder)
+    if kind == "function":
+        import runpy
+        import sys
+
+        sys.path.insert(0, str(folder))
+        function: Callable[..., Any] = runpy.run_path(str(folder / settings["file"]))[
+            settings["name"]
+        ]
+        return function
+    return lambda arrays: arrays
+
+
+def opened(takes: str, file: Any) -> tuple[Any, ...]:
+    """A picture, upright; or a sound's samples in mono, and their rate."""
+    if takes == "audio":
+        import soundfile
+
+        sound, rate = soundfile.read(file, dtype="float32", always_2d=True)
+        return sound.mean(axis=1), rate
+    from PIL import Image, ImageOps
+
+    with Image.open(file, formats=("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")) as stored:
+        picture = ImageOps.exif_transpose(stored)
+    if picture.mode.startswith("I;16"):  # Pillow would clip it at 255
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    return (picture,)
+
+
+def by_input(made: Any, ranks: dict[str, int]) -> dict[str, Any]:
+    """What a preprocessor made, by input and with no batch axis. `ranks` count that axis."""
+    if not hasattr(made, "keys"):
+        made = dict(zip(ranks, made if isinstance(made, tuple) else [made], strict=False))
+    elif len(ranks) == len(made) == 1:
+        made = dict(zip(ranks, made.values(), strict=True))
+    arrays = {name: np.asarray(made[name]) for name in ranks if name in made}
+    return {n: a[0] if a.ndim == ranks[n] and len(a) == 1 else a for n, a in arrays.items()}
+
+
+def _tokenizer(folder: Path) -> Callable[..., Any]:
+    from tokenizers import Tokenizer
+
+    tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def tokenize(*texts: str) -> dict[str, Any]:
+        tokens = tokenizer.encode(*texts)
+        return {
+            "input_ids": tokens.ids,
+            "attention_mask": tokens.attention_mask,
+            "token_type_ids": tokens.type_ids,
+            "position_ids": range(len(tokens.ids)),
+        }
+
+    return tokenize
+
+
+def _processor(takes: str, folder: Path) -> Callable[..., Any]:
+    import transformers
+
+    if takes == "image":
+        processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        return lambda picture: processor(picture.convert("RGB"))
+    import soxr
+
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    wanted = extractor.sampling_rate
+    return lambda sound, rate: extractor(
+        sound if rate == wanted else soxr.resample(sound, rate, wanted), sampling_rate=wanted
+    )
+
+
+def _transformed(
+    picture: Any, resize: list[int], crop: list[int], resampling: str, mean: Any, std: Any
+) -> Any:
+    """As torchvision's Resize, CenterCrop and Normalize. One size is that of the shorter side."""
+    from PIL import Image
+
+    picture = picture.convert("L" if len(mean) == 1 else "RGB")
+    shorter = min(picture.size)
+    size = (
+        resize[::-1] if resize[1:] else [int(resize[0] * side / shorter) for side in picture.size]
+    )
+    picture = picture.resize(size, Image.Resampling[resampling.upper()])
+    height, width = crop or size[::-1]
+    left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
+    pixels = np.asarray(picture.crop((left, top, left + width, top + height)), np.float32) / 255
+    scaled = (pixels.reshape(height, width, -1) - np.float32(mean)) / np.float32(std)
+    return scaled.transpose(2, 0, 1)
