@@ -32,7 +32,8 @@ class Reads:
         sys.addaudithook(self._audit)  # which cannot be removed
         with ExitStack() as patches:
             for name, function in _NATIVE_READERS:
-                module = importlib.import_module(name)
+                if not hasattr(module := importlib.import_module(name), function):
+                    continue  # PyTorch 2.16 has no TorchScript
                 patches.enter_context(
                     patch.object(module, function, self._noting(module, function))
                 )
