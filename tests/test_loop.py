@@ -74,6 +74,12 @@ def test_warm_up_runs_are_extra_and_untimed(monkeypatch):
     assert (backend.executions, list(timer.total_ns)) == (2 + 10, [100, 100])
 
 
+def test_a_short_run_is_warmed_up_past_the_deadline(monkeypatch):
+    backend = Backend(monkeypatch, runs=1)
+    loop.Loop(backend, [{"x": 97}]).run(1, 100_000)
+    assert backend.executions == 1000 + 32 + 1
+
+
 def test_a_closed_loop_counts_only_requests_after_the_warm_up(monkeypatch):
     backend, groups = Backend(monkeypatch, scenario={"concurrency": 1}), [{"x": 97}]
     clients = driver.ClosedLoopDriver(backend, groups, loop.Loop(backend, groups))

@@ -33,8 +33,14 @@ class Loop:
         slot, outputs, self._outputs = self._next, None, None
         last = slot + cycles * len(groups)
         warm = clock() + warmup_ns if warmup_ns else 0
+        before = after = 0  # warm-up cycles, around its deadline
         while slot < last:
-            warming_up = clock() < warm
+            # On a busy machine the deadline usually passes while we are descheduled, which leaves
+            # the caches cold. So a short run is repeated a few times more.
+            if warming_up := clock() < warm:
+                before += 1
+            elif warming_up := after < min(32, before // 16):
+                after += 1
             for inputs in groups:
                 outputs = None
                 backend.release_outputs()

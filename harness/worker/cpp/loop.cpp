@@ -1,5 +1,6 @@
 #include "loop.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace harness {
@@ -18,8 +19,12 @@ void Loop::run(std::size_t cycles, Nanoseconds warmup) {
   const std::size_t last = next_ + cycles * groups_.size();
   if (last > total_ns.size()) throw std::out_of_range("more runs were asked for than the job has");
   const Nanoseconds warm = now() + warmup;
+  int before = 0, after = 0;  // warm-up cycles, around its deadline
   while (next_ < last) {
-    const bool warming_up = now() < warm;
+    // The deadline may pass while we are descheduled, so a short run is repeated a few times more.
+    const bool early = now() < warm;
+    const bool warming_up = early || after < std::min(32, before / 16);
+    if (warming_up) ++(early ? before : after);
     for (Tensors& inputs : groups_) {
       request_->drop_outputs();
       request_->reset_state();

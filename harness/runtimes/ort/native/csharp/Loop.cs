@@ -47,9 +47,14 @@ internal sealed class Loop
     {
         long last = next + cycles * groups;
         long warm = Clock.Now() + warmupNs;
+        int before = 0, after = 0; // warm-up cycles, around its deadline
         while (next < last)
         {
-            bool warmingUp = Clock.Now() < warm;
+            // The deadline may pass while we are descheduled, so a short run is repeated a few times more.
+            bool early = Clock.Now() < warm;
+            bool warmingUp = early || after < Math.Min(32, before / 16);
+            before += early ? 1 : 0;
+            after += warmingUp && !early ? 1 : 0;
             for (int group = 0; group < groups; group++)
             {
                 request.DropOutputs();
