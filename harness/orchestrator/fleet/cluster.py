@@ -9,7 +9,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import CancelledError, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +24,7 @@ from harness.orchestrator.fleet import agent as fleet_agent
 from harness.orchestrator.fleet.agent import TOPIC, Link
 from harness.orchestrator.measuring.interleaving import Outcome
 from harness.results.records import Machine
+from harness.system.processes.background import started
 from harness.system.progress import Progress
 
 Answer = TypeVar("Answer")
@@ -195,15 +196,7 @@ def connected(address: str, progress: Progress) -> Iterator[Cluster]:
 
 def _within(seconds: float, call: Callable[[], Answer]) -> Answer:
     """Dask's timeouts end once a connection is open: it waits for ever on a silent peer."""
-    answer: Future[Answer] = Future()
-
-    def attempt() -> None:
-        try:
-            answer.set_result(call())
-        except BaseException as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
+    answer, _ = started(call)
     if not wait([answer], seconds).done:
         raise TimeoutError(f"silent for {seconds:g} s")
     return answer.result()

@@ -1,4 +1,4 @@
-"""Wait for child processes in a second thread."""
+"""Wait for something in a second thread."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,9 +11,8 @@ from harness.system.processes import signals
 Answer = TypeVar("Answer")
 
 
-@contextmanager
-def in_background(work: Callable[[], Answer]) -> Iterator[Callable[[], Answer]]:
-    """Gives the function that waits for the answer. Leaving sooner kills the work's processes."""
+def started(work: Callable[[], Answer]) -> tuple[Future[Answer], threading.Thread]:
+    """In a thread that, unlike a pool's, cannot keep the program from ending."""
     answer: Future[Answer] = Future()
 
     def attempt() -> None:
@@ -22,14 +21,22 @@ def in_background(work: Callable[[], Answer]) -> Iterator[Callable[[], Answer]]:
         except BaseException as error:
             answer.set_exception(error)
 
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    return answer, thread
+
+
+@contextmanager
+def in_background(work: Callable[[], Answer]) -> Iterator[Callable[[], Answer]]:
+    """Gives the function that waits for the answer. Leaving sooner kills the work's processes."""
+
     def result() -> Answer:
         while not wait([answer], 0.5).done:  # on Windows, an endless wait would miss Ctrl-C
             pass
         return answer.result()
 
-    thread = threading.Thread(target=attempt, daemon=True)
     try:
-        thread.start()
+        answer, thread = started(work)
     except RuntimeError:  # too little memory for a thread
         yield work
         return
