@@ -158,6 +158,8 @@ class Dataset(BaseModel):
     groups: list[tuple[dict[str, int], float]]  # the sizes that are timed, and their weights
     parts: list[Part]  # that are scored
     calibration: list[Part]
+    distinct: int  # of the samples that are scored
+    classes_by_order: bool = False  # of their folders
     highest_label: tuple[int, str] | None = None  # and where it stands
     notes: list[str] = []
 

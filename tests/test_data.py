@@ -345,3 +345,40 @@ def test_the_apis_errors_name_its_arguments():
         measure({"models": ["resnet18"]}, batch_sizes=["many"])
     with pytest.raises(BadInputError, match=r"^example_inputs: they go with a module"):
         measure_model("resnet18", example_inputs=(1,))
+
+
+def test_what_could_pass_for_a_score_is_refused_or_told(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((60, 4), np.float32)
+    one = "net (float[batch,4] x) => (float[batch,1] y) { s = ReduceMax(x, last)  y = Sigmoid(s) }"
+    same = "net (float[batch,4] x) => (float[batch,4] y) { y = Identity(x) }"
+    single = onnx_model(tmp_path / "one.onnx", one, last=np.array([1]))
+    four = onnx_model(tmp_path / "four.onnx", same)
+    arrays = {
+        "no labels": (single, {"x": x}),
+        "binary": (single, {"x": x, "y": x.max(1) > 0}),
+        "chance": (four, {"x": x, "y": x.argmin(1)}),
+        "repeated": (four, {"x": np.tile(x[:3], (100, 1)), "y_true": np.zeros(300)}),
+        "unknown": (single, {"x": x, "y": np.arange(60)}),
+    }
+    models = []
+    for name, (file, content) in arrays.items():
+        np.savez(tmp_path / f"{name}.npz", **content)
+        models.append({"name": name, "onnx": file, "data": f"{name}.npz"})
+    for name in ("cat", "dog"):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        Image.new("L", (4, 1)).save(tmp_path / "photos" / name / "a.png")
+    (tmp_path / "p.py").write_text("import numpy\ndef row(image): return numpy.float32(image)[0]")
+    models.append(
+        {"name": "folders", "onnx": four, "data": {"file": "photos", "preprocessor": "p.py:row"}}
+    )
+    done = run_matrix(tmp_path, models=models, targets=["ort-cpu"])
+    cells = {cell["model"]: cell for cell in done.cells}
+    notes = {each["model"]: " ".join(each["notes"]) for each in done.results["workloads"]}
+    assert (cells["no labels"]["quality"], cells["binary"]["quality"]["score"]) == (None, 1)
+    assert "quality was not measured" in notes["no labels"]
+    assert "hardly better than chance" in notes["chance"]
+    assert "no `label` was found" in notes["repeated"]
+    assert cells["repeated"]["quality"]["drop_interval"][1] > 0.5
+    assert "row 59: unknown label 59" in cells["unknown"]["reason"]
+    assert "4 classes and no names for them, so 2 folders" in cells["folders"]["reason"]

@@ -8,6 +8,7 @@ import typer
 from harness.cli.selection import (
     AverageLast,
     BatchSizes,
+    Data,
     Dims,
     Mode,
     Only,
@@ -48,11 +49,15 @@ def compare(
     targets: Targets = None,
     shapes: Shapes = None,
     dims: Dims = None,
+    data: Data = None,
     runs: Runs = None,
     average_last: AverageLast = None,
     mode: Mode = None,
 ) -> None:
-    """List what changed between two runs. Two model files are measured first, interleaved."""
+    """List what changed between two runs. Two model files are measured first, interleaved.
+
+    --out and the flags after it are for model files.
+    """
     from rich.console import Console
 
     from harness.cli.measuring import conclude, shown_progress
@@ -67,6 +72,7 @@ def compare(
     selection: dict[str, Any] = {
         "trials": trials, "only": only, "batch_sizes": batch_sizes, "targets": targets,
         "shapes": shapes, "dims": dims, "runs": runs, "average_last": average_last, "mode": mode,
+        "data": data,
     }  # fmt: skip
     models = is_model_file(old), is_model_file(new)
     _refuse(

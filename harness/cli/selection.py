@@ -43,7 +43,10 @@ Data = Annotated[
     Path | None, typer.Option(help="Real samples: a table, a folder of images, or an .npz.")
 ]
 MaxDrop = Annotated[
-    str | None, typer.Option(metavar="1%", help="The most quality that a recommendation may lose.")
+    str | None,
+    typer.Option(
+        metavar="1%", help="The most quality that a recommendation may lose; 1% by default."
+    ),
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print all that grid.md holds.")]
 AverageLast = Annotated[

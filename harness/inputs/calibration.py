@@ -82,5 +82,5 @@ class CalibrationBatches:
             return f"int8 was calibrated on {self._given} of the given samples"
         return (
             "int8 was calibrated on random data only, so its error says little about real inputs; "
-            "give the model `data`"
+            "it needs `data` with enough distinct samples"
         )

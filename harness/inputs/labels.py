@@ -9,6 +9,7 @@ from harness.errors import suggest
 from harness.inputs.samples import Sample
 from harness.protocol.failures import InvalidError
 from harness.protocol.tensors import Array
+from harness.worker.scoring import VOID
 
 
 class Labels:
@@ -26,18 +27,21 @@ class Labels:
         self.highest: tuple[int, str] | None = None
 
     def number(self, sample: Sample) -> Array:
-        """One number, or one for each token or pixel, where a negative one is not scored."""
+        """One number, or one for each token or pixel, where 255 or a negative one is not scored."""
         label = np.asarray(sample.label)
         if label.ndim and label.size > 1:
             if label.dtype.kind not in "iub":
                 raise self._unknown(
                     sample, "expected class numbers; for other tasks give a `metric`"
                 )
-            return label.astype(np.int64)
-        value = label.item()
-        number = self._single(value.decode() if isinstance(value, bytes) else value, sample)
-        self.highest = max(self.highest or (number, sample.place), (number, sample.place))
-        return np.array(number, np.int64)
+            numbers = label.astype(np.int64)
+            highest = int(numbers[numbers != VOID].max(initial=0))
+        else:
+            value = label.item()
+            highest = self._single(value.decode() if isinstance(value, bytes) else value, sample)
+            numbers = np.array(highest, np.int64)
+        self.highest = max(self.highest or (highest, sample.place), (highest, sample.place))
+        return numbers
 
     def _single(self, value: object, sample: Sample) -> int:
         name, text = _plain(str(value)), str(value).strip()
@@ -45,19 +49,14 @@ class Labels:
             return self._numbers[name]
         if name in self._shared:
             raise self._unknown(sample, f"several classes are named '{value}'; give its number")
-        if re.fullmatch(r"\d{1,9}([.,]0*)?|true|false", text, re.IGNORECASE):
-            number = (
-                {"true": 1, "false": 0}.get(name)
-                if text.isalpha()
-                else int(re.split("[.,]", text)[0])
-            )
-            if number is not None and number < (len(self.classes) or number + 1):
-                return number
-        known = (
-            f"a number from 0 to {len(self.classes) - 1}" if self.classes else "a class's number"
-        )
-        hint = f", or a name: {suggest(text, [n[0] for n in self.classes])}" if self.classes else ""
-        raise self._unknown(sample, f"unknown label '{text[:60]}'; expected {known}{hint}")
+        digits = re.fullmatch(r"(\d{1,9})([.,]0*)?", {"true": "1", "false": "0"}.get(name, text))
+        if digits and (not self.classes or int(digits[1]) < len(self.classes)):
+            return int(digits[1])
+        expected = "a class's number, since the model has no names for its classes"
+        if self.classes:
+            names = suggest(text, [each[0] for each in self.classes])
+            expected = f"a number from 0 to {len(self.classes) - 1}, or a name: {names}"
+        raise self._unknown(sample, f"unknown label '{text[:60]}'; expected {expected}")
 
     def _unknown(self, sample: Sample, problem: str) -> InvalidError:
         return InvalidError(f"{sample.place}: {problem}", "data", "label")

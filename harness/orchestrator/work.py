@@ -58,12 +58,14 @@ class Scoring(BaseModel):
 
     parts: list[Part]
     batch_size: int
+    distinct: int  # samples
     function: tuple[Path, str] | None = None  # the user's metric
     # Known once the reference has run.
     metric: str = ""
     output: int = 0  # the position of the one that is judged
     class_axis: int | None = None  # None where that output is the answer already
-    classes: int = 2**31
+    threshold: float | None = None  # for a binary classifier's one output
+    classes: int | None = None
     answers: Tensor | None = None  # the reference's
     scores: Tensor | None = None
 

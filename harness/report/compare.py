@@ -7,14 +7,15 @@ from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
 from harness.report.wording import figure, megabytes
 from harness.results.gate import CellChange, Change, Changes, OutputChange
+from harness.results.quality import EXACT
 
 _WIDEST = 10  # as the ratio of an interval's ends
 _STYLES = {"regression": "bold red", "worse": "red", "better": "green"}
 _APART = (
     "Separate runs are not interleaved, so the intervals allow for {:.0%} of drift; on a quiet "
     "machine lower that with --drift. To settle a small difference between two models, run "
-    "`harness compare old.onnx new.onnx`; between two versions, put both in one matrix, as targets "
-    "with different `packages` or `python`."
+    "harness compare old.onnx new.onnx; between two versions, put both in one matrix, as targets "
+    "with different packages."
 )
 _INTERLEAVED = "More rounds would settle it, as with --trials 30, or a quieter machine."
 
@@ -36,6 +37,10 @@ def blocks(changes: Changes, interleaved: bool = False) -> Iterator[Block]:
             yield _table("Latency (ms); under load, the time between two answers", timed, "time")
         if sized := [(cell, cell.memory) for cell in cells if cell.memory]:
             yield _table("Peak memory (MB)", sized, "memory")
+        if scored := [row for cell in cells if (row := _quality(cell))]:
+            yield Table(
+                "Quality on the data", ["target", "batch", "metric", "old", "new"], scored, 3
+            )
         if statuses := [_status(cell) for cell in cells if cell.old_status != cell.new_status]:
             yield Items(statuses)
 
@@ -75,6 +80,19 @@ def _interval(change: Change) -> str:
     return "too wide" if high > _WIDEST * low else f"{_percent(low)} to {_percent(high)}"
 
 
+def _quality(cell: CellChange) -> list[str] | None:
+    old, new = cell.old_quality, cell.new_quality
+    if not old or not new or old.metric != new.metric:
+        return None
+    return [
+        cell.target,
+        str(cell.batch_size or "mixed"),
+        new.metric,
+        f"{old.score:.1%}",
+        f"{new.score:.1%}",
+    ]
+
+
 def _outputs(change: OutputChange) -> tuple[str, str]:
     label = f"Outputs at {wording.batch(change.batch_size)}:"
     if change.error is None:
@@ -99,7 +117,9 @@ def _summary(changes: Changes, advice: str) -> list[tuple[str, str]]:
         return lines + ([("To settle it:", advice)] if counts["inconclusive"] else [])
     limit = f"{100 * changes.fail_above:g}%"
     if changes.passed:
-        return [*lines, ("Passed:", f"every cell is shown to be within {limit}, and nothing broke")]
+        lines.append(("Passed:", f"every cell's time and memory are shown to be within {limit}"))
+        differ = any(each.error is None or each.error > EXACT for each in changes.outputs)
+        return lines + ([("But:", "the outputs differ, which the gate does not judge")] * differ)
     several = len({cell.machine for cell in changes.cells}) > 1
     unsettled = False
     for cell in changes.cells:

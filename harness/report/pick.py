@@ -17,7 +17,7 @@ _UNITS: dict[Unit, tuple[str, Callable[[float], str]]] = {
     "ms": (" ms", figure),
     "items/s": (" items/s", figure),
     "bytes": (" MB", megabytes),
-    "%": ("%", lambda share: f"{100 * share:.1f}"),
+    "%": (" points", lambda share: f"{100 * share:.1f}"),
     "": ("", wording.error),
 }
 _LATENCY, _MEMORY = METRICS["latency"], METRICS["memory"]

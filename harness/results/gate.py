@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from harness.results.cells import Cell, Interval
+from harness.results.cells import Cell, Interval, Quality
 from harness.results.metrics import METRICS
 from harness.results.quantiles import student
 from harness.results.race import alpha_at
@@ -53,6 +53,8 @@ class CellChange(BaseModel, frozen=True):
     reason: str | None = None
     time: Change | None = None  # latency or, under load, the time between two answers
     memory: Change | None = None  # bytes
+    old_quality: Quality | None = None
+    new_quality: Quality | None = None
     within_limit: bool = False  # shown to be, in time and in memory
 
     @property
@@ -128,6 +130,8 @@ def cell_change(
         reason=damage or (new.reason if new else None),
         time=time,
         memory=memory,
+        old_quality=old.quality if old else None,
+        new_quality=new.quality if new else None,
         within_limit=measured and all(is_within(each, limit) for each in (time, memory) if each),
     )
 

@@ -15,7 +15,8 @@ _WITHOUT_LABELS = ("agreement", "cosine")
 
 def quality_of(scores: Scores) -> Quality:
     count, drop = scores.samples, (scores.lost - scores.gained) / scores.samples
-    low, high = paired_interval(scores.lost, scores.gained, count)
+    share = (scores.distinct or count) / count
+    low, high = paired_interval(scores.lost * share, scores.gained * share, count * share)
     return Quality(
         metric=scores.metric,
         samples=count,

@@ -37,9 +37,11 @@ def recommend(
 
     others = [cell for cell in ranked if not meets(cell.quality, cell.error, max_drop)]
     reason = _standing(leader, rivals, ratios, lead.within, close_enough)
+    if others and not rivals:
+        reason = f"{leader.target} is the only target that is shown to keep the quality"
     if disturbed:
         reason = f"{leader.target} leads, but the machine was busy, so that is unproven"
-    if others and not disturbed:
+    if others and rivals and not disturbed:
         reason = f"Of those that keep the quality, {reason}"
     exact = None
     if precision := lowered(leader, workload):
@@ -114,7 +116,7 @@ def _standing(
     name = leader.target
     if not rivals:
         unproven = ", and one trial leaves that figure unproven" if within is None else ""
-        return f"{name} is the only target that qualifies{unproven}"
+        return f"{name} is the only target with a valid figure{unproven}"
     second = rivals[0].target
     if within is None:
         return f"{name} leads, but with one trial that is unproven"

@@ -158,6 +158,7 @@ class Scores(Frozen):
 
     metric: str
     samples: int
+    distinct: int | None = None  # a repeated sample is no further evidence
     reference: float
     lost: float  # where it scored below the reference
     gained: float

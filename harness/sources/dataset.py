@@ -88,7 +88,7 @@ class _Reader:
         if not counts:
             raise InvalidError(f"{spec.file.name} holds no samples that can be read", "data")
         parts, groups = scored.finish(), timed_shapes(counts)
-        self._add_notes(count)
+        self._add_notes(count, len(seen), len(chosen) > count and not held.finish())
         return Dataset(
             identity=digests.of_values(contents, self._preprocessor_digest()),
             origin=f"from {spec.file.name}",
@@ -97,6 +97,8 @@ class _Reader:
             groups=[(dict(sizes), weight) for sizes, weight in groups.items()],
             parts=parts,
             calibration=held.finish() if task.scored else parts,
+            distinct=len(seen),
+            classes_by_order=self._labels.by_order,
             highest_label=self._labels.highest,
             notes=self._notes,
         )
@@ -185,13 +187,31 @@ class _Reader:
         except ValueError as error:
             raise InvalidError(f"{sample.place}: {error}", "data") from error
 
-    def _add_notes(self, count: int) -> None:
-        if self._task.scored and count < self._total:
-            more = "; `samples` in `data` sets that" if count == self._spec.samples else ""
-            held = "; the others may calibrate int8" if not more else ""
-            self._notes.append(f"{count:,} of {self._total:,} samples are scored{more}{held}")
-        if self._labels.by_order:
-            self._notes.append("the model has no class names, so folders count in order of name")
+    def _add_notes(self, count: int, distinct: int, none_held: bool) -> None:
+        task, folders = self._task, self._samples.folders or []
+        if not task.scored:
+            return
+        why = (
+            "`samples` in `data` sets that"
+            if count == self._spec.samples
+            else "others calibrate int8"
+        )
+        numbers = [int(name) for name in folders if name.isdecimal()]
+        notes = {
+            f"{count:,} of {self._total:,} samples are scored; {why}": count < self._total,
+            f"only {distinct:,} of them differ, and intervals count those": distinct < 0.9 * count,
+            "every other sample repeats one that is scored, so none calibrates int8": (
+                task.calibrate and none_held
+            ),
+            "no `label` was found, so cells are scored against the reference": not (
+                self._samples.labelled or self._spec.metric
+            ),
+            "the model names no classes, so folders count in order of name": self._labels.by_order,
+            "a folder's number is its class, though ImageFolder would put 10 before 2": (
+                numbers != sorted(numbers)
+            ),
+        }
+        self._notes += [note for note, applies in notes.items() if applies]
 
     def _preprocessor_digest(self) -> object:
         """A library writes its own version into its files, so only the user's own file counts."""

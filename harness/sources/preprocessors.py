@@ -18,6 +18,11 @@ _TOKENIZER_FILES = (
     "vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model",
     "tokenizer.model",
 )  # fmt: skip
+_EXAMPLES = {
+    "text": "google-bert/bert-base-uncased",
+    "image": "timm/resnet50.a1_in1k",
+    "audio": "openai/whisper-tiny",
+}
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _USUAL_CROP = 0.875  # of the shorter side
 
@@ -41,8 +46,8 @@ def find(
         return _timm({"pretrained_cfg": config}, sides).model_copy(update={"classes": []})
     if not (given or model.huggingface or model.timm):
         raise InvalidError(
-            f"this model has no preprocessor of its own for {takes}; name a hub model's, as in "
-            "`preprocessor: google-bert/bert-base-uncased`, or `preprocessor: file.py:function`",
+            f"this model has no preprocessor of its own for {takes}; name one in a matrix, as in "
+            f"`data: {{file: ..., preprocessor: {_EXAMPLES[takes]}}}`, or give file.py:function",
             "data",
         )
     repository = Repository(str(given), "data") if given else _own_repository(model, found)

@@ -19,6 +19,7 @@ Run = Callable[[Inputs], list[tuple[str, Array]]]
 
 # scores.bin has a row of these for each sample, and answers.bin what the model answered.
 SCORE, CHANGED, WEIGHT = range(3)
+VOID = 255  # the usual label of a pixel that has no class
 _CHUNK_BYTES = 2**23
 _SAME_DIRECTION = 0.99  # the cosine below which an embedding counts as changed
 
@@ -87,6 +88,8 @@ def _judged(
         found: Array = np.array(values, np.float64)
     elif plan["metric"] == "cosine":
         found = outputs[0].astype(np.float32)
+    elif plan["threshold"] is not None:
+        found = (outputs[0] > plan["threshold"]).astype(np.int32)
     else:
         axis = plan["class_axis"]
         found = (outputs[0] if axis is None else outputs[0].argmax(axis)).astype(np.int32)
@@ -102,7 +105,8 @@ def _judged(
         table[:, SCORE], table[:, CHANGED] = found[:, 0], ~np.isclose(found, before)[:, 0]
     else:
         truth = before if labels is None else labels.reshape(found.shape)
-        counted = (truth >= 0) & (truth < plan["classes"]) if found.shape[1] > 1 else truth == truth
+        void = found.shape[1] > 1 and labels is not None and (plan["classes"] or 0) <= VOID
+        counted = (truth >= 0) & ~(void & (truth == VOID)) if labels is not None else truth == truth
         table[:, WEIGHT] = counted.sum(axis=1)
         table[:, SCORE] = ((found == truth) & counted).sum(axis=1) / np.maximum(1, table[:, WEIGHT])
         table[:, CHANGED] = ((found != before) & counted).sum(axis=1) / np.maximum(

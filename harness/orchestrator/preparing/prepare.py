@@ -15,6 +15,7 @@ from harness.orchestrator.preparing import operators
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.preparing.metric import notes_on
 from harness.orchestrator.preparing.reference import add_reference
 from harness.orchestrator.work import CellWork, ColumnWork, Group, ResolvedTarget, Scoring
 from harness.protocol.format import MODULE
@@ -136,7 +137,12 @@ def _scoring(model: Described, work: ColumnWork) -> Scoring | None:
         for part in model.data.dataset.parts
     ]
     size = work.groups[0].inputs[0].shape[0]
-    return Scoring(parts=parts, batch_size=size, function=model.spec.data.metric)
+    return Scoring(
+        parts=parts,
+        batch_size=size,
+        distinct=model.data.dataset.distinct,
+        function=model.spec.data.metric,
+    )
 
 
 def _cell(
@@ -199,6 +205,9 @@ def _workload(
     ]
     by_row = [each for each in model.shapes.inputs if each.declared.row_axis is not None]
     by_row = [] if work.scoring else by_row  # its quality tells of all rows
+    notes = model.description.notes + model.shapes.notes
+    if model.data:
+        notes += model.data.dataset.notes + (notes_on(work.scoring) if model.data.scored else [])
     described = {"weights", "random_weights", "precision", "size_bytes", "commit"}
     return Workload(
         machine="",
@@ -210,9 +219,7 @@ def _workload(
         groups=[group.info for group in work.groups],
         reference=reference,
         supplied_rows=max((each.declared.supplied for each in by_row), default=None),
-        notes=model.description.notes
-        + model.shapes.notes
-        + (model.data.dataset.notes if model.data else []),
+        notes=notes,
         warnings=[
             CellWarning(code="guessed_axis", message=message, remedy=remedy)
             for message, remedy in guessed_axes(model.shapes)

@@ -11,7 +11,8 @@ from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
 from harness.orchestrator.preparing.dataset import ModelData
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.scoring import run_scoring, with_metric
+from harness.orchestrator.preparing.metric import with_metric
+from harness.orchestrator.scoring import run_scoring
 from harness.orchestrator.work import (
     Artifact,
     CellWork,
@@ -77,7 +78,7 @@ def _add(
             answers = _computed(process, work, out)
             if data and work.scoring:
                 exporter.progress.stage(f"scoring the reference for {work.title}")
-                answers.scoring = _scored(process, work, data, out)
+                answers.scoring = _scored(process, work, data, answers, out)
         (out / "outputs.json").write_text(answers.model_dump_json(), encoding="utf-8")
 
     weights = artifact.recipe and artifact.recipe.weights
@@ -94,6 +95,8 @@ def _add(
         }
         given_now = work.scoring.model_dump(include={"function"}) | {"parts": work.scoring.parts}
         work.scoring = answers.scoring.model_copy(update=kept | given_now)
+    else:
+        work.scoring = None
     for group, outputs in zip(work.groups, answers.outputs, strict=True):
         del group.others[len(outputs) - 1 :]
         for batch, tensors in zip([group, *group.others], outputs, strict=True):
@@ -120,12 +123,16 @@ def _computed(process: Process, work: ColumnWork, out: Path) -> _Answers:
     return _Answers(outputs=outputs, random=sorted(random))
 
 
-def _scored(process: Process, work: ColumnWork, data: ModelData, out: Path) -> Scoring:
+def _scored(
+    process: Process, work: ColumnWork, data: ModelData, answers: _Answers, out: Path
+) -> Scoring | None:
     """Its answers and scores stay in the cache, for the cells to be held against."""
     assert work.scoring
     parts, size = work.scoring.parts, work.scoring.batch_size
     first = [_first_rows(each, size, process.folder) for each in parts[0].inputs]
-    scoring = with_metric(work.scoring, data.dataset, infer(process, first))
+    more = [[t.within(out) for t in batch] for group in answers.outputs for batch in group]
+    if not (scoring := with_metric(work.scoring, data.dataset, infer(process, first), more)):
+        return None
     try:
         run_scoring(process, scoring)
     except StoppedError as error:
