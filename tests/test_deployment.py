@@ -11,6 +11,7 @@ from jobs import backend_of
 from journals import example
 from support import harness, onnx_model, require, run_matrix, run_script, tiny_onnx, write_matrix
 
+from harness.deploy.rebuild import Deployment
 from harness.deploy.script import script
 from harness.deploy.winners import deploy_winners
 from harness.protocol.job import Model, Recipe
@@ -124,7 +125,9 @@ def test_a_factory_travels_with_its_neighbours_until_it_changes(tmp_path):
 def script_of(job, folder):
     """The globals of the script for a job, and the variables that it sets."""
     results = example().results()
-    text = script(job, results.cells[0], results.runs[0].settings, results.workloads[0].groups)
+    text = script(
+        Deployment(job), results.cells[0], results.runs[0].settings, results.workloads[0].groups
+    )
     (folder / "run.py").write_text(text)
     with patch.dict(os.environ, clear=True):
         return runpy.run_path(str(folder / "run.py")), dict(os.environ)

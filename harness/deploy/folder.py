@@ -53,7 +53,7 @@ def write_deployment(out: Path, results: Results, cell: Cell, deployment: Deploy
     return [text for text, applies in differences.items() if applies]
 
 
-def _copy(path: Path, beside: Sequence[Path], model_files: list[Path], out: Path) -> str:
+def _copy(path: Path, beside: Sequence[Path], model_files: Sequence[Path], out: Path) -> str:
     """Copy a file or a model's folder with the files that belong to it. Returns its new name."""
     folders = [each if each.is_dir() else each.parent for each in (path, *beside)]
     home = Path(os.path.commonpath(folders))

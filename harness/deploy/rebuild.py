@@ -1,6 +1,7 @@
 """Rebuild the job of a stored cell, so that it can be run elsewhere exactly as it was measured."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness import registry
@@ -29,13 +30,13 @@ from harness.system.stopped import StoppedError
 @dataclass(frozen=True)
 class Deployment:
     job: Job  # as a trial gets it, with absolute paths
-    model_files: list[Path]  # the user's own, which the job's model may read
-    listed_files: list[Path]  # the model's `files`
-    packages: list[str | Path]  # of the target
-    index: str | None
-    any_batch: bool  # the model's file takes other batch sizes
-    data: ModelData | None
-    constants: dict[str, object]  # the inputs that have a `value`
+    model_files: Sequence[Path] = ()  # the user's own, which the job's model may read
+    listed_files: Sequence[Path] = ()  # the model's `files`
+    packages: Sequence[str | Path] = ()  # of the target
+    index: str | None = None
+    any_batch: bool = True  # the model's file takes other batch sizes
+    data: ModelData | None = None
+    constants: dict[str, object] = field(default_factory=dict)  # the inputs that have a `value`
 
 
 def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> Deployment:
