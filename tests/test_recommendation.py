@@ -87,7 +87,8 @@ def test_extra_runs_count_in_the_ratio_and_not_in_the_figure():
 @pytest.mark.parametrize(
     ("cells", "settled", "words"),
     [
-        ([("a-cpu", 10), ("b-cpu", 10.1)], True, "at most 1% slower than the fastest"),
+        ([("a-cpu", 10), ("b-cpu", 10.2)], True, "no other target is likely to be faster"),
+        ([("a-cpu", [10] * 3), ("b-cpu", [9.9, 10, 10.2])], True, "at most 3% slower than"),
         ([("a-cpu", [10, 12, 9]), ("b-cpu", [12, 10, 10])], False, "could be up to"),
         ([("a-cpu", [10]), ("b-cpu", [1000])], False, "with one trial that is unproven"),
         ([("a-cpu", 10), ("b-cpu", 700, {"other_load": 2})], False, "the machine was busy"),

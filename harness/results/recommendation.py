@@ -122,6 +122,8 @@ def _standing(
         return f"{name} leads, but with one trial that is unproven"
     if within == 0 and all((cell.rank or 0) > (leader.rank or 0) for cell in rivals):
         return f"{name} is fastest; the next, {second}, is {slower(ratios[second])}"
+    if within == 0:
+        return f"{name} leads, and no other target is likely to be faster"
     if within <= close_enough:
         return f"{name} leads, and is at most {_rounded_up(within)} slower than the fastest"
     bound = (
