@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
+from harness.matrix.models import as_keys
 from harness.matrix.naming import one_model, usual_targets
 from harness.matrix.reading import load_matrix
 from harness.orchestrator.run import run_matrix
@@ -82,7 +83,8 @@ def measure_model(
     usual = usual_targets(entry)
     # A file that a default target can run keeps the others too, as `unsupported` cells.
     targets = {} if set(usual.get("targets", [])) & set(DEFAULT_TARGETS) else usual
-    entry = {**entry, **own} if isinstance(entry, Mapping) else entry
+    with suppress(ValueError):  # validation says the same
+        entry = {**as_keys(entry), **own}
     return measure({"models": [entry], **targets, **keys}, out, progress=progress)
 
 

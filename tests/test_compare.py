@@ -163,6 +163,7 @@ def test_the_interleaved_gate_over_all_its_looks(true, least, most):
     assert least <= np.mean([fails() for _ in range(2000)]) <= most
 
 
+@pytest.mark.slow
 def test_two_models_are_interleaved_and_their_outputs_compared(tmp_path):
     w = np.random.default_rng(0).standard_normal((8, 4), np.float32)
     text = """heavy (float[batch,8] x) => (float[batch,4] y) {

@@ -167,6 +167,15 @@ def test_a_deployments_results_share_no_buffer_and_take_any_size(classifier, tmp
     np.testing.assert_allclose(np.concatenate(outputs), x[:8] @ w, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_native_host_scores_as_python_does(classifier, tmp_path):
+    targets = [{"runtime": "openvino", "host": ["python", "cpp"]}]
+    done = run_matrix(tmp_path, models=[classifier[0]], targets=targets, batch_sizes=[8])
+    require(done.cell("openvino-cpu-cpp")["status"] != "unavailable", "needs a C++ compiler")
+    assert done.cells[0]["quality"]["samples"] == 203
+    assert done.cells[0]["quality"] == done.cells[1]["quality"]
+
+
 def test_int8_is_calibrated_on_samples_that_are_not_scored(classifier, tmp_path):
     targets = [{"runtime": "ort", "precision": ["fp32", "int8"]}]
     done = run_matrix(tmp_path, models=[classifier[0]], targets=targets)
@@ -176,6 +185,7 @@ def test_int8_is_calibrated_on_samples_that_are_not_scored(classifier, tmp_path)
     assert done.results["recommendations"][0]["target"] == "ort-cpu"  # too few to prove more
 
 
+@pytest.mark.slow
 def test_a_proven_loss_is_a_mismatch(tmp_path):
     """The classes differ by less than fp16 can tell, though the error is tiny."""
     text = "net (float[batch,2] x) => (float[batch,2] logits) { logits = MatMul(x, w) }"
@@ -188,6 +198,7 @@ def test_a_proven_loss_is_a_mismatch(tmp_path):
     assert "against the reference's 100.0%" in done.cells[0]["reason"]
 
 
+@pytest.mark.slow
 def test_tokens_a_function_of_ones_own_and_no_labels(tmp_path):
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((30, 6, 3), np.float32), rng.integers(-1, 3, (30, 6))
@@ -212,6 +223,7 @@ def test_tokens_a_function_of_ones_own_and_no_labels(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_texts_are_timed_at_their_own_lengths_and_sounds_are_read(tmp_path):
     import soundfile
 
@@ -347,6 +359,7 @@ def test_the_apis_errors_name_its_arguments():
         measure_model("resnet18", example_inputs=(1,))
 
 
+@pytest.mark.slow
 def test_what_could_pass_for_a_score_is_refused_or_told(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((60, 4), np.float32)

@@ -122,6 +122,17 @@ def test_a_pytorch_factory_travels_with_its_modules(twins, tmp_path):
     assert list(twins.folder.glob("*-cache/fleet/*/files/sizes.py"))
 
 
+@pytest.mark.slow
+def test_data_and_a_metric_travel(twins, tmp_path):
+    x = np.random.default_rng(0).standard_normal((20, 8), np.float32)
+    np.savez(tmp_path / "test.npz", x=x, y=x.argmax(1))
+    (tmp_path / "m.py").write_text("def right(outputs, label): return outputs[0].argmax() == label")
+    model = {"onnx": echo_model(tmp_path), "data": {"file": "test.npz", "metric": "m.py:right"}}
+    done = run_matrix(tmp_path, "--scheduler", twins.address, models=[model], targets=["ort-cpu"])
+    assert done.cell("ort-cpu")["quality"]["score"] == 1
+    assert list(twins.folder.glob("*-cache/fleet/*/files/m.py"))
+
+
 def test_a_machine_that_is_taken_is_waited_for(twins, tmp_path):
     from filelock import FileLock
 

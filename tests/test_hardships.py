@@ -72,6 +72,7 @@ def test_signals_wait_until_the_results_are_written(run):
 @pytest.mark.parametrize(
     ("variable", "place"), [("HARNESS_CACHE", "the cache"), ("TMPDIR", "the temporary folder")]
 )
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_resuming_tries_again(run, tmp_path, variable, place):
     arguments, done = run
     arguments += ["--batch-sizes", "100000"]

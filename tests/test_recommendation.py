@@ -158,6 +158,7 @@ def test_auto_spends_its_rounds_on_the_contenders(tmp_path):
     assert done.results["recommendations"][0]["target"] == "a"
 
 
+@pytest.mark.slow
 def test_real_workers_make_extra_runs(tmp_path):
     twins = [{"name": name, "runtime": "ort"} for name in "ab"]
     keys = {"trials": "auto", "budget": 0, "runs": 20}

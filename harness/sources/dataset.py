@@ -79,7 +79,7 @@ class _Reader:
             content = digests.of_bytes(*(array.tobytes() for array in inputs.values()))
             if number < spec.samples:  # whatever is held back, the identity and the shapes stay
                 counts[sizes] += 1
-                contents.append(sample.key if self._plan.takes == "text" else _content(sample))
+                contents.append(_content(sample))
             if number < count:
                 seen.add(content)
                 self._store(scored, sample, sizes, inputs)
@@ -89,8 +89,9 @@ class _Reader:
             raise InvalidError(f"{spec.file.name} holds no samples that can be read", "data")
         parts, groups = scored.finish(), timed_shapes(counts)
         self._add_notes(count, len(seen), len(chosen) > count and not held.finish())
+        metric = spec.metric and (digests.file_digest(spec.metric[0]), spec.metric[1])
         return Dataset(
-            identity=digests.of_values(contents, self._preprocessor_digest()),
+            identity=digests.of_values(contents, self._preprocessor_digest(), metric),
             origin=f"from {spec.file.name}",
             preprocessing=self._plan,
             shapes=self._axes,
@@ -226,8 +227,9 @@ def _order(sample: Sample) -> tuple[str, str]:
 
 
 def _content(sample: Sample) -> str:
-    [value] = sample.values()
-    return digests.file_digest(value) if isinstance(value, Path) else sample.key
+    value = sample.values()[0]
+    own = digests.file_digest(value) if isinstance(value, Path) else sample.key
+    return digests.of_values(own, str(np.asarray(sample.label).tolist()))
 
 
 def _axes(task: ReadData) -> dict[str, list[int | str]]:
