@@ -71,6 +71,8 @@ def loaded(device, **keys):
 def test_a_real_silent_fallback_is_unavailable():
     if cuda_gpus():
         pytest.skip("CUDA does not fall back where there is a GPU")
+    if onnxruntime.__version__.startswith("1.24."):
+        pytest.skip("this release raises where it cannot check the GPU's index")
     with pytest.raises(UnavailableError, match="fell back to the CPU"):
         loaded("cuda")
 

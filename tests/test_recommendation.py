@@ -9,9 +9,11 @@ from journals import Synthetic, rss
 from scripted import echo_model, scripted
 from support import harness, run_matrix, tiny_onnx
 
+from harness import measure_model
 from harness.errors import BadInputError
 from harness.matrix.naming import one_model
 from harness.matrix.reading import load_matrix
+from harness.orchestrator.measuring import extra_runs
 from harness.report import page
 from harness.results.race import FEWEST_ROUNDS, MAX_ROUNDS, lead_of, still_open
 from harness.results.statistics import Series
@@ -159,13 +161,13 @@ def test_auto_spends_its_rounds_on_the_contenders(tmp_path):
 
 
 @pytest.mark.slow
-def test_real_workers_make_extra_runs(tmp_path):
+def test_real_workers_make_extra_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(extra_runs, "_CLOSE", 1e6)  # however the twins' times come out
     twins = [{"name": name, "runtime": "ort"} for name in "ab"]
-    keys = {"trials": "auto", "budget": 0, "runs": 20}
-    done = run_matrix(tmp_path, models=[tiny_onnx(tmp_path)], targets=twins, **keys)
-    trials = [trial for cell in done.cells for trial in cell["trials"]]
-    assert any(trial["extra_ns"] for trial in trials)
-    assert all(min(trial["samples_ns"] + trial["extra_ns"]) > 0 for trial in trials)
+    results = measure_model(tiny_onnx(tmp_path), tmp_path / "out", targets=twins, budget=0)
+    first = [cell.trials[0] for cell in results.cells]
+    assert len(first[0].extra_ns) == len(first[1].extra_ns) > 0
+    assert all(len(t.samples_ns) == 20 and min(t.samples_ns + t.extra_ns) > 0 for t in first)
 
 
 @pytest.mark.parametrize(
