@@ -112,5 +112,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         compare(*small_network(Path(scratch)), repeats=10)
     compare(
-        *sentiment(Path(sys.argv[1] if sys.argv[1:] else ROOT / "configs/reviews.csv")), repeats=3
+        *sentiment(Path(sys.argv[1] if sys.argv[1:] else ROOT / "configs/reviews.csv")), repeats=2
     )
