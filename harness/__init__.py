@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         measure,
         measure_model,
         pick,
+        tune,
     )
 
 __version__ = "0.2.0"
@@ -27,6 +28,7 @@ __all__ = [
     "measure",
     "measure_model",
     "pick",
+    "tune",
 ]
 
 

@@ -8,17 +8,20 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from harness.deploy.tuned import tune_and_deploy
 from harness.errors import BadInputError
-from harness.matrix.matrix import Matrix
+from harness.matrix.field_types import listed
 from harness.matrix.models import as_keys
 from harness.matrix.naming import one_model, usual_targets
 from harness.matrix.reading import load_matrix
-from harness.orchestrator.run import run_matrix
+from harness.orchestrator.launch import targets_at_hand
+from harness.orchestrator.run import FinishedRun, run_matrix
 from harness.registry import DEFAULT_TARGETS
 from harness.report import units
 from harness.results import summary
 from harness.results.cells import Cell, Recommendation, Results
 from harness.results.choice import choose
+from harness.results.records import Goal
 from harness.system.progress import Progress, on_stderr
 
 __all__ = [
@@ -30,11 +33,13 @@ __all__ = [
     "measure",
     "measure_model",
     "pick",
+    "tune",
 ]
 
 PathLike = str | os.PathLike[str]
 
 _MODEL_KEYS = ("name", "args", "weights", "inputs", "data", "dims", "tolerance")
+_MATRIX_SUFFIXES = (".yaml", ".yml", ".json")
 _FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 
 
@@ -53,8 +58,9 @@ def measure(
     """
     source = matrix if isinstance(matrix, Mapping) else Path(matrix)
     patterns = [only] if isinstance(only, str) else list(only)
-    with _naming_arguments():
-        return _run(load_matrix(source, settings=keys, only=patterns), out, resume, progress)
+    with _naming_arguments(), _shown(progress) as shown:
+        read = load_matrix(source, settings=keys, only=patterns)
+        return _results(run_matrix(read, _path(out), shown, resume=resume))
 
 
 def measure_model(
@@ -69,23 +75,48 @@ def measure_model(
 
     `keys` are the matrix's other keys, or the model's, such as `data`.
     """
-    own = {key: keys.pop(key) for key in _MODEL_KEYS if key in keys}
-    if isinstance(model, Mapping | str | os.PathLike):
-        if example_inputs is not None:
-            raise BadInputError("example_inputs: they go with a module; for a name, give `inputs`")
-        with _naming_arguments():
-            named = None if isinstance(model, Mapping) else one_model(Path(model))
-        entry = named["models"][0] if named else model if isinstance(model, Mapping) else str(model)
-    else:  # only a caller that has a module pays for importing PyTorch
-        entry_for = resolve_name("harness.sources.in_memory:entry_for")
-        entry, batch_size = entry_for(model, example_inputs, values="data" not in own)
-        keys.setdefault("batch_sizes", [batch_size])
+    entry = _entry(model, example_inputs, keys)
     usual = usual_targets(entry)
     # A file that a default target can run keeps the others too, as `unsupported` cells.
     targets = {} if set(usual.get("targets", [])) & set(DEFAULT_TARGETS) else usual
-    with suppress(ValueError):  # validation says the same
-        entry = {**as_keys(entry), **own}
     return measure({"models": [entry], **targets, **keys}, out, progress=progress)
+
+
+def tune(
+    model: Any,
+    out: PathLike | None = None,
+    *,
+    objective: str = "latency",
+    time: float | str = "5m",
+    max_latency: str | None = None,
+    max_memory: str | None = None,
+    max_error: float | str | None = None,
+    example_inputs: Any = None,
+    resume: bool = False,
+    progress: bool = False,
+    **keys: Any,
+) -> Results:
+    """Search for the best way to run a model, or a matrix's models, and write `deploy/` in `out`.
+
+    It takes whatever `measure_model` or `measure` does. `recommendations` is empty where nothing
+    meets the budgets.
+    """
+    limits = units.budgets("max_{}", latency=max_latency, memory=max_memory, error=max_error)
+    goal = Goal(objective=units.objective(objective, "objective").name, budgets=limits)
+    seconds, precisions = units.seconds(str(time), "time"), keys.pop("precision", None)
+    source, own = model, {}
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in _MATRIX_SUFFIXES:
+        source = Path(model)
+    if source is model and not (isinstance(model, Mapping) and "models" in model):
+        source = {"models": [_entry(model, example_inputs, keys)]}
+    elif "data" in keys:
+        own = {"data": keys.pop("data")}
+    with _naming_arguments(), _shown(progress) as shown:
+        matrix = load_matrix(
+            source, settings=keys, model=own, precisions=precisions and listed(precisions),
+            usual=targets_at_hand(),
+        )  # fmt: skip
+        return _results(tune_and_deploy(matrix, goal, seconds, _path(out), shown, resume)[0])
 
 
 def pick(
@@ -128,12 +159,38 @@ def _naming_arguments() -> Iterator[None]:
         raise BadInputError(*named) from None
 
 
-def _run(matrix: Matrix, out: PathLike | None, resume: bool, show: bool) -> Results:
+def _entry(model: Any, example_inputs: Any, keys: dict[str, Any]) -> Any:
+    """For a matrix's `models`. It takes the model's own keys out of `keys`."""
+    own = {key: keys.pop(key) for key in _MODEL_KEYS if key in keys}
+    if isinstance(model, Mapping | str | os.PathLike):
+        if example_inputs is not None:
+            raise BadInputError("example_inputs: they go with a module; for a name, give `inputs`")
+        with _naming_arguments():
+            named = None if isinstance(model, Mapping) else one_model(Path(model))
+        entry = named["models"][0] if named else model if isinstance(model, Mapping) else str(model)
+    else:  # only a caller that has a module pays for importing PyTorch
+        entry_for = resolve_name("harness.sources.in_memory:entry_for")
+        entry, batch_size = entry_for(model, example_inputs, values="data" not in own)
+        keys.setdefault("batch_sizes", [batch_size])
+    with suppress(ValueError):  # validation says the same
+        entry = {**as_keys(entry), **own}
+    return entry
+
+
+def _path(out: PathLike | None) -> Path | None:
+    return None if out is None else Path(out)
+
+
+@contextmanager
+def _shown(show: bool) -> Iterator[Progress]:
     progress = on_stderr() if show else Progress()
     try:
-        done = run_matrix(matrix, None if out is None else Path(out), progress, resume=resume)
+        yield progress
     finally:
         progress.clear()
+
+
+def _results(done: FinishedRun) -> Results:
     if done.problem:
         raise OSError(done.problem)
     if done.interrupted:

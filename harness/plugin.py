@@ -7,8 +7,9 @@ from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.failures import UnavailableError, UnsupportedError
 from harness.protocol.job import Job
 from harness.protocol.runtime import CellSpec, Conversion, Converted, Runtime
+from harness.protocol.search import SearchFacts, SearchSpace, Variant
 
 __all__ = [
     "Backend", "CellSpec", "Conversion", "Converted", "Device", "Job", "ReadBack", "Runtime",
-    "UnavailableError", "UnsupportedError",
+    "SearchFacts", "SearchSpace", "UnavailableError", "UnsupportedError", "Variant",
 ]  # fmt: skip

@@ -158,6 +158,7 @@ class Dataset(BaseModel):
     groups: list[tuple[dict[str, int], float]]  # the sizes that are timed, and their weights
     parts: list[Part]  # that are scored
     calibration: list[Part]
+    held_back: list[Part] = []  # with their labels, where the model's `data` asks for that
     distinct: int  # of the samples that are scored
     classes_by_order: bool = False  # of their folders
     highest_label: tuple[int, str] | None = None  # and where it stands

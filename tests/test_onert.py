@@ -111,7 +111,7 @@ def test_a_fixed_batch_is_unsupported_until_a_shape_frees_it(grid):
     assert fixed["status"] == "unsupported"
     assert "fixed at 1" in fixed["reason"]
     assert freed["status"] == "ok", freed["reason"]
-    assert "tico::ids int64 [3, 7]" in grid.stdout
+    assert "tico::ids int64 \\[3, 7]" in (grid.out / "grid.md").read_text(encoding="utf-8")
     assert "onert does not check" in grid.stdout
 
 

@@ -6,12 +6,25 @@ from typing import Annotated, NoReturn
 import typer
 
 from harness import __version__
-from harness.cli import cache, compare, devices, export, init, pick, profile, report, run, streams
+from harness.cli import (
+    cache,
+    compare,
+    devices,
+    export,
+    init,
+    pick,
+    profile,
+    report,
+    run,
+    streams,
+    tune,
+)
 from harness.errors import BadInputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     run.run,
+    tune.tune,
     devices.devices,
     export.export,
     profile.profile,
@@ -46,6 +59,8 @@ def main() -> NoReturn:
         app(prog_name="harness")
     except BadInputError as error:
         _fail(2, *error.problems)
+    except TimeoutError as error:
+        _fail(1, str(error))
     except MemoryError:
         _fail(1, "memory ran out; what was measured is in the journal, and --resume goes on")
     except SystemExit as ended:

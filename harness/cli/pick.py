@@ -5,23 +5,15 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.selection import MaxDrop
+from harness.cli.selection import MaxDrop, MaxError, MaxLatency, MaxMemory, Objective
 
 
 def pick(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Results folders.")],
-    goal: Annotated[
-        str, typer.Option("--for", help="latency, throughput, memory or cold-start.")
-    ] = "latency",
-    max_latency: Annotated[
-        str | None, typer.Option(metavar="20ms", help="Limit the mean latency.")
-    ] = None,
-    max_memory: Annotated[
-        str | None, typer.Option(metavar="500MB", help="Limit the whole process's peak memory.")
-    ] = None,
-    max_error: Annotated[
-        str | None, typer.Option(metavar="1e-2", help="Limit the output's relative error.")
-    ] = None,
+    goal: Objective = "latency",
+    max_latency: MaxLatency = None,
+    max_memory: MaxMemory = None,
+    max_error: MaxError = None,
     max_drop: MaxDrop = None,
     batch_size: Annotated[int | None, typer.Option(help="Consider this batch size only.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -49,8 +41,9 @@ def pick(
     winners = [choice.winner for choice in choices if choice.winner]
     if out and winners:
         from harness.deploy.winners import deploy_winners
+        from harness.system.progress import on_stderr
 
-        deploy_winners(folders, results, winners, out, one_each=len(choices) > 1)
+        deploy_winners(folders, results, winners, out, len(choices) > 1, on_stderr())
     if as_json:
         print(json.dumps(document(results, choices, objective), indent=2))
     else:

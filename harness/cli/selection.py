@@ -48,6 +48,14 @@ MaxDrop = Annotated[
         metavar="1%", help="The most quality that a recommendation may lose; 1% by default."
     ),
 ]
+Objective = Annotated[str, typer.Option("--for", help="latency, throughput, memory or cold-start.")]
+MaxLatency = Annotated[str | None, typer.Option(metavar="20ms", help="Limit the mean latency.")]
+MaxMemory = Annotated[
+    str | None, typer.Option(metavar="500MB", help="Limit the whole process's peak memory.")
+]
+MaxError = Annotated[
+    str | None, typer.Option(metavar="1e-2", help="Limit the output's relative error.")
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print all that grid.md holds.")]
 AverageLast = Annotated[
     str | None, typer.Option(metavar="N", help="How many of the last runs count.")
@@ -72,6 +80,7 @@ def select(
     precision: list[str] | None = None,
     data: Path | None = None,
     model: dict[str, Any] | None = None,
+    usual: list[str] | None = None,
     **settings: object,
 ) -> "Matrix":
     """The matrix, with flags taking the place of its keys."""
@@ -89,6 +98,7 @@ def select(
         settings={key: value for key, value in settings.items() if value is not None},
         model={key: value for key, value in model.items() if value},
         only=only,
+        usual=usual,
         precisions=_split(precision),
     )
 

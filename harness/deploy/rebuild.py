@@ -9,7 +9,7 @@ from harness.errors import BadInputError
 from harness.matrix.reading import load_saved_matrix, saved_packages
 from harness.matrix.targets import Target
 from harness.orchestrator.preparing.dataset import ModelData
-from harness.orchestrator.preparing.describe import describe_model
+from harness.orchestrator.preparing.describe import Described, describe_model
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.identity import (
     FIRST_RELEASE,
@@ -39,7 +39,9 @@ class Deployment:
     constants: dict[str, object] = field(default_factory=dict)  # the inputs that have a `value`
 
 
-def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> Deployment:
+def rebuild(
+    folder: Path, run: RunState, trial: Trial, progress: Progress, model: Described | None
+) -> Deployment:
     """The settings are the stored ones. The model comes from the cache, or is exported again."""
     cell, workload = run.cells[trial.key], run.workloads[trial.key[:3]]
     if not registry.runtime(cell.spec.runtime).deploy_template:
@@ -57,7 +59,9 @@ def rebuild(folder: Path, run: RunState, trial: Trial, progress: Progress) -> De
     exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
     try:
         first = run.header.harness == FIRST_RELEASE
-        model = describe_model(matrix, matrix.models[0].at_commit(workload.commit), exporter, first)
+        model = model or describe_model(
+            matrix, matrix.models[0].at_commit(workload.commit), exporter, first
+        )
         identity, seed = model.identity, matrix.settings.seed
         if first:
             identity = first_release_identity(model.spec, model.description, model.shapes, seed)

@@ -2,23 +2,34 @@
 
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from harness.deploy.folder import write_deployment
 from harness.deploy.rebuild import rebuild
 from harness.errors import BadInputError
+from harness.orchestrator.preparing.describe import Described
 from harness.results import journal
 from harness.results.cells import Cell, Results
 from harness.results.replay import replay
 from harness.system.lock import machine_reserved
-from harness.system.progress import on_stderr
+from harness.system.progress import Progress
 
 
 def deploy_winners(
-    folders: list[Path], results: Results, winners: list[Cell], out: Path, one_each: bool
+    folders: list[Path],
+    results: Results,
+    winners: list[Cell],
+    out: Path,
+    one_each: bool,
+    progress: Progress,
+    models: Mapping[str, Described] | None = None,
 ) -> None:
-    """With `one_each`, every winner gets a folder of its own inside `out`."""
-    existed, progress = out.exists(), on_stderr()
+    """With `one_each`, every winner gets a folder of its own inside `out`.
+
+    `models` are those that this command has read already.
+    """
+    existed = out.exists()
     if existed and (not out.is_dir() or any(out.iterdir())):
         raise BadInputError(f"{out}: is not empty; give --out a new folder")
     # The journal has a cell's names as its matrix had them; results may have numbered them.
@@ -33,7 +44,9 @@ def deploy_winners(
         for cell in winners:
             place = _new_folder(out, results, cell) if one_each else out
             with machine_reserved(progress):  # an export would disturb another command's timing
-                deployment = rebuild(*origins[cell.trials[-1].id], progress)
+                deployment = rebuild(
+                    *origins[cell.trials[-1].id], progress, (models or {}).get(cell.model)
+                )
                 cautions = write_deployment(place, results, cell, deployment)
             for line in (f"wrote {place / 'run.py'}, with its model and requirements", *cautions):
                 progress.notice(line)

@@ -39,6 +39,8 @@ class DataSpec(BaseModel):
     ) = None
     metric: Function | None = None
     samples: Annotated[Count, Field(le=limits.SCORED_SAMPLES)] = 2000  # the most that are scored
+    # The most that are set aside to calibrate int8 and to guide `tune`; else as int8 needs.
+    held_back: Annotated[Count, Field(le=limits.SCORED_SAMPLES)] | None = None
 
     @model_validator(mode="before")
     @classmethod

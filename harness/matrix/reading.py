@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,21 +41,24 @@ def load_matrix(
     model: Mapping[str, Any] | None = None,
     only: list[str] | None = None,
     precisions: list[str] | None = None,
+    usual: Sequence[str] | None = None,
 ) -> Matrix:
     """Read a matrix file or mapping, or make the matrix that measures one model.
 
     `settings` replace top-level keys, `model` adds keys to every model, and `precisions`
-    replace those of every target.
+    replace those of every target. `usual` are the targets where none is named.
     """
     folder = Path.cwd()
     if isinstance(source, Mapping):
         document = Document("matrix", dict(source))
     elif single := one_model(source):
-        document = Document(source.name, single)
+        document = Document(source.name, {"models": single["models"]} if usual else single)
     else:
         document, folder = read_document(source), source.absolute().parent
     if not isinstance(document.data, dict):
         raise BadInputError(f"{document.name}: expected a matrix, such as `models: [resnet18]`")
+    if usual:
+        document.data.setdefault("targets", list(usual))
     return _Reader(document, folder, settings or {}, model or {}, precisions).matrix(only or [])
 
 

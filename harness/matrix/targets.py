@@ -214,6 +214,11 @@ class Target(BaseModel):
         return self.kind in self.runtime_spec.cpu_devices
 
     @property
+    def interleaves(self) -> bool:
+        """Whether its trials can take turns with others'."""
+        return self.on_cpu and self.scenario.interleaves
+
+    @property
     def label(self) -> str:
         """Its name in every output."""
         return self.name or "-".join([self.runtime, self.device, *self.differences().values()])

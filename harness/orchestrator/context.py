@@ -19,6 +19,7 @@ class RunContext:
     recorder: Recorder
     settings: Settings
     profiled: bool
+    input_seed: int | None = None  # of random inputs, where it is not the settings' seed
 
     def lay_out(self, columns: list[PlannedColumn], machine: str) -> None:
         """Put these columns in a machine's grid, with the cells that are known not to run."""
@@ -43,7 +44,7 @@ class RunContext:
         with self.exporter.sharing():
             return prepare_column(
                 self.exporter, self.settings, column.described, column.batch_size, targets,
-                checked=not self.profiled, profiled=self.profiled,
+                checked=not self.profiled, profiled=self.profiled, input_seed=self.input_seed,
             )  # fmt: skip
 
     def prepare(self, column: PlannedColumn, machine: str) -> tuple[ColumnWork, list[Trial]] | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from weakref import WeakKeyDictionary
 
+from harness import registry
 from harness.matrix.targets import Target
 from harness.system.cache import Cache
 from harness.system.environments import python_for
@@ -34,6 +35,17 @@ def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers
             trial = build(target, python, cache, progress)
         known[stack] = Launchers(python, trial)
     return known[stack]
+
+
+def targets_at_hand() -> list[str]:
+    """The default targets, and every other device that can be tried with no download."""
+    others = [
+        f"{name}-{device}"
+        for name, runtime in registry.runtimes().items()
+        for device in runtime.devices
+        if runtime.backend and not runtime.missing_packages(device)
+    ]
+    return list(dict.fromkeys([*registry.DEFAULT_TARGETS, *others]))
 
 
 def needs_no_build(target: Target) -> bool:

@@ -56,8 +56,12 @@ def run_matrix(
     machine_name: str | None = None,
     scheduler: str | None = None,
     executor: Executor | None = None,
+    command: str | None = None,
 ) -> FinishedRun:
-    """Measure a matrix or, if `profiled`, profile it. Ctrl-C ends it with the results so far."""
+    """Measure a matrix or, if `profiled`, profile it. Ctrl-C ends it with the results so far.
+
+    `command` names one that measures in its own way, and whose folder no other may resume.
+    """
     if profiled:  # one trial, whose first run never counts, even where the grid would count it
         runs = max(matrix.settings.runs, matrix.settings.average_last + 1)
         matrix = replace(
@@ -83,6 +87,7 @@ def run_matrix(
         folder = out or default_folder(name)
         check_usable(folder, resume)  # again: another command may have taken it while we waited
         fingerprint = _fingerprint(matrix, models, surveys, fleet=bool(scheduler))
+        fingerprint |= {"the command": command} if command else {}
         header = _header(matrix, folder, fingerprint, "profile" if profiled else "run")
         earlier = earlier_records(folder, header)
         recorder = Recorder(folder, earlier, Scrubber.of(matrix, cache.root))

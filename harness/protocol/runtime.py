@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Protocol
 
 from harness.protocol.job import RuntimeSettings
+from harness.protocol.search import SearchFacts, SearchSpace, Variant
 from harness.protocol.tensors import Inputs
 
 Option = bool | int | float | str
@@ -80,6 +81,13 @@ class Runtime:
         a cell that cannot be run as asked.
         """
         return {"device": cell.device, "threads": cell.threads, "options": dict(cell.options)}
+
+    def search_space(self, facts: SearchFacts) -> SearchSpace:
+        """What `tune` may try: by default each lower precision, and other counts of threads."""
+        lower = [name for name in self.precisions if name != "fp32" and facts.computes_in(name)]
+        return SearchSpace(
+            [Variant(name, gain=4) for name in lower], [facts.threads] if self.sets_threads else []
+        )
 
     def converts(self, device: str, precision: str) -> bool:
         """Whether the model goes through `converter` before it runs at this precision."""

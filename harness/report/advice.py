@@ -71,6 +71,11 @@ def advice_of(results: Results) -> list[Advice]:
     ]
 
 
+def tuned(results: Results) -> set[tuple[str, str]]:
+    """The models that have a search's own account, by machine."""
+    return {(search.machine, search.model) for search in results.searches}
+
+
 def items(results: Results, command: list[str] | None = None) -> Items:
     """`command` is the one that made the results, where that is known."""
     lines = []
@@ -84,6 +89,7 @@ def items(results: Results, command: list[str] | None = None) -> Items:
         (f"{column.model}, {wording.place(column)}:", "no target is shown to meet `max_drop`.")
         for column in results.columns()
         if column.fastest and column not in advised
+        if (column.machine, column.model) not in tuned(results)
     ]
     if not lines:
         lines.append(("Nothing to recommend:", "no target has a valid figure."))
@@ -96,7 +102,7 @@ def not_tried(results: Results, command: list[str] | None = None) -> str | None:
     """Lower precisions usually gain more than the choice of a runtime does."""
     leaders = [advice.cell for advice in advice_of(results)]
     tried = any(lowered(cell, results.workload_of(cell)) for cell in results.cells)
-    if tried or not any(cell.spec.precision == "fp32" for cell in leaders):
+    if tried or results.searches or not any(cell.spec.precision == "fp32" for cell in leaders):
         return None
     half = "bf16" if all(cell.spec.device == "cpu" for cell in leaders) else "fp16"
     again = shlex.join(command) if command else results.runs[-1].command

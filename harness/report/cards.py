@@ -37,7 +37,10 @@ def card(advice: Advice, titles: dict[str, str]) -> Card:
         _fidelity(cell),
     ]
     if found.gain and found.baseline:
-        over = f"Gain over plain {advice.named(found.baseline).spec.title}"
+        titled = (c.spec.title for c in advice.column.cells if c.target == found.baseline)
+        over = next(
+            (f"Gain over plain {title}" for title in titled), "Gain over the model as given"
+        )
         facts.append(Fact(over, f"{times(found.gain)} faster", found.baseline))
     return Card(advice, facts, _doubts(advice, titles))
 

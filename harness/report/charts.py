@@ -10,17 +10,21 @@ import numpy as np
 from markupsafe import Markup
 
 from harness import registry
-from harness.report import drawing, wording
+from harness.report import drawing, tuning, wording
 from harness.report.advice import memory_of
 from harness.report.drawing import Bar, Line, Row, Strip
 from harness.results.cells import Cell, Column, TrialResult
+from harness.results.metrics import METRICS
 from harness.results.profiles.records import ProfiledCell
+from harness.results.records import Search
 from harness.results.samples import Floats
 
 _MOST_ROWS = 12
 _MOST_TRACES = 8
 _STARTUP = {"import": "import", "load": "load", "prepare": "prepare", "first_run": "first run"}
 _MEMORY = {"interpreter and runtime": 0.4, "model and its runs": 1.0, "device": 0.7}
+_LEAST_ERROR = 1e-8
+_SCALES = {"bytes": 1e6}
 _SHADES = (0.25, 0.5, 0.75, 1.0)
 
 
@@ -151,6 +155,34 @@ def _error(cells: list[Cell]) -> Chart | None:
     ]
     draw = partial(drawing.plot, lines, _spaced(ticks), "relative error of the output", "ms")
     return Chart("Speed against error", "Lower is faster, and left is nearer the reference.", draw)
+
+
+def of_search(search: Search) -> list[Chart]:
+    """Every candidate, speed against quality."""
+    if len(placed := tuning.placed(search)) < 2:
+        return []
+    scored, objective = placed[0][0].score is not None, METRICS[search.goal.objective]
+    points = {
+        each: (
+            -100 * loss if scored else math.log10(max(loss, _LEAST_ERROR)),
+            1000 / cost if objective.higher_is_better else cost / _SCALES.get(objective.unit, 1),
+        )
+        for each, cost, loss in placed
+    }
+    across = [x for x, _ in points.values()]
+    steps = range(math.floor(min(across) - 0.01), math.ceil(max(across)) + 1)
+    ticks = _spaced([(step, f"{step}%" if scored else f"1e{step}") for step in steps])
+    lines = [
+        Line(registry.runtime(name).title, colour(name), own, "scattered")
+        for name in dict.fromkeys(each.runtime for each in points)
+        for own in [[point for each, point in points.items() if each.runtime == name]]
+    ]
+    lines.append(Line("the front", "#808080", [points[c] for c in tuning.front(search)], "front"))
+    quality = "score on the samples held back" if scored else "relative error of the output"
+    unit = "MB" if objective.unit == "bytes" else objective.unit
+    note = "Nothing beats a candidate on the front in both. These figures are from short looks."
+    draw = partial(drawing.plot, lines, ticks, quality, unit)
+    return [Chart(f"{objective.name.capitalize()} against quality", note, draw)]
 
 
 def _startup(cells: list[Cell]) -> Chart | None:

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib as mpl
 import numpy as np
@@ -31,6 +31,11 @@ _LETTERS = 54  # that fit on a line
 _MOST_POINTS = 120  # of a trace
 _GREY = "#808080"  # shows on white and on black
 _MARKERS = "osD^vPX*<>ph"
+_LINE_STYLES: dict[str, dict[str, Any]] = {
+    "joined": {},
+    "scattered": {"linestyle": "", "alpha": 0.8},
+    "front": {"marker": "o", "markersize": 12, "fillstyle": "none", "markeredgewidth": 1, "lw": 1},
+}
 _STYLE = {
     "font.size": 9.5,
     "svg.fonttype": "none",
@@ -62,6 +67,7 @@ class Line:
     label: str
     colour: str
     points: list[tuple[float, float]]
+    style: Literal["joined", "scattered", "front"] = "joined"
 
 
 @dataclass(frozen=True)
@@ -138,6 +144,7 @@ def plot(lines: Sequence[Line], ticks: Sequence[Tick], across: str, up: str) -> 
         canvas.text(x(at), bottom + _LINE, label, "center")
     for number, line in enumerate(lines):
         style: Any = {"color": line.colour, "marker": _MARKERS[number % len(_MARKERS)]}
+        style |= _LINE_STYLES[line.style]
         canvas.axes.plot(*zip(*[(x(a), y(b)) for a, b in line.points], strict=True), **style)
         canvas.axes.plot([left], [key + number * _LINE - 3], **style)
         canvas.text(left + 10, key + number * _LINE, _shortened(line.label, _LETTERS - 8))

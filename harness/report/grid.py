@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from harness.report import advice, details, machines, wording
+from harness.report import advice, details, machines, tuning, wording
 from harness.report.blocks import Block, Heading, Items, Table, markdown
 from harness.report.footnotes import Footnotes
 from harness.results.cells import Cell, Results, by_model
@@ -32,8 +32,15 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
         yield Heading(title(results, cells[0]))
         yield from _model(cells, workloads.get(key, []))
     yield from machines.blocks(results)
-    yield Heading("Recommendation")
-    yield advice.items(results, command)
+    yield from map(tuning.candidates, results.searches)
+    yield from conclusion(results, command)
+
+
+def conclusion(results: Results, command: list[str] | None) -> Iterator[Block]:
+    yield from tuning.blocks(results)
+    if not results.searches or by_model(results.cells).keys() - advice.tuned(results):
+        yield Heading("Recommendation")
+        yield advice.items(results, command)
 
 
 def title(results: Results, cell: Cell) -> str:

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from harness.protocol.scenario import Scenario
-from harness.report import advice, charts, details, drawing, grid, machines, screen, wording
+from harness.report import advice, charts, details, drawing, grid, machines, screen, tuning, wording
 from harness.report.blocks import Block, Heading, Items
 from harness.report.cards import Card, card
 from harness.report.charts import Chart
@@ -74,7 +74,15 @@ class ModelSection(Section):
 def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
     """The whole page."""
     models, operators = _models(results), _operators(results, profiles)
-    _draw([*operators, *models])
+    searches = [
+        Section(
+            each.model,
+            [Items(tuning.lines(results, each)), tuning.candidates(each)],
+            charts.of_search(each),
+        )
+        for each in results.searches
+    ]
+    _draw([*searches, *operators, *models])
     runtimes = {cell.spec.runtime: cell.spec.title for cell in results.cells}
     return (
         _environment()
@@ -83,6 +91,7 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
             results=results,
             models=models,
             operators=operators,
+            searches=searches,
             names=machines.names(results),
             contests=machines.side_by_side(results) if len(results.machines) > 1 else [],
             runtimes=runtimes,

@@ -90,8 +90,8 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
         if not choice.over_budget:
             return [("Nothing fits:", "no target has a valid figure")]
         nearest, misses = choice.over_budget[0]
-        return [("Nothing fits.", f"The nearest is {_names([nearest])}: {_missed(misses)}")]
-    facts = [f"{_names([winner])}: {_shown(objective.estimate(winner), objective)}"]
+        return [("Nothing fits.", f"The nearest is {_names([nearest])}: {missed(misses)}")]
+    facts = [f"{_names([winner])}: {shown_as(objective.estimate(winner), objective)}"]
     if objective != _LATENCY:
         facts.append(f"latency {figure(winner.mean_ms)} ms")
     if winner.spec.scenario.under_load and (tail := [*winner.percentiles_ms.items()][1:]):
@@ -142,7 +142,7 @@ def _ruled_out(choice: Choice, objective: Metric) -> Iterator[tuple[Cell, str]]:
         if comparison.verdict == "different":
             yield cell, _worse(comparison, objective)
     for cell, misses in choice.over_budget:
-        yield cell, _missed(misses)
+        yield cell, missed(misses)
     yield from choice.not_candidates
 
 
@@ -158,23 +158,25 @@ def _worse(comparison: Comparison, objective: Metric) -> str:
     return " ".join(filter(None, parts))
 
 
-def _shown(measured: Estimate | None, metric: Metric) -> str:
+def shown_as(measured: Estimate | None, metric: Metric, telling: bool = False) -> str:
+    """With `telling`, an interval so wide that it says nothing is left out."""
     if measured is None:
         return "unknown"
     unit, shown = _UNITS[metric.unit]
     between = " to " if metric.unit == "%" else "-"
-    ends = f" ({between.join(map(shown, measured.interval))})" if measured.interval else ""
+    interval = wording.telling_interval(measured.interval) if telling else measured.interval
+    ends = f" ({between.join(map(shown, interval))})" if interval else ""
     return shown(measured.value) + unit + ends
 
 
-def _missed(misses: list[Miss]) -> str:
+def missed(misses: list[Miss]) -> str:
     def sentence(miss: Miss) -> str:
         if miss.measured is None:
             return f"its {miss.metric.name} is unknown"
         how = "is above"
         if miss.measured.value <= miss.limit:
             how = "may be above" if miss.measured.interval else "from one trial is too close to"
-        limit = _shown(Estimate(miss.limit, None), miss.metric)
-        return f"{miss.metric.name} {_shown(miss.measured, miss.metric)} {how} {limit}"
+        limit = shown_as(Estimate(miss.limit, None), miss.metric)
+        return f"{miss.metric.name} {shown_as(miss.measured, miss.metric)} {how} {limit}"
 
     return "; ".join(map(sentence, misses))

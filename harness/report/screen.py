@@ -6,8 +6,8 @@ from io import StringIO
 
 from rich.console import Console
 
-from harness.report import advice, details, grid, machines, wording
-from harness.report.blocks import Block, Heading, Items, print_blocks
+from harness.report import advice, details, grid, machines, tuning, wording
+from harness.report.blocks import Block, Items, print_blocks
 from harness.report.footnotes import Footnotes
 from harness.results.cells import Cell, Results, by_model
 from harness.results.recommendation import lowered
@@ -21,6 +21,9 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
     shown = [cell for cells in models for cell in _worth_a_place(cells)]
     if len(results.machines) == 1:
         yield Items([("Machine:", wording.system_in(results, results.machines[0]))])
+    if results.searches and set(by_model(results.cells)) <= advice.tuned(results):
+        yield from tuning.blocks(results)
+        return
     yield from _grids(results, shown, footnotes)
     # Notes on how a lower precision was made, or on the device, change what a figure means.
     noted = [c for c in shown if c.spec.device != "cpu" or lowered(c, results.workload_of(c))]
@@ -28,8 +31,7 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
     if below := footnotes.items() + grid.notes(noted) + [*on_models] + _left_out(results, shown):
         yield Items(below)
     yield from machines.blocks(results)
-    yield Heading("Recommendation")
-    yield advice.items(results, command)
+    yield from grid.conclusion(results, command)
 
 
 def interim_lines(results: Results, width: int) -> list[str]:

@@ -7,6 +7,11 @@ from harness.errors import BadInputError, canonical
 from harness.results.metrics import METRICS, OBJECTIVES, Metric
 
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1, "s": 1e3}
+_SECONDS = {
+    **dict.fromkeys(("", "s", "sec", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hour", "hours"), 3600),
+}
 _BYTES = {
     "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12,
     "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40,
@@ -15,6 +20,14 @@ _BYTES = {
 
 def milliseconds(text: str, option: str) -> float:
     return _quantity(text, option, _MILLISECONDS, "a time with its unit, such as 20ms or 1.5s")
+
+
+def seconds(text: str, option: str) -> float:
+    """A bare number is seconds, as everywhere in a matrix."""
+    found = _quantity(text, option, _SECONDS, "a duration, such as 90s or 5m")
+    if not 0 < found <= 1e6:
+        raise BadInputError(f"{option} takes a duration above 0, and up to a million seconds")
+    return found
 
 
 def size_in_bytes(text: str, option: str) -> float:

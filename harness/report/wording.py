@@ -138,6 +138,13 @@ def unit(scenario: Scenario) -> str:
     return METRICS[scenario.metric].unit
 
 
+def cost(value: float, objective: Metric) -> str:
+    """A cost as `cost_series` gives it, in the objective's own unit."""
+    if objective.unit == "bytes":
+        return f"{megabytes(value)} MB"
+    return f"{figure(1000 / value if objective.higher_is_better else value)} {objective.unit}"
+
+
 def method(settings: Settings) -> str:
     return (
         f"mean of the last {settings.average_last} of {settings.runs} runs; "

@@ -14,6 +14,7 @@ from harness.results.records import (
     Actual,
     CellWarning,
     Machine,
+    Search,
     Status,
     StoredSettings,
     TargetInfo,
@@ -169,7 +170,7 @@ class Recommendation(BaseModel, frozen=True):
     as_good: list[str] = []  # the other targets whose ratio to it is inside `close_enough`
     exact_target: str | None = None  # the best in the model's own precision, where it is lower
     unproven_target: str | None = None  # a faster one, whose quality is not shown to be enough
-    baseline: str | None = None  # the model as plain PyTorch, where that is another cell
+    baseline: str | None = None  # the model as plain PyTorch, or in `tune` as it was given
     gain: float | None = None  # the baseline's cost over the target's
 
 
@@ -180,6 +181,7 @@ class Results(BaseModel, frozen=True):
     workloads: list[Workload]
     cells: list[Cell]
     recommendations: list[Recommendation] = []
+    searches: list[Search] = []  # one for each model that `tune` worked on
 
     def cell(
         self,

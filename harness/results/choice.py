@@ -79,7 +79,7 @@ def _choose(
         elif objective.estimate(cell) is None:
             not_candidates.append((cell, f"its {objective.name} was not measured"))
         else:
-            costs[id(cell)] = _cost(results, cell, objective)
+            costs[id(cell)] = cost_series(results, cell, objective)
             usual = {"drop": results.run_of(cell).settings.max_drop} if cell.quality else {}
             if misses := list(_misses(cell, usual | budgets)):
                 over_budget.append((cell, misses))
@@ -131,7 +131,8 @@ def _against_best(
     ]
 
 
-def _cost(results: Results, cell: Cell, objective: Metric) -> Series:
+def cost_series(results: Results, cell: Cell, objective: Metric) -> Series:
+    """By an objective. For throughput, it is milliseconds an item."""
     if objective.name == cell.spec.scenario.metric and objective.of_trial:
         return speed(cell)
     if objective.of_trial:

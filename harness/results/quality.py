@@ -55,6 +55,18 @@ def samples_to_prove(quality: Quality, max_drop: float) -> int | None:
     return int(float(f"{count:.2g}"))
 
 
+def samples_without_a_change(max_drop: float) -> int | None:
+    """How many must all keep their answer, for the interval to lie inside `max_drop`."""
+    return math.ceil(_Z**2 * (1 - max_drop) / max_drop) if max_drop else None
+
+
+def likely_to_meet(quality: Quality, max_drop: float, count: int) -> bool:
+    """On so many other samples. What was seen gets the benefit of one standard error."""
+    better, error = quality.worse - quality.drop, (quality.drop_interval[1] - quality.drop) / _Z
+    worse = max(quality.worse - error, min(better, quality.worse))
+    return paired_interval(worse * count, min(better, worse) * count, count)[1] <= max_drop
+
+
 def paired_interval(lost: float, gained: float, count: float) -> Interval:
     """Tango's 95% score interval of (lost - gained) / count. It stays honest when few differ."""
 

@@ -17,6 +17,7 @@ Status = Literal[
     "ok", "mismatch", "unavailable", "unsupported", "skipped",
     "failed", "crashed", "timeout", "out_of_memory",
 ]  # fmt: skip
+Outcome = Literal["eligible", "inaccurate", "unproven", "over_budget", "failed"]
 
 
 class Frozen(BaseModel):
@@ -176,8 +177,43 @@ class CellRecord(Frozen):
         return self.machine, self.model, self.batch_size, self.target
 
 
+class Goal(Frozen):
+    """What `tune` searches for."""
+
+    objective: str  # a row of metrics.py
+    budgets: dict[str, float] = {}  # by metric, each in its unit
+
+
+class Tried(Frozen):
+    """A candidate, as the search saw it. Its figures are rough, and flatter the best."""
+
+    target: str
+    batch_size: int | None
+    runtime: str
+    precision: str
+    outcome: Outcome
+    reason: str | None = None
+    cost: float | None = None  # by the objective; for throughput, milliseconds an item
+    error: float | None = None
+    score: float | None = None  # on the samples that were held back
+    trials: int = 0
+
+
+class Search(Frozen):
+    """How `tune` came to the cells of one model."""
+
+    machine: str
+    model: str
+    goal: Goal
+    baseline: tuple[int | None, str] | None  # the batch size and target of the model as given
+    finished: bool  # nothing else was likely to win, and the winner is confirmed
+    space: int  # how many candidates there are
+    samples: int  # that confirm quality
+    candidates: list[Tried]
+
+
 class Header(Frozen):
-    """The first line."""
+    """The first line. It is repeated where a run has more to say in it."""
 
     type: Literal["header"] = "header"
     format: int = FORMAT
@@ -189,6 +225,7 @@ class Header(Frozen):
     settings: StoredSettings
     task: Literal["run", "profile"] = "run"  # the command
     fingerprint: dict[str, str]  # what must not change before `--resume`, by name
+    searches: list[Search] = []
 
 
 class MachineRecord(Frozen):

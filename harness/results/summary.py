@@ -19,6 +19,7 @@ from harness.results.recommendation import recommend
 from harness.results.records import Failure, Machine, Record, TargetInfo, Workload
 from harness.results.replay import CellKey, CellState, RunState, replay
 from harness.results.samples import MeasuredRuns
+from harness.results.tuned import with_searches
 from harness.results.warnings import notes_of, warnings_of
 
 NOT_REACHED = Failure(status="skipped", reason="not reached")
@@ -40,13 +41,10 @@ def read_results(folder: Path) -> list[Record]:
 def summarise(records: Iterable[Record]) -> Results:
     """Takes one journal's records, or several journals' one after another."""
     runs = replay(records)
-    machines = _machines(runs)
+    results, studies = _measured(runs)
     cells: list[Cell] = []
-    workloads: list[Workload] = []
     recommendations: list[Recommendation] = []
-    for study in _studies(runs):
-        machine = machines[study.machine]
-        own = [_cell(study, key, attempts, machine) for key, attempts in study.cells.items()]
+    for study, own in studies:
         own = _ranked(own, min(map(alpha_for, study.methods)))
         cells += own
         recommendations += [
@@ -58,14 +56,37 @@ def summarise(records: Iterable[Record]) -> Results:
                 )
             )
         ]
-        workloads += [w.model_copy(update={"model": study.name}) for w in study.workloads.values()]
-    return Results(
+    results = results.model_copy(update={"cells": cells, "recommendations": recommendations})
+    # Pooled with another run's, a model's cells are no longer what its search confirmed.
+    shared = {(s.machine, s.model) for s, _ in studies if s.methods[1:] or s.name != s.model}
+    searches = [
+        s for run in runs for s in run.header.searches if (s.machine, s.model) not in shared
+    ]
+    return with_searches(results, searches)
+
+
+def unranked(records: Iterable[Record]) -> Results:
+    """Each cell's own figures, which cost far less than comparing every pair."""
+    return _measured(replay(records))[0]
+
+
+def _measured(runs: list[RunState]) -> tuple[Results, list[tuple["_Study", list[Cell]]]]:
+    machines = _machines(runs)
+    studies = [
+        (study, [_cell(study, *each, machines[study.machine]) for each in study.cells.items()])
+        for study in _studies(runs)
+    ]
+    results = Results(
         runs=[Run(id=run.header.run, **dict(run.header)) for run in runs],
         machines=list(machines.values()),
-        workloads=workloads,
-        cells=cells,
-        recommendations=recommendations,
+        workloads=[
+            workload.model_copy(update={"model": study.name})
+            for study, _ in studies
+            for workload in study.workloads.values()
+        ],
+        cells=[cell for _, own in studies for cell in own],
     )
+    return results, studies
 
 
 def _machines(runs: list[RunState]) -> dict[str, Machine]:

@@ -59,19 +59,20 @@ class _Reader:
             problem = f"cannot load the preprocessor: {in_words(error)}"
             raise InvalidError(problem, "data", "preprocessor") from error
         self._total, self._notes = 0, list[str]()
+        self._splits = task.calibrate or bool(self._spec.held_back)
+        self._most_held = self._spec.held_back or _MOST_CALIBRATED
 
     def dataset(self) -> Dataset:
         task, spec = self._task, self._spec
-        chosen = heapq.nsmallest(spec.samples + _MOST_CALIBRATED, self._checked(), key=_order)
+        chosen = heapq.nsmallest(spec.samples + self._most_held, self._checked(), key=_order)
         count = self._scored_of(len(chosen))
         dtypes = {name: each.dtype for name, each in self._declared.items()}
-        scored, held = (
-            PartWriter(self._out, "scored", dtypes),
-            PartWriter(self._out, "held", dtypes),
+        scored, held, guide = (
+            PartWriter(self._out, n, dtypes) for n in ("scored", "held", "guide")
         )
         counts, seen, contents = Counter[Sizes](), set[str](), []
         for number, sample in enumerate(chosen):
-            if number >= spec.samples and not task.calibrate:
+            if number >= spec.samples and not self._splits:
                 break
             if (made := self._inputs(sample)) is None:
                 continue
@@ -84,7 +85,10 @@ class _Reader:
                 seen.add(content)
                 self._store(scored, sample, sizes, inputs)
             elif content not in seen:
-                held.add(sizes, inputs, None)
+                if number < count + _MOST_CALIBRATED:
+                    held.add(sizes, inputs, None)
+                if spec.held_back:
+                    self._store(guide, sample, sizes, inputs)
         if not counts:
             raise InvalidError(f"{spec.file.name} holds no samples that can be read", "data")
         parts, groups = scored.finish(), timed_shapes(counts)
@@ -98,6 +102,7 @@ class _Reader:
             groups=[(dict(sizes), weight) for sizes, weight in groups.items()],
             parts=parts,
             calibration=held.finish() if task.scored else parts,
+            held_back=guide.finish(),
             distinct=len(seen),
             classes_by_order=self._labels.by_order,
             highest_label=self._labels.highest,
@@ -114,7 +119,7 @@ class _Reader:
             yield sample
 
     def _scored_of(self, chosen: int) -> int:
-        if not (self._task.calibrate and self._task.scored):
+        if not (self._splits and self._task.scored):
             return min(chosen, self._spec.samples)
         if chosen < _FEWEST_TO_SPLIT:
             self._notes.append(
@@ -122,7 +127,7 @@ class _Reader:
                 f"int8; give at least {_FEWEST_TO_SPLIT}"
             )
             return min(chosen, self._spec.samples)
-        return min(self._spec.samples, chosen - min(_MOST_CALIBRATED, chosen // _SHARE_HELD_BACK))
+        return min(self._spec.samples, chosen - min(self._most_held, chosen // _SHARE_HELD_BACK))
 
     def _inputs(self, sample: Sample) -> tuple[Sizes, dict[str, Array]] | None:
         values, takes = sample.values(), self._plan.takes
@@ -195,6 +200,8 @@ class _Reader:
         why = (
             "`samples` in `data` sets that"
             if count == self._spec.samples
+            else "others are held back"
+            if self._spec.held_back
             else "others calibrate int8"
         )
         numbers = [int(name) for name in folders if name.isdecimal()]

@@ -131,3 +131,9 @@ def reshape(task: Reshape, out: Path) -> File:
                 axis.Clear()
     _save(model, task.path, out / "model.onnx")
     return File(file=Path("model.onnx"))
+
+
+def is_large(path: Path) -> bool:
+    """Whether its weights must lie in a second file: protobuf stops at 2 GB."""
+    names = [path.name, *external_files(read(path), path)]
+    return sum((path.parent / name).stat().st_size for name in names) > 3 * 2**29

@@ -31,17 +31,21 @@ def measure_column(
     after_round: Callable[[float], None] = lambda share_done: None,
 ) -> None:
     """Make the trials that `earlier` lacks. `emit` gets each as soon as it has ended."""
-
-    def contenders(costs: dict[Series, Entrant]) -> list[Series]:
-        rivals: dict[Scenario, list[Series]] = {}
-        for cost, entrant in costs.items():
-            rivals.setdefault(entrant.cell.target.scenario, []).append(cost)
-        close_enough = work.settings.close_enough
-        return [cost for each in rivals.values() for cost in still_open(each, close_enough)]
-
     entrants = [Entrant(work, cell) for cell in work.cells]
     rounds = Rounds(machine, cache, progress)
     race(entrants, work.title, rounds, contenders, emit, earlier, after_round)
+
+
+def contenders(costs: dict[Series, Entrant]) -> list[Series]:
+    """The usual Rule: those that may still be the fastest of their column."""
+    rivals: dict[tuple[int | None, Scenario], list[Series]] = {}
+    for cost, entrant in costs.items():
+        rivals.setdefault((entrant.work.batch_size, entrant.cell.target.scenario), []).append(cost)
+    return [
+        cost
+        for each in rivals.values()
+        for cost in still_open(each, costs[each[0]].work.settings.close_enough)
+    ]
 
 
 def race(
@@ -61,13 +65,13 @@ def race(
         emit(outcomes)
         for record, _ in outcomes:
             if isinstance(record, Stopped):
-                del live[record.model, record.target]
+                del live[record.key[1:]]
             else:
                 trials.append(record)
 
     number, auto = 0, settings.trials == "auto"
     while due := _due(list(live.values()), trials, number, settings, rule):
-        made = {(trial.model, trial.target) for trial in trials if trial.round == number}
+        made = {trial.key[1:] for trial in trials if trial.round == number}
         number += 1
         if lacking := [entrant for entrant in due if entrant.key not in made]:
             count = "" if auto else f" of {settings.trials}"
@@ -89,7 +93,7 @@ def _due(
         return []
     costs = {}
     for entrant in live:
-        own = [trial for trial in before if (trial.model, trial.target) == entrant.key]
+        own = [trial for trial in before if trial.key[1:] == entrant.key]
         if all(_may_be_recommended(trial, settings) for trial in own):
             groups, scenario = [g.info for g in entrant.work.groups], entrant.cell.target.scenario
             measured = [MeasuredRuns.of(trial, groups, settings, scenario) for trial in own]

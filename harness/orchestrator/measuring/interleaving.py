@@ -46,13 +46,12 @@ class Entrant:
         self.outputs = CellOutputs(self.work)
 
     @property
-    def key(self) -> tuple[str, str]:
-        return self.work.model, self.cell.target.label
+    def key(self) -> tuple[str, int | None, str]:
+        return self.work.model, self.work.batch_size, self.cell.target.label
 
     @property
     def interleaves(self) -> bool:
-        target = self.cell.target
-        able = target.on_cpu and target.scenario.interleaves and not self.alone
+        able = self.cell.target.interleaves and not self.alone
         return able and self.work.settings.schedule == "turns"
 
 

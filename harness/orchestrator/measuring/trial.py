@@ -28,8 +28,9 @@ class RunningTrial:
         work, self._outputs = outputs.work, outputs
         self.cell, self._work, self._scenario = cell, work, cell.target.scenario
         self._job = job_for(cell, work.groups, work.settings)
-        may_extend = cell.target.on_cpu and self._scenario.interleaves
-        self.room = _MOST_EXTRA_RUNS if may_extend and work.settings.trials == "auto" else 0
+        self.room = (
+            _MOST_EXTRA_RUNS if cell.target.interleaves and work.settings.trials == "auto" else 0
+        )
         self._planned, self._extra = self._job["runs"], 0
         self._job["runs"] += self.room
         timeout = work.settings.timeout + self._scenario.seconds(work.settings)

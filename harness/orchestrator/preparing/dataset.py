@@ -70,7 +70,7 @@ def _supplied(
 
     dataset = data.dataset
     # A timed shape may occur only among the samples that are held back.
-    every = [*dataset.parts, *dataset.calibration]
+    every = [*dataset.parts, *dataset.calibration, *dataset.held_back]
     timed = [next(part for part in every if part.dims == dims) for dims, _ in dataset.groups]
     return declared.model_copy(
         update={

@@ -46,6 +46,7 @@ def prepare_column(
     *,
     checked: bool = True,
     profiled: bool = False,
+    input_seed: int | None = None,
 ) -> Prepared:
     """What goes wrong costs only the cells that needed it. With `checked`, it has a reference."""
     exporter = exporter.reading(model.sources)
@@ -63,7 +64,9 @@ def prepare_column(
     try:
         _check_batch(model, batch_size)
         _check_memory(model, batch_size)
-        work.groups, origins = _make_inputs(exporter, model, work, checked)
+        work.groups, origins = _make_inputs(
+            exporter, model, work, checked, input_seed or settings.seed
+        )
     except StoppedError as error:
         return Prepared(work, None, {each.target.label: error for each in targets})
     work.scoring = _scoring(model, work) if checked else None
@@ -108,11 +111,11 @@ def _check_memory(model: Described, batch_size: int | None) -> None:
 
 
 def _make_inputs(
-    exporter: Exporter, model: Described, work: ColumnWork, checked: bool
+    exporter: Exporter, model: Described, work: ColumnWork, checked: bool, seed: int
 ) -> tuple[list[Group], dict[str, str]]:
     groups, origins, shapes = [], dict[str, str](), model.shapes
     for dims, (own, weight) in zip(shapes.dims(work.batch_size), shapes.groups, strict=True):
-        task = MakeInputs(inputs=shapes.inputs, dims=dims, seed=work.settings.seed, checked=checked)
+        task = MakeInputs(inputs=shapes.inputs, dims=dims, seed=seed, checked=checked)
         made, folder = exporter.cached(task, MadeInputs, f"making inputs for {work.title}")
         for batch in (made.timed, *made.others):
             batch.inputs = [each.within(folder) for each in batch.inputs]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.orchestrator.recording.privacy import Scrubber
-from harness.results.journal import Journal, file_stem
+from harness.results.journal import NAME, Journal, file_stem, read
 from harness.results.records import CellRecord, Header, Record, Stopped, Trial
 
 
@@ -22,6 +22,16 @@ class Recorder:
         self.records = list(earlier)
         self.folder, self._scrubber = folder, scrubber
         self._lock = threading.Lock()
+
+    @property
+    def header(self) -> Header:
+        return next(record for record in reversed(self.records) if isinstance(record, Header))
+
+    def beneath(self, name: str) -> "Recorder":
+        """Of another journal, in a folder inside this one's."""
+        folder = self.folder / name
+        begun = (folder / NAME).exists() and b"\n" in (folder / NAME).read_bytes()
+        return Recorder(folder, read(folder) if begun else [], self._scrubber)
 
     def add(self, *records: Record) -> None:
         self.add_with_logs((record, "") for record in records)

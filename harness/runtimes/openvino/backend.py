@@ -1,7 +1,6 @@
 """OpenVINO on the CPU, GPU and NPU."""
 
 import re
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import openvino as ov
 
 from harness.formats.ir.ports import input_names
 from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
+from harness.protocol import quantization
 from harness.protocol.backend import Backend, Device, ReadBack, software_adapter
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError
 from harness.protocol.job import Job
@@ -46,6 +46,7 @@ class OpenVino(Backend):
                 options=[
                     *_writable(core.get_property(name, "SUPPORTED_PROPERTIES")),
                     *_OF_THE_CORE,
+                    *quantization.KEYS,
                 ],
             )
             for name in core.available_devices
@@ -166,13 +167,7 @@ class OpenVino(Backend):
         if self.job.model.precision == "int8":  # the hint speaks only of the layers left in floats
             if kind == "npu":
                 return None  # it does not show the graph that it runs
-            layers = [op.get_rt_info() for op in self._compiled.get_runtime_model().get_ops()]
-            heavy = Counter(
-                _TYPE_NAMES.get(layer["runtimePrecision"].astype(str).lower())
-                for layer in layers
-                if layer["layerType"].astype(str) in _HEAVY_LAYERS
-            )
-            if heavy["int8"]:
+            if any(map(_works_on_int8, self._compiled.get_runtime_model().get_ops())):
                 return "int8"
         told = _HINT in self._compiled.get_property("SUPPORTED_PROPERTIES")
         return _precision_name(self._compiled.get_property(_HINT)) if told else None
@@ -193,6 +188,16 @@ class OpenVino(Backend):
         ):
             return UnsupportedError(f"OpenVINO: {refused[0].strip(' -')}")
         return None
+
+
+def _works_on_int8(layer: Any) -> bool:
+    """It computes in that type, or at least reads its weights in it."""
+    facts = layer.get_rt_info()
+    if facts["layerType"].astype(str) not in _HEAVY_LAYERS:
+        return False
+    weights = [port.get_element_type().get_type_name() for port in layer.inputs()[1:2]]
+    types = [facts["runtimePrecision"].astype(str).lower(), *weights]
+    return "int8" in map(_TYPE_NAMES.get, types)
 
 
 def _full_name(core: Any, device: str) -> str:

@@ -1,5 +1,6 @@
 """A cell's settings for OpenVINO: the device's name and the properties to compile with."""
 
+from harness.protocol import quantization
 from harness.protocol.failures import UnavailableError
 from harness.protocol.job import RuntimeSettings
 from harness.protocol.runtime import CellSpec
@@ -8,6 +9,7 @@ _HINTS = {"fp16": "f16", "bf16": "bf16"}
 
 
 def resolve(cell: CellSpec) -> RuntimeSettings:
+    conversion, cell = quantization.split(cell)
     properties = {"PERFORMANCE_HINT": "THROUGHPUT" if cell.clients > 1 else "LATENCY"}
     if cell.clients > 1:
         properties["PERFORMANCE_HINT_NUM_REQUESTS"] = str(cell.clients)
@@ -25,6 +27,7 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         "device": device_name(cell.device, cell.index),
         "properties": properties,
         "remote_tensors": cell.inference_only and cell.device == "gpu",
+        **({"conversion": conversion} if conversion else {}),
     }
 
 

@@ -1,12 +1,10 @@
 """Write OpenVINO IR at a precision, with OpenVINO's own tools."""
 
 import importlib.util
-from typing import Any
+from pkgutil import resolve_name
 
 import openvino as ov
 
-from harness.formats.ir import files as ir_files
-from harness.formats.ir.ports import input_names
 from harness.protocol.failures import UnavailableError, UnsupportedError, is_out_of_memory, one_line
 from harness.protocol.runtime import Conversion, Converted
 
@@ -22,27 +20,6 @@ def convert(task: Conversion) -> Converted:
         raise UnsupportedError(f"OpenVINO cannot read this model: {one_line(error)}") from error
     notes = []
     if task.precision == "int8":
-        model, notes = _quantised(model, task), [task.calibration.note]
+        model, notes = resolve_name("harness.runtimes.openvino.int8:quantise")(model, task)
     ov.save_model(model, task.out / "model.xml", compress_to_fp16=task.precision == "fp16")
     return Converted(task.out / "model.xml", notes)
-
-
-def _quantised(model: Any, task: Conversion) -> Any:
-    import nncf
-
-    names = input_names(model, task.shapes)
-    model.reshape({number: ov.PartialShape(task.shapes[name]) for number, name in enumerate(names)})
-    keys = [port.get_any_name() for port in model.inputs]
-    batches = nncf.Dataset(
-        task.calibration,
-        lambda batch: {key: batch[name] for key, name in zip(keys, names, strict=True)},
-    )
-    model = nncf.quantize(
-        model,
-        batches,
-        subset_size=len(task.calibration),
-        model_type=nncf.ModelType.TRANSFORMER if ir_files.has_attention(model) else None,
-    )
-    if ir_files.precision(model) != "int8":
-        raise UnsupportedError("NNCF finds nothing to quantise in this model")
-    return model

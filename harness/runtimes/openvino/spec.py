@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from harness.errors import canonical
+from harness.protocol import quantization
 from harness.protocol.runtime import PRECISIONS, Option, Runtime
-from harness.runtimes.openvino import config
+from harness.runtimes.openvino import config, search
 
 _OPTION_ALIASES = {"HINT": "PERFORMANCE_HINT", "STREAMS": "NUM_STREAMS"}
+_INT8 = {"quantization": ("static", "weights"), "calibration": ("minmax", "percentile")}
 _HINTS = ("latency", "throughput", "cumulative_throughput")
 
 
@@ -32,9 +34,12 @@ class OpenVinoSpec(Runtime):
         "device_id": "device",
     }  # fmt: skip
     resolve = staticmethod(config.resolve)
+    search_space = staticmethod(search.search_space)
 
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
         """The device itself lists its properties, so names are checked after probing."""
+        if found := quantization.check_option(key, value, **_INT8):
+            return found
         name = _OPTION_ALIASES.get(key.upper(), key.upper())
         if name == "PERFORMANCE_HINT":
             return name, canonical(value, _HINTS, {}, "performance hint").upper()

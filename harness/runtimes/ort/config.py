@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from harness.protocol import quantization
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import RuntimeSettings
 from harness.protocol.runtime import CellSpec, Option
@@ -24,6 +25,11 @@ _HOSTS = {"cpp": "the C++ host", "csharp": "the C# host"}
 
 
 def resolve(cell: CellSpec) -> RuntimeSettings:
+    conversion, cell = quantization.split(cell)
+    if _is_tensorrt_int8(cell):
+        conversion["symmetric"] = True
+        if conversion.get("quantization", "static") != "static":
+            raise UnsupportedError("TensorRT takes only symmetric, signed int8 with fixed ranges")
     _refuse_on_any_host(cell)
     if cell.host != "python":
         _refuse_on_a_native_host(cell)
@@ -50,8 +56,7 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
             "device_type": _MEMORY.get(cell.device, "cpu"),
             "device_id": (cell.index or 0) if cell.device in NVIDIA else 0,
         },
-        # TensorRT takes only symmetric, signed int8 with fixed ranges.
-        "conversion": {"symmetric": True} if _is_tensorrt_int8(cell) else {},
+        "conversion": conversion,
         # TensorRT computes in TF32 by default, and its provider has no switch for that.
         "environment": (
             {"NVIDIA_TF32_OVERRIDE": "0"}

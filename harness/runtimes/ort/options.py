@@ -1,6 +1,7 @@
 """The options of an ONNX Runtime target. It accepts many misspellings silently, so we check."""
 
 from harness.errors import canonical, suggest
+from harness.protocol import quantization
 from harness.protocol.runtime import Option
 
 _LEVELS = ("disable", "basic", "extended", "all")
@@ -8,6 +9,10 @@ _LEVEL_ALIASES = {
     "none": "disable", "false": "disable", "disabled": "disable", "ort_disable_all": "disable",
     "ort_enable_basic": "basic", "ort_enable_extended": "extended", "ort_enable_all": "all",
 }  # fmt: skip
+_INT8 = {
+    "quantization": ("static", "dynamic", "weights"),
+    "calibration": ("minmax", "percentile", "entropy"),
+}
 _BOOLEANS = {"true": True, "false": False}  # in quotes, some providers would misread them
 _SESSION_KEYS = """
     session.disable_cpu_ep_fallback session.disable_double_qdq_remover session.disable_prepacking
@@ -39,10 +44,14 @@ _PROVIDER_KEYS = {
 
 
 def check_option(device: str, key: str, value: Option) -> tuple[str, Option]:
+    if found := quantization.check_option(key, value, **_INT8):
+        return found
     if key.lower().replace("isation", "ization").removeprefix("graph_") == "optimization_level":
         return "optimization_level", canonical(value, _LEVELS, _LEVEL_ALIASES, "level")
     known = ["optimization_level", *_SESSION_KEYS.split(), *_PROVIDER_KEYS.get(device, "").split()]
     # TensorRT rejects what it does not know, and gains keys with every release.
     if key in known or (device == "tensorrt" and key.startswith("trt_")):
         return key, _BOOLEANS.get(str(value).lower(), value) if isinstance(value, str) else value
-    raise ValueError(f"unknown ort-{device} option '{key}'; {suggest(key, known)}")
+    raise ValueError(
+        f"unknown ort-{device} option '{key}'; {suggest(key, [*known, *quantization.KEYS])}"
+    )

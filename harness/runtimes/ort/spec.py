@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from harness.protocol.runtime import PRECISIONS, Runtime
-from harness.runtimes.ort import config, options, wheels
+from harness.runtimes.ort import config, options, search, wheels
 
 
 class OnnxRuntimeSpec(Runtime):
@@ -31,6 +31,7 @@ class OnnxRuntimeSpec(Runtime):
     }  # fmt: skip
     check_option = staticmethod(options.check_option)
     resolve = staticmethod(config.resolve)
+    search_space = staticmethod(search.search_space)
     missing_packages = staticmethod(wheels.missing_packages)
     check_installation = staticmethod(wheels.conflict)
     requirement = staticmethod(wheels.requirement)

@@ -55,15 +55,18 @@ class Torch(Backend):
     @classmethod
     def devices(cls, kind: str) -> list[Device]:
         if kind == "cpu":
-            return [Device()]
+            return [Device(precisions=_native_precisions(torch.device("cpu")))]
         api = getattr(torch, kind, None)
         if api is None or not api.is_available():
             fault = kind == "cuda" and cuda_fault(torch.version.cuda, driver_cuda())
             reason = f"PyTorch finds no {kind.upper()} device"
             raise fault or UnavailableError(reason, _REMEDIES[kind])
         if kind == "mps":
-            return [Device(0, _device_name(torch.device("mps")))]
-        return [Device(index, api.get_device_name(index)) for index in range(api.device_count())]
+            return [Device(0, _device_name(torch.device("mps")), ["fp32", "fp16"])]
+        return [
+            Device(index, api.get_device_name(index), _native_precisions(torch.device(kind, index)))
+            for index in range(api.device_count())
+        ]
 
     @classmethod
     def try_kernel(cls, kind: str, device: Device) -> None:
@@ -233,6 +236,11 @@ def _allow_tf32(allowed: bool) -> None:
 
 def _is_ampere(device: Any) -> bool:
     return bool(torch.cuda.get_device_capability(device) >= (8, 0))
+
+
+def _native_precisions(device: Any) -> list[str]:
+    tf32 = ["tf32"] if device.type == "cuda" and _is_ampere(device) else []
+    return ["fp32", *tf32, *(half for half in ("fp16", "bf16") if _computes_natively(half, device))]
 
 
 def _computes_natively(precision: str, device: Any) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 from harness.errors import canonical
 from harness.protocol.format import MODULE
 from harness.protocol.runtime import PRECISIONS, Option, Runtime
-from harness.runtimes.torch import config
+from harness.runtimes.torch import config, search
 
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -29,6 +29,7 @@ class TorchSpec(Runtime):
     ignored_variables = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",)
     default_options = {"compile": False, "channels_last": False, "cudnn_benchmark": False}
     resolve = staticmethod(config.resolve)
+    search_space = staticmethod(search.search_space)
 
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
         names = ("compile", "channels_last", *(["cudnn_benchmark"] if device == "cuda" else []))

@@ -21,7 +21,7 @@ from harness import scratch
 from harness.registry import runtimes
 from harness.results.records import Status
 from harness.system import disks
-from harness.system.processes import signals
+from harness.system.processes import deadline, signals
 from harness.system.processes.containment import SPAWN_OPTIONS, Container
 from harness.system.stopped import ExternalError, InvalidModelError, StoppedError
 
@@ -206,11 +206,11 @@ class Process:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _next_event(self) -> Event:
-        while True:
+        while deadline.left():
             start, pauses, event = time.perf_counter(), signals.pauses(), None
             with suppress(queue.Empty):
                 left = max(0.0, self._timeout - self.worked)
-                event = self._events.get(timeout=min(left, _LONGEST_WAIT))
+                event = self._events.get(timeout=min(left, deadline.left(), _LONGEST_WAIT))
             if signals.pauses() == pauses:
                 self.worked += time.perf_counter() - start
             if event:
@@ -218,6 +218,7 @@ class Process:
             if self.worked >= self._timeout:
                 reason = f"still not finished after {self._timeout:g} s"
                 raise self.stopped("timeout", reason, "raise `timeout` if it is only slow")
+        raise deadline.OutOfTimeError
 
     def _cause_of_death(self) -> tuple[Status, str]:
         code = self._popen.returncode

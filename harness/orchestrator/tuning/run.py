@@ -1,0 +1,166 @@
+"""A whole tuning. Its journal holds the confirmation, and `search/` that of the search."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from harness.matrix.matrix import Exclusion, Matrix
+from harness.matrix.saving import as_yaml
+from harness.matrix.settings import Settings
+from harness.orchestrator.context import RunContext
+from harness.orchestrator.executor import LocalExecutor
+from harness.orchestrator.measuring.interleaving import Rounds
+from harness.orchestrator.plan import PlannedColumn, Survey
+from harness.orchestrator.preparing.describe import Described
+from harness.orchestrator.recording.folder import MATRIX_FILE
+from harness.orchestrator.run import FinishedRun, run_matrix
+from harness.orchestrator.tuning.course import Course
+from harness.orchestrator.tuning.space import families_of
+from harness.orchestrator.tuning.standings import Evidence
+from harness.orchestrator.tuning.tuner import Tuner, allowance
+from harness.results.records import Goal, MachineRecord, Search, StoredSettings
+from harness.system.cache import Cache
+from harness.system.processes import deadline
+from harness.system.progress import Progress
+
+_GUIDING_SAMPLES = 400
+_SHORT_LOOK = {"runs": 10, "average_last": 5, "duration": 1.0}
+_SHORTEST_TIMEOUT = 20
+
+
+@dataclass(frozen=True)
+class Tuned:
+    run: FinishedRun
+    models: dict[str, Described]  # as they were read, which spares a deployment reading them again
+
+
+def tune_matrix(
+    matrix: Matrix, goal: Goal, seconds: float, out: Path | None, progress: Progress, resume: bool
+) -> Tuned:
+    """Raises OutOfTimeError where the time ends before the models are even read."""
+    models = [
+        model.model_copy(update={"data": data.model_copy(update={"held_back": _GUIDING_SAMPLES})})
+        if (data := model.data) and not data.held_back
+        else model
+        for model in matrix.models
+    ]
+    matrix = replace(matrix, models=models)
+    executor = _TuningExecutor(Cache(progress), progress, matrix=matrix, goal=goal, seconds=seconds)
+    done = run_matrix(matrix, out, progress, resume=resume, executor=executor, command="tune")
+    return Tuned(done, executor.models)
+
+
+@dataclass(kw_only=True)
+class _TuningExecutor(LocalExecutor):
+    matrix: Matrix
+    goal: Goal
+    seconds: float
+    models: dict[str, Described] = field(default_factory=dict)
+    _tuners: dict[str, Tuner] = field(default_factory=dict)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with LocalExecutor.opened(self), deadline.within(allowance(self.seconds)):
+            yield
+
+    def measure(self, grids: list[tuple[Survey, list[PlannedColumn]]], context: RunContext) -> None:
+        [(survey, columns)] = grids
+        self.models = {each.model: each.described for each in columns if each.described}
+        hopeless = {each.model for each in columns} - {c.model for c in columns if c.runnable}
+        context.lay_out([each for each in columns if each.model in hopeless], survey.machine.id)
+        searching = self._search_context(context, survey)
+        left = [model for label, model in self.models.items() if label not in hopeless]
+        self._tuners = {
+            model.label: self._tuner(model, survey, searching, context, self.seconds / len(left))
+            for model in left
+        }
+        ended = {
+            s.model: s
+            for s in context.recorder.header.searches
+            if s.finished and s.goal == self.goal
+        }
+        for search in ended.values():
+            self._publish(search, context)
+        due = [tuner for label, tuner in self._tuners.items() if label not in ended]
+        for number, tuner in enumerate(due):
+            with deadline.within(deadline.left() / (len(due) - number)):
+                tuner.run()
+
+    def _search_context(self, context: RunContext, survey: Survey) -> RunContext:
+        """Short trials on other random inputs, and a timeout that a hang cannot use all up."""
+        settings = context.settings
+        changes = {key: min(value, getattr(settings, key)) for key, value in _SHORT_LOOK.items()}
+        changes["timeout"] = min(settings.timeout, max(_SHORTEST_TIMEOUT, self.seconds / 4))
+        short = Settings.model_validate(settings.model_dump() | changes | {"trials": "auto"})
+        recorder = context.recorder.beneath("search")
+        if not recorder.records:
+            own = {"run": f"{context.recorder.header.run}-search", "searches": []}
+            own["settings"] = StoredSettings.model_validate(short)
+            header = context.recorder.header.model_copy(update=own)
+            recorder.add(header, MachineRecord(machine=survey.machine))
+        return replace(context, recorder=recorder, settings=short, input_seed=settings.seed + 1)
+
+    def _tuner(
+        self,
+        model: Described,
+        survey: Survey,
+        searching: RunContext,
+        confirming: RunContext,
+        seconds: float,
+    ) -> Tuner:
+        machine, guided, counts = survey.machine.id, model, (0, 0)
+        if (data := model.data) and data.scored:
+            guiding = sum(part.inputs[0].shape[0] for part in data.dataset.held_back)
+            held = data.dataset.model_copy(
+                update={"parts": data.dataset.held_back, "distinct": guiding}
+            )
+            guided = replace(model, data=replace(data, dataset=held, scored=bool(guiding)))
+            counts = guiding, data.dataset.distinct
+        return Tuner(
+            families_of(self.matrix, model, survey, self.goal.objective == "throughput"),
+            self.goal,
+            Evidence(*counts, self.matrix.settings.max_drop),
+            Course(self.matrix, guided, machine, searching),
+            Course(self.matrix, model, machine, confirming),
+            Rounds(machine, self.cache, self.progress),
+            seconds,
+            lambda search: self._publish(search, confirming),
+        )
+
+    def _publish(self, search: Search, context: RunContext) -> None:
+        """The header comes again, with the search so far and a matrix of the finalists."""
+        recorder = context.recorder
+        searches = {each.model: each for each in (*recorder.header.searches, search)}
+        matrix = as_yaml(self._matrix_of_finalists(), recorder.folder)
+        changes = {"searches": list(searches.values()), "matrix": matrix}
+        recorder.add(recorder.header.model_copy(update=changes))
+        with suppress(OSError):  # the journal holds it too
+            (recorder.folder / MATRIX_FILE).write_text(matrix, encoding="utf-8")
+
+    def _matrix_of_finalists(self) -> Matrix:
+        finalists = {label: tuner.confirmed for label, tuner in self._tuners.items()}
+        targets = {c.target.label: c.target for own in finalists.values() for c in own}
+        models, exclude = [], []
+        for model in self.matrix.models:
+            keys = [each.key for each in finalists.get(model.label, [])]
+            sizes = sorted({size for size, _ in keys}, key=lambda size: size or 0)
+            models += [
+                model.model_copy(update={"batch_sizes": [*filter(None, sizes)] or None})
+            ] * bool(keys)
+            exclude += [
+                Exclusion(
+                    model=[model.label], target=rest, batch_size=[str(size)] if size else None
+                )
+                for size in sizes
+                if (rest := [label for label in targets if (size, label) not in keys])
+            ]
+        if not models:
+            return self.matrix
+        return replace(
+            self.matrix,
+            models=models,
+            targets=[*targets.values()],
+            exclude=exclude,
+            batch_sizes=None,
+        )

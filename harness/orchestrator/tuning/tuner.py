@@ -1,0 +1,195 @@
+"""Tune one model: search while there is time, and confirm what was found."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from harness.orchestrator.measuring.column import contenders, race
+from harness.orchestrator.measuring.interleaving import Entrant, Rounds
+from harness.orchestrator.tuning.course import Course
+from harness.orchestrator.tuning.space import Candidate, Family
+from harness.orchestrator.tuning.standings import Evidence, Standings
+from harness.orchestrator.tuning.strategy import finalists, first_look, next_look
+from harness.report import wording
+from harness.results.metrics import METRICS
+from harness.results.quality import EXACT
+from harness.results.race import FEWEST_ROUNDS, MIN_ROUNDS
+from harness.results.records import Failure, Goal, Search
+from harness.results.statistics import Series, interval
+from harness.results.tuned import choice_of
+from harness.system.processes import deadline
+
+_MOST_FOR_ONE_LOOK = 0.4  # of the time, so that a conversion which hangs costs only itself
+_MOST_TO_CONFIRM = 0.6
+_OVERRUN = 0.08  # that a round of the confirmation may take to finish
+
+
+@dataclass
+class Tuner:
+    families: list[Family]
+    goal: Goal
+    evidence: Evidence
+    searching: Course
+    confirming: Course
+    rounds: Rounds
+    seconds: float  # that this model has in all
+    publish: Callable[[Search], None]
+    _finished: bool = False
+    _looks: int = 0
+
+    def __post_init__(self) -> None:
+        keys = {(cell.batch_size, cell.target) for cell in self.confirming.results().cells}
+        self.confirmed = [c for f in self.families for c in f.candidates.values() if c.key in keys]
+        self._update()
+
+    def run(self) -> None:
+        """It ends at the deadline, if not sooner."""
+        try:
+            with suppress(deadline.OutOfTimeError):
+                self._tune()
+        finally:
+            self._update()
+            self._publish()
+
+    def _tune(self) -> None:
+        self._look(
+            [each for each in first_look(self.families) if each not in self._standings.cells]
+        )
+        if next_look(self._standings) and not self.confirmed:  # something to show for Ctrl-C
+            self._confirm(finalists(self._standings)[:1], briefly=True)
+        done: list[Candidate] = []
+        while True:
+            exhausted, best = self._search(), finalists(self._standings)
+            if best and best[0] not in done:
+                self._confirm(best)
+                done += best
+            if finalists(self._standings)[:1] == best[:1]:  # it held up
+                self._finished = exhausted
+                return
+
+    def _search(self) -> bool:
+        """Whether it came to its end while there was still time to confirm."""
+        while candidates := next_look(self._standings):
+            left = self._time_left() - min(self._time_to_confirm(), self.seconds * _MOST_TO_CONFIRM)
+            limit = self.seconds * _MOST_FOR_ONE_LOOK
+            if left <= 0:
+                return False
+            try:
+                with deadline.within(min(left, limit)):
+                    self._look(candidates)
+            except deadline.OutOfTimeError:
+                new = [each for each in candidates if each not in self._standings.cells]
+                if left <= limit or not new:
+                    return False
+                reason = f"not ready after {limit:.0f} s, which is all that `--time` leaves it"
+                self.searching.give_up(new, Failure(status="timeout", reason=reason, external=True))
+                self._update()
+        return True
+
+    def _look(self, candidates: list[Candidate]) -> None:
+        """One short round. The leader takes part, so that the machine's drift cancels."""
+        if not candidates:
+            return
+        standings = self._standings
+        anchors = [each for each in standings.eligible if each.target.interleaves][:1]
+        anchors = anchors if any(each.target.interleaves for each in candidates) else []
+
+        def scored(each: Candidate) -> bool:
+            new = each.family.lowers and each.family.plain not in standings.cells
+            return new and bool(self.evidence.guiding)
+
+        entrants = self.searching.entrants([*candidates, *anchors], scored)
+        for each, entrant in entrants.items():
+            # Its family's quality is known, so its outputs only have to be like theirs.
+            if standings.quality(each) and (error := standings.cells[each.family.plain].error):
+                entrant.cell = entrant.cell.model_copy(update={"tolerance": 2 * error + EXACT})
+        self._looks += 1
+        if entrants.keys() & set(candidates):
+            title = f"{self.searching.model.label}, look {self._looks}"
+            emit = self.searching.context.recorder.add_with_logs
+            self.rounds.run(list(entrants.values()), self._looks - 1, title, emit)
+        self._update()
+        if (leader := self._standings.leader) and leader is not standings.leader:
+            best = wording.cost(self._standings.costs[leader], METRICS[self.goal.objective])
+            where = f"{leader.target.label} at {wording.batch(leader.batch_size)}"
+            self.rounds.progress.notice(f"best so far: {where}, about {best}")
+
+    def _confirm(self, best: list[Candidate], briefly: bool = False) -> None:
+        """Fresh trials, beside the baseline and whatever was confirmed before."""
+        standings = self._standings
+        beside = [self._baseline(), *(c for c in self.confirmed if c in standings.eligible)]
+        chosen = list(dict.fromkeys([*best, *filter(None, beside)]))
+        self.confirmed = list(dict.fromkeys([*self.confirmed, *chosen]))
+        self._publish()
+        made = self.confirming.entrants(
+            chosen, lambda each: each.family.lowers or (each in best[:1] and not briefly)
+        )
+        for entrant in made.values():
+            settings = self.confirming.context.settings
+            changes: dict[str, object] = {"budget": min(settings.budget, self.seconds / 5)}
+            changes |= {"trials": FEWEST_ROUNDS} if briefly else {}
+            entrant.work = entrant.work.model_copy(
+                update={"settings": settings.model_copy(update=changes)}
+            )
+        if made:
+            title = f"{self.confirming.model.label}, confirming"
+            emit = self.confirming.context.recorder.add_with_logs
+            race(list(made.values()), title, self.rounds, self._undecided, emit)
+        self._update()
+
+    def _undecided(self, costs: dict[Series, Entrant]) -> list[Series]:
+        """Also those whose interval still reaches over the latency budget."""
+        limit = self.goal.budgets.get("latency", math.inf)
+        unsure = [
+            cost
+            for cost, entrant in costs.items()
+            if not entrant.cell.target.scenario.under_load
+            and cost.shown < limit < (interval(list(map(math.exp, cost.logs))) or (0, 0))[1]
+        ]
+        return contenders(costs) + unsure if self._time_left() > 0 else []
+
+    def _baseline(self) -> Candidate | None:
+        """The model as given: in the first runtime that runs it, on that one's best device."""
+        costs = self._standings.costs
+        plain = [each for each in first_look(self.families) if each in costs]
+        own = [each for each in plain if each.target.runtime == plain[0].target.runtime]
+        return min(own, key=costs.__getitem__, default=None)
+
+    def _time_left(self) -> float:
+        return deadline.left() - self.seconds * _OVERRUN
+
+    def _time_to_confirm(self) -> float:
+        """In seconds. The baseline stands for the reference, which is scored too."""
+        settings, total = self.confirming.context.settings, 0.0
+        for each in filter(None, {*finalists(self._standings), self._baseline()}):
+            cell, scenario = self._standings.cells[each], each.target.scenario
+            cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
+            runs = scenario.seconds(settings) or settings.runs * cycle + 2
+            total += (MIN_ROUNDS + 1) * ((cell.cold_start_ms or 0) / 1000 + runs)
+            total += self.evidence.confirming / (cell.items_per_s or math.inf)
+        return total
+
+    def _update(self) -> None:
+        confirmed = choice_of(self.confirming.results(), self.goal)
+        searched = self.searching.results()
+        self._standings = Standings(self.families, searched, confirmed, self.goal, self.evidence)
+
+    def _publish(self) -> None:
+        baseline = self._baseline()
+        search = Search(
+            machine=self.searching.machine,
+            model=self.searching.model.label,
+            goal=self.goal,
+            baseline=baseline and baseline.key,
+            finished=self._finished,
+            space=sum(len(family.candidates) for family in self.families),
+            samples=self.evidence.confirming,
+            candidates=self._standings.as_records(),
+        )
+        self.publish(search)
+
+
+def allowance(seconds: float) -> float:
+    """When everything stops, for a search that aims to end after so many seconds."""
+    return seconds * (1 + _OVERRUN)

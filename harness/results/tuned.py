@@ -1,0 +1,56 @@
+"""The recommendation of a tuned model, which goes by the search's objective and budgets."""
+
+from dataclasses import replace
+
+from harness.results.cells import Cell, Recommendation, Results
+from harness.results.choice import Choice, choose, cost_series
+from harness.results.metrics import METRICS
+from harness.results.recommendation import lowered
+from harness.results.records import Goal, Search
+from harness.results.statistics import ratio_of
+
+
+def choice_of(results: Results, goal: Goal) -> Choice | None:
+    """Among one model's cells. Unlike `pick`, it never takes a lower precision on trust."""
+
+    def is_unjudged(cell: Cell) -> bool:
+        judged = cell.quality or "error" in goal.budgets or cell.status != "ok"
+        return not judged and bool(lowered(cell, results.workload_of(cell)))
+
+    if not (cells := [cell for cell in results.cells if not is_unjudged(cell)]):
+        return None
+    judged = results.model_copy(update={"cells": cells})
+    [choice] = choose(judged, METRICS[goal.objective], goal.budgets)
+    unjudged = [(c, "its quality was not measured") for c in results.cells if is_unjudged(c)]
+    return replace(choice, not_candidates=choice.not_candidates + unjudged)
+
+
+def confirmed(results: Results, search: Search) -> Results:
+    """The cells that a search led to."""
+    own = [c for c in results.cells if (c.machine, c.model) == (search.machine, search.model)]
+    return results.model_copy(update={"cells": own})
+
+
+def baseline_of(results: Results, search: Search) -> Cell | None:
+    cells = confirmed(results, search).cells
+    return next(
+        (c for c in cells if (c.batch_size, c.target) == search.baseline and c.trials), None
+    )
+
+
+def with_searches(results: Results, searches: list[Search]) -> Results:
+    tuned = {(search.machine, search.model) for search in searches}
+    kept = [each for each in results.recommendations if (each.machine, each.model) not in tuned]
+    found = [each for search in searches if (each := _recommendation(results, search))]
+    return results.model_copy(update={"searches": searches, "recommendations": kept + found})
+
+
+def _recommendation(results: Results, search: Search) -> Recommendation | None:
+    objective, baseline = METRICS[search.goal.objective], baseline_of(results, search)
+    choice = choice_of(confirmed(results, search), search.goal)
+    if not (choice and choice.winner and (found := choice.as_recommendation(objective))):
+        return None
+    if baseline is None or baseline is choice.winner or not objective.estimate(baseline):
+        return found.model_copy(update={"baseline": None, "gain": None})
+    gain = ratio_of(*(cost_series(results, each, objective) for each in (baseline, choice.winner)))
+    return found.model_copy(update={"baseline": baseline.target, "gain": gain})

@@ -1,0 +1,25 @@
+"""What `tune` tries in OpenVINO."""
+
+from harness.protocol.quantization import int8
+from harness.protocol.search import SearchFacts, SearchSpace, Variant
+
+
+def search_space(facts: SearchFacts) -> SearchSpace:
+    lower = [
+        int8({}, 4.5, "percentile"),
+        Variant("bf16", gain=3),
+        Variant("fp16", gain=3),
+        # Convolutions get their weights back in floats, and gain nothing.
+        Variant("int8", {"quantization": "weights"}, gain=1.5 if facts.images else 3.5),
+    ]
+    # With `concurrency` the hint is THROUGHPUT, which chooses the streams unless they are given.
+    loads = [Variant(concurrency=count, gain=2) for count in facts.clients]
+    loads += [Variant(options={"NUM_STREAMS": n}, concurrency=n, gain=2) for n in facts.clients]
+    siblings = facts.on_cpu and facts.cpus > facts.cores
+    return SearchSpace(
+        [each for each in lower if facts.computes_in(str(each.precision))],
+        [
+            [each for each in facts.threads if each.threads != facts.cpus] + loads,
+            [Variant(options={"ENABLE_HYPER_THREADING": True})] if siblings else [],
+        ],
+    )

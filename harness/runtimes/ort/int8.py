@@ -1,0 +1,158 @@
+"""Quantise an ONNX file with ONNX Runtime's own tools."""
+
+import tempfile
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+from onnxruntime import quantization
+
+from harness.formats.onnx import files as onnx_files
+from harness.formats.onnx import graphs as onnx_graphs
+from harness.protocol.failures import UnsupportedError
+from harness.protocol.runtime import Calibration, Conversion, Converted
+from harness.protocol.tensors import Inputs
+from harness.runtimes.ort.sensitivity import Sensitivity
+
+_PER_CHANNEL_OPSET = 13  # where DequantizeLinear gained its axis
+_PRODUCTS = ["MatMul", "Gemm"]
+_WEIGHTED = ["Conv", "ConvTranspose", *_PRODUCTS]
+# TensorRT refuses an int32 bias and any zero point, which a quantised Softmax always has.
+_FOR_TENSORRT = {"ActivationSymmetric": True, "QuantizeBias": False, "DedicatedQDQPair": True}
+_CALIBRATIONS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}
+_INT8_PRODUCTS = 4  # as MatMulNBits numbers its levels of accuracy
+
+Quantiser = Callable[[list[str]], None]  # it leaves the nodes of these names in floating point
+
+
+def quantise(task: Conversion, to: Path) -> Converted:
+    attends = onnx_graphs.has_attention(onnx_files.read(task.path))
+    # Fixed ranges cannot hold a transformer's outliers.
+    usual = "dynamic" if attends and not task.options.get("symmetric") else "static"
+    method = task.options.get("quantization", usual)
+    # The quantiser writes beside the file that it reads, which must not be the user's folder.
+    with tempfile.TemporaryDirectory(dir=to.parent) as scratch:
+        folded, run = Path(scratch, "folded.onnx"), None
+        _fold(task.path, folded)
+        if method == "weights":
+            _weights_only(folded, to, onnx_files.is_large(task.path))
+            notes = ["only the weights are stored in int8: nothing is calibrated"]
+        elif method == "dynamic":
+            run, types = _dynamic(task, folded, to), _PRODUCTS
+            advised = ", as ONNX Runtime advises for transformers" if attends else ""
+            notes = [f"int8 is dynamic{advised}: nothing is calibrated"]
+        else:
+            run, types = _static(task, folded, to, attends), _WEIGHTED
+            notes = [task.calibration.note]
+        if run and (limit := task.options.get("int8_error")):
+            layers = Sensitivity(folded, types, task.calibration)
+            notes.append(_within(float(limit), layers, run, to, method == "static"))
+        elif run:
+            run([])
+    if onnx_graphs.precision(onnx_files.read(to)) != "int8":
+        raise UnsupportedError("ONNX Runtime's quantiser finds nothing to quantise in this model")
+    return Converted(to, notes)
+
+
+def _within(limit: float, layers: Sensitivity, run: Quantiser, to: Path, static: bool) -> str:
+    """Leave the most sensitive layers in floating point, until the error is below the limit."""
+    count = layers.fewest_to_leave(limit)
+    while True:
+        left = layers.most_sensitive(count, with_sources=static)
+        if set(layers.errors) <= set(left):
+            raise UnsupportedError(f"no layer can be int8 within an error of {limit}")
+        run(left)
+        if layers.error_of(to) <= limit:
+            kept = len(layers.errors.keys() & set(left))
+            return f"{kept} of {len(layers.errors)} layers are left in floating point"
+        count += 1 + count // 2
+
+
+def _settings(task: Conversion) -> dict[str, Any]:
+    return {
+        "per_channel": True,  # one scale a tensor tripled MiniLM's error
+        # Full 8-bit weights saturate on x86 processors without VNNI.
+        "reduce_range": not task.options.get("symmetric"),
+        "weight_type": quantization.QuantType.QInt8,
+        "use_external_data_format": onnx_files.is_large(task.path),
+    }
+
+
+def _dynamic(task: Conversion, path: Path, to: Path) -> Quantiser:
+    run = partial(quantization.quantize_dynamic, path, to, _PRODUCTS, **_settings(task))
+    # It first turns each Gemm into a MatMul of another name.
+    return lambda left: run(nodes_to_exclude=[*left, *(f"{name}_MatMul" for name in left)])
+
+
+def _static(task: Conversion, path: Path, to: Path, attends: bool) -> Quantiser:
+    symmetric, types = task.options.get("symmetric"), quantization.QuantType
+    method = _CALIBRATIONS[str(task.options.get("calibration", "minmax"))]
+    # A batch at a time, or it would hold every activation of them all.
+    extra = {"CalibStridedMinMax": 1} | (_FOR_TENSORRT if symmetric else {})
+    settings = _settings(task) | {
+        "per_channel": _raise_opset(path, _PER_CHANNEL_OPSET),
+        "activation_type": types.QInt8 if symmetric else types.QUInt8,
+        "op_types_to_quantize": _WEIGHTED if symmetric or attends else None,
+        "calibrate_method": quantization.CalibrationMethod[method],
+        "extra_options": extra,
+    }
+    return lambda left: quantization.quantize_static(
+        path, to, _CalibrationReader(task.calibration), nodes_to_exclude=left, **settings
+    )
+
+
+def _weights_only(path: Path, to: Path, large: bool) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+    from onnxruntime.quantization.onnx_model import ONNXModel
+
+    model = ONNXModel(onnx.load(path))
+    model.replace_gemm_with_matmul()
+    quantiser = MatMulNBitsQuantizer(
+        model.model, bits=8, is_symmetric=True, accuracy_level=_INT8_PRODUCTS
+    )
+    quantiser.process()
+    quantiser.model.save_model_to_file(str(to), large)
+
+
+def _fold(path: Path, to: Path) -> None:
+    """Fold constants and batch normalisation into weights, which are what gets quantised."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(to)
+    key = "session.optimized_model_external_initializers_file_name"
+    options.add_session_config_entry(key, "folded.data")
+    ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _raise_opset(path: Path, least: int) -> bool:
+    """Whether the file now has that opset, or a later one."""
+    model = onnx.load(path, load_external_data=False)
+    if any(entry.version >= least for entry in model.opset_import if not entry.domain):
+        return True
+    try:
+        onnx.save(onnx.version_converter.convert_version(onnx.load(path), least), path)
+    except Exception:  # an operator without a conversion, or a file over 2 GB
+        traceback.print_exc()
+        return False
+    return True
+
+
+class _CalibrationReader:
+    """A calibration in the form that ONNX Runtime reads. It asks for the ranges in order."""
+
+    def __init__(self, calibration: Calibration) -> None:
+        self._batches, self._count, self._left = iter(calibration), len(calibration), 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def set_range(self, start_index: int, end_index: int) -> None:
+        self._left = end_index - start_index
+
+    def get_next(self) -> Inputs | None:
+        self._left -= 1
+        return next(self._batches, None) if self._left >= 0 else None

@@ -1,0 +1,36 @@
+"""What `tune` tries in ONNX Runtime."""
+
+from harness.protocol.quantization import int8
+from harness.protocol.search import SearchFacts, SearchSpace, Variant
+
+# Its other providers dequantise, or have no kernel for the type.
+_LOWER = {
+    "cuda": {"fp16": 5, "tf32": 3},
+    "tensorrt": {"int8": 8, "fp16": 6, "tf32": 3},
+    "directml": {"fp16": 3},
+    "webgpu": {"fp16": 3},
+}
+
+
+def search_space(facts: SearchFacts) -> SearchSpace:
+    if facts.on_cpu:
+        return _on_cpu(facts)
+    lower = [Variant(name, gain=gain) for name, gain in _LOWER.get(facts.device, {}).items()]
+    settings = [facts.sharing] if facts.device in ("cuda", "tensorrt") else []
+    if facts.device == "cuda" and facts.images:
+        settings.append([Variant(options={"prefer_nhwc": True})])
+    return SearchSpace(lower, settings)
+
+
+def _on_cpu(facts: SearchFacts) -> SearchSpace:
+    # Only static int8 covers convolutions, and its fixed ranges rarely suit a transformer.
+    precisions = [
+        int8({"quantization": "static"}, 3.5 if facts.images else 2.6, "percentile"),
+        int8({"quantization": "dynamic"}, 2 if facts.images else 4),
+        Variant("int8", {"quantization": "weights"}, gain=1.5 if facts.images else 3),
+    ]
+    if (facts.architecture or "").lower() in ("arm64", "aarch64"):
+        precisions.append(Variant("fp16", gain=2))
+    # The last level is the one that changes the memory layout of convolutions.
+    levels = [Variant(options={"optimization_level": "extended"}, gain=1.2)] if facts.images else []
+    return SearchSpace(precisions, [facts.sharing, levels])
