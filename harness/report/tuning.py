@@ -31,7 +31,7 @@ def blocks(results: Results) -> Iterator[Block]:
 
 def lines(results: Results, search: Search) -> list[tuple[str, str]]:
     choice = choice_of(confirmed(results, search), search.goal)
-    winner = choice and choice.winner
+    winner = choice.winner if choice else None
     found = list(_winner(results, search, choice, winner) if choice and winner else _none(choice))
     for outcome, label in _RULED_OUT.items():
         if own := [each for each in search.candidates if each.outcome == outcome]:

@@ -20,6 +20,6 @@ def extra_turns(trials: list[RunningTrial]) -> dict[RunningTrial, list[Turn]]:
     close = [trial for trial, cycle in usual.items() if cycle <= fastest * _CLOSE]
     if len(close) < 2:
         return {}
-    runs = min(math.ceil(_TURN_NS / fastest), close[0].room // _MOST_TURNS)
+    runs = min(max(2, math.ceil(_TURN_NS / fastest)), close[0].room // _MOST_TURNS)
     count = min(_MOST_TURNS, int(_EACH_NS / (runs * fastest)))
     return {trial: [Turn(runs, warmup_ns(trial, measured=True))] * count for trial in close}

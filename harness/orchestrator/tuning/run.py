@@ -95,8 +95,11 @@ class _TuningExecutor(LocalExecutor):
         short = Settings.model_validate(settings.model_dump() | changes | {"trials": "auto"})
         recorder = context.recorder.beneath("search")
         if not recorder.records:
-            own = {"run": f"{context.recorder.header.run}-search", "searches": []}
-            own["settings"] = StoredSettings.model_validate(short)
+            own = {
+                "run": f"{context.recorder.header.run}-search",
+                "searches": [],
+                "settings": StoredSettings.model_validate(short),
+            }
             header = context.recorder.header.model_copy(update=own)
             recorder.add(header, MachineRecord(machine=survey.machine))
         return replace(context, recorder=recorder, settings=short, input_seed=settings.seed + 1)

@@ -1,5 +1,6 @@
 """Every way to run a model that its runtimes declare worth trying, as far as the matrix allows."""
 
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -10,7 +11,7 @@ from harness.matrix.targets import Target
 from harness.orchestrator.plan import Survey
 from harness.orchestrator.preparing.describe import Described, batch_sizes
 from harness.orchestrator.probe import Probed
-from harness.protocol.search import SearchFacts, Variant
+from harness.protocol.search import SearchFacts, SearchSpace, Variant
 
 Choices = tuple[int, ...]  # an alternative for each setting, where 0 is its default
 
@@ -101,7 +102,11 @@ def _facts(probed: Probed, model: Described, survey: Survey, throughput: bool) -
 def _families(
     asked: Target, probed: Probed, model: Described, facts: SearchFacts, sizes: list[int | None]
 ) -> Iterator[Family]:
-    space = asked.runtime_spec.search_space(facts)
+    try:
+        space = asked.runtime_spec.search_space(facts)
+    except Exception:  # a plug-in's mistake costs only its own variants
+        traceback.print_exc(limit=0)
+        space = SearchSpace()
     settings = [[Variant(), *alternatives] for alternatives in space.settings]
     gains = [[each.gain for each in setting] for setting in settings] + [[_BATCH_GAIN] * len(sizes)]
 

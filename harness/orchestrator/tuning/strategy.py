@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from harness.orchestrator.tuning.space import Candidate, Family
@@ -9,7 +10,7 @@ from harness.orchestrator.tuning.standings import Standings
 from harness.registry import DEFAULT_TARGETS
 
 _USUAL_RUNTIMES = {name.partition("-")[0] for name in DEFAULT_TARGETS}
-_NEWCOMER_GAIN = 2  # of another runtime over the leader
+_NEWCOMER_GAIN = 1.5  # of another runtime over the best, at the same precision
 _AT_ONCE = 6
 _WORTH_IT = 1.03
 _RACERS, _RACE_LOOKS, _IN_REACH = 4, 4, 1.2
@@ -74,19 +75,11 @@ def _moves(family: Family, standings: Standings) -> Iterator[_Move]:
 def _hope(family: Family, standings: Standings) -> float:
     if family.follows:
         return _hope_of_gentler(family, standings)
-    own = family.plain.target
-    exact = [
-        cost
-        for each, cost in standings.costs.items()
-        if (each.target.runtime, each.target.device) == (own.runtime, own.device)
-        if not each.family.lowers
-    ]
-    if family.lowers and exact:
-        return min(exact) / family.variant.gain
-    gain = (
-        family.variant.gain if family.lowers and own.runtime in _USUAL_RUNTIMES else _NEWCOMER_GAIN
-    )
-    return min(standings.costs.values(), default=0) / gain
+    place = attrgetter("target.runtime", "target.device")
+    exact = {each: cost for each, cost in standings.costs.items() if not each.family.lowers}
+    own = [cost for each, cost in exact.items() if place(each) == place(family.plain)]
+    cost = min(own, default=min(exact.values(), default=0) / _NEWCOMER_GAIN)
+    return cost / family.variant.gain if family.lowers else cost
 
 
 def _hope_of_gentler(family: Family, standings: Standings) -> float:

@@ -22,6 +22,7 @@ from harness.system.processes import deadline
 
 _MOST_FOR_ONE_LOOK = 0.4  # of the time, so that a conversion which hangs costs only itself
 _MOST_TO_CONFIRM = 0.6
+_CLOSE = 1.6  # a candidate that is slower than this leaves the confirmation early
 _OVERRUN = 0.08  # that a round of the confirmation may take to finish
 
 
@@ -119,7 +120,9 @@ class Tuner:
         """Fresh trials, beside the baseline and whatever was confirmed before."""
         standings = self._standings
         beside = [self._baseline(), *(c for c in self.confirmed if c in standings.eligible)]
-        chosen = list(dict.fromkeys([*best, *filter(None, beside)]))
+        chosen = best if briefly else list(dict.fromkeys([*best, *filter(None, beside)]))
+        if not chosen:
+            return
         self.confirmed = list(dict.fromkeys([*self.confirmed, *chosen]))
         self._publish()
         made = self.confirming.entrants(
@@ -162,11 +165,13 @@ class Tuner:
     def _time_to_confirm(self) -> float:
         """In seconds. The baseline stands for the reference, which is scored too."""
         settings, total = self.confirming.context.settings, 0.0
-        for each in filter(None, {*finalists(self._standings), self._baseline()}):
+        costs, best = self._standings.costs, finalists(self._standings)
+        for each in filter(None, {*best, self._baseline()}):
+            rounds = MIN_ROUNDS + 1 if costs[each] < _CLOSE * costs[best[0]] else FEWEST_ROUNDS
             cell, scenario = self._standings.cells[each], each.target.scenario
             cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
             runs = scenario.seconds(settings) or settings.runs * cycle + 2
-            total += (MIN_ROUNDS + 1) * ((cell.cold_start_ms or 0) / 1000 + runs)
+            total += rounds * ((cell.cold_start_ms or 0) / 1000 + runs)
             total += self.evidence.confirming / (cell.items_per_s or math.inf)
         return total
 

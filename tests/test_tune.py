@@ -1,0 +1,175 @@
+"""`harness tune`, on models so small that a search takes seconds."""
+
+import json
+import signal
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from support import HARNESS, Done, eventually, harness, onnx_model, require, run_script, tiny_onnx
+
+import harness as api
+
+WIDTH, CLASSES = 768, 4
+
+
+def tune(folder, model, *flags, **keys):
+    """A matrix with few runs limits the search to the targets in `keys`."""
+    keys = {"models": [model], "runs": 6, "targets": [{"runtime": "ort", "threads": 1}], **keys}
+    (folder / "m.json").write_text(json.dumps(keys, default=str))
+    done = harness("tune", folder / "m.json", "--out", folder / "tuned", *flags)
+    done.out = folder / "tuned"
+    return done
+
+
+def outlier_model(folder):
+    """Its first hidden layer has one huge activation, which drowns the others in 8 bits."""
+    normal = np.random.default_rng(0).standard_normal
+    shapes = [(16, WIDTH), *[(WIDTH, WIDTH)] * 7, (WIDTH, CLASSES)]
+    weights = {f"w{n}": normal(s, np.float32) / s[0] ** 0.5 for n, s in enumerate(shapes)}
+    for number in range(2, 8):
+        weights[f"w{number}"] = np.float32(np.linalg.qr(weights[f"w{number}"])[0])
+    weights["w0"][:, 0] *= 3000
+    weights["w1"][0] = 0
+    layers = " ".join(f"h{n + 1} = MatMul(h{n}, w{n})" for n in range(9))
+    text = f"net (float[batch,16] h0) => (float[batch,{CLASSES}] h9) {{ {layers} }}"
+    x = normal((3000, 16), np.float32)
+    scores = x @ np.linalg.multi_dot(list(weights.values()))
+    clear = np.diff(np.sort(scores))[:, -1] > 0.3
+    np.savez(folder / "test.npz", h0=x[clear], y=scores[clear].argmax(1))
+    return onnx_model(folder / "net.onnx", text, **weights)
+
+
+@pytest.fixture(scope="module")
+def outliers(tmp_path_factory):
+    return outlier_model(tmp_path_factory.mktemp("outliers"))
+
+
+@pytest.mark.slow
+def test_where_plain_int8_ruins_a_model_the_winner_is_partly_int8(tmp_path, outliers):
+    model = {"onnx": outliers, "data": outliers.with_name("test.npz")}
+    target = {"runtime": "ort", "threads": 1}
+    int8 = target | {"precision": "int8", "options": {"quantization": "dynamic"}}
+    targets = [target | {"precision": "fp32"}, int8]
+    done = tune(tmp_path, model, "--max-drop", "2%", targets=targets)
+    assert done.code == 0, done.stdout + done.stderr
+    [search], [found] = done.results["searches"], done.results["recommendations"]
+    tried = {each["target"]: each for each in search["candidates"]}
+    plain = tried["ort-cpu-int8-t1-quantization=dynamic"]
+    assert plain["outcome"] == "inaccurate"
+    assert plain["score"] < 0.8
+    winner = done.cell(found["target"])
+    assert winner["actual"]["precision"] == "int8"
+    assert winner["quality"]["drop_interval"][1] <= 0.02
+    assert "Not accurate enough" in done.stdout
+    assert run_script(done.out / "deploy")[0] == "ms"
+
+    again = harness("run", done.out / "matrix.yaml", "--trials", 1, "--out", tmp_path / "again")
+    again.out = tmp_path / "again"
+    assert again.cell(found["target"])["quality"] == winner["quality"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("runtime", "method"), [("ort", "static"), ("ort", "dynamic"), ("openvino", "static")]
+)
+def test_sensitive_layers_stay_in_floating_point(tmp_path, outliers, runtime, method):
+    if runtime == "openvino":
+        require(find_spec("nncf"), "needs the nncf extra")
+    plain = {"quantization": method}
+    options = [plain, plain | {"int8_error": 0.1}]
+    results = api.measure_model(
+        {"onnx": outliers, "data": {"file": outliers.with_name("test.npz"), "samples": 200}},
+        tmp_path,
+        targets=[{"runtime": runtime, "precision": "int8", "options": options}],
+        trials=1,
+        runs=2,
+    )
+    ruined, mended = results.cells
+    assert ruined.status == "mismatch"
+    assert (mended.status, mended.actual.precision) == ("ok", "int8")
+    assert mended.quality.drop < 0.02
+
+
+def test_with_no_data_nothing_lossy_is_recommended(tmp_path, outliers):
+    done = tune(tmp_path, outliers)
+    assert done.code == 0, done.stdout + done.stderr
+    [search], [found] = done.results["searches"], done.results["recommendations"]
+    assert done.cell(found["target"])["spec"]["precision"] == "fp32"
+    assert "int8" in {each["precision"] for each in search["candidates"]}
+    assert search["finished"]
+    guided = (done.out / "search/journal.jsonl").read_text()
+    assert not [t for cell in done.cells for t in cell["trials"] if t["id"] in guided]
+    assert "the front" in (done.out / "report.html").read_text()
+    assert api.load(done.out).model_dump(mode="json") == done.results
+
+
+def test_where_nothing_fits_the_nearest_is_shown(tmp_path):
+    target = {"runtime": "ort", "threads": 1, "precision": "fp32"}
+    done = tune(tmp_path, tiny_onnx(tmp_path), "--max-memory", "1MB", targets=[target])
+    assert done.code == 1
+    assert "Nothing fits. The nearest is ort-cpu-t1" in done.stdout
+    assert done.results["recommendations"] == []
+    assert not (done.out / "deploy").exists()
+
+
+@pytest.mark.parametrize("flags", [["--time", "soon"], ["--time", "0"], ["--for", "speed"]])
+def test_a_bad_flag_is_refused(tmp_path, flags):
+    done = tune(tmp_path, tiny_onnx(tmp_path), *flags)
+    assert (done.code, flags[0] in done.stderr, done.out.exists()) == (2, True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_ctrl_c_gives_what_is_confirmed_and_resume_goes_on(tmp_path, outliers):
+    out = tmp_path / "tuned"
+    command = ["tune", str(outliers), "-t", "ort-cpu", "--max-error", "0.5", "--out", str(out)]
+    with subprocess.Popen([*HARNESS, *command], stdout=subprocess.PIPE, text=True) as process:
+        journal = out / "journal.jsonl"
+        eventually(lambda: journal.exists() and journal.read_text().count('"type":"trial"') > 1)
+        process.send_signal(signal.SIGINT)
+        stopped = Done(0, process.communicate()[0], "", out)
+    assert process.returncode == 130
+    assert "Deploy: ort-cpu" in stopped.stdout
+    [before] = stopped.results["searches"]
+    assert not before["finished"]
+    assert (out / "deploy/run.py").exists()
+
+    assert harness("run", *command[1:4], "--out", out, "--resume").code == 2
+    assert harness(*command, "--resume").code == 0
+    [after] = stopped.results["searches"]
+    assert after["finished"]
+    assert len(after["candidates"]) > len(before["candidates"])
+
+
+FRAGILE = """
+import os, sys, time, torch
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        if "harness.worker.measure" in sys.modules:
+            {fault}
+        return super().forward(x)
+
+def build():
+    return Net(8, 4)
+"""
+
+
+@pytest.mark.slow
+def test_a_candidate_that_crashes_or_hangs_costs_only_itself(tmp_path):
+    fault = "{3: os.abort, 5: lambda: time.sleep(999)}.get(torch.get_num_threads(), int)()"
+    (tmp_path / "net.py").write_text(FRAGILE.format(fault=fault))
+    target = {"runtime": "torch", "precision": "fp32", "options": {"compile": False}}
+    results = api.tune(
+        {"python": f"{tmp_path}/net.py:build", "inputs": {"x": ["batch", 8]}},
+        tmp_path / "tuned",
+        targets=[target | {"threads": [1, 3, 5]}],
+        timeout=15,
+    )
+    reasons = {each.target: each.reason for each in results.searches[0].candidates}
+    assert reasons["torch-cpu-t3"].startswith("crashed")
+    assert reasons["torch-cpu-t5"].startswith("timeout")
+    assert results.recommendations[0].target == "torch-cpu-t1"
