@@ -38,7 +38,7 @@ __all__ = [
 
 PathLike = str | os.PathLike[str]
 
-_MODEL_KEYS = ("name", "args", "weights", "inputs", "data", "dims", "tolerance")
+_MODEL_KEYS = ("name", "args", "weights", "inputs", "data", "generate", "dims", "tolerance")
 _MATRIX_SUFFIXES = (".yaml", ".yml", ".json")
 _FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 
@@ -50,6 +50,7 @@ def measure(
     only: Sequence[str] = (),
     resume: bool = False,
     progress: bool = False,
+    hourly_cost: float | None = None,
     **keys: Any,
 ) -> Results:
     """Run a matrix: a file, or a mapping of the same keys. `keys` replace its top-level ones.
@@ -60,7 +61,8 @@ def measure(
     patterns = [only] if isinstance(only, str) else list(only)
     with _naming_arguments(), _shown(progress) as shown:
         read = load_matrix(source, settings=keys, only=patterns)
-        return _results(run_matrix(read, _path(out), shown, resume=resume))
+        cost = units.price(hourly_cost, "hourly_cost")
+        return _results(run_matrix(read, _path(out), shown, resume=resume, hourly_cost=cost))
 
 
 def measure_model(
@@ -88,7 +90,9 @@ def tune(
     *,
     objective: str = "latency",
     time: float | str = "5m",
+    rate: float | None = None,
     max_latency: str | None = None,
+    max_p99: str | None = None,
     max_memory: str | None = None,
     max_error: float | str | None = None,
     example_inputs: Any = None,
@@ -101,8 +105,11 @@ def tune(
     It takes whatever `measure_model` or `measure` does. `recommendations` is empty where nothing
     meets the budgets.
     """
-    limits = units.budgets("max_{}", latency=max_latency, memory=max_memory, error=max_error)
-    goal = Goal(objective=units.objective(objective, "objective").name, budgets=limits)
+    limits = units.budgets(
+        "max_{}", latency=max_latency, p99=max_p99, memory=max_memory, error=max_error
+    )
+    metric = units.objective(objective, "objective")
+    goal = Goal(objective=metric.name, budgets=limits, rate=units.rate(rate, "rate"))
     seconds, precisions = units.seconds(str(time), "time"), keys.pop("precision", None)
     source, own = model, {}
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in _MATRIX_SUFFIXES:
@@ -125,7 +132,9 @@ def pick(
     *,
     model: str | None = None,
     batch_size: int | None = None,
+    rate: float | None = None,
     max_latency: str | None = None,
+    max_p99: str | None = None,
     max_memory: str | None = None,
     max_error: float | str | None = None,
     max_drop: float | str | None = None,
@@ -135,7 +144,8 @@ def pick(
     metric = units.objective(objective, "objective")
     drop = f"{100 * max_drop}%" if isinstance(max_drop, int | float) and max_drop < 1 else max_drop
     limits = {"latency": max_latency, "memory": max_memory, "error": max_error, "drop": drop}
-    every = choose(results, metric, units.budgets("max_{}", **limits), batch_size)
+    budgets = units.budgets("max_{}", p99=max_p99, **limits)
+    every = choose(results, metric, budgets, batch_size, units.rate(rate, "rate"))
     choices = [choice for choice in every if model in (None, choice.model)]
     if len(choices) != 1:
         names = ", ".join(choice.model for choice in every)

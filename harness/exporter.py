@@ -2,6 +2,7 @@
 
 import gc
 import json
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 from harness.checking.ties import rankings
 from harness.inputs.calibration import calibration_for
 from harness.protocol.channel import Channel
+from harness.protocol.generation import encoder_of
 from harness.protocol.runtime import Conversion, Converted
 from harness.registry import formats
 from harness.tasks import Convert, Exported, ExporterJob, FindRankings, Rankings, Task
@@ -44,6 +46,9 @@ def convert(task: Convert, out: Path) -> Exported:
     calibration = calibration_for(task)
     conversion = Conversion(task.path, out, task.precision, shapes, calibration, task.options)
     made: Converted = resolve_name(task.converter)(conversion)
+    if task.with_encoder:
+        (place := encoder_of(made.file).parent).mkdir()
+        resolve_name(task.converter)(replace(conversion, path=encoder_of(task.path), out=place))
     return Exported(file=made.file.relative_to(out), notes=list(made.notes))
 
 

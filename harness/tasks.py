@@ -13,11 +13,22 @@ from pydantic import BaseModel, Field
 
 from harness.matrix.inputs import DeclaredInput, Input
 from harness.matrix.models import ModelSpec
+from harness.protocol.generation import GenerationPlan
 from harness.protocol.job import Recipe
 from harness.protocol.runtime import Option
 from harness.registry import formats
 
 _RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a process
+
+
+class Preprocessing(BaseModel):
+    """How a sample becomes inputs: see inputs/preprocessing.py. `preprocessor/` has its files."""
+
+    kind: Literal["arrays", "tokenizer", "transform", "processor", "function"]
+    takes: Literal["arrays", "text", "image", "audio"]
+    settings: dict[str, Any] = {}
+    libraries: list[str] = []  # that it needs
+    classes: list[list[str]] = []  # the names of each class, the usual one first
 
 
 class Description(BaseModel):
@@ -36,6 +47,8 @@ class Description(BaseModel):
     needs_weights: bool = False  # MakeWeights must provide the recipe's weights
     training: bool = False  # dropout is on
     commit: str | None = None  # of a hub model
+    generation: GenerationPlan | None = None
+    prompting: Preprocessing | None = None  # of a model that generates, where it has a tokenizer
     notes: list[str] = []
 
 
@@ -140,16 +153,6 @@ class Part(BaseModel):
     labels: Tensor | None = None
 
 
-class Preprocessing(BaseModel):
-    """How a sample becomes inputs: see inputs/preprocessing.py. `preprocessor/` has its files."""
-
-    kind: Literal["arrays", "tokenizer", "transform", "processor", "function"]
-    takes: Literal["arrays", "text", "image", "audio"]
-    settings: dict[str, Any] = {}
-    libraries: list[str] = []  # that it needs
-    classes: list[list[str]] = []  # the names of each class, the usual one first
-
-
 class Dataset(BaseModel):
     identity: str
     origin: str  # in words
@@ -213,10 +216,12 @@ class Export(Task):
     inputs: list[Input]
     checks: list[dict[str, int]]  # the sizes at which it must be right; one for a static format
     opset: int | None = None
+    generates: bool = False  # it is then exported as a decoder, for any inputs
 
     @property
     def function(self) -> str:
-        return str(formats()[self.format].export)
+        spec = formats()[self.format]
+        return str(spec.export_decoder if self.generates else spec.export)
 
     @property
     def kind(self) -> str:
@@ -287,6 +292,7 @@ class Convert(Task):
     dims: dict[str, int]  # sizes to calibrate at
     seed: int
     options: dict[str, Option] = {}
+    with_encoder: bool = False  # the file is a decoder, and has one
 
     @property
     def function(self) -> str:

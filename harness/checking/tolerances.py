@@ -9,4 +9,5 @@ TOLERANCES = {
     "fp16": 2e-2,  # measured: 1.8e-3 on a CPU, which sums in fp32 where a GPU may not
     "bf16": 1e-1,  # measured: 1.5e-2
     "int8": 4e-1,  # measured: 0.32
+    "int4": 6e-1,
 }

@@ -5,17 +5,19 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.selection import MaxDrop, MaxError, MaxLatency, MaxMemory, Objective
+from harness.cli.selection import MaxDrop, MaxError, MaxLatency, MaxMemory, MaxP99, Objective
 
 
 def pick(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Results folders.")],
     goal: Objective = "latency",
     max_latency: MaxLatency = None,
+    max_p99: MaxP99 = None,
     max_memory: MaxMemory = None,
     max_error: MaxError = None,
     max_drop: MaxDrop = None,
     batch_size: Annotated[int | None, typer.Option(help="Consider this batch size only.")] = None,
+    rate: Annotated[str | None, typer.Option(metavar="10", help="Consider this rate only.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     out: Annotated[
         Path | None, typer.Option(help="Write the winner's model, requirements and a script here.")
@@ -34,10 +36,15 @@ def pick(
 
     objective = units.objective(goal, "--for")
     budgets = units.budgets(
-        "--max-{}", latency=max_latency, memory=max_memory, error=max_error, drop=max_drop
+        "--max-{}",
+        latency=max_latency,
+        p99=max_p99,
+        memory=max_memory,
+        error=max_error,
+        drop=max_drop,
     )
     results = load(*folders)
-    choices = choose(results, objective, budgets, batch_size)
+    choices = choose(results, objective, budgets, batch_size, units.rate(rate, "--rate"))
     winners = [choice.winner for choice in choices if choice.winner]
     if out and winners:
         from harness.deploy.winners import deploy_winners

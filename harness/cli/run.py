@@ -10,6 +10,7 @@ from harness.cli.selection import (
     BatchSizes,
     Data,
     Dims,
+    Generate,
     MaxDrop,
     Mode,
     Only,
@@ -39,6 +40,7 @@ def run(
         typer.Option(metavar="fp32,int8", help="Measure every target in each of these."),
     ] = None,
     data: Data = None,
+    generate: Generate = False,
     max_drop: MaxDrop = None,
     runs: Runs = None,
     average_last: AverageLast = None,
@@ -52,6 +54,9 @@ def run(
     machine_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="This machine's label in reports.")
     ] = None,
+    hourly_cost: Annotated[
+        str | None, typer.Option(metavar="0.34", help="What this machine costs an hour.")
+    ] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Measure on this Dask scheduler's fleet.")
     ] = None,
@@ -60,7 +65,7 @@ def run(
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,
-        data=data, max_drop=max_drop,
+        data=data, generate=generate, max_drop=max_drop,
     )  # fmt: skip
     if dry_run:
         from harness.matrix.listing import list_cells
@@ -68,6 +73,9 @@ def run(
         print(list_cells(matrix))
         return
 
+    from harness.report import units
+
     measure_and_exit(
-        matrix, out, strict, verbose, resume=resume, machine_name=machine_name, scheduler=scheduler
-    )
+        matrix, out, strict, verbose, resume=resume, machine_name=machine_name,
+        hourly_cost=units.price(hourly_cost, "--hourly-cost"), scheduler=scheduler,
+    )  # fmt: skip

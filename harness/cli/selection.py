@@ -48,8 +48,17 @@ MaxDrop = Annotated[
         metavar="1%", help="The most quality that a recommendation may lose; 1% by default."
     ),
 ]
-Objective = Annotated[str, typer.Option("--for", help="latency, throughput, memory or cold-start.")]
+Objective = Annotated[
+    str,
+    typer.Option("--for", help="latency, throughput, capacity, ttft, tpot, memory or cold-start."),
+]
 MaxLatency = Annotated[str | None, typer.Option(metavar="20ms", help="Limit the mean latency.")]
+MaxP99 = Annotated[
+    str | None, typer.Option("--max-p99", metavar="50ms", help="Limit the 99th percentile.")
+]
+Generate = Annotated[
+    bool, typer.Option("--generate", help="Time whole generations, not one forward pass.")
+]
 MaxMemory = Annotated[
     str | None, typer.Option(metavar="500MB", help="Limit the whole process's peak memory.")
 ]
@@ -79,6 +88,7 @@ def select(
     dims: list[str] | None = None,
     precision: list[str] | None = None,
     data: Path | None = None,
+    generate: bool = False,
     model: dict[str, Any] | None = None,
     usual: list[str] | None = None,
     **settings: object,
@@ -91,6 +101,7 @@ def select(
     model = (model or {}) | {
         "inputs": {name: {"shape": shape} for name, shape in inputs.items()},
         "dims": _pairs("--dim", dims, "sequence_length=128"),
+        "generate": generate,
         "data": data and {"file": data.absolute()},
     }
     return load_matrix(

@@ -9,10 +9,12 @@ from harness.cli.selection import (
     BatchSizes,
     Data,
     Dims,
+    Generate,
     MaxDrop,
     MaxError,
     MaxLatency,
     MaxMemory,
+    MaxP99,
     Objective,
     Only,
     Out,
@@ -33,7 +35,10 @@ def tune(
     max_drop: MaxDrop = None,
     max_error: MaxError = None,
     max_latency: MaxLatency = None,
+    max_p99: MaxP99 = None,
     max_memory: MaxMemory = None,
+    rate: Annotated[str | None, typer.Option(metavar="10", help="Requests a second.")] = None,
+    generate: Generate = False,
     time: Annotated[str, typer.Option(metavar="5m", help="How long it may take.")] = "5m",
     targets: Targets = None,
     precision: Annotated[
@@ -53,12 +58,15 @@ def tune(
     from harness.results.records import Goal
 
     seconds, objective = units.seconds(time, "--time"), units.objective(goal, "--for")
-    budgets = units.budgets("--max-{}", latency=max_latency, memory=max_memory, error=max_error)
+    budgets = units.budgets(
+        "--max-{}", latency=max_latency, p99=max_p99, memory=max_memory, error=max_error
+    )
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
-        precision=precision, data=data, max_drop=max_drop, usual=targets_at_hand(),
+        precision=precision, data=data, generate=generate, max_drop=max_drop,
+        usual=targets_at_hand(),
     )  # fmt: skip
-    wanted = Goal(objective=objective.name, budgets=budgets)
+    wanted = Goal(objective=objective.name, budgets=budgets, rate=units.rate(rate, "--rate"))
     with shown_progress() as progress:
         done, results = tune_and_deploy(matrix, wanted, seconds, out, progress, resume)
     print_summary(results, verbose)

@@ -39,6 +39,8 @@ def write_deployment(out: Path, results: Results, cell: Cell, deployment: Deploy
         shutil.copytree(data.folder / "preprocessor", out / "preprocessor")
         labels = [names[0] for names in data.dataset.preprocessing.classes]
         (out / "labels.json").write_text(json.dumps(labels, indent=0), encoding="ascii")
+    if deployment.prompting:
+        shutil.copytree(deployment.prompting[1] / "preprocessor", out / "preprocessor")
     for number, group in enumerate(job.groups):
         np.savez(out / inputs_file(number), *map(_array, group))
     write_requirements(out, cell, deployment)

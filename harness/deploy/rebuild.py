@@ -25,6 +25,7 @@ from harness.results.replay import RunState
 from harness.system.cache import Cache
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
+from harness.tasks import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Deployment:
     any_batch: bool = True  # the model's file takes other batch sizes
     data: ModelData | None = None
     constants: dict[str, object] = field(default_factory=dict)  # the inputs that have a `value`
+    prompting: tuple[Preprocessing, Path] | None = None  # of a generation, with its files' folder
 
 
 def rebuild(
@@ -90,8 +92,9 @@ def rebuild(
         packages,
         index,
         any_batch,
-        model.data,
+        None if model.spec.generate else model.data,
         constants,
+        (own, model.folder) if (own := model.description.prompting) else None,
     )
 
 

@@ -28,6 +28,7 @@ def write_requirements(out: Path, cell: Cell, deployment: Deployment) -> None:
     if any(file.name == "module.pickle" for file in deployment.model_files):
         libraries += ["cloudpickle"] if recipe else []
     libraries += deployment.data.dataset.preprocessing.libraries if deployment.data else []
+    libraries += ["tokenizers", *deployment.prompting[0].libraries] if deployment.prompting else []
     # Other libraries' versions are not on record, but are known where this environment measured.
     here = not named and _installed(runtime) == version
     lines = {name: f"{name}=={_installed(name)}" if here else name for name in libraries} | named

@@ -3,6 +3,7 @@
 The runtime's template extends run.py.j2, which includes the scenario's.
 """
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
@@ -47,6 +48,8 @@ def script(deployment: Deployment, cell: Cell, method: Settings, groups: list[Gr
         dtypes=dtypes,
         first_shapes=[tensor["shape"] for tensor in job.groups[0]],
         dataset=data and data.dataset,
+        plan=job.model.generation and asdict(job.model.generation),
+        prompting=deployment.prompting and deployment.prompting[0],
         classifies=cell.quality.metric in ("accuracy", "agreement")
         if cell.quality
         else bool(data and data.dataset.preprocessing.classes),
@@ -55,6 +58,7 @@ def script(deployment: Deployment, cell: Cell, method: Settings, groups: list[Gr
         input_types={tensor["name"]: tensor["dtype"] for tensor in job.groups[0]},
         refuse=_refuse,
         code_of=_code_of,
+        cell=cell,
         scenario=scenario,
         method=method,
         comment=f"{measured}, {cell.model!a} on {cell.target!a}, {wording.batch(cell.batch_size)}",

@@ -18,6 +18,7 @@ from harness.tasks import Batch, MadeInputs, MakeInputs, Tensor
 from harness.worker import tensors
 
 _CHUNK = 2**20  # elements made at a time, so that memory does not grow with the tensor
+_PROMPT_STEP = 17  # tokens between the starts of two prompts of a batch
 _WORDS = np.array(["the", "a", "model", "runs", "fast", "slow", "on", "this", "machine"], object)
 
 
@@ -122,6 +123,11 @@ class Feed:
             length = min(length, (declared.index_bound or length + 1) - 1)
             value = data.cast(np.array(length), declared.dtype, declared.name, "value")
             return _constant(value, shape, f"the full length, {declared.length}")
+        if declared.text and not spec.range:
+            places = np.add.outer(np.arange(shape[0]) * _PROMPT_STEP, np.arange(shape[1]))
+            return Values(
+                iter([np.take(declared.text, places, mode="wrap").astype(dtype)]), "a short story"
+            )
         # Seeded by name, so that adding an input leaves the others as they were.
         entropy = int(digests.of_values(self._seed, turn, declared.name), 16)
         return _random(item, shape, np.random.Generator(np.random.PCG64(entropy)))

@@ -16,7 +16,7 @@ def preprocessor(
     if kind == "transform":
         return lambda picture: _transformed(picture, **settings)
     if kind == "processor":
-        return _processor(takes, folder)
+        return _processor(takes, folder, **settings)
     if kind == "function":
         import runpy
         import sys
@@ -72,7 +72,8 @@ def _tokenizer(folder: Path) -> Callable[..., Any]:
     return tokenize
 
 
-def _processor(takes: str, folder: Path) -> Callable[..., Any]:
+def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[..., Any]:
+    """With `silent_frames`, a clip's features end that soon after it, and so tell its length."""
     import transformers
 
     if takes == "image":
@@ -82,9 +83,21 @@ def _processor(takes: str, folder: Path) -> Callable[..., Any]:
 
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
     wanted = extractor.sampling_rate
-    return lambda sound, rate: extractor(
-        sound if rate == wanted else soxr.resample(sound, rate, wanted), sampling_rate=wanted
-    )
+
+    def features(sound: Any, rate: int) -> Any:
+        sound = sound if rate == wanted else soxr.resample(sound, rate, wanted)
+        made = extractor(sound, sampling_rate=wanted)
+        if not silent_frames:
+            return made
+        if len(sound) > extractor.n_samples:
+            most = extractor.chunk_length
+            raise ValueError(
+                f"it lasts {len(sound) / wanted:.1f} s, and the model hears {most} s; split it"
+            )
+        frames = -(-len(sound) // extractor.hop_length) + silent_frames
+        return {"input_features": np.asarray(made["input_features"])[..., :frames]}
+
+    return features
 
 
 def _transformed(

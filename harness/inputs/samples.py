@@ -25,6 +25,7 @@ _TEXT_PAIRS = (
     ("text", "text_pair"), ("question1", "question2"), ("question", "sentence"),
     ("query", "passage"),
 )  # fmt: skip
+_TRANSCRIPTS = ("transcript", "transcription", "text", "sentence")
 _USUAL = {
     "text": ("text", "sentence", "review", "content", "comment", "tweet", "prompt"),
     "image": ("image", "img", "picture", "image_path"),
@@ -50,15 +51,20 @@ class Samples:
     folders: list[str] | None = None  # in order of name, where they are the classes
 
 
-def samples_of(spec: DataSpec, inputs: list[str], scratch: Path, classes: bool = True) -> Samples:
-    """Without `classes`, a folder's subfolders are left out, and every other file is tried."""
+def samples_of(
+    spec: DataSpec, inputs: list[str], scratch: Path, classes: bool = True, speech: bool = False
+) -> Samples:
+    """Without `classes`, a folder's subfolders are left out, and every other file is tried.
+
+    With `speech`, a table's text is its label.
+    """
     suffix = spec.file.suffix.lower()
     if spec.file.is_dir() or not classes:
         return _folder(spec.file, classes)
     if suffix == ".npz":
         return _arrays(spec, inputs, scratch)
     if suffix in tables.SUFFIXES:
-        return _table(spec)
+        return _table(spec, speech)
     kinds = "a table (.csv, .tsv, .jsonl or .parquet), an .npz, or a folder of images"
     raise InvalidError(f"{spec.file.name} is not {kinds}", "data")
 
@@ -94,12 +100,16 @@ def _given(*values: Any) -> Callable[[], tuple[Any, ...]]:
     return lambda: values
 
 
-def _table(spec: DataSpec) -> Samples:
+def _table(spec: DataSpec, speech: bool) -> Samples:
     rows = tables.rows(spec.file)
     if (first := next(rows, None)) is None:
         raise InvalidError(f"{spec.file.name} has no rows under its column names", "data")
-    kind, columns = _input_columns(spec, first[1])
-    label = _column(spec, "label", spec.label, [name for name in first[1] if name not in columns])
+    transcripts = [name for name in first[1] if speech and name in _TRANSCRIPTS]
+    kind, columns = _input_columns(
+        spec, {k: v for k, v in first[1].items() if k not in transcripts}
+    )
+    given = spec.label or next(iter(transcripts), None)
+    label = _column(spec, "label", given, [name for name in first[1] if name not in columns])
 
     def sample(place: str, row: dict[str, Any]) -> Sample:
         for name in filter(None, [*columns, label]):

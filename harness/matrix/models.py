@@ -35,6 +35,7 @@ from harness.matrix.field_types import (
     existing,
     folder_of,
 )
+from harness.matrix.generation import GenerateSpec
 from harness.protocol.format import MODULE
 from harness.protocol.runtime import Runtime
 
@@ -56,6 +57,8 @@ SOURCES = {  # by matrix key
     **{each.key: Source(name, each.describe) for name, each in registry.formats().items()},
 }
 _HUB_FILE = Source("onnx", "harness.sources.hub:describe_onnx")
+
+_GENERATED_SAMPLES = 50  # are scored by default, since each takes seconds
 
 Layout = Literal["nchw", "nhwc"]
 
@@ -177,6 +180,7 @@ class ModelSpec(_ModelFile):
     files: Listed[ExistingPath] | None = None  # that a factory needs, besides those seen opened
     inputs: dict[Text, InputSpec] = {}
     data: DataSpec | None = None
+    generate: GenerateSpec | None = None
     dims: dict[Text, Sizes] = {}  # after expansion, each list holds one size
     data_shapes: Listed[ShapeGroup] | None = None
     batch_sizes: Counts | None = None
@@ -195,6 +199,12 @@ class ModelSpec(_ModelFile):
         if value is None or (isinstance(value, str) and value.isidentifier()):
             return value
         return existing(value, folder_of(info))
+
+    @field_validator("generate", mode="before")
+    @classmethod
+    def _on_or_off(cls, value: Any, info: ValidationInfo) -> Any:
+        """In a matrix, the bare key is null to YAML, and means on."""
+        return True if value is None and info.context else None if value is False else value
 
     @field_validator("data_shapes")
     @classmethod
@@ -218,6 +228,8 @@ class ModelSpec(_ModelFile):
             raise ValueError(f"`data` does not go with `{'op' if self.op else 'data_shapes'}`")
         if self.data and any(spec.file or spec.images for spec in self.inputs.values()):
             raise ValueError("`data` supplies the inputs, so leave out their `file` and `images`")
+        if self.generate:
+            self._check_generation(self.generate)
         if self.weights and self.source not in ("torchvision", "python", "timm"):
             raise ValueError(f"`weights` do not apply to `{self.source}`")
         if self.opset and self.format != MODULE and not self.op:
@@ -231,6 +243,18 @@ class ModelSpec(_ModelFile):
         if self.data_shapes and (both := self.dims.keys() & self.data_shapes[0].dims.keys()):
             raise ValueError(f"{min(both)} is sized by both `dims` and `data_shapes`")
         return self
+
+    def _check_generation(self, generate: GenerateSpec) -> None:
+        if not self.huggingface or self.format != MODULE:
+            raise ValueError(
+                "`generate` needs a `huggingface` model, and not a file exported from one"
+            )
+        if self.dims or self.data_shapes:
+            raise ValueError("a generation is sized by `prompt_tokens` or `data`, not by its axes")
+        if self.data and generate.prompt_tokens:
+            raise ValueError("`data` supplies the prompts, so leave out `prompt_tokens`")
+        if self.data and "samples" not in self.data.model_fields_set:
+            self.__dict__["data"] = self.data.model_copy(update={"samples": _GENERATED_SAMPLES})
 
     @property
     def source(self) -> str:

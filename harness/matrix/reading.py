@@ -16,6 +16,7 @@ from harness.matrix import limits
 from harness.matrix.data import DataSpec
 from harness.matrix.document import Document, Key, parse_document, read_document
 from harness.matrix.field_types import Counts, listed, locate
+from harness.matrix.generation import GenerateSpec
 from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
 from harness.matrix.models import InputSpec, ModelSpec, as_keys
 from harness.matrix.naming import one_model
@@ -219,13 +220,17 @@ class _Reader:
                     entry = _merged(as_keys(entry), self._model_overrides)
             if not (model := self._validate(ModelSpec, entry, key)):
                 continue
-            self._within_limit(math.prod(map(len, model.dims.values())), [*key, "dims"])
-            for sizes in itertools.product(*model.dims.values()):
-                chosen = dict(zip(model.dims, sizes, strict=True))
-                varied = [f"{name}={n}" for name, n in chosen.items() if len(model.dims[name]) > 1]
-                label = f"{model.label}[{','.join(varied)}]" if varied else model.label
-                dims = {name: [size] for name, size in chosen.items()}
-                yield key, model.model_copy(update={"name": label, "dims": dims})
+            axes = model.generate.axes if model.generate else model.dims
+            self._within_limit(math.prod(map(len, axes.values())), [*key, "dims"])
+            for sizes in itertools.product(*axes.values()):
+                chosen = dict(zip(axes, sizes, strict=True))
+                varied = [f"{name}={n}" for name, n in chosen.items() if len(axes[name]) > 1]
+                changes = {
+                    "name": f"{model.label}[{','.join(varied)}]" if varied else model.label,
+                    "dims": {name: [chosen[name]] for name in model.dims},
+                    "generate": model.generate and model.generate.at(chosen),
+                }
+                yield key, model.model_copy(update=changes)
 
     def _targets(self) -> Iterator[tuple[Key, Target]]:
         self._data.setdefault("targets", list(DEFAULT_TARGETS))
@@ -257,7 +262,13 @@ class _Reader:
                     else [options]
                 )
             ]
-        return [{**entry, **point} for point in self._product(axes, key)]
+        points = [{**entry, **point} for point in self._product(axes, key)]
+        searches = [point for point in points if str(point.get("rate")).lower() == "max"]
+        for point in (each for each in points if searches and each not in searches):
+            point.pop("max_p99", None)  # as in `rate: [10, max], max_p99: 50ms`
+        return [
+            point for at, point in enumerate(points) if not searches or point not in points[:at]
+        ]
 
     def _product(self, axes: dict[str, Any], key: Key) -> list[dict[str, Any]]:
         values = [listed(value) for value in axes.values()]
@@ -295,6 +306,8 @@ class _Reader:
 
 
 def _merged(base: Any, extra: Any) -> Any:
+    if extra is True and base:  # a flag only turns on what the matrix has not
+        return base
     if not isinstance(base, dict) or not isinstance(extra, Mapping):
         return extra
     return base | {key: _merged(base.get(key), value) for key, value in extra.items()}
@@ -320,7 +333,7 @@ def _told_apart(targets: list[Target]) -> list[Target]:
 
 def _in_words(error: Mapping[str, Any], kind: type[BaseModel]) -> str:
     if error["type"] == "extra_forbidden":
-        inner = DataSpec if error["loc"][:-1] == ("data",) else kind
+        inner = {("data",): DataSpec, ("generate",): GenerateSpec}.get(error["loc"][:-1], kind)
         fields = list((InputSpec if error["loc"][:-2] == ("inputs",) else inner).model_fields)
         keys = [*_SECTIONS, *fields] if kind is Settings else fields
         return f"unknown key; {suggest(str(error['loc'][-1]), keys)}"

@@ -35,6 +35,8 @@ def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
         target["packages"] = [Path(p) if is_archive(p) else p for p in target["packages"]]
     for target in (target for target in targets if "options" in target):
         target["options"] = {key: from_home(value) for key, value in target["options"].items()}
+    for target in (target for target in targets if "max_p99" in target):
+        target["max_p99"] = f"{target['max_p99']!r}ms"
     data = {
         "models": [model.model_dump(exclude_defaults=True) for model in matrix.models],
         "batch_sizes": matrix.batch_sizes,

@@ -50,10 +50,12 @@ def json_schema() -> str:
     target = kinds["Target"]
     target["runtime"] = {"enum": list(runtimes())}
     target["device"] = {"anyOf": [{"enum": devices}, {**text, "pattern": r"^\w+:\d+$"}]}
+    target["max_p99"] = text
     target["options"]["additionalProperties"] = _or_list(target["options"]["additionalProperties"])
     target |= {axis: _or_list(target[axis]) for axis in (*AXES, "options")}
     kinds["ModelSpec"]["python"] = {**text, "pattern": r":\w+$"}
     kinds["ModelSpec"]["data"] = {"anyOf": [text, {"$ref": "#/$defs/DataSpec"}]}
+    kinds["ModelSpec"]["generate"]["anyOf"].append({"type": "boolean"})
     kinds["DataSpec"] |= {"preprocessor": text, "metric": kinds["ModelSpec"]["python"]}
     kinds["ModelSpec"]["inputs"] = {
         "type": "object",

@@ -20,6 +20,11 @@ def _trials(value: Any) -> Any:
     raise ValueError(f"expected auto or a number from 1 to {limits.TRIALS}, not '{value}'")
 
 
+def _percentile(value: Any) -> Any:
+    text = str(value).strip().lower().removeprefix("p")
+    return int(text) if text.isdecimal() else value
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -30,10 +35,23 @@ class Settings(BaseModel):
     close_enough: Share = 0.05  # a target this near to the fastest is as good
     max_drop: Share = 0.01  # of quality, for a cell to be recommended
     timeout: Seconds = 600
-    duration: Seconds = 5  # of one trial in a closed loop
+    duration: Seconds = 5  # of one trial under load
+    # A paced trial goes on until it has enough requests for this: p99, unless `duration` is given.
+    percentile: Annotated[Literal[50, 90, 95, 99] | None, BeforeValidator(_percentile)] = None
+    # Of a trial that generates: 4, unless `runs` is given.
+    generation_runs: Annotated[Count, Field(le=limits.RUNS)] = 4
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     mode: Annotated[Mode, choice(Mode, "mode")] = "full"
     schedule: Annotated[Schedule, choice(Schedule, "schedule")] = "turns"
+
+    @model_validator(mode="after")
+    def _follow_what_is_given(self) -> Self:
+        given = self.model_fields_set
+        if not given & {"duration", "percentile"}:
+            self.__dict__["percentile"] = 99
+        if "runs" in given and "generation_runs" not in given:
+            self.__dict__["generation_runs"] = self.runs
+        return self
 
     @model_validator(mode="after")
     def _keep_at_most_all(self) -> Self:

@@ -16,9 +16,11 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from harness import registry
 from harness.errors import canonical, suggest
+from harness.matrix import limits
 from harness.matrix.field_types import (
     Count,
     ExistingPath,
@@ -31,8 +33,20 @@ from harness.matrix.field_types import (
 from harness.protocol.runtime import Option, Runtime
 from harness.protocol.scenario import Scenario
 
-AXES = ("runtime", "device", "host", "precision", "threads", "concurrency", "python", "release")
+AXES = (
+    "runtime",
+    "device",
+    "host",
+    "precision",
+    "threads",
+    "concurrency",
+    "rate",
+    "max_p99",
+    "python",
+    "release",
+)
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _HOST_ALIASES = {"py": "python", "c++": "cpp", "c#": "csharp", "cs": "csharp", "dotnet": "csharp"}
 _PRECISION_ALIASES = {
     "f32": "fp32", "float32": "fp32", "f16": "fp16", "float16": "fp16", "half": "fp16",
@@ -40,7 +54,7 @@ _PRECISION_ALIASES = {
 }  # fmt: skip
 
 Host = Literal["python", "cpp", "csharp"]
-Precision = Literal["fp32", "auto", "tf32", "fp16", "bf16", "int8"]
+Precision = Literal["fp32", "auto", "tf32", "fp16", "bf16", "int8", "int4"]
 
 
 def runtime_name(value: Any) -> str:
@@ -81,6 +95,28 @@ def parse_shorthand(text: str) -> dict[str, str]:
     raise ValueError(f"unknown target '{text}'; {suggest(text, known)}")
 
 
+def rate_of(value: Any) -> float | Literal["max"]:
+    """In requests a second."""
+    text = str(value).strip().lower()
+    if text == "max":
+        return "max"
+    found = re.fullmatch(rf"({_NUMBER})\s*(/s|rps|qps|hz)?", text)
+    if not found or not limits.RATES[0] <= float(found[1]) <= limits.RATES[1]:
+        span = "from {:g} to {:,}".format(*limits.RATES)
+        raise ValueError(f"expected max, or requests a second {span}, not '{value}'")
+    return float(found[1])
+
+
+def _milliseconds(value: Any, info: ValidationInfo) -> Any:
+    """As a user writes it, it needs its unit: other times in a matrix are in seconds."""
+    if info.context is None and isinstance(value, float):
+        return value
+    found = re.fullmatch(rf"({_NUMBER})\s*(us|µs|ms|s)", str(value).strip().lower())
+    if not found or not 0 < float(found[1]) < 1e9:
+        raise ValueError(f"expected a time with its unit, such as 50ms, not '{value}'")
+    return float(found[1]) * {"ms": 1, "s": 1e3}.get(found[2], 1e-3)
+
+
 def is_archive(requirement: str) -> bool:
     """A wheel or sdist on this machine."""
     return requirement.endswith((".whl", ".tar.gz")) and "://" not in requirement
@@ -114,6 +150,9 @@ class Target(BaseModel):
     )
     threads: Annotated[Count, Field(le=4096)] | None = None
     concurrency: Annotated[Count, Field(le=1024)] | None = None
+    rate: Annotated[float | Literal["max"], BeforeValidator(rate_of)] | None = None
+    max_p99: Annotated[float, BeforeValidator(_milliseconds)] | None = None
+    generate: SkipJsonSchema[bool] = False  # a cell takes it from its model
     options: dict[str, Option] = {}
     packages: Listed[Text] | None = None
     index: Text | Path | None = None  # the package index that `packages` come from
@@ -140,6 +179,13 @@ class Target(BaseModel):
         if runtime and host not in runtime.hosts:
             raise ValueError(f"{runtime.title} has no {host} host; {suggest('', runtime.hosts)}")
         return host
+
+    @field_validator("generate", mode="before")
+    @classmethod
+    def _not_written(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.context:
+            raise ValueError("it is a key of a model, not of a target")
+        return value
 
     @field_validator("options")
     @classmethod
@@ -184,9 +230,12 @@ class Target(BaseModel):
         return existing(on_path or value, folder_of(info))
 
     @model_validator(mode="after")
-    def _one_environment(self) -> Self:
+    def _consistent(self) -> Self:
         if self.threads and not self.runtime_spec.sets_threads:
             raise ValueError(f"{self.runtime_spec.title} cannot be held to `threads`")
+        if (self.rate == "max") != bool(self.max_p99):
+            remedy = "to hold a fixed rate to a limit, use `pick --max-p99`"
+            raise ValueError(f"`rate: max` and `max_p99` go together; {remedy}")
         if self.release and self.host == "python":
             raise ValueError("`release` goes with `host: cpp` or csharp; for Python use `packages`")
         return self

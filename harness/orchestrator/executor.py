@@ -41,6 +41,7 @@ class LocalExecutor:
     cache: Cache
     progress: Progress
     name: str | None = None
+    hourly_cost: float | None = None
     _probes: ExitStack = field(default_factory=ExitStack)
     _begun: tuple[list[Target], Callable[[], list[Probed]]] | None = None
 
@@ -60,7 +61,7 @@ class LocalExecutor:
         with self._probes:
             expected, answers = self._begun or (None, list)
             probed = answers() if expected == targets else probe(targets, self.cache, self.progress)
-        return [Survey(describe_machine(self.name), probed)]
+        return [Survey(describe_machine(self.name, self.hourly_cost), probed)]
 
     def measure(self, grids: list[tuple[Survey, list[PlannedColumn]]], context: RunContext) -> None:
         [(survey, columns)] = grids

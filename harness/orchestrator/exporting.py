@@ -21,7 +21,7 @@ from harness.system.processes import signals
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
 
-_LOWER = ("fp16", "bf16", "int8")
+_LOWER = ("fp16", "bf16", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _copied(artifact: Artifact, stem: Path) -> Written:
     assert artifact.path
     files = made_files(artifact.path.parent)
     # An ONNX file names its external data, so those keep their names, in a folder of their own.
-    keeps_names = artifact.format == "onnx" and len(files) > 1
+    keeps_names = len(files) > 1 and (artifact.format == "onnx" or artifact.generation)
     places = {
         file: stem / file.relative_to(artifact.path.parent)
         if keeps_names

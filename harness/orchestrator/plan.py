@@ -116,6 +116,10 @@ def _cell(
     probed: Probed,
     profiled: bool,
 ) -> PlannedCell:
+    if model.generate and not probed.target.scenario.under_load:
+        on = {"generate": True}
+        changes = {name: getattr(probed, name).model_copy(update=on) for name in ("target", "info")}
+        probed = probed.model_copy(update=changes)
     target, info = probed.target, probed.info
     if isinstance(found, Described):
         info = info.model_copy(update={"precision": precision_label(probed, found)})

@@ -19,6 +19,12 @@ def resolve(probed: Probed, model: Described, settings: Settings) -> ResolvedTar
         raise StoppedError("unsupported", reason, remedy="start from the fp32 model")
     if precision not in (*runtime.precisions, "auto", own):
         raise StoppedError("unsupported", f"{runtime.title} cannot be set to {precision}")
+    if model.spec.generate and not target.generate:
+        reason = "a generation is measured one request at a time"
+        raise StoppedError("unsupported", reason, remedy="leave out `rate` and `concurrency`")
+    if target.generate and not (runtime.generates and target.host == "python"):
+        who = f"the {target.host} host" if runtime.generates else runtime.title
+        raise StoppedError("unsupported", f"{who} is not set up to generate")
     cell = CellSpec(
         device=target.kind,
         index=target.device_index,
@@ -31,6 +37,7 @@ def resolve(probed: Probed, model: Described, settings: Settings) -> ResolvedTar
         model_precision=own,
         shapes_vary=len(model.shapes.groups) > 1,
         stateful_module=bool(model.description.recipe and model.description.recipe.state),
+        generates=target.generate,
         version=probed.info.version,
         architecture=probed.architecture,
         device_precisions=probed.device_precisions,

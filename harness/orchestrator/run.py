@@ -54,6 +54,7 @@ def run_matrix(
     profiled: bool = False,
     resume: bool = False,
     machine_name: str | None = None,
+    hourly_cost: float | None = None,
     scheduler: str | None = None,
     executor: Executor | None = None,
     command: str | None = None,
@@ -73,7 +74,7 @@ def run_matrix(
     check_usable(out or default_folder(name), resume)
     cache = Cache(progress)
     exporter = Exporter(cache, progress, matrix.settings.timeout)
-    executor = executor or _executor(cache, progress, machine_name, scheduler)
+    executor = executor or _executor(cache, progress, machine_name, hourly_cost, scheduler)
 
     with signals.handled(), executor.opened(), closing(exporter):
         executor.expect(targets_in_use(matrix, {}))
@@ -112,12 +113,14 @@ def run_matrix(
 
 
 def _executor(
-    cache: Cache, progress: Progress, name: str | None, scheduler: str | None
+    cache: Cache, progress: Progress, name: str | None, cost: float | None, scheduler: str | None
 ) -> Executor:
     if scheduler is None:
-        return LocalExecutor(cache, progress, name)
+        return LocalExecutor(cache, progress, name, cost)
     if name:
         raise BadInputError("--machine-name: in a fleet, set HARNESS_MACHINE_NAME on each worker")
+    if cost:
+        raise BadInputError("--hourly-cost: in a fleet, set HARNESS_HOURLY_COST on each worker")
     from harness.orchestrator.fleet.executor import FleetExecutor  # Dask is an extra
 
     return FleetExecutor(scheduler, progress)
@@ -165,7 +168,7 @@ def _fingerprint(
 ) -> dict[str, str]:
     """What `--resume` requires to be unchanged, under the names that its refusal uses."""
     # Usable memory shifts with each boot. A fleet's machines come and go, but their kinds stay.
-    passing = {"memory_bytes", *(["id", "name"] if fleet else [])}
+    passing = {"memory_bytes", "hourly_cost", *(["id", "name"] if fleet else [])}
     machines = {digest(survey.machine.model_dump(exclude=passing)) for survey in surveys}
     versions = defaultdict(set)
     for probed in (each for survey in surveys for each in survey.probed):

@@ -1,11 +1,14 @@
 """Score a model's data in a worker that has sent its result."""
 
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 
+from harness.orchestrator.texts import score_texts
 from harness.orchestrator.work import Scoring, infer
 from harness.protocol.failures import describe
+from harness.protocol.generation import FORCED
 from harness.protocol.tensors import Array, Inputs
 from harness.results.records import Scores
 from harness.system.processes.process import Process
@@ -18,7 +21,7 @@ from harness.worker.scoring import CHANGED, SCORE, WEIGHT, score
 def run_scoring(process: Process, scoring: Scoring, host: str = "python") -> Array:
     """A row for each sample, as worker/scoring.py writes it."""
     process.worked, process.phase = 0, "score"
-    if host == "python":
+    if host == "python" and (scoring.function or not scoring.generates):
         (process.folder / "scoring.json").write_text(scoring.model_dump_json(), encoding="utf-8")
         process.send("score")
         while not process.wait_for("scored")["all"]:
@@ -50,8 +53,8 @@ def tally(table: Array, scoring: Scoring) -> Scores:
 
 
 def _through_infer(process: Process, scoring: Scoring) -> None:
-    """A native host only runs batches, so the scoring is done here."""
-    dtypes = {each.name: each.dtype for each in scoring.parts[0].inputs}
+    """A native host only runs batches, and a worker has no tokenizer, so scoring is done here."""
+    dtypes = {FORCED: "int64"} | {each.name: each.dtype for each in scoring.parts[0].inputs}
 
     def run(inputs: Inputs) -> list[tuple[str, Array]]:
         written = [
@@ -63,8 +66,10 @@ def _through_infer(process: Process, scoring: Scoring) -> None:
         return [(each.name, tensors.read(each.model_dump())) for each in infer(process, given)]
 
     try:
-        for _ in score(scoring.model_dump(mode="json"), run, process.folder):
-            pass
+        if scoring.generates and not scoring.function:
+            score_texts(scoring, run, process.folder)
+        else:
+            deque(score(scoring.model_dump(mode="json"), run, process.folder), maxlen=0)
     except (StoppedError, OSError):
         raise
     except Exception as error:  # the user's metric

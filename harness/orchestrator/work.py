@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from harness import registry
 from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
+from harness.protocol.generation import GenerationPlan
 from harness.protocol.job import Model, Recipe, RuntimeSettings
 from harness.results.records import GroupInfo
 from harness.system.processes.process import Launcher, Process
@@ -28,6 +29,7 @@ class Artifact(BaseModel):
     dims: dict[str, int] = {}  # the file's free axes that are fixed before compiling
     fixed_batch: bool = False  # exported for this batch size alone
     content: str  # a digest of what it was made from
+    generation: GenerationPlan | None = None
     notes: list[str] = []
 
 
@@ -58,8 +60,11 @@ class Scoring(BaseModel):
 
     parts: list[Part]
     batch_size: int
+    any_batch: bool = False  # so that a part's last batch need not be filled
     distinct: int  # samples
     function: tuple[Path, str] | None = None  # the user's metric
+    generates: bool = False
+    tokenizer: Path | None = None  # that spells out what is generated
     # Known once the reference has run.
     metric: str = ""
     output: int = 0  # the position of the one that is judged
@@ -74,11 +79,13 @@ class ColumnWork(BaseModel):
     model: str
     batch_size: int | None
     settings: Settings
+    seed: int = 0  # of its random inputs and arrivals
     groups: list[Group]
     scoring: Scoring | None = None
     unchecked: str | None = None  # why there is no reference
     random: list[int] = []  # the outputs that the reference itself does not repeat
     training: bool = False  # dropout is on
+    generates: bool = False
     profiled: bool = False
     sources: Stamps = {}  # the user's files, which trials read as they lie
     cells: list[CellWork]
@@ -88,17 +95,32 @@ class ColumnWork(BaseModel):
         return f"{self.model}, batch {self.batch_size}" if self.batch_size else self.model
 
 
-def job_for(cell: CellWork, groups: list[Group], settings: Settings) -> dict[str, Any]:
-    """The worker's `job.json`, on the machine that will run it."""
+def job_for(
+    cell: CellWork, groups: list[Group], settings: Settings, seed: str = ""
+) -> dict[str, Any]:
+    """The worker's `job.json`, on the machine that will run it. `seed` is of its traffic."""
     artifact, scenario = cell.artifact, cell.target.scenario
     inputs = cell.inputs or [group.inputs for group in groups]
     path = str(artifact.path or "")
-    model = Model(path, artifact.recipe, artifact.precision, artifact.dims, _shapes(inputs))
+    model = Model(
+        path,
+        artifact.recipe,
+        artifact.precision,
+        artifact.dims,
+        _shapes(inputs),
+        artifact.generation,
+    )
     return {
         "task": "measure",
         **backend_fields(cell.target.runtime),
         "settings": cell.settings,
-        "scenario": {"name": scenario.name, "driver": scenario.driver, **asdict(scenario)},
+        "scenario": {
+            "name": scenario.name,
+            "driver": scenario.driver,
+            "seed": seed,
+            "weights": [group.info.weight for group in groups],
+            **scenario.parameters(settings),
+        },
         "mode": settings.mode,
         "runs": scenario.runs(settings),
         "model": asdict(model),

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.protocol.failures import RefusalError, is_out_of_memory
+from harness.protocol.failures import RefusalError, UnsupportedError, is_out_of_memory
+from harness.protocol.generation import Decoder
 from harness.protocol.job import Job
 from harness.protocol.tensors import Array, Inputs
 
@@ -37,6 +38,7 @@ class ReadBack:
     device_name: str | None = None
     default_precision: str | None = None  # what the runtime would have chosen by itself
     cpu_operators: dict[str, int] = field(default_factory=dict)  # left behind by an accelerator
+    cache_precision: str | None = None  # of a generation's keys and values
 
 
 class Backend(ABC):
@@ -71,6 +73,10 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self) -> None:
         """Compile the model for the device."""
+
+    def prepare_decoder(self, batch: int) -> Decoder:
+        """In place of `prepare`, where the model generates."""
+        raise UnsupportedError("this runtime does not generate")
 
     @abstractmethod
     def set_inputs(self, inputs: Inputs) -> None:

@@ -27,6 +27,7 @@ class Format:
     references: Sequence[Reference]  # the first that can load the model is used
     describe: str
     export: str | None = None  # from a PyTorch module
+    export_decoder: str | None = None  # from one that generates, with its cache and its encoder
     export_packages: Sequence[str] = ()  # if any, `export` runs in an environment of just these
     static: bool = False  # an export has one fixed shape
     # Gives a function from inputs to the Selections of a run, if the model can make any.

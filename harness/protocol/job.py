@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.protocol.generation import GenerationPlan
+
 RuntimeSettings = dict[str, Any]  # what `Runtime.resolve` gave: plain JSON data
 
 
@@ -36,6 +38,7 @@ class Model:
     precision: str = "fp32"  # as stored
     dims: dict[str, int] = field(default_factory=dict)  # sizes for the file's named axes
     shapes: dict[str, list[int]] = field(default_factory=dict)  # by input; -1 where an axis varies
+    generation: GenerationPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,10 @@ class Job:
     def from_data(cls, folder: Path, data: dict[str, Any]) -> "Job":
         model = data.get("model", {})
         recipe = Recipe(**model["recipe"]) if model.get("recipe") else None
-        return cls(folder, **{**data, "model": Model(**{**model, "recipe": recipe})})
+        plan = GenerationPlan(**model["generation"]) if model.get("generation") else None
+        return cls(
+            folder, **data | {"model": Model(**model | {"recipe": recipe, "generation": plan})}
+        )
 
     @property
     def inference_only(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.runtime import CellSpec, Option
-from harness.protocol.search import Variant
+from harness.protocol.search import SearchFacts, Variant
 
 KEYS = ("quantization", "calibration", "int8_error")
 _ERRORS = (0.1, 0.03, 0.01, 0.003)  # that a search tries as `int8_error`
@@ -28,11 +28,20 @@ def split(cell: CellSpec) -> tuple[dict[str, Option], CellSpec]:
     own = {key: value for key, value in cell.options.items() if key in KEYS}
     if own and (cell.precision != "int8" or cell.model_precision != "fp32"):
         raise UnsupportedError(f"`{min(own)}` goes with `precision: int8`, on an fp32 model")
+    if cell.generates and cell.precision == "int8":
+        own.setdefault("quantization", "weights")
+    if cell.generates and (own.get("quantization") == "static" or "int8_error" in own):
+        raise UnsupportedError("a generation is not calibrated", "use `quantization: weights`")
     if "calibration" in own and own.setdefault("quantization", "static") != "static":
         raise UnsupportedError("only `quantization: static` is calibrated")
     if "int8_error" in own and own.get("quantization") == "weights":
         raise UnsupportedError("`int8_error` does not go with `quantization: weights`")
     return own, replace(cell, options={k: v for k, v in cell.options.items() if k not in KEYS})
+
+
+def for_generation(facts: SearchFacts) -> list[Variant]:
+    """A token's time is that of reading the weights, so what helps is to store fewer bits."""
+    return [Variant("int8", gain=3), Variant("int4", gain=4.5)] if facts.on_cpu else []
 
 
 def int8(options: Mapping[str, Option], gain: float, *calibrations: str) -> Variant:

@@ -11,6 +11,7 @@ from harness.protocol.tensors import Inputs
 
 Option = bool | int | float | str
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+WITH_INT4 = (*PRECISIONS, "int4")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class CellSpec:
     model_precision: str = "fp32"  # as stored
     shapes_vary: bool = False  # from one run to the next
     stateful_module: bool = False  # a run of the PyTorch module changes it
+    generates: bool = False
     version: str | None = None  # of the runtime
     architecture: str | None = None  # of the CPU, as `platform.machine()` names it
     device_precisions: Sequence[str] | None = None  # as in `Device.precisions`
@@ -56,6 +58,7 @@ class Runtime:
     converter_packages: Sequence[str] = ()  # if any, it runs in an environment of just these
 
     # The rest serves the built-in runtimes, and may change between releases.
+    generates = False  # whether its backend has `prepare_decoder`
     aliases: Sequence[str] = ()
     device_aliases: ClassVar[Mapping[str, str]] = {}
     colour = "#808080"  # in charts; the built-in ones are from Okabe and Ito's palette
@@ -127,7 +130,7 @@ class Conversion:
 
     path: Path  # the model, in one of the runtime's `formats`
     out: Path  # an empty folder, which becomes a cache entry
-    precision: str  # fp32, fp16, bf16 or int8
+    precision: str  # fp32, fp16, bf16, int8 or int4
     shapes: dict[str, list[int]]  # by input, with -1 on a free axis
     calibration: Calibration
     options: Mapping[str, Option] = field(default_factory=dict)  # the settings' `conversion`

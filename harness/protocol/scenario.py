@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 # An accelerator's clocks drop when it is idle, and a pool of threads takes time to fill.
 LONG_WARMUP_NS = 500_000_000
+MOST_LATENCIES = 20_000  # of a trial under load, in the journal
+SAMPLES_FOR = {"p50": 20, "p90": 100, "p95": 200, "p99": 1000}  # a percentile needs ten above it
 
 
 class Method(Protocol):
@@ -20,6 +22,12 @@ class Method(Protocol):
 
     @property
     def duration(self) -> float: ...
+
+    @property
+    def percentile(self) -> int | None: ...
+
+    @property
+    def generation_runs(self) -> int: ...
 
 
 class TrialState(Protocol):
@@ -50,6 +58,7 @@ class Scenario(ABC):
     metric: ClassVar[str]  # the row of results/metrics.py that ranks its cells
     interleaves: ClassVar[bool]  # whether cells on the CPU may be interleaved
     under_load: ClassVar[bool]  # requests overlap, so latencies have no order and scatter widely
+    mixes_shapes: ClassVar[bool] = False  # requests draw their shapes, so samples have no group
 
     @classmethod
     @abstractmethod
@@ -79,6 +88,10 @@ class Scenario(ABC):
     def explain(self, method: Method) -> str:
         """A sentence for the report's method, where a trial is not `runs` runs."""
         return ""
+
+    def parameters(self, method: Method) -> dict[str, Any]:
+        """What its driver finds in the job's `scenario`."""
+        return asdict(self)
 
     @abstractmethod
     def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:

@@ -35,7 +35,8 @@ class SearchFacts:
     device_precisions: Sequence[str] | None = None  # as in `Device.precisions`
     images: bool = False  # the model takes pictures, so it is probably convolutional
     small: bool = False  # a run is so short that waking threads may cost more than they give
-    throughput: bool = False  # it is the objective
+    throughput: bool = False  # requests may overlap, since that or a `rate` is the aim
+    generates: bool = False  # a request is a whole generation
 
     def computes_in(self, precision: str) -> bool:
         """Without emulating it, as far as the probe tells."""

@@ -29,13 +29,22 @@ def card(advice: Advice, titles: dict[str, str]) -> Card:
     facts = [
         Fact("Latency", f"{wording.figure(cell.mean_ms)} ms", f"95%: {bounds}" if bounds else ""),
         Fact(
-            "Capacity",
+            "Load" if isinstance(cell.spec.rate, float) else "Capacity",
             f"{wording.figure(cell.items_per_s)} items/s",
             advice.column.scenario.qualifier or "one request at a time",
         ),
         Fact("Memory", f"{wording.megabytes(memory_of(cell))} MB", "whole process, at its peak"),
         _fidelity(cell),
     ]
+    if cell.spec.rate:
+        p99, bounds = cell.percentiles_ms.get("p99"), cell.percentile_intervals_ms.get("p99")
+        spread = wording.bounds(bounds).strip("()") if p99 else "too few requests"
+        facts.insert(1, Fact("p99", f"{wording.figure(p99)} ms", spread))
+    if made := cell.generation:
+        detail = f"the first after {wording.figure(made.ttft_ms)} ms"
+        facts[1] = Fact("Generation", f"{wording.figure(made.tokens_per_s)} tokens/s", detail)
+    if cell.cost_per_million:
+        facts.append(Fact("Cost", wording.price(cell), "for a million requests"))
     if found.gain and found.baseline:
         titled = (c.spec.title for c in advice.column.cells if c.target == found.baseline)
         over = next(

@@ -1,6 +1,7 @@
 """What the page draws. A chart that would say nothing is left out."""
 
 import math
+from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from harness.report.drawing import Bar, Line, Row, Strip
 from harness.results.cells import Cell, Column, TrialResult
 from harness.results.metrics import METRICS
 from harness.results.profiles.records import ProfiledCell
+from harness.results.quality import WER
 from harness.results.records import Search
 from harness.results.samples import Floats
 
@@ -50,6 +52,7 @@ def of_model(columns: list[Column]) -> list[Chart]:
                 yield Chart(f"{chart.title}, {where}", chart.note + left_out, chart.draw, chart.key)
 
     return [
+        *_against_rate(columns),
         *each(_latency),
         *_throughput(columns),
         *(
@@ -61,7 +64,7 @@ def of_model(columns: list[Column]) -> list[Chart]:
 
 
 def _shown(column: Column) -> tuple[list[Cell], str]:
-    cells = [cell for cell in column.cells if cell.mean_ms is not None]
+    cells = [cell for cell in column.cells if cell.mean_ms is not None and not cell.overloaded]
     cells.sort(key=lambda cell: (cell.status != "ok", cell.ratio or 0, cell.mean_ms))
     left_out = f" The tables have {len(cells) - _MOST_ROWS} more." if cells[_MOST_ROWS:] else ""
     return cells[:_MOST_ROWS], left_out
@@ -100,7 +103,7 @@ def _latency(cells: list[Cell]) -> Chart | None:
 def _throughput(columns: list[Column]) -> Iterator[Chart]:
     by_target: dict[str, list[Cell]] = {}
     for cell in (cell for column in columns for cell in column.cells):
-        if cell.status == "ok" and cell.batch_size:
+        if cell.status == "ok" and cell.batch_size and not cell.spec.rate:
             by_target.setdefault(cell.target, []).append(cell)
     if all(len(cells) < 2 for cells in by_target.values()):
         return
@@ -114,6 +117,29 @@ def _throughput(columns: list[Column]) -> Iterator[Chart]:
     draw = partial(drawing.plot, lines[:_MOST_ROWS], ticks, "batch size", "items/s")
     left_out = f" The best {_MOST_ROWS} of {len(lines)} are drawn." if lines[_MOST_ROWS:] else ""
     yield Chart("Throughput against batch size", "Higher is better." + left_out, draw)
+
+
+def _against_rate(columns: list[Column]) -> Iterator[Chart]:
+    """A line for each stack, through its rates and on to its capacity."""
+    paced = [c for column in columns for c in column.cells if c.spec.rate and c.is_valid]
+    for size in dict.fromkeys(cell.batch_size for cell in paced):
+        cells = [cell for cell in paced if cell.batch_size == size]
+        tail = all("p99" in cell.percentiles_ms for cell in cells)
+        lines: dict[str, Line] = {}
+        for cell in cells:
+            stack = cell.target.replace(f"-{cell.spec.scenario.suffix}", "")
+            stack += f", concurrency {cell.spec.concurrency}" if cell.spec.concurrency else ""
+            rate = cell.capacity_per_s or float(cell.spec.rate or 0)
+            point = rate, cell.percentiles_ms["p99"] if tail else cell.mean_ms or 0
+            insort(
+                lines.setdefault(stack, Line(stack, colour(cell.spec.runtime), [])).points, point
+            )
+        if len(cells) > 1:
+            ticks = drawing.ticks_from_zero(max(line.points[-1][0] for line in lines.values()))
+            up = "p99, ms" if tail else "mean, ms"
+            draw = partial(drawing.plot, [*lines.values()][:_MOST_ROWS], ticks, "requests/s", up)
+            note = "Lower is faster. A rate that overloads a target is left out."
+            yield Chart(f"Latency against rate, {wording.batch(size)}", note, draw)
 
 
 def _spaced(ticks: list[drawing.Tick]) -> list[drawing.Tick]:
@@ -131,10 +157,13 @@ def _quality(cells: list[Cell]) -> Chart | None:
     if len(scored) < 2 or not (first := scored[0][0].quality):
         return None
     scores = [score for _, score in scored]
-    low, high = math.floor(min(scores) - 0.5), min(100, math.ceil(max(scores) + 0.5))
+    low, high = max(0, math.floor(min(scores) - 0.5)), math.ceil(max(scores) + 0.5)
+    high, better = (high, "left") if first.metric == WER else (min(100, high), "right")
     ticks = _spaced([(percent, f"{percent}%") for percent in range(low, high + 1)])
     lines = [_line(cell, [(score, cell.mean_ms or 0)]) for cell, score in scored]
-    note = f"Lower is faster, and right is better. The reference has {first.reference_score:.1%}."
+    note = (
+        f"Lower is faster, and {better} is better. The reference has {first.reference_score:.1%}."
+    )
     draw = partial(drawing.plot, lines, ticks, wording.plain(first.metric), "ms")
     return Chart("Speed against quality", note, draw)
 

@@ -7,6 +7,7 @@ from harness.report import wording
 from harness.report.blocks import Block, Items, Table
 from harness.report.wording import UNKNOWN, figure, megabytes
 from harness.results.cells import Cell
+from harness.results.generation import INTERVALS
 
 _Columns = dict[str, Callable[[Cell], str]]
 
@@ -21,7 +22,8 @@ def tables(cells: list[Cell]) -> Iterator[Block]:
     yield from quality(cells)
     if shaped := [cell for cell in cells if cell.shapes]:
         yield _shapes(shaped)
-    if loaded := [cell for cell in cells if cell.spec.scenario.under_load]:
+    yield from traffic(cells)
+    if loaded := [c for c in cells if c.spec.scenario.under_load and not c.spec.rate]:
         yield _table("Latency under load (ms)", loaded, _LATENCY)
     if rated := [cell for cell in cells if cell.gb_per_s or cell.gflop_per_s]:
         yield _table("Memory bandwidth and arithmetic rate", rated, _RATES)
@@ -32,6 +34,16 @@ def tables(cells: list[Cell]) -> Iterator[Block]:
         if combined := _combined(cells):
             yield Items(combined)
         yield _table("Memory (MB): net of the baseline by phase, then in all", cells, _MEMORY)
+
+
+def traffic(cells: list[Cell]) -> Iterator[Table]:
+    """What the grid's one figure leaves out, for paced requests, generation and cost."""
+    if paced := [cell for cell in cells if cell.achieved_rate and not cell.overloaded]:
+        yield _table("Paced requests (ms; rates a second)", paced, _PACED)
+    if generating := [cell for cell in cells if cell.generation]:
+        yield _table("Generation (95% interval, #rank)", generating, _GENERATION)
+    if priced := [cell for cell in cells if cell.cost_per_million]:
+        yield _table("The cost of a million requests", priced, {"cost": wording.price})
 
 
 def quality(cells: list[Cell]) -> Iterator[Table]:
@@ -96,6 +108,16 @@ def _percentile(name: str, cell: Cell) -> str:
     return figure(cell.percentiles_ms.get(name))
 
 
+def _generated(name: str, cell: Cell) -> str:
+    made = cell.generation
+    if not made or getattr(made, name) is None:
+        return UNKNOWN
+    rank = made.ranks.get(name)
+    return wording.estimate(getattr(made, name), getattr(made, INTERVALS[name])) + (
+        f" #{rank}" if rank else ""
+    )
+
+
 def _phase(name: str, cell: Cell) -> str:
     return UNKNOWN if name in cell.combined else figure(cell.phases_ms.get(name))
 
@@ -112,6 +134,24 @@ _LATENCY: _Columns = {
     "mean": lambda cell: figure(cell.mean_ms),
     "median": lambda cell: figure(cell.median_ms),
     **{name: partial(_percentile, name) for name in ("p90", "p95", "p99")},
+}
+_PACED: _Columns = {
+    "achieved": lambda cell: figure(cell.achieved_rate),
+    **{name: partial(_percentile, name) for name in ("p50", "p95")},
+    "p99": lambda cell: wording.estimate(
+        cell.percentiles_ms.get("p99"), cell.percentile_intervals_ms.get("p99")
+    ),
+    "service": lambda cell: figure(cell.execute_ms),
+    "CPU": lambda cell: figure(cell.cpu_ms),
+}
+_GENERATION: _Columns = {
+    "first token, ms": partial(_generated, "ttft_ms"),
+    "each next, ms": partial(_generated, "tpot_ms"),
+    "tokens/s": partial(_generated, "tokens_per_s"),
+    "real-time factor": partial(_generated, "real_time_factor"),
+    "agreement": lambda cell: (
+        UNKNOWN if cell.top1_agreement is None else f"{cell.top1_agreement:.1%}"
+    ),
 }
 _RATES: _Columns = {
     "ms": lambda cell: figure(cell.mean_ms),

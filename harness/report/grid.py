@@ -72,6 +72,8 @@ def _preamble(results: Results) -> Items:
             items.append(("Runtimes:", ", ".join(versions)))
     methods = dict.fromkeys(wording.method(run.settings) for run in results.runs)
     items += [("Method:", method) for method in methods]
+    scenarios = (c.spec.scenario.explain(results.run_of(c).settings) for c in results.cells)
+    items += [("Method:", text) for text in dict.fromkeys(scenarios) if text]
     items.append(("Figures:", _LEGEND))
     return Items(items)
 
@@ -133,7 +135,7 @@ def _figure_parts(cell: Cell) -> tuple[str, str, str]:
 
 
 def _style(cell: Cell) -> str:
-    if cell.status == "ok":
+    if cell.is_valid:
         return "bold green" if cell.standing == "fastest" else ""
     return "dim" if cell.status in HARMLESS else "red"
 

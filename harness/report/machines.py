@@ -58,7 +58,25 @@ class Contest:
         rows = [[entry.machine, *_best(entry, compared)] for entry in self.entries]
         header = ["machine", "best target", self._unit, "ratio"]
         styles = {(0, at): "bold green" for at in (2, 3)} if compared else {}
+        if self._priced:
+            header.append("cost of a million")
+            for row, entry in zip(rows, self.entries, strict=True):
+                best = entry.column.fastest
+                row.append(wording.price(best) if best else wording.UNKNOWN)
         return Table(self.where, header, rows, keys=2, styles=styles)
+
+    @property
+    def _priced(self) -> list[tuple[float, str]]:
+        """The cost of a million requests on each machine that has one, the cheapest first."""
+        best = ((entry.column.fastest, entry.machine) for entry in self.entries)
+        return sorted((c.cost_per_million, name) for c, name in best if c and c.cost_per_million)
+
+    @property
+    def cheapest(self) -> str | None:
+        if len(priced := self._priced) < 2:
+            return None
+        (least, name), (second, other) = priced[:2]
+        return f"{name} is cheapest, and {other} costs {wording.times(second / least)} as much"
 
     def by_target(self) -> Table | None:
         """The same stack on each machine, for the targets that ran on more than one."""
@@ -93,6 +111,8 @@ class ModelContests:
                 found.setdefault(f"{best.target} leads", []).append(
                     f"{contest.where}, on {first.machine}"
                 )
+            if contest.cheapest:
+                found.setdefault(contest.cheapest, []).append(contest.where)
         line = "; ".join(f"{text} ({'; '.join(where)})" for text, where in found.items())
         return line or "no target has a valid figure"
 

@@ -1,9 +1,11 @@
 """A recommendation in words, and as JSON."""
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from harness import registry
+from harness.protocol.scenario import SAMPLES_FOR
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
 from harness.report.wording import UNKNOWN, figure, megabytes
@@ -16,6 +18,7 @@ from harness.results.statistics import Comparison
 _UNITS: dict[Unit, tuple[str, Callable[[float], str]]] = {
     "ms": (" ms", figure),
     "items/s": (" items/s", figure),
+    "requests/s": (" requests/s", figure),
     "bytes": (" MB", megabytes),
     "%": (" points", lambda share: f"{100 * share:.1f}"),
     "": ("", wording.error),
@@ -28,7 +31,9 @@ def blocks(results: Results, choices: list[Choice], objective: Metric) -> Iterat
     for choice in choices:
         where = f" on {names[choice.machine]}" if len(names) > 1 else ""
         yield Heading(f"{choice.model}{where}, for {objective.name}")
-        yield Items(_headline(choice, objective))
+        workload = choice.winner and results.workload_of(choice.winner)
+        notes = [("Note:", note) for note in workload.notes] if workload else []
+        yield Items(_headline(choice, objective) + notes)
         if choice.winner and (close := _close(choice)):
             yield _what_separates(choice.winner, close, objective)
         ruled_out: dict[str, list[Cell]] = {}
@@ -36,6 +41,28 @@ def blocks(results: Results, choices: list[Choice], objective: Metric) -> Iterat
             ruled_out.setdefault(why, []).append(cell)
         if ruled_out:
             yield Items([(f"Not {_names(cells)}:", why) for why, cells in ruled_out.items()])
+    if by_cost := _by_cost(choices, names):
+        yield Heading("The cost of a million requests, the cheapest machine first")
+        yield Items(by_cost)
+
+
+def _by_cost(choices: list[Choice], machines: dict[str, str]) -> list[tuple[str, str]]:
+    """Only requests of the same size are compared."""
+    priced: dict[str, list[Cell]] = {}
+    for cell in (choice.winner for choice in choices):
+        if cell and cell.cost_per_million:
+            priced.setdefault(f"{cell.model}, {wording.batch(cell.batch_size)}:", []).append(cell)
+    return [
+        (
+            work,
+            "; ".join(
+                f"{machines[cell.machine]} {wording.price(cell)}, with {cell.target}"
+                for cell in sorted(cells, key=attrgetter("cost_per_million"))
+            ),
+        )
+        for work, cells in priced.items()
+        if cells[1:]
+    ]
 
 
 def document(results: Results, choices: list[Choice], objective: Metric) -> dict[str, Any]:
@@ -50,7 +77,8 @@ def document(results: Results, choices: list[Choice], objective: Metric) -> dict
             "interval": measured and measured.interval,
             **cell.model_dump(include={"mean_ms", "items_per_s", "error", "cold_start_ms"}),
             **cell.model_dump(include={"peak_rss_bytes", "device_memory_bytes", "warnings"}),
-            **cell.model_dump(include={"notes", "quality"}),
+            **cell.model_dump(include={"notes", "quality", "generation", "percentiles_ms"}),
+            **cell.model_dump(include={"capacity_per_s", "cost_per_million"}),
             "installed_bytes": cell.spec.installed_bytes,
             **(_against_winner(comparison) if comparison else {}),
         }
@@ -96,11 +124,15 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
         facts.append(f"latency {figure(winner.mean_ms)} ms")
     if winner.spec.scenario.under_load and (tail := [*winner.percentiles_ms.items()][1:]):
         facts.append(f"{tail[-1][0]} {figure(tail[-1][1])} ms")
+    if made := winner.generation:
+        facts.append(f"first token {figure(made.ttft_ms)} ms, {figure(made.tokens_per_s)} tokens/s")
     if objective != _MEMORY and (memory := _MEMORY.estimate(winner)):
         facts.append(f"{megabytes(memory.value)} MB")
     facts.append(f"error {'unknown' if winner.error is None else wording.error(winner.error)}")
     facts += [wording.quality(winner)] if winner.quality else []
     lines = [("Pick", ", ".join(facts))]
+    if winner.cost_per_million:
+        lines.append(("Cost:", f"{wording.price(winner)} for a million requests"))
     if choice.recommendation:
         lines.append(("Why:", choice.recommendation.reason))
     # The same target at a larger batch is bound to take longer, so it is no runner-up.
@@ -172,7 +204,9 @@ def shown_as(measured: Estimate | None, metric: Metric, telling: bool = False) -
 def missed(misses: list[Miss]) -> str:
     def sentence(miss: Miss) -> str:
         if miss.measured is None:
-            return f"its {miss.metric.name} is unknown"
+            needs = SAMPLES_FOR.get(miss.metric.name)
+            why = f": it needs {needs:,} requests" if needs else ""
+            return f"its {miss.metric.name} is unknown{why}"
         how = "is above"
         if miss.measured.value <= miss.limit:
             how = "may be above" if miss.measured.interval else "from one trial is too close to"

@@ -25,8 +25,12 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
         yield from tuning.blocks(results)
         return
     yield from _grids(results, shown, footnotes)
-    # Notes on how a lower precision was made, or on the device, change what a figure means.
-    noted = [c for c in shown if c.spec.device != "cpu" or lowered(c, results.workload_of(c))]
+    # Notes on a lower precision, the device or the traffic change what a figure means.
+    noted = [
+        c
+        for c in shown
+        if c.spec.device != "cpu" or c.spec.rate or lowered(c, results.workload_of(c))
+    ]
     on_models = dict.fromkeys((f"{w.model}:", note) for w in results.workloads for note in w.notes)
     if below := footnotes.items() + grid.notes(noted) + [*on_models] + _left_out(results, shown):
         yield Items(below)
@@ -55,6 +59,7 @@ def _grids(results: Results, cells: list[Cell], footnotes: Footnotes) -> Iterato
     for own in by_model(cells).values():
         for table in grid.grids(own, footnotes):
             yield replace(table, caption=f"{grid.title(results, own[0])}: {table.caption}")
+        yield from details.traffic(own)
         yield from details.quality(own)
 
 

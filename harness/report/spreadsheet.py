@@ -63,4 +63,10 @@ def _row(cell: Cell) -> dict[str, object]:
             for n in ("metric", "score", "drop", "changed")
         },
         **ends("quality_drop_{}", cell.quality.drop_interval if cell.quality else None),
+        "rate": cell.spec.rate,
+        **fields("achieved_rate capacity_per_s cpu_ms cost_per_million"),
+        **{
+            name: getattr(cell.generation, name, None)
+            for name in ("ttft_ms", "tpot_ms", "tokens_per_s", "agreement", "real_time_factor")
+        },
     }

@@ -10,7 +10,7 @@ from harness.results.cells import Cell, Results
 from harness.results.choice import Choice
 from harness.results.metrics import METRICS
 from harness.results.quality import samples_without_a_change
-from harness.results.recommendation import loss, lowered, times
+from harness.results.recommendation import ENGINES, loss, lowered, times
 from harness.results.records import Outcome, Search, Tried
 from harness.results.tuned import baseline_of, choice_of, confirmed
 
@@ -68,8 +68,12 @@ def _winner(
             f"{_name(rival)}, {times(comparison.ratio)} {objective.worse}{unproven}.",
         )
     yield from (("Warning:", f"{each.message}; {each.remedy}.") for each in winner.warnings)
-    if lowered(winner, results.workload_of(winner)):
-        yield from (("Note:", f"{note}.") for note in winner.notes)
+    workload = results.workload_of(winner)
+    notes = (winner.notes if lowered(winner, workload) else []) + (
+        workload.notes if workload else []
+    )
+    notes += [ENGINES] if winner.generation else []
+    yield from (("Note:", f"{note}.") for note in notes)
 
 
 def _accuracy(results: Results, cell: Cell) -> str:

@@ -30,6 +30,25 @@ def seconds(text: str, option: str) -> float:
     return found
 
 
+def rate(text: object, option: str) -> float | None:
+    """In requests a second."""
+    units = dict.fromkeys(("", "/s", "rps", "qps"), 1.0)
+    found = None if text is None else _quantity(str(text), option, units, "a rate, such as 10")
+    if found == 0:
+        raise BadInputError(f"{option} takes a rate above 0")
+    return found
+
+
+def price(text: object, option: str) -> float | None:
+    """In any currency, whose sign may come first."""
+    if text is None:
+        return None
+    expected = "a price above 0, such as 0.34"
+    if not (found := _quantity(str(text).strip().lstrip("$€£¥"), option, {"": 1}, expected)):
+        raise BadInputError(f"{option} takes {expected}")
+    return found
+
+
 def size_in_bytes(text: str, option: str) -> float:
     return _quantity(text, option, _BYTES, "a size with its unit, such as 500MB or 2GiB")
 
@@ -54,6 +73,7 @@ def budgets(option: str, **given: object) -> dict[str, float]:
     """By metric, each in its unit. `option` spells their names, as in "--max-{}"."""
     readers = {
         "latency": milliseconds,
+        "p99": milliseconds,
         "memory": size_in_bytes,
         "error": fraction,
         "drop": percentage,

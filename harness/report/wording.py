@@ -145,6 +145,11 @@ def cost(value: float, objective: Metric) -> str:
     return f"{figure(1000 / value if objective.higher_is_better else value)} {objective.unit}"
 
 
+def price(cell: Cell) -> str:
+    """Of a million requests, in the currency of the machine's hourly cost."""
+    return figure(cell.cost_per_million)
+
+
 def method(settings: Settings) -> str:
     return (
         f"mean of the last {settings.average_last} of {settings.runs} runs; "
@@ -161,7 +166,7 @@ def quality(cell: Cell) -> str:
 def standing(cell: Cell) -> str:
     """A measured cell against the fastest of its column."""
     if cell.ratio is None:
-        return "WRONG"
+        return "OVERLOADED" if cell.status == "ok" else "WRONG"
     if cell.standing in ("fastest", "tied"):
         return cell.standing
     return recommendation.slower(cell.ratio) + ("?" if cell.standing == "undecided" else "")

@@ -50,6 +50,7 @@ class TrialResult(BaseModel, frozen=True):
     extra_ns: list[int] = []  # further runs, which count in ratios and not in the figure
     extended_ms: float | None = None  # the mean of those and the measured ones
     requests_per_s: float | None
+    generation: dict[str, float] = {}  # its own ttft_ms, tpot_ms, tokens_per_s and so on
     phases_ms: dict[str, float | None]
     cold_start_ms: float | None
     rss_bytes: dict[str, int | None]  # as measured: baseline, load, prepare, execute, peak
@@ -79,6 +80,23 @@ class Quality(BaseModel, frozen=True):
     worse: float  # the share that was lost, before what was gained is set against it
 
 
+class Generation(BaseModel, frozen=True):
+    """The parts of a request that generates. Intervals are 95%."""
+
+    route: str  # what was measured, in words
+    new_tokens: float  # of a request's longest sequence, on average
+    ttft_ms: float  # to the first token
+    ttft_interval_ms: Interval | None
+    tpot_ms: float | None  # for each further token
+    tpot_interval_ms: Interval | None
+    tokens_per_s: float  # of the whole batch, over the whole request
+    tokens_per_s_interval: Interval | None
+    real_time_factor: float | None  # seconds of work for each second of sound
+    real_time_factor_interval: Interval | None
+    agreement: float | None  # the share of steps that choose the reference's next token
+    ranks: dict[str, int | None] = {}  # in the column, by ttft_ms, tpot_ms and tokens_per_s
+
+
 class Cell(BaseModel, frozen=True):
     """A model, a batch size and a target, on one machine."""
 
@@ -103,10 +121,16 @@ class Cell(BaseModel, frozen=True):
     min_ms: float | None = None
     stdev_ms: float | None = None
     percentiles_ms: dict[str, float] = {}  # p50, p90, p95, p99: those with enough samples
+    percentile_intervals_ms: dict[str, Interval] = {}
     items_per_s: float | None = None
     items_per_s_interval: Interval | None = None
     gflop_per_s: float | None = None
     gb_per_s: float | None = None
+    achieved_rate: float | None = None  # of paced requests, a second
+    capacity_per_s: float | None = None
+    capacity_interval: Interval | None = None
+    cpu_ms: float | None = None  # of all threads, for each paced request
+    cost_per_million: float | None = None  # requests, where the machine has an hourly cost
 
     # Among the column's `ok` cells of an equal scenario, by that scenario's metric.
     rank: int | None = None
@@ -122,6 +146,7 @@ class Cell(BaseModel, frozen=True):
     worst_batch_error: float | None = None
     output_shapes: list[list[int]] | None = None
     quality: Quality | None = None
+    generation: Generation | None = None
 
     # Means over the trials.
     execute_ms: float | None = None
@@ -138,6 +163,15 @@ class Cell(BaseModel, frozen=True):
     notes: list[str] = []
     shapes: list[Shape] = []  # empty where there is one shape
     trials: list[TrialResult] = []
+
+    @property
+    def overloaded(self) -> bool:
+        return any(warning.code == "overloaded" for warning in self.warnings)
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether it can be ranked and recommended."""
+        return self.status == "ok" and not self.overloaded
 
 
 @dataclass(frozen=True)
@@ -162,7 +196,7 @@ class Recommendation(BaseModel, frozen=True):
     model: str
     batch_size: int | None
     concurrency: int | None = None
-    rate: float | None = None
+    rate: float | Literal["max"] | None = None
     target: str
     within: float | None  # how much slower than the fastest it can be; None from a single trial
     settled: bool  # that is inside `close_enough`, and nothing disturbed the column

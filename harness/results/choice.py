@@ -1,7 +1,7 @@
 """Choose a stack for each model: the best by one objective among those within the budgets."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from harness import registry
@@ -52,6 +52,7 @@ def choose(
     objective: Metric,
     budgets: dict[str, float],
     batch_size: int | None = None,
+    rate: float | None = None,
 ) -> list[Choice]:
     """One choice for each machine and model. Budgets are by metric, each in its unit."""
     models = by_model(cell for cell in results.cells if batch_size in (None, cell.batch_size))
@@ -60,22 +61,27 @@ def choose(
     if not models:
         sizes = ", ".join(dict.fromkeys(str(cell.batch_size or "mixed") for cell in results.cells))
         raise BadInputError(f"no cell has batch size {batch_size}; the results have {sizes}")
+    if rate:
+        models = by_model(c for own in models.values() for c in own if _fixed_rate(c) == rate)
+    if not models:
+        rates = ", ".join(f"{each:g}" for each in sorted({*map(_fixed_rate, results.cells)} - {0}))
+        raise BadInputError(f"no cell has the rate {rate:g}; the results have {rates or 'none'}")
     return [_choose(results, cells, objective, budgets) for cells in models.values()]
 
 
 def _choose(
     results: Results, cells: list[Cell], objective: Metric, budgets: dict[str, float]
 ) -> Choice:
-    unloaded = any(cell.status == "ok" and not cell.spec.scenario.under_load for cell in cells)
     not_candidates, over_budget, within, costs = [], [], [], {}
+    other_traffic = _other_traffic(cells, objective, "p99" in budgets)
     for cell in cells:
-        scenario = cell.spec.scenario
         if cell.status != "ok":
             not_candidates.append((cell, f"{cell.status}: {cell.reason}"))
-        elif scenario.under_load and unloaded and objective.name != scenario.metric:
-            not_candidates.append(
-                (cell, f"measured under load, which counts for {scenario.metric}")
-            )
+        elif cell.overloaded:
+            [warning] = [each for each in cell.warnings if each.code == "overloaded"]
+            not_candidates.append((cell, f"overloaded: {warning.message}"))
+        elif reason := other_traffic(cell):
+            not_candidates.append((cell, reason))
         elif objective.estimate(cell) is None:
             not_candidates.append((cell, f"its {objective.name} was not measured"))
         else:
@@ -86,7 +92,10 @@ def _choose(
             else:
                 within.append(cell)
     over_budget.sort(key=lambda entry: max(miss.excess for miss in entry[1]))
-    within = _best_first(within, costs)
+    # A lighter load is always served sooner, so only the heaviest that fits is compared.
+    heaviest = max((_fixed_rate(cell) for cell in within), default=0)
+    not_candidates += [(c, "measured at a lower rate") for c in within if _fixed_rate(c) < heaviest]
+    within = _best_first([cell for cell in within if _fixed_rate(cell) == heaviest], costs)
     rivals = _against_best(results, within, cells, costs) if within else []
     winner = within[0] if within else None
     why = None
@@ -99,6 +108,38 @@ def _choose(
         why = recommend(column, methods, results.workload_of(winner), budgets.get("drop"))
     machine, model = cells[0].machine, cells[0].model
     return Choice(machine, model, winner, why, rivals, over_budget, not_candidates)
+
+
+def _fixed_rate(cell: Cell) -> float:
+    return cell.spec.rate if isinstance(cell.spec.rate, float) else 0
+
+
+def _other_traffic(
+    cells: list[Cell], objective: Metric, tail: bool
+) -> Callable[[Cell], str | None]:
+    """Gives why a cell's traffic does not suit the question. `tail` is a budget for p99."""
+    measured = [cell for cell in cells if cell.status == "ok"]
+    unloaded = any(not cell.spec.scenario.under_load for cell in measured)
+    fixed, paced = any(map(_fixed_rate, measured)), any(cell.spec.rate for cell in measured)
+
+    def reason(cell: Cell) -> str | None:
+        scenario = cell.spec.scenario
+        if objective.name == "capacity":
+            return None if cell.spec.rate == "max" else "measured without `rate: max`"
+        if tail and paced and not cell.spec.rate:
+            return "measured without a `rate`, so its p99 has no queue in it"
+        if cell.spec.rate == "max" and fixed:
+            return "measured under load, which counts for capacity"
+        if _fixed_rate(cell) and objective.name == "throughput":
+            return "its throughput is the rate that it was given"
+        if cell.spec.rate and not tail and unloaded:
+            return "measured at a rate; give --rate or --max-p99"
+        if scenario.under_load and not cell.spec.rate and unloaded:
+            counts = objective.name == scenario.metric
+            return None if counts else f"measured under load, which counts for {scenario.metric}"
+        return None
+
+    return reason
 
 
 def _best_first(cells: list[Cell], costs: dict[int, Series]) -> list[Cell]:
@@ -133,7 +174,7 @@ def _against_best(
 
 def cost_series(results: Results, cell: Cell, objective: Metric) -> Series:
     """By an objective. For throughput, it is milliseconds an item."""
-    if objective.name == cell.spec.scenario.metric and objective.of_trial:
+    if objective.name == cell.spec.scenario.metric and objective.unit != "items/s":
         return speed(cell)
     if objective.of_trial:
         return Series.of(objective.trial_values(cell), [trial.block for trial in cell.trials])

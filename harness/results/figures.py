@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from harness.protocol.scenario import Scenario
-from harness.results.cells import Shape, TrialResult
+from harness.results import generation
+from harness.results.cells import Cell, Shape, TrialResult
+from harness.results.percentiles import percentile, percentiles
 from harness.results.quality import quality_of
 from harness.results.records import GroupInfo, TargetInfo, Trial, Workload
 from harness.results.samples import ONE_GROUP, MeasuredRuns
@@ -15,8 +17,6 @@ from harness.results.statistics import interval
 
 Fields = dict[str, Any]  # of a Cell
 
-# A percentile needs ten samples above it.
-_SAMPLES_FOR = {"p50": 20, "p90": 100, "p95": 200, "p99": 1000}
 _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_PHASES = ("load", "prepare", "execute", "peak")
 
@@ -32,8 +32,10 @@ def figures(
         **_accuracy(trials),
         **_phases(measured),
         **_memory(trials),
+        **_pacing(trials),
+        "generation": generation.of_cell(measured),
         "actual": trials[-1].actual,
-        "shapes": _shapes(measured, groups) if len(groups) > 1 else [],
+        "shapes": _shapes(measured, groups) if len(measured[0].shares) > 1 else [],
         "trials": [_trial(each) for each in measured],
     }
 
@@ -48,19 +50,16 @@ def _latency(measured: Sequence[MeasuredRuns]) -> Fields:
     means = [each.mean_ms for each in measured]
     table = np.concatenate([each.total for each in measured])
     runs, shares = table.ravel(), np.tile(measured[0].shares, len(table))
-    names = ["p50", *(name for name, least in _SAMPLES_FOR.items() if runs.size >= least)]
-    levels = [int(name[1:]) for name in names]
-    if np.ptp(shares):
-        middle, *values = np.percentile(runs, levels, weights=shares, method="inverted_cdf")
-    else:
-        middle, *values = np.percentile(runs, levels)
+    tables = [each.total for each in measured]
+    values, intervals = percentiles(tables, measured[0].shares)
     return {
         "mean_ms": fmean(means),
         "interval_ms": interval(means),
-        "median_ms": middle,
+        "median_ms": percentile(tables, measured[0].shares, [50])[0],
         "min_ms": runs.min(),
         "stdev_ms": np.sqrt(np.cov(runs, aweights=shares)) if len(table) > 1 else None,
-        "percentiles_ms": dict(zip(names[1:], values, strict=True)),
+        "percentiles_ms": values,
+        "percentile_intervals_ms": intervals,
     }
 
 
@@ -76,8 +75,7 @@ def _costs(spec: TargetInfo, workload: Workload | None) -> tuple[int | None, int
 def _throughput(
     measured: Sequence[MeasuredRuns], items: float, flops: int | None, moved: int | None
 ) -> Fields:
-    rates = [each.trial.requests_per_s for each in measured if each.trial.requests_per_s]
-    if rates:
+    if rates := _known(_requests_per_s(each.trial) for each in measured):
         runs_per_s, bounds = fmean(rates), interval(rates)
     else:
         means = [each.mean_ms for each in measured]
@@ -89,6 +87,32 @@ def _throughput(
         "gflop_per_s": flops * runs_per_s / 1e9 if flops else None,
         "gb_per_s": moved * runs_per_s / 1e9 if moved else None,
     }
+
+
+def _requests_per_s(trial: Trial) -> float | None:
+    return trial.requests_per_s or (trial.pacing.achieved_rate if trial.pacing else None)
+
+
+def _pacing(trials: Sequence[Trial]) -> Fields:
+    if not (paced := [trial.pacing for trial in trials if trial.pacing]):
+        return {}
+    confirmed = _known(trial.requests_per_s for trial in trials)
+    confirmed = confirmed if len(confirmed) == len(trials) else []
+    return {
+        "achieved_rate": fmean(each.achieved_rate for each in paced),
+        "execute_ms": fmean(each.service_ms for each in paced),
+        "cpu_ms": fmean(each.cpu_ms for each in paced),
+        "capacity_per_s": _mean(confirmed),
+        "capacity_interval": interval(confirmed),
+    }
+
+
+def cost_per_million(cell: Cell, workload: Workload | None, hourly: float | None) -> float | None:
+    """Of requests, on a machine that serves nothing else, at the cell's rate or else flat out."""
+    if hourly is None or not (workload and cell.items_per_s and cell.is_valid):
+        return None
+    rate = cell.items_per_s / items_per_run(workload.groups, cell.spec.scenario)
+    return hourly / 3600 / (cell.spec.rate if isinstance(cell.spec.rate, float) else rate) * 1e6
 
 
 def _accuracy(trials: Sequence[Trial]) -> Fields:
@@ -148,7 +172,9 @@ def _trial(measured: MeasuredRuns) -> TrialResult:
     copied = TrialResult.model_fields.keys() & Trial.model_fields.keys()
     fields = {name: getattr(measured.trial, name) for name in copied}
     means = {"mean_ms": measured.mean_ms, "extended_ms": measured.extended_ms}
-    return TrialResult(**fields | means, kept=measured.total.size)
+    return TrialResult(
+        **fields | means, kept=measured.total.size, generation=generation.of_trial(measured)
+    )
 
 
 def _known(values: Iterable[float | None]) -> list[float]:

@@ -9,7 +9,7 @@ from harness.results.cells import Cell, Interval, TrialResult
 from harness.results.quality import EXACT
 from harness.results.statistics import interval
 
-Unit = Literal["ms", "items/s", "bytes", "%", ""]
+Unit = Literal["ms", "items/s", "requests/s", "bytes", "%", ""]
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,13 @@ def _drop(cell: Cell) -> tuple[float | None, Interval | None]:
     return (cell.quality.drop, cell.quality.drop_interval) if cell.quality else (None, None)
 
 
+def _p99(cell: Cell) -> tuple[float | None, Interval | None]:
+    measured = cell.percentiles_ms.get("p99")
+    if limit := cell.capacity_per_s and cell.spec.max_p99:  # each trial confirmed that it holds
+        return limit, (min(limit, measured or limit), limit)
+    return measured, cell.percentile_intervals_ms.get("p99")
+
+
 METRICS = {
     metric.name: metric
     for metric in (
@@ -74,6 +81,16 @@ METRICS = {
             worse="slower an item",
             higher_is_better=True,
         ),
+        Metric(
+            "capacity",
+            "requests/s",
+            of_cell=lambda cell: (cell.capacity_per_s, cell.capacity_interval),
+            worse="less capacity",
+            higher_is_better=True,
+        ),
+        Metric("ttft", "ms", lambda trial: trial.generation.get("ttft_ms"), worse="slower"),
+        Metric("tpot", "ms", lambda trial: trial.generation.get("tpot_ms"), worse="slower"),
+        Metric("p99", "ms", of_cell=_p99, spare=1.5),
         Metric("memory", "bytes", of_trial=_memory, worse="the memory", spare=1.1),
         Metric("cold-start", "ms", lambda trial: trial.cold_start_ms, worse="slower to start"),
         Metric("error", "", of_cell=lambda cell: (cell.error, None)),

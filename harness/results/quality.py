@@ -7,6 +7,7 @@ from harness.results.cells import Interval, Quality
 from harness.results.records import Scores
 
 EXACT = 1e-3  # fp32's tolerance: a cell that stays within it loses nothing
+WER = "wer"  # the one metric that is better when lower; its sums are of 1 less the rate
 _RUINOUS = 0.05
 _Z = NormalDist().inv_cdf(0.975)
 _MOST_SAMPLES = 10**6
@@ -16,17 +17,30 @@ _WITHOUT_LABELS = ("agreement", "cosine")
 def quality_of(scores: Scores) -> Quality:
     count, drop = scores.samples, (scores.lost - scores.gained) / scores.samples
     share = (scores.distinct or count) / count
-    low, high = paired_interval(scores.lost * share, scores.gained * share, count * share)
+    lost, gained = (min(count, each) * share for each in (scores.lost, scores.gained))
+    low, high = paired_interval(lost, gained, count * share)
+    score, reference = (
+        (scores.reference - scores.lost + scores.gained) / count,
+        scores.reference / count,
+    )
+    if scores.metric == WER:
+        score, reference, high = 1 - score, 1 - reference, max(high, drop)
     return Quality(
         metric=scores.metric,
         samples=count,
-        score=(scores.reference - scores.lost + scores.gained) / count,
-        reference_score=scores.reference / count,
+        score=score,
+        reference_score=reference,
         drop=drop,
         drop_interval=(max(0, low) if scores.metric in _WITHOUT_LABELS else low, high),
         changed=scores.changed / count,
         worse=scores.lost / count,
     )
+
+
+def worse_by(quality: Quality) -> str:
+    """As in "its accuracy is 2.0 points lower"."""
+    direction = "higher" if quality.metric == WER else "lower"
+    return f"its {quality.metric} is {100 * quality.drop:.1f} points {direction}"
 
 
 def meets(quality: Quality | None, error: float | None, max_drop: float) -> bool:

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from harness import registry
 from harness.matrix.settings import Settings
 from harness.results.cells import Cell, Quality, Recommendation
-from harness.results.quality import meets, samples_to_prove
+from harness.results.quality import WER, meets, samples_to_prove, worse_by
 from harness.results.race import lead_of
 from harness.results.ranking import speed
 from harness.results.records import BITS, Workload
 from harness.results.statistics import levelled, ratio_of
 
+ENGINES = (
+    "these are plain greedy loops: the vendors' own generation engines were 1.2 to 1.6 times "
+    "faster than a plain export"
+)
 _WIDEST = 1  # a larger bound tells nothing
 
 
@@ -59,6 +63,8 @@ def recommend(
     if tempting and tempting.quality:
         reason += f"; {tempting.target} is {times(max(gains))} faster, but "
         reason += _unproven(tempting.quality, max_drop)
+    if leader.generation:
+        reason += f"; {ENGINES}"
     baseline = next((cell.target for cell in rivals if _is_plain(cell)), None)
     baseline = None if _is_plain(leader) else baseline
     return Recommendation(
@@ -95,6 +101,8 @@ def loss(quality: Quality) -> str:
     worst = f"{max(0, 100 * quality.drop_interval[1]):.1f}"
     if quality.metric == "agreement":
         return f"it may change up to {worst}% of the answers"
+    if quality.metric == WER:
+        return f"its word error rate may rise by up to {worst} points"
     return f"it may lose up to {worst} points of {quality.metric}"
 
 
@@ -102,7 +110,7 @@ def _unproven(quality: Quality, max_drop: float) -> str:
     limit = f"{100 * max_drop:g}%"
     if needed := samples_to_prove(quality, max_drop):
         return f"{loss(quality)}; about {needed:,} samples could prove it within {limit}"
-    seen = f"its {quality.metric} is {100 * quality.drop:.1f} points lower on the data"
+    seen = f"{worse_by(quality)} on the data"
     return f"{seen}, and `max_drop` is {limit}"
 
 

@@ -11,7 +11,15 @@ from harness.protocol.scenario import Scenario
 from harness.results.recording import Recording
 
 FORMAT = 1
-BITS = {"int8": 8, "fp16": 16, "bf16": 16, "tf32": 19, "fp32": 32, "fp64": 64}  # by precision
+BITS = {
+    "int4": 4,
+    "int8": 8,
+    "fp16": 16,
+    "bf16": 16,
+    "tf32": 19,
+    "fp32": 32,
+    "fp64": 64,
+}  # by precision
 
 Status = Literal[
     "ok", "mismatch", "unavailable", "unsupported", "skipped",
@@ -76,6 +84,7 @@ class Machine(Frozen):
     gpus: list[Gpu]
     os: str
     python: str
+    hourly_cost: float | None = None  # in the user's currency
 
     @property
     def hardware(self) -> tuple[object, ...]:
@@ -97,6 +106,9 @@ class TargetInfo(Frozen):
     precision: str = "fp32"  # the file's own, where that is quantised or fp16
     threads: int | None = None
     concurrency: int | None = None
+    rate: float | Literal["max"] | None = None
+    max_p99: float | None = None  # in milliseconds
+    generate: bool = False
     options: dict[str, Any] = {}
     packages: list[str] = []
     package_sources: dict[str, str] = {}  # with an `index`: the one that each of those came from
@@ -125,6 +137,7 @@ class Actual(Frozen):
     compute_precision: str | None = None  # differs from `precision` for a low-precision file
     default_precision: str | None = None  # what the runtime would have chosen by itself
     cpu_operators: dict[str, int] = {}  # by type: those that an accelerator left on the CPU
+    cache_precision: str | None = None  # of a generation's keys and values
 
 
 class InputInfo(Frozen):
@@ -152,6 +165,7 @@ class Check(Frozen):
     remedy: str | None = None  # for that, where it is not better inputs
     rows: int | None = None  # how many of the user's rows were checked
     worst_batch_error: float | None = None  # among those
+    length: float | None = None  # of a generated text, over the reference's
 
 
 class Scores(Frozen):
@@ -164,6 +178,25 @@ class Scores(Frozen):
     lost: float  # where it scored below the reference
     gained: float
     changed: float
+
+
+class Pacing(Frozen):
+    """What a trial of paced requests has besides their latencies."""
+
+    achieved_rate: float
+    service_ms: float  # a request's mean time without its wait
+    cpu_ms: float  # of all threads, for each request
+    overloaded: bool  # with `rate: max`: no rate met the limit
+
+
+class Generated(Frozen):
+    """What a trial of generations has besides their whole times. Lists go as its samples do."""
+
+    first_token_ns: list[int]
+    steps: list[int]  # the new tokens of the longest sequence
+    tokens: list[int]  # of the whole batch
+    audio_seconds: list[float] | None = None  # of the whole batch, by group
+    route: str
 
 
 class CellRecord(Frozen):
@@ -182,6 +215,7 @@ class Goal(Frozen):
 
     objective: str  # a row of metrics.py
     budgets: dict[str, float] = {}  # by metric, each in its unit
+    rate: float | None = None  # of the requests, for the targets that have none
 
 
 class Tried(Frozen):
@@ -195,7 +229,7 @@ class Tried(Frozen):
     reason: str | None = None
     cost: float | None = None  # by the objective; for throughput, milliseconds an item
     error: float | None = None
-    score: float | None = None  # on the samples that were held back
+    score: float | None = None  # on the samples that were held back; higher is better
     trials: int = 0
 
 
@@ -272,12 +306,14 @@ class Trial(CellRecord):
     round: int
     block: str | None  # shared by the trials that were interleaved; None for one that ran alone
     pid: int
-    # Every run in order. With G groups, sample i belongs to group i % G. In a closed loop:
+    # Every run in order. With G groups, sample i belongs to group i % G. Under load:
     # request latencies, none of them warm-up, thinned evenly to at most 20,000.
     samples_ns: list[int]
     execute_ns: list[int] | None = None  # the part of each that is not I/O, where that is known
     extra_ns: list[int] = []  # further interleaved runs, for comparing close cells
-    requests_per_s: float | None = None  # in a closed loop
+    requests_per_s: float | None = None  # in a closed loop, or as `rate: max` confirmed it
+    pacing: Pacing | None = None
+    generated: Generated | None = None
     phases_ms: dict[str, float | None]  # import, load, prepare, first_run
     # "prepare" is inside load, "io" inside execute, "compile" in first_run.
     combined: list[str] = []
@@ -295,6 +331,10 @@ class Trial(CellRecord):
     seconds: float = 0  # of wall time that it cost, which `budget` counts
     recording: Recording | None = None  # in a profile: what a second, profiled process gave
     log: str | None = None
+
+    @property
+    def overloaded(self) -> bool:
+        return bool(self.pacing and self.pacing.overloaded)
 
 
 class Stopped(CellRecord):

@@ -27,7 +27,7 @@ class MeasuredRuns:
     def of(
         cls, trial: Trial, groups: Sequence[GroupInfo], settings: Settings, scenario: Scenario
     ) -> "MeasuredRuns":
-        groups = groups or ONE_GROUP
+        groups = groups if groups and not scenario.mixes_shapes else ONE_GROUP
 
         def keep(samples_ns: list[int]) -> Floats:
             cycles = len(samples_ns) // len(groups)

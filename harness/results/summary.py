@@ -10,10 +10,10 @@ from pathlib import Path
 from harness.errors import BadInputError
 from harness.matrix.settings import Settings
 from harness.protocol.failures import RefusalError
-from harness.results import journal
+from harness.results import generation, journal
 from harness.results.cell_settings import rebuilt
 from harness.results.cells import Cell, Recommendation, Results, Run, columns_of
-from harness.results.figures import figures
+from harness.results.figures import cost_per_million, figures
 from harness.results.ranking import alpha_for, places, speed
 from harness.results.recommendation import recommend
 from harness.results.records import Failure, Machine, Record, TargetInfo, Workload
@@ -49,7 +49,7 @@ def summarise(records: Iterable[Record]) -> Results:
         cells += own
         recommendations += [
             found
-            for column in columns_of(cell for cell in own if cell.status == "ok")
+            for column in columns_of(cell for cell in own if cell.is_valid)
             if (
                 found := recommend(
                     column.cells, study.methods, study.workloads.get(column.batch_size)
@@ -98,7 +98,9 @@ def _machines(runs: list[RunState]) -> dict[str, Machine]:
             free = next(id_ for id_ in ids if _unchanged(machines.get(id_, machine), machine))
             if free != own:
                 run.rename(own, free)
-            machines[free] = run.machines[free]
+            latest = run.machines[free]
+            cost = latest.hourly_cost or machines.get(free, latest).hourly_cost
+            machines[free] = latest.model_copy(update={"hourly_cost": cost})
     return machines
 
 
@@ -150,7 +152,16 @@ class _Study:
 def _method(settings: Settings) -> object:
     """The settings that change what a trial's figure means."""
     return settings.model_dump(
-        exclude={"trials", "budget", "timeout", "schedule", "close_enough", "max_drop"}
+        exclude={
+            "trials",
+            "budget",
+            "timeout",
+            "schedule",
+            "close_enough",
+            "max_drop",
+            "percentile",
+            "generation_runs",
+        }
     )
 
 
@@ -220,15 +231,17 @@ def _cell(
         if each.failure and each.reached
     ]
     warnings = warnings_of(measured, state.spec, workload, machine)
-    return Cell.model_validate(
+    cell = Cell.model_validate(
         {**common, **figures(measured, state.spec, workload), "warnings": warnings, "notes": notes}
     )
+    cost = cost_per_million(cell, workload, machine.hourly_cost)
+    return cell.model_copy(update={"cost_per_million": cost})
 
 
 def _ranked(cells: list[Cell], alpha: float) -> list[Cell]:
     ranked = {}
-    for column in columns_of(cell for cell in cells if cell.status == "ok"):
+    for column in columns_of(cell for cell in cells if cell.is_valid):
         found = places([speed(cell) for cell in column.cells], alpha)
-        for cell, place in zip(column.cells, found, strict=True):
+        for cell, place in zip(generation.ranked(column.cells, alpha), found, strict=True):
             ranked[cell.batch_size, cell.target] = cell.model_copy(update=asdict(place))
     return [ranked.get((cell.batch_size, cell.target), cell) for cell in cells]

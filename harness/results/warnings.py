@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from harness.protocol.scenario import SAMPLES_FOR
 from harness.results.records import BITS, CellWarning, Machine, TargetInfo, Trial, Workload
 from harness.results.samples import Floats, MeasuredRuns
 
@@ -24,11 +25,13 @@ def warnings_of(
     found = (
         None if spec.scenario.under_load else _not_warmed_up(measured),
         _noisy(measured, spec.scenario.under_load),
+        _overloaded(trials, spec),
         _busy_machine(trials, machine),
         _power_saving(trials),
         _memory_growth(trials),
         _cpu_fallback(trials[-1]),
         _unchecked_output(trials),
+        _other_length(trials[-1]),
         _emulated_precision(trials[-1], spec, workload),
         *(workload.warnings if workload else []),
     )
@@ -37,7 +40,14 @@ def warnings_of(
 
 def notes_of(trials: Sequence[Trial], spec: TargetInfo, workload: Workload | None) -> list[str]:
     found = list(dict.fromkeys(note for trial in trials for note in trial.notes))
-    actual = trials[-1].actual
+    actual, count = trials[-1].actual, sum(len(trial.samples_ns) for trial in trials)
+    missing = [f"{name} needs {least:,}" for name, least in SAMPLES_FOR.items() if count < least]
+    if missing and spec.rate and not any(trial.overloaded for trial in trials):
+        remedy = "raise `duration` or `trials`"
+        found.append(f"{count:,} requests were served, and {', '.join(missing)}; {remedy}")
+    if made := trials[-1].generated:
+        cache = f"; the cache is {actual.cache_precision}" if actual.cache_precision else ""
+        found.append(f"the route is {made.route}{cache}")
     if spec.precision == "fp32" and _lower(actual.default_precision, "fp32"):
         found.append(
             f"left to itself the runtime would compute in {actual.default_precision}; "
@@ -106,6 +116,21 @@ def _noisy(measured: Sequence[MeasuredRuns], under_load: bool) -> CellWarning | 
     return _with_figure("noisy", template, figure, remedy)
 
 
+def _overloaded(trials: Sequence[Trial], spec: TargetInfo) -> CellWarning | None:
+    if not (worst := next((trial.pacing for trial in trials if trial.overloaded), None)):
+        return None
+    if spec.max_p99:
+        template = f"no rate keeps p99 within {spec.max_p99:g} ms; serving a request takes {{}} ms"
+        return _with_figure("overloaded", template, f"{worst.service_ms:.3g}", "raise `max_p99`")
+    most = 1000 * spec.scenario.clients / worst.service_ms
+    return _with_figure(
+        "overloaded",
+        "it serves at most {} requests a second, so its queue and latency grow without end",
+        f"{float(f'{most:.3g}'):g}",
+        "lower `rate`, or find the highest with `rate: max`",
+    )
+
+
 def _busy_machine(trials: Sequence[Trial], machine: Machine | None) -> CellWarning | None:
     loads = [trial.other_load for trial in trials if trial.other_load is not None]
     limit = max(0.5, 0.1 * machine.usable_cpus) if machine else 0.5
@@ -171,6 +196,13 @@ def _unchecked_output(trials: Sequence[Trial]) -> CellWarning | None:
             or "give real inputs with `file` or `images`, or a valid `range` or `value`",
         )
     return None
+
+
+def _other_length(trial: Trial) -> CellWarning | None:
+    if abs((length := trial.check.length or 1) - 1) < 0.1:
+        return None
+    template = "its text has {}% of the reference's tokens, so its time is for other work"
+    return _with_figure("other_length", template, f"{100 * length:.0f}", "set `new_tokens`")
 
 
 def _emulated_precision(

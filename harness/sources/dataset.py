@@ -41,7 +41,11 @@ class _Reader:
         self._task, self._out, self._spec = task, out, task.model.data
         self._declared = {each.name: each for each in task.description.inputs}
         self._axes = _axes(task)
-        self._samples = samples_of(self._spec, list(self._declared), scratch, task.scored)
+        self._generation = task.description.generation
+        self._speech = bool(self._generation and self._generation.frames)
+        self._samples = samples_of(
+            self._spec, [*self._declared], scratch, task.scored, self._speech
+        )
         (folder := out / "preprocessor").mkdir()
         sides = [size for size in next(iter(self._axes.values()))[1:] if isinstance(size, int)]
         if self._samples.kind == "image":
@@ -58,8 +62,10 @@ class _Reader:
         except Exception as error:
             problem = f"cannot load the preprocessor: {in_words(error)}"
             raise InvalidError(problem, "data", "preprocessor") from error
+        # A generation has no classes, and of its labels only a clip's transcript is of use.
+        self._numbered = self._samples.labelled and not (self._spec.metric or self._generation)
         self._total, self._notes = 0, list[str]()
-        self._splits = task.calibrate or bool(self._spec.held_back)
+        self._splits = (task.calibrate and not self._generation) or bool(self._spec.held_back)
         self._most_held = self._spec.held_back or _MOST_CALIBRATED
 
     def dataset(self) -> Dataset:
@@ -114,7 +120,7 @@ class _Reader:
         for self._total, sample in enumerate(self._samples.stream, 1):  # noqa: B020
             if self._total > limits.DATA_ROWS:
                 raise InvalidError(f"the limit is {limits.DATA_ROWS:,} samples", "data")
-            if self._samples.labelled and not self._spec.metric:
+            if self._numbered:
                 self._labels.number(sample)
             yield sample
 
@@ -163,6 +169,8 @@ class _Reader:
                 raise InvalidError(
                     "{} has the shape {}, and the model takes {}".format(name, *shapes)
                 )
+        if self._generation and "input_ids" in arrays:
+            self._generation.check_prompt(len(arrays["input_ids"]))
         inputs = {}
         for name, declared in self._declared.items():
             value, setting = self._task.model.inputs.get(name, InputSpec()).value, "file"
@@ -181,8 +189,10 @@ class _Reader:
         self, parts: PartWriter, sample: Sample, sizes: Sizes, inputs: dict[str, Array]
     ) -> None:
         label = sample.label
-        if self._samples.labelled and not self._spec.metric:
+        if self._numbered:
             label = self._labels.number(sample)
+        elif self._generation and not self._spec.metric:
+            label = str(label) if self._speech and label is not None else None
         elif isinstance(label, str) and self._samples.folders is None:
             with suppress(ValueError):  # a CSV has no types
                 label = int(label) if label.strip().isdecimal() else float(label)
@@ -212,7 +222,9 @@ class _Reader:
                 task.calibrate and none_held
             ),
             "no `label` was found, so cells are scored against the reference": not (
-                self._samples.labelled or self._spec.metric
+                self._samples.labelled
+                or self._spec.metric
+                or (self._generation and not self._speech)
             ),
             "the model names no classes, so folders count in order of name": self._labels.by_order,
             "a folder's number is its class, though ImageFolder would put 10 before 2": (

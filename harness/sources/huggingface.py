@@ -9,19 +9,15 @@ from typing import Any
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.modules import library
 from harness.matrix.inputs import Axis, DeclaredInput
-from harness.matrix.models import ModelSpec
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import Recipe
+from harness.sources import generation
 from harness.sources.hub import Repository
 from harness.tasks import Describe, Description
 
 
 def describe(task: Describe, out: Path) -> Description:
-    return describe_module(task, _find(task.model))
-
-
-def _find(model: ModelSpec) -> FoundModule:
-    transformers = library("transformers")
+    model, transformers = task.model, library("transformers")
     repository = Repository(str(model.huggingface), "huggingface")
     folder, files = repository.weights()
     text = files[0].read_text(encoding="utf-8")
@@ -38,7 +34,12 @@ def _find(model: ModelSpec) -> FoundModule:
     accepted = inspect.signature(architecture.forward).parameters
     inputs = [item for item in _transformer_inputs(architecture, config) if item.name in accepted]
     recipe = Recipe("huggingface", name, path=str(folder))
-    return FoundModule(recipe, "pretrained", inputs, files, commit=repository.commit)
+    found = FoundModule(recipe, "pretrained", inputs, files, commit=repository.commit)
+    if model.generate:
+        return generation.describe(task, found, repository, config, out)
+    if architecture.can_generate():
+        found.notes.append("this is one forward pass, not a generation; `generate` measures that")
+    return describe_module(task, found)
 
 
 def _transformer_inputs(architecture: Any, config: Any) -> list[DeclaredInput]:

@@ -10,6 +10,7 @@ from typing import Any
 from harness.inputs.samples import Kind
 from harness.matrix.models import ModelSpec, split_revision
 from harness.protocol.failures import InvalidError, UnavailableError, one_line
+from harness.protocol.generation import SILENT_FRAMES
 from harness.sources.hub import Repository
 from harness.tasks import Description, Preprocessing
 
@@ -54,7 +55,10 @@ def find(
     config = json.loads(repository.required("config.json").read_bytes())
     if "pretrained_cfg" in config and takes == "image":
         return _timm(config, sides)
-    return _transformers(repository, config, takes, sides, folder)
+    plan = _transformers(repository, config, takes, sides, folder)
+    if takes == "audio" and found.generation:
+        plan.settings = {"silent_frames": SILENT_FRAMES}
+    return plan
 
 
 def _own_repository(model: ModelSpec, found: Description) -> Repository:

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from harness.protocol.backend import Backend
 from harness.protocol.tensors import Inputs
@@ -16,7 +17,7 @@ class Measurement:
     total_ns: "array[int]"  # with G shapes, sample i belongs to shape i % G
     execute_ns: "array[int] | None"  # the part of each that is not I/O
     last_loop: Loop  # whose outputs are checked
-    requests_per_s: float | None = None
+    facts: dict[str, Any] = field(default_factory=dict)  # fields of the journal's Trial
 
 
 class Driver(ABC):
@@ -25,6 +26,11 @@ class Driver(ABC):
     def __init__(self, backend: Backend, groups: list[Inputs], first: Loop) -> None:
         self.backend, self.groups = backend, groups
         self.first = first  # the loop that made the first run
+
+    @staticmethod
+    def adapt(backend: Backend) -> Backend:
+        """What the loop runs, where a request is more than one run of the model."""
+        return backend
 
     @abstractmethod
     def run(self, amount: int, warmup_ns: int) -> None:

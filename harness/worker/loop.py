@@ -16,7 +16,7 @@ class Loop:
         self._backend = backend
         self._groups = groups
         self._full = not backend.job.inference_only
-        self._refill = self._full or len(groups) > 1
+        self._refill = self._full or max(len(groups), len(backend.job.groups)) > 1
         self._outputs: Any = None
         self._next = 0
         # Allocated up front, so that no run pays for growing them.

@@ -21,8 +21,8 @@ from harness.worker.tensors import read_group, write
 def perform(job: Job, channel: Channel) -> None:
     rss: dict[str, int] = {}
     with channel.timed("import"):
-        backend = load_backend(job)(job)
-        driver_class = load(job.scenario["driver"])
+        driver_class: type[Driver] = load(job.scenario["driver"])
+        backend = driver_class.adapt(load_backend(job)(job))
     rss["baseline"] = resident()[0]
     with backend.explaining(), backend.thread_context():
         for phase, step in (("load", backend.load), ("prepare", backend.prepare)):
@@ -37,7 +37,7 @@ def perform(job: Job, channel: Channel) -> None:
         channel.send("ready", cycle_ns=loop.last_cycle_ns())
 
         channel.announce("execute")
-        driver: Driver = driver_class(backend, groups, loop)
+        driver = driver_class(backend, groups, loop)
         for command, *numbers in channel.commands():
             if command == "finish":
                 break
@@ -56,7 +56,7 @@ def perform(job: Job, channel: Channel) -> None:
             "result",
             phases_ns=channel.phases_ns,
             rss_bytes=rss,
-            requests_per_s=measured.requests_per_s,
+            **measured.facts,
             outputs=_write_outputs(measured.last_loop, job.folder),
             **_read_back(backend),
         )

@@ -59,7 +59,7 @@ def _outputs(
     step = size * max(1, min(256, _CHUNK_BYTES // (4 * size * sum(map(_row_size, inputs)))))
     for start in range(0, total, step):
         count = min(step, total - start)
-        filled = np.arange(math.ceil(count / size) * size) % count
+        filled = np.arange(count if plan["any_batch"] else math.ceil(count / size) * size) % count
         arrays = {each["name"]: _rows(each, start, count)[filled] for each in inputs}
         pending: list[list[Array]] = []
         for at in range(0, count, size):

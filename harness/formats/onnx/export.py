@@ -26,8 +26,8 @@ from harness.protocol.tensors import Array
 from harness.tasks import Export, Exported, Ranking, Tensor
 from harness.worker import tensors
 
-_OPSET = 18
-_IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
+OPSET = 18
+IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
 _EXAMPLE_BATCH = 2  # an axis of 1 is taken for a constant, or broadcast
 _OTHER_BATCH = 3
 _REPEATS = 4  # for small outputs, which chance may repeat
@@ -81,7 +81,7 @@ def _export(task: Export, out: Path) -> Exported:
             if is_out_of_memory(error):
                 raise
             traceback.print_exc()
-            problems.append(_cause(error))
+            problems.append(cause_of(error))
             continue
         if problems:
             notes.append(
@@ -147,7 +147,7 @@ def _arguments(example: _Case, task: Export, path: Path) -> dict[str, Any]:
         "f": str(path),
         "input_names": list(example.feed),
         "output_names": outputs,
-        "opset_version": task.opset or _OPSET,
+        "opset_version": task.opset or OPSET,
     }
 
 
@@ -180,7 +180,7 @@ _EXPORTERS: dict[str, Callable[[Flattened, _Case, Export, Path], None]] = {
 def _finish(path: Path, task: Export) -> list[str]:
     """Declare the inputs exactly as asked, and read the opset back."""
     model = onnx_files.read(path)
-    model.ir_version = min(model.ir_version, _IR_VERSION)
+    model.ir_version = min(model.ir_version, IR_VERSION)
     values = {value.name: value for value in model.graph.input}
     for item in task.inputs:
         name = item.declared.name
@@ -195,14 +195,14 @@ def _finish(path: Path, task: Export) -> list[str]:
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     path.write_bytes(model.SerializeToString())
-    wanted = task.opset or _OPSET
+    wanted = task.opset or OPSET
     opset = next((entry.version for entry in model.opset_import if not entry.domain), wanted)
     return (
         [] if opset == wanted else [f"exported at opset {opset}: it does not convert to {wanted}"]
     )
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     while error.__cause__:  # the exporter wraps it in a page of advice
         error = error.__cause__
     first, *rest = str(error).strip().splitlines() or [in_words(error)]

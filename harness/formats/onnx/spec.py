@@ -12,6 +12,7 @@ FORMAT = Format(
     ],
     describe="harness.formats.onnx.files:describe",
     export="harness.formats.onnx.export:export",
+    export_decoder="harness.formats.onnx.decoder:export",
     selections="harness.formats.onnx.running:selections",
     copy="harness.formats.onnx.files:copy",
     reshape="harness.formats.onnx.files:reshape",

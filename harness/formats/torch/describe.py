@@ -68,7 +68,7 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
     if unloaded := getattr(module, "unloaded_weights", None):
         found = replace(found, weights=f"partly random: {len(unloaded)} tensors were not loaded")
         notes.append(f"the checkpoint lacks these weights, or has other shapes: {some(unloaded)}")
-    if not (model.torchvision or model.timm):
+    if not (model.torchvision or model.timm or model.generate):
         with watching():
             seen = tracing.trace_inputs(module, recipe, inputs, task)
         recipe = replace(recipe, writes_to_inputs=seen.writes_to_inputs, state=seen.state)

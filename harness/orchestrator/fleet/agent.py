@@ -15,6 +15,7 @@ from harness.orchestrator.measuring.column import measure_column
 from harness.orchestrator.measuring.interleaving import Outcome
 from harness.orchestrator.probe import Probed, probe
 from harness.orchestrator.work import ColumnWork
+from harness.report import units
 from harness.results.records import Machine, Trial
 from harness.system.cache import Cache, folder_digests
 from harness.system.hardware.machine import describe_machine
@@ -56,7 +57,8 @@ class Link:
 
 
 def identify(dask_worker: Any) -> tuple[str, Machine]:
-    return dask_worker.id, describe_machine(os.environ.get("HARNESS_MACHINE_NAME") or None)
+    cost = units.price(os.environ.get("HARNESS_HOURLY_COST") or None, "HARNESS_HOURLY_COST")
+    return dask_worker.id, describe_machine(os.environ.get("HARNESS_MACHINE_NAME") or None, cost)
 
 
 def health(address: str, dask_scheduler: Any) -> tuple[float, bool] | None:

@@ -104,4 +104,5 @@ def _due(
 
 def _may_be_recommended(trial: Trial, settings: Settings) -> bool:
     quality = quality_of(trial.scores) if trial.scores else None
-    return not trial.check.mismatch and meets(quality, trial.check.error, settings.max_drop)
+    valid = not (trial.check.mismatch or trial.overloaded)
+    return valid and meets(quality, trial.check.error, settings.max_drop)

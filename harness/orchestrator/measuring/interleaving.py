@@ -78,7 +78,7 @@ class Rounds:
             pauses = signals.pauses()
             with ExitStack() as processes:
                 group = _InterleavedGroup(self, processes, title)
-                started = group.start(waiting)
+                started = group.start(waiting, number)
                 group.measure(number, pauses)
             if signals.pauses() != pauses:
                 self.progress.notice("paused while measuring, so those trials are made again")
@@ -89,10 +89,10 @@ class Rounds:
             emit([outcome for entrant, outcome in group.outcomes.items() if entrant not in again])
             waiting = waiting[len(started) :] + again
 
-    def start_trial(self, entrant: Entrant) -> RunningTrial:
+    def start_trial(self, entrant: Entrant, number: int) -> RunningTrial:
         launcher = launchers_for(entrant.cell.target, self.cache, self.progress).trial
         if not entrant.work.profiled:
-            return RunningTrial(launcher, entrant.cell, entrant.outputs)
+            return RunningTrial(launcher, entrant.cell, entrant.outputs, number)
         exporter = Exporter(self.cache, self.progress, entrant.work.settings.timeout)
         return ProfiledTrial(launcher, entrant.cell, entrant.outputs, exporter)
 
@@ -120,14 +120,14 @@ class _InterleavedGroup:
         self._resident: dict[Entrant, RunningTrial] = {}
         self.outcomes: dict[Entrant, Outcome] = {}
 
-    def start(self, waiting: list[Entrant]) -> list[Entrant]:
+    def start(self, waiting: list[Entrant], number: int) -> list[Entrant]:
         """Start as many as may be together, one after another, and return those."""
         for count, entrant in enumerate(waiting):
             if count and not self._rounds.can_join(entrant, self._resident):
                 return waiting[:count]
             self._show("starting", entrant)
             with self._stopping(entrant):
-                trial = self._processes.enter_context(self._rounds.start_trial(entrant))
+                trial = self._processes.enter_context(self._rounds.start_trial(entrant, number))
                 self._resident[entrant] = trial
                 trial.first_run()
         return waiting

@@ -27,7 +27,8 @@ def why_not_profiled(target: Target) -> Failure | None:
         reason, remedy = "only the Python host is profiled", "its operators are the same there"
     elif target.scenario != SingleStream():
         reason = "a profile is of one request at a time"
-        remedy = f"leave out {' and '.join(f'`{key}`' for key in vars(target.scenario))}"
+        keys = [f"`{key}`" for key, value in vars(target.scenario).items() if value]
+        remedy = f"leave out {' and '.join(keys)}"
     else:
         return None
     return Failure(status="unsupported", reason=reason, remedy=remedy)

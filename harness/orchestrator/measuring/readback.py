@@ -36,7 +36,7 @@ def tolerance_of(cell: CellWork, actual: Actual) -> tuple[float, bool]:
 def in_context(error: StoppedError, cell: CellWork, work: ColumnWork) -> StoppedError:
     """Add what only the orchestrator knows about a worker's failure."""
     failure, changes = error.failure, {}
-    converted = cell.precision in ("fp16", "bf16", "int8") and not cell.own_precision
+    converted = cell.precision in ("fp16", "bf16", "int8", "int4") and not cell.own_precision
     if failure.status == "unsupported" and converted and _NO_KERNEL.search(failure.reason):
         reason = f"no {cell.precision} on this device: {failure.reason}"
         changes = {"status": "unavailable", "reason": reason}

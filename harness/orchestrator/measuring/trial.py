@@ -18,16 +18,19 @@ from harness.system.processes.process import Launcher
 
 _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_MARKS = ("baseline", "load", "prepare", "execute", "peak")
+_OF_THE_SCENARIO = ("requests_per_s", "pacing", "generated")
 _MOST_EXTRA_RUNS = 100
 
 
 class RunningTrial:
     """A worker between its start and its record. Leaving the context ends it."""
 
-    def __init__(self, launcher: Launcher, cell: CellWork, outputs: CellOutputs) -> None:
+    def __init__(
+        self, launcher: Launcher, cell: CellWork, outputs: CellOutputs, round: int = 0
+    ) -> None:
         work, self._outputs = outputs.work, outputs
         self.cell, self._work, self._scenario = cell, work, cell.target.scenario
-        self._job = job_for(cell, work.groups, work.settings)
+        self._job = job_for(cell, work.groups, work.settings, f"{work.seed} {round}")
         self.room = (
             _MOST_EXTRA_RUNS if cell.target.interleaves and work.settings.trials == "auto" else 0
         )
@@ -113,7 +116,7 @@ class RunningTrial:
             samples_ns=samples,
             extra_ns=extra,
             execute_ns=self._samples("execute.bin")[0] or None,
-            requests_per_s=result.get("requests_per_s"),
+            **{name: result.get(name) for name in _OF_THE_SCENARIO},
             phases_ms={
                 name: None if ns is None or name in combined else ns / 1e6
                 for name, ns in phases.items()
@@ -139,7 +142,8 @@ class RunningTrial:
         file = self.process.folder / name
         if not file.exists():
             return [], []
-        cycles = np.fromfile(file, "<i8").reshape(-1, len(self._work.groups))
+        width = 1 if self._scenario.mixes_shapes else len(self._work.groups)
+        cycles = np.fromfile(file, "<i8").reshape(-1, width)
         extra = cycles[self._planned :][: self._extra]
         cycles = cycles[: self._planned] if self.room else cycles
         return cycles[self._scenario.stored(cycles.size)].ravel().tolist(), extra.ravel().tolist()

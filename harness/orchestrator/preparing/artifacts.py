@@ -48,6 +48,9 @@ class Artifacts:
             return self._artifact(MODULE, recipe=self._recipe())
         if name == self._model.spec.format:
             return self._own_file(name, batch_size)
+        if self._description.generation:
+            answer, folder = self._export(name, [], [])
+            return self._made(name, folder, answer.file, notes=answer.notes)
         if formats()[name].static:
             return self._static_export(name, batch_size)
         return self._dynamic_export(name, batch_size)
@@ -69,6 +72,8 @@ class Artifacts:
             inputs=self._inputs, dims=self._model.shapes.dims(size)[0], seed=self._seed,
             options=options,
         )  # fmt: skip
+        if plan := artifact.generation:  # nothing is calibrated, so one file serves every prompt
+            task.inputs, task.dims, task.with_encoder = [], {}, bool(plan.prefix)
         stage = f"converting {self._model.label} to {precision} for {runtime.title}"
         answer, folder = self._exporter.cached(
             task, Exported, stage, artifact.content, runtime.converter_packages
@@ -138,7 +143,14 @@ class Artifacts:
     ) -> tuple[Exported, Path]:
         recipe, distinct = self._recipe(), list({str(dims): dims for dims in checks}.values())
         opset, spec = self._model.spec.opset, formats()[name]
-        task = Export(format=name, recipe=recipe, inputs=inputs, checks=distinct, opset=opset)
+        task = Export(
+            format=name,
+            recipe=recipe,
+            inputs=inputs,
+            checks=distinct,
+            opset=opset,
+            generates=bool(self._description.generation),
+        )
         # Random weights may come out differently when remade, so an export is tied to their file.
         weights = recipe.weights and self._exporter.by_content(Path(recipe.weights))
         content = digest([self._description.content, weights])
@@ -172,7 +184,9 @@ class Artifacts:
         return {name: size for name, size in meaning.items() if isinstance(size, int)}
 
     def _artifact(self, kind: str, **fields: Any) -> Artifact:
-        defaults = {"precision": self._description.precision, "content": self._description.content}
+        defaults = {
+            n: getattr(self._description, n) for n in ("precision", "content", "generation")
+        }
         return Artifact(format=kind, **defaults | fields)
 
     def _made(self, kind: str, folder: Path, file: Path | None, **fields: Any) -> Artifact:

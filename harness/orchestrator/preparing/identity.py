@@ -1,5 +1,6 @@
 """A workload's identity: equal where model, weights and the recipe of the inputs are, anywhere."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 from harness.digests import by_content, digest, file_digest
@@ -20,7 +21,7 @@ def identity_of(exporter: Exporter, description: Description, shapes: Shapes, se
         if item.declared.length is not None and not item.spec.has_values:
             entry["length"] = item.declared.length
     recipe = [description.identity, exporter.by_content(inputs), shapes.groups, seed]
-    return digest(recipe)
+    return digest(recipe + ([asdict(description.generation)] if description.generation else []))
 
 
 def first_release_identity(

@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.orchestrator.scoring import read_scores
 from harness.orchestrator.work import Scoring
+from harness.results.quality import WER
 from harness.system.stopped import InvalidModelError
 from harness.tasks import Dataset, Tensor
 from harness.worker import tensors
@@ -25,6 +26,8 @@ def with_metric(
     """`outputs` are for the first part, and `more` for other batches. None where no metric fits."""
     if scoring.function:
         return scoring.model_copy(update={"metric": scoring.function[1]})
+    if scoring.generates:
+        return scoring.model_copy(update={"metric": WER if scoring.tokenizer else "agreement"})
     named = [at for at, each in enumerate(outputs) if _CLASS_SCORES.search(each.name)]
     pooled = [at for at, each in enumerate(outputs) if "sentence" in each.name]
     place = next(iter(named or pooled), 0)

@@ -54,19 +54,19 @@ def prepare_column(
         model=model.label,
         batch_size=batch_size,
         settings=settings,
+        seed=input_seed or settings.seed,
         groups=[],
         cells=[],
         profiled=profiled,
         sources=model.sources,
         training=model.description.training,
+        generates=bool(model.spec.generate),
         unchecked=None if checked else "there is no reference",
     )
     try:
         _check_batch(model, batch_size)
         _check_memory(model, batch_size)
-        work.groups, origins = _make_inputs(
-            exporter, model, work, checked, input_seed or settings.seed
-        )
+        work.groups, origins = _make_inputs(exporter, model, work, checked)
     except StoppedError as error:
         return Prepared(work, None, {each.target.label: error for each in targets})
     work.scoring = _scoring(model, work) if checked else None
@@ -111,11 +111,13 @@ def _check_memory(model: Described, batch_size: int | None) -> None:
 
 
 def _make_inputs(
-    exporter: Exporter, model: Described, work: ColumnWork, checked: bool, seed: int
+    exporter: Exporter, model: Described, work: ColumnWork, checked: bool
 ) -> tuple[list[Group], dict[str, str]]:
     groups, origins, shapes = [], dict[str, str](), model.shapes
     for dims, (own, weight) in zip(shapes.dims(work.batch_size), shapes.groups, strict=True):
-        task = MakeInputs(inputs=shapes.inputs, dims=dims, seed=seed, checked=checked)
+        task = MakeInputs(
+            inputs=shapes.inputs, dims=dims, seed=work.seed, checked=checked and not work.generates
+        )
         made, folder = exporter.cached(task, MadeInputs, f"making inputs for {work.title}")
         for batch in (made.timed, *made.others):
             batch.inputs = [each.within(folder) for each in batch.inputs]
@@ -145,6 +147,10 @@ def _scoring(model: Described, work: ColumnWork) -> Scoring | None:
         batch_size=size,
         distinct=model.data.dataset.distinct,
         function=model.spec.data.metric,
+        generates=work.generates,
+        tokenizer=model.folder / "preprocessor/tokenizer.json"
+        if work.generates and parts[0].labels
+        else None,
     )
 
 

@@ -34,6 +34,7 @@ from harness.tasks import FindRankings, Rankings, Tensor
 # Chance may repeat a small random output, so a quick model is run again several times.
 _MOST_REPEATS = 16
 _REPEATING_NS = 200_000_000
+_TEXTS_AT_ONCE = 16
 _SCORED = ("answers", "scores")
 
 
@@ -70,22 +71,25 @@ def _add(
         exporter.progress.stage(f"computing the reference for {work.title}")
         spec = CellSpec(threads=thread_limit(), options=reference.options)
         settings = resolve(reference.runtime, spec)
-        cell = CellWork(
-            target=Target(runtime=reference.runtime), settings=settings, artifact=artifact
-        )
+        target = Target(runtime=reference.runtime, generate=work.generates)
+        cell = CellWork(target=target, settings=settings, artifact=artifact)
         job = job_for(cell, work.groups, Settings(runs=1))
         with start_worker(OWN_PYTHON, job, work.settings.timeout) as process:
             answers = _computed(process, work, out)
             if data and work.scoring:
                 exporter.progress.stage(f"scoring the reference for {work.title}")
-                answers.scoring = _scored(process, work, data, answers, out)
+                # A transformer reads all its weights for each batch, however few its tokens.
+                batched = artifact.recipe and artifact.recipe.kind == "huggingface"
+                batched = batched and data.dataset.preprocessing.takes == "text"
+                answers.scoring = _scored(process, work, data, answers, out, bool(batched))
         (out / "outputs.json").write_text(answers.model_dump_json(), encoding="utf-8")
 
     weights = artifact.recipe and artifact.recipe.weights
     given = [[b.model_dump(include={"inputs"}) for b in (g, *g.others)] for g in work.groups]
     scored = work.scoring and work.scoring.model_dump()
     content = exporter.by_content([artifact.content, weights and Path(weights), given, scored])
-    folder = exporter.entry("reference", [reference.name, content], build)
+    plan = artifact.model_dump(include={"generation"})
+    folder = exporter.entry("reference", [reference.name, content, plan], build)
     answers = _Answers.model_validate_json((folder / "outputs.json").read_bytes())
     work.random = answers.random
     if work.scoring and answers.scoring:
@@ -93,7 +97,9 @@ def _add(
             name: Tensor(name=name, dtype="uint8", shape=[], file=folder / f"{name}.bin")
             for name in _SCORED
         }
-        given_now = work.scoring.model_dump(include={"function"}) | {"parts": work.scoring.parts}
+        given_now = work.scoring.model_dump(include={"function", "tokenizer"}) | {
+            "parts": work.scoring.parts
+        }
         work.scoring = answers.scoring.model_copy(update=kept | given_now)
     else:
         work.scoring = None
@@ -124,7 +130,7 @@ def _computed(process: Process, work: ColumnWork, out: Path) -> _Answers:
 
 
 def _scored(
-    process: Process, work: ColumnWork, data: ModelData, answers: _Answers, out: Path
+    process: Process, work: ColumnWork, data: ModelData, answers: _Answers, out: Path, batched: bool
 ) -> Scoring | None:
     """Its answers and scores stay in the cache, for the cells to be held against."""
     assert work.scoring
@@ -134,14 +140,17 @@ def _scored(
     if not (scoring := with_metric(work.scoring, data.dataset, infer(process, first), more)):
         return None
     try:
-        run_scoring(process, scoring)
+        larger = {"batch_size": max(size, _TEXTS_AT_ONCE), "any_batch": True}
+        run_scoring(
+            process, scoring.model_copy(update=larger if batched and not work.generates else {})
+        )
     except StoppedError as error:
         if scoring.function and error.failure.status == "failed" and error.failure.is_final:
             raise InvalidModelError(f"cannot score the data: {error}", "data", "metric") from error
         raise
     for name in _SCORED:
         shutil.move(process.folder / f"{name}.bin", out)
-    return scoring.model_copy(update={"parts": [], "function": None})
+    return scoring.model_copy(update={"parts": [], "function": None, "tokenizer": None})
 
 
 def _first_rows(tensor: Tensor, count: int, folder: Path) -> Tensor:
@@ -164,7 +173,7 @@ def _add_rankings(exporter: Exporter, artifact: Artifact, work: ColumnWork, cont
     """Only integer outputs can be the indices of a top-k or a sort."""
     batches = [batch for group in work.groups for batch in (group, *group.others)]
     integers = any("int" in each.dtype for each in batches[0].reference)
-    if not integers or not formats()[artifact.format].selections:
+    if work.generates or not integers or not formats()[artifact.format].selections:
         return
     task = FindRankings(
         format=artifact.format, path=artifact.path, recipe=artifact.recipe, batches=batches

@@ -18,6 +18,7 @@ from harness.orchestrator.run import FinishedRun, run_matrix
 from harness.orchestrator.tuning.course import Course
 from harness.orchestrator.tuning.space import families_of
 from harness.orchestrator.tuning.standings import Evidence
+from harness.orchestrator.tuning.traffic import with_traffic
 from harness.orchestrator.tuning.tuner import Tuner, allowance
 from harness.results.records import Goal, MachineRecord, Search, StoredSettings
 from harness.system.cache import Cache
@@ -25,7 +26,7 @@ from harness.system.processes import deadline
 from harness.system.progress import Progress
 
 _GUIDING_SAMPLES = 400
-_SHORT_LOOK = {"runs": 10, "average_last": 5, "duration": 1.0}
+_SHORT_LOOK = {"runs": 10, "average_last": 5, "duration": 1.0, "generation_runs": 2}
 _SHORTEST_TIMEOUT = 20
 
 
@@ -45,7 +46,7 @@ def tune_matrix(
         else model
         for model in matrix.models
     ]
-    matrix = replace(matrix, models=models)
+    matrix = with_traffic(replace(matrix, models=models), goal, seconds)
     executor = _TuningExecutor(Cache(progress), progress, matrix=matrix, goal=goal, seconds=seconds)
     done = run_matrix(matrix, out, progress, resume=resume, executor=executor, command="tune")
     return Tuned(done, executor.models)
@@ -92,7 +93,9 @@ class _TuningExecutor(LocalExecutor):
         settings = context.settings
         changes = {key: min(value, getattr(settings, key)) for key, value in _SHORT_LOOK.items()}
         changes["timeout"] = min(settings.timeout, max(_SHORTEST_TIMEOUT, self.seconds / 4))
-        short = Settings.model_validate(settings.model_dump() | changes | {"trials": "auto"})
+        short = Settings.model_validate(
+            settings.model_dump() | changes | {"trials": "auto", "percentile": None}
+        )
         recorder = context.recorder.beneath("search")
         if not recorder.records:
             own = {
@@ -121,7 +124,7 @@ class _TuningExecutor(LocalExecutor):
             guided = replace(model, data=replace(data, dataset=held, scored=bool(guiding)))
             counts = guiding, data.dataset.distinct
         return Tuner(
-            families_of(self.matrix, model, survey, self.goal.objective == "throughput"),
+            families_of(self.matrix, model, survey, self.goal.objective),
             self.goal,
             Evidence(*counts, self.matrix.settings.max_drop),
             Course(self.matrix, guided, machine, searching),

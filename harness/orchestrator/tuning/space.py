@@ -63,23 +63,27 @@ class Candidate:
                     yield self.family.candidates[choices], at
 
 
-def families_of(matrix: Matrix, model: Described, survey: Survey, throughput: bool) -> list[Family]:
+def families_of(matrix: Matrix, model: Described, survey: Survey, objective: str) -> list[Family]:
     """Whatever a target of the matrix sets stays as it is."""
     sizes = sorted(batch_sizes(matrix, model.spec, model), key=lambda size: size or 0)
     if not (matrix.batch_sizes_of(model.spec) or model.shapes.own_batch):
         sizes = _GROWING_BATCHES
-    asked, families, seen = {target.label: target for target in matrix.targets}, [], set[str]()
+    asked, families = {target.label: target for target in matrix.targets}, list[Family]()
+    seen: set[object] = set()
     for probed in survey.probed:
         target = asked[probed.asked]
         allowed = [size for size in sizes if not matrix.why_skipped(model.label, size, target)]
         if probed.failure or not allowed or not model.spec.format_for(target.runtime_spec):
             continue
-        facts = _facts(probed, model, survey, throughput)
+        facts = _facts(probed, model, survey, objective == "throughput" or bool(target.rate))
         for family in _families(
-            target, probed, model, facts, allowed if throughput else allowed[:1]
+            target, probed, model, facts, allowed if objective == "throughput" else allowed[:1]
         ):
-            if family.plain.target.label not in seen:
-                seen.add(family.plain.target.label)
+            # Two targets may lead to one candidate, which then belongs to the first.
+            family.follows = family.follows if family.follows in families else None
+            family.candidates = {k: c for k, c in family.candidates.items() if c.key not in seen}
+            seen |= {each.key for each in family.candidates.values()}
+            if family.candidates:
                 families.append(family)
     return families
 
@@ -95,7 +99,8 @@ def _facts(probed: Probed, model: Described, survey: Survey, throughput: bool) -
         device_precisions=probed.device_precisions,
         images=any(len(each.axes) > 3 for each in model.shapes.inputs),
         small=(model.description.size_bytes or 0) < _SMALL_BYTES,
-        throughput=throughput,
+        throughput=throughput and not model.spec.generate,
+        generates=bool(model.spec.generate),
     )
 
 
@@ -111,11 +116,13 @@ def _families(
     gains = [[each.gain for each in setting] for setting in settings] + [[_BATCH_GAIN] * len(sizes)]
 
     def family(variant: Variant, follows: Family | None = None) -> Family | None:
-        made = Family(variant, gains, follows=follows)
+        made, seen = Family(variant, gains, follows=follows), set[object]()
         for choices in product(*(range(len(each)) for each in gains)):
             chosen = [setting[at] for setting, at in zip(settings, choices, strict=False)]
-            if varied := _varied(asked, probed, [variant, *chosen]):
-                made.candidates[choices] = Candidate(made, choices, varied, sizes[choices[-1]])
+            varied, size = _varied(asked, probed, [variant, *chosen]), sizes[choices[-1]]
+            if varied and (size, varied.asked) not in seen:  # the matrix may set it already
+                seen.add((size, varied.asked))
+                made.candidates[choices] = Candidate(made, choices, varied, size)
         return made if made.candidates else None
 
     own = model.description.precision

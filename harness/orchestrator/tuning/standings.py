@@ -9,8 +9,15 @@ import numpy as np
 from harness.orchestrator.tuning.space import Candidate, Family
 from harness.results.cells import Cell, Quality, Results
 from harness.results.choice import Choice, cost_series
-from harness.results.metrics import METRICS
-from harness.results.quality import EXACT, likely_to_meet, paired_interval, samples_to_prove
+from harness.results.metrics import METRICS, Estimate
+from harness.results.quality import (
+    EXACT,
+    WER,
+    likely_to_meet,
+    paired_interval,
+    samples_to_prove,
+    worse_by,
+)
 from harness.results.race import MIN_ROUNDS
 from harness.results.recommendation import lowered
 from harness.results.records import Goal, Outcome, Tried
@@ -85,6 +92,9 @@ class Standings:
     def _shares(self, cell: Cell) -> dict[str, float]:
         """Of each budget but the quality's."""
         found = {name: METRICS[name].estimate(cell) for name in self.goal.budgets if name != "drop"}
+        if "p99" in found and not found["p99"] and cell.trials:  # a short look only hints at it
+            samples = [ns for trial in cell.trials for ns in trial.samples_ns[-trial.kept :]]
+            found["p99"] = Estimate(float(np.percentile(samples, 95)) / 1e6, None)
         return {
             name: measured.value / (self.goal.budgets[name] or 1e-300) if measured else math.inf
             for name, measured in found.items()
@@ -93,6 +103,8 @@ class Standings:
     def _outcome(self, candidate: Candidate, cell: Cell) -> tuple[Outcome, str | None]:
         if cell.status == "mismatch":
             return "inaccurate", cell.reason
+        if cell.overloaded:
+            return "over_budget", "it is overloaded"
         if candidate not in self.costs:
             return "failed", f"{cell.status}: {cell.reason or 'the objective was not measured'}"
         if refuted := self._refuted.get(candidate) or self._refuted.get(candidate.family):
@@ -118,18 +130,17 @@ class Standings:
         if likely_to_meet(quality, limit, confirming) if quality else self.can_prove_anything:
             return None
         if quality and not samples_to_prove(quality, limit):
-            return "inaccurate", f"its {quality.metric} is {100 * quality.drop:.1f} points lower"
+            return "inaccurate", worse_by(quality)
         return "unproven", f"{confirming:,} samples are too few to prove its quality"
 
     def as_records(self) -> list[Tried]:
         """The best first."""
-        reference = next(
-            (c.quality.reference_score for c in self.cells.values() if c.quality), None
-        )
+        first = next((cell.quality for cell in self.cells.values() if cell.quality), None)
         records = []
         for each in sorted(self.cells, key=lambda each: self.costs.get(each, math.inf)):
             cell, quality = self.cells[each], self.quality(each)
             exact = cell.status == "ok" and not lowered(cell, self._results.workload_of(cell))
+            score = quality.score if quality else first.reference_score if first and exact else None
             records.append(
                 Tried(
                     **cell.model_dump(include={"target", "batch_size", "error"}),
@@ -138,7 +149,9 @@ class Standings:
                     outcome=self.outcomes[each][0],
                     reason=self.outcomes[each][1],
                     cost=self.costs.get(each),
-                    score=quality.score if quality else reference if exact else None,
+                    score=1 - score
+                    if score is not None and first and first.metric == WER
+                    else score,
                     trials=len(cell.trials),
                 )
             )

@@ -49,7 +49,8 @@ def next_look(standings: Standings) -> list[Candidate]:
 
 def finalists(standings: Standings) -> list[Candidate]:
     """The winner and the runner-up, or else the nearest. One may fail, so their families differ."""
-    ranked = standings.eligible or sorted(standings.having("over_budget"), key=standings.excess)
+    over = [each for each in standings.having("over_budget") if each in standings.costs]
+    ranked = standings.eligible or sorted(over, key=standings.excess)
     ranked = ranked or sorted(standings.costs, key=standings.excess)[:1]
     others = [each for each in ranked[1:] if each.family is not ranked[0].family] or ranked[1:]
     return ranked[:1] + others[:1]
@@ -60,6 +61,7 @@ def _moves(family: Family, standings: Standings) -> Iterator[_Move]:
         yield _Move(_hope(family, standings), family.plain)
         return
     tried = [c for c in standings.having("eligible", "over_budget") if c.family is family]
+    tried = [each for each in tried if each in standings.costs]
     if not tried:
         return
     origin = min(tried, key=lambda c: (c not in standings.eligible, standings.handicapped(c)))

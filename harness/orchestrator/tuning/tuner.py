@@ -22,6 +22,7 @@ from harness.system.processes import deadline
 
 _MOST_FOR_ONE_LOOK = 0.4  # of the time, so that a conversion which hangs costs only itself
 _MOST_TO_CONFIRM = 0.6
+_OF_REFERENCE = 0.6  # of the baseline's time for a sample, since the reference may take batches
 _CLOSE = 1.6  # a candidate that is slower than this leaves the confirmation early
 _OVERRUN = 0.08  # that a round of the confirmation may take to finish
 
@@ -125,8 +126,10 @@ class Tuner:
             return
         self.confirmed = list(dict.fromkeys([*self.confirmed, *chosen]))
         self._publish()
+        # An exact winner's score is only for show, so it gets one where there is time to spare.
+        spare = not briefly and self._time_left() > 3 * self._time_to_confirm()
         made = self.confirming.entrants(
-            chosen, lambda each: each.family.lowers or (each in best[:1] and not briefly)
+            chosen, lambda each: each.family.lowers or (spare and each in best[:1])
         )
         for entrant in made.values():
             settings = self.confirming.context.settings
@@ -172,7 +175,8 @@ class Tuner:
             cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
             runs = scenario.seconds(settings) or settings.runs * cycle + 2
             total += rounds * ((cell.cold_start_ms or 0) / 1000 + runs)
-            total += self.evidence.confirming / (cell.items_per_s or math.inf)
+            scored = 1 if each.family.lowers else _OF_REFERENCE * (each is self._baseline())
+            total += scored * self.evidence.confirming / (cell.items_per_s or math.inf)
         return total
 
     def _update(self) -> None:

@@ -1,6 +1,7 @@
 """OpenVINO on the CPU, GPU and NPU."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,21 @@ from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol import quantization
 from harness.protocol.backend import Backend, Device, ReadBack, software_adapter
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError
+from harness.protocol.generation import Decoder, encoder_of
 from harness.protocol.job import Job
 from harness.protocol.runtime import PRECISIONS
 from harness.protocol.tensors import Array, Inputs
 from harness.runtimes.openvino.config import device_name
 from harness.worker.tensors import widen_bfloat16
 
-_TYPE_NAMES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
+_TYPE_NAMES = {
+    "f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8", "i4": "int4",
+    "u4": "int4",
+}  # fmt: skip
 _HEAVY_LAYERS = ("Convolution", "FullyConnected", "MatMul", "Gemm", "Deconvolution")
 _OF_THE_CORE = ("CACHE_DIR", "ALLOW_AUTO_BATCHING", "AUTO_BATCH_TIMEOUT")  # no device lists them
 _SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|basic render", re.IGNORECASE)
-_HINT = "INFERENCE_PRECISION_HINT"
+_HINT, _CACHE = "INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"
 
 
 class OpenVino(Backend):
@@ -77,6 +82,18 @@ class OpenVino(Backend):
         del self._model
         self._types = [port.get_element_type() for port in self._compiled.inputs]
         self._start_request()
+
+    def prepare_decoder(self, batch: int) -> Decoder:
+        from harness.runtimes.openvino.decoder import OpenVinoDecoder
+
+        file = encoder_of(Path(self.job.model.path))
+        encoder = self._core.read_model(file) if file.exists() else None
+        decoder = OpenVinoDecoder(
+            self._core, self._model, encoder, batch, self._device, self.properties()
+        )
+        self._compiled = decoder.compiled
+        del self._model
+        return decoder
 
     def properties(self) -> dict[str, str]:
         """What the model is compiled with."""
@@ -161,16 +178,25 @@ class OpenVino(Backend):
             threads=self._compiled.get_property("INFERENCE_NUM_THREADS") if on_cpu else None,
             device_name=None if on_cpu else _full_name(self._core, name),
             default_precision=_precision_name(self._core.get_property(name, _HINT)),
+            cache_precision=self._told(_CACHE) if self.job.model.generation else None,
         )
 
     def _precision(self, kind: str) -> str | None:
-        if self.job.model.precision == "int8":  # the hint speaks only of the layers left in floats
+        # The hint speaks only of the layers that are left in floats.
+        if (stored := self.job.model.precision) in ("int8", "int4"):
             if kind == "npu":
                 return None  # it does not show the graph that it runs
-            if any(map(_works_on_int8, self._compiled.get_runtime_model().get_ops())):
-                return "int8"
-        told = _HINT in self._compiled.get_property("SUPPORTED_PROPERTIES")
-        return _precision_name(self._compiled.get_property(_HINT)) if told else None
+            found = {
+                t for op in self._compiled.get_runtime_model().get_ops() for t in _types_of(op)
+            }
+            if integers := [name for name in (stored, "int8") if name in found]:
+                return integers[0]
+        return self._told(_HINT)
+
+    def _told(self, key: str) -> str | None:
+        """The precision that a property of the compiled model names, if it has that."""
+        told = key in self._compiled.get_property("SUPPORTED_PROPERTIES")
+        return _precision_name(self._compiled.get_property(key)) if told else None
 
     def device_memory(self) -> int | None:
         if self._kind != "gpu":
@@ -190,14 +216,14 @@ class OpenVino(Backend):
         return None
 
 
-def _works_on_int8(layer: Any) -> bool:
-    """It computes in that type, or at least reads its weights in it."""
+def _types_of(layer: Any) -> list[str | None]:
+    """Those that a heavy layer computes in, and reads its weights in."""
     facts = layer.get_rt_info()
     if facts["layerType"].astype(str) not in _HEAVY_LAYERS:
-        return False
+        return []
     weights = [port.get_element_type().get_type_name() for port in layer.inputs()[1:2]]
     types = [facts["runtimePrecision"].astype(str).lower(), *weights]
-    return "int8" in map(_TYPE_NAMES.get, types)
+    return list(map(_TYPE_NAMES.get, types))
 
 
 def _full_name(core: Any, device: str) -> str:

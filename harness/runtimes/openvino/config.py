@@ -1,7 +1,7 @@
 """A cell's settings for OpenVINO: the device's name and the properties to compile with."""
 
 from harness.protocol import quantization
-from harness.protocol.failures import UnavailableError
+from harness.protocol.failures import UnavailableError, UnsupportedError
 from harness.protocol.job import RuntimeSettings
 from harness.protocol.runtime import CellSpec
 
@@ -10,6 +10,8 @@ _HINTS = {"fp16": "f16", "bf16": "bf16"}
 
 def resolve(cell: CellSpec) -> RuntimeSettings:
     conversion, cell = quantization.split(cell)
+    if cell.precision == "int4" and not cell.generates:  # reshaping unpacks the weights
+        raise UnsupportedError("OpenVINO's int4 is for a model that generates", "ask for int8")
     properties = {"PERFORMANCE_HINT": "THROUGHPUT" if cell.clients > 1 else "LATENCY"}
     if cell.clients > 1:
         properties["PERFORMANCE_HINT_NUM_REQUESTS"] = str(cell.clients)
@@ -19,8 +21,12 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     if cell.threads and cell.device == "cpu":
         properties["INFERENCE_NUM_THREADS"] = str(cell.threads)
     # Left alone, most devices compute in bf16 or f16. A quantised graph may off the CPU.
-    if cell.precision != "auto" and (cell.precision != "int8" or cell.device == "cpu"):
+    if cell.precision != "auto" and (
+        cell.precision not in ("int8", "int4") or cell.device == "cpu"
+    ):
         properties["INFERENCE_PRECISION_HINT"] = _precision_hint(cell)
+        if cell.generates and cell.device != "npu":  # or the cache is int8, whatever the hint
+            properties["KV_CACHE_PRECISION"] = _precision_hint(cell)
     for key, value in cell.options.items():
         properties[key] = ("YES" if value else "NO") if isinstance(value, bool) else str(value)
     return {

@@ -10,8 +10,9 @@ from harness.protocol.runtime import Conversion, Converted
 
 
 def convert(task: Conversion) -> Converted:
-    if task.precision == "int8" and not importlib.util.find_spec("nncf"):
-        raise UnavailableError("int8 for OpenVINO needs NNCF", "pip install nncf")
+    quantised = task.precision in ("int8", "int4")
+    if quantised and not importlib.util.find_spec("nncf"):
+        raise UnavailableError(f"{task.precision} for OpenVINO needs NNCF", "pip install nncf")
     try:
         model = ov.Core().read_model(task.path)
     except RuntimeError as error:
@@ -19,7 +20,7 @@ def convert(task: Conversion) -> Converted:
             raise
         raise UnsupportedError(f"OpenVINO cannot read this model: {one_line(error)}") from error
     notes = []
-    if task.precision == "int8":
+    if quantised:
         model, notes = resolve_name("harness.runtimes.openvino.int8:quantise")(model, task)
     ov.save_model(model, task.out / "model.xml", compress_to_fp16=task.precision == "fp16")
     return Converted(task.out / "model.xml", notes)

@@ -13,6 +13,10 @@ from harness.formats.ir.ports import input_names
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.runtime import Conversion
 
+_COMPRESSIONS = {
+    "int8": {"mode": nncf.CompressWeightsMode.INT8_ASYM},
+    "int4": {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 32},
+}
 _RANGES = {
     "minmax": RangeEstimatorParametersSet.MINMAX,
     "percentile": RangeEstimatorParametersSet.MEAN_QUANTILE,
@@ -21,9 +25,9 @@ _RANGES = {
 
 def quantise(model: Any, task: Conversion) -> tuple[Any, list[str]]:
     """The model, and notes on how it was made."""
-    if task.options.get("quantization") == "weights":
-        model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)
-        notes = ["only the weights are stored in int8: nothing is calibrated"]
+    if task.precision == "int4" or task.options.get("quantization") == "weights":
+        model = nncf.compress_weights(model, **_COMPRESSIONS[task.precision])
+        notes = [f"only the weights are stored in {task.precision}: nothing is calibrated"]
     else:
         model, notes = _static(model, task)
     if ir_files.precision(model) != "int8":

@@ -1,6 +1,6 @@
 """What `tune` tries in OpenVINO."""
 
-from harness.protocol.quantization import int8
+from harness.protocol.quantization import for_generation, int8
 from harness.protocol.search import SearchFacts, SearchSpace, Variant
 
 
@@ -12,12 +12,15 @@ def search_space(facts: SearchFacts) -> SearchSpace:
         # Convolutions get their weights back in floats, and gain nothing.
         Variant("int8", {"quantization": "weights"}, gain=1.5 if facts.images else 3.5),
     ]
+    lower = [each for each in lower if facts.computes_in(str(each.precision))]
+    if facts.generates:
+        lower = [each for each in lower if each.precision != "int8"] + for_generation(facts)
     # With `concurrency` the hint is THROUGHPUT, which chooses the streams unless they are given.
     loads = [Variant(concurrency=count, gain=2) for count in facts.clients]
     loads += [Variant(options={"NUM_STREAMS": n}, concurrency=n, gain=2) for n in facts.clients]
     siblings = facts.on_cpu and facts.cpus > facts.cores
     return SearchSpace(
-        [each for each in lower if facts.computes_in(str(each.precision))],
+        lower,
         [
             [each for each in facts.threads if each.threads != facts.cpus] + loads,
             [Variant(options={"ENABLE_HYPER_THREADING": True})] if siblings else [],

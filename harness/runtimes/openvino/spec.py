@@ -4,7 +4,7 @@ from pathlib import Path
 
 from harness.errors import canonical
 from harness.protocol import quantization
-from harness.protocol.runtime import PRECISIONS, Option, Runtime
+from harness.protocol.runtime import WITH_INT4, Option, Runtime
 from harness.runtimes.openvino import config, search
 
 _OPTION_ALIASES = {"HINT": "PERFORMANCE_HINT", "STREAMS": "NUM_STREAMS"}
@@ -26,8 +26,8 @@ class OpenVinoSpec(Runtime):
     deploy_template = Path(__file__).with_name("deploy.py.j2")
     formats = ("onnx", "ir")
     devices = ("cpu", "gpu", "npu")
-    precisions = PRECISIONS
-    sets_threads = True
+    precisions = WITH_INT4
+    sets_threads = generates = True
     environment = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
     reserved_options = {
         "inference_precision_hint": "precision", "inference_num_threads": "threads",
@@ -47,4 +47,4 @@ class OpenVinoSpec(Runtime):
 
     def converts(self, device: str, precision: str) -> bool:
         """bf16 is a setting of the compiler, which rounds fp32 weights itself."""
-        return precision in ("fp16", "int8")
+        return precision in ("fp16", "int8", "int4")

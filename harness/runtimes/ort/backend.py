@@ -15,10 +15,12 @@ from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.containers import leaves
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
+from harness.protocol.generation import Decoder, encoder_of
 from harness.protocol.job import Job, Model
 from harness.protocol.runtime import CellSpec
 from harness.protocol.tensors import Array, Inputs
 from harness.runtimes.ort.config import NVIDIA, PROVIDERS, resolve
+from harness.runtimes.ort.decoder import OrtDecoder
 from harness.runtimes.ort.gpus import directx_adapters, webgpu_adapters
 from harness.runtimes.ort.nvidia_libraries import load_nvidia_libraries
 from harness.worker.cuda import cuda_gpus
@@ -84,17 +86,21 @@ class OnnxRuntime(Backend):
             raise
 
     def load(self) -> None:
-        providers = [(each["name"], each["options"]) for each in self.job.settings["providers"]]
-        self._session = ort.InferenceSession(
-            self.job.model.path, self.session_options(), providers, enable_fallback=False
-        )
-        self._session.disable_fallback()  # releases before 1.22 ignore the keyword
-        # A provider that cannot start only logs a warning, and leaves a working CPU session.
-        if self._provider not in self._session.get_providers():
-            reason = f"{self._provider} did not start, and ONNX Runtime fell back to the CPU"
-            raise UnavailableError(reason, _REMEDIES[self._kind])
+        self._session = self._open(self.job.model.path)
         if self._kind != "webgpu":  # there it takes a second session, so it waits for `read_back`
             self._refuse_if_all_on_cpu()
+
+    def _open(self, path: str) -> Any:
+        providers = [(each["name"], each["options"]) for each in self.job.settings["providers"]]
+        session = ort.InferenceSession(
+            path, self.session_options(), providers, enable_fallback=False
+        )
+        session.disable_fallback()  # releases before 1.22 ignore the keyword
+        # A provider that cannot start only logs a warning, and leaves a working CPU session.
+        if self._provider not in session.get_providers():
+            reason = f"{self._provider} did not start, and ONNX Runtime fell back to the CPU"
+            raise UnavailableError(reason, _REMEDIES[self._kind])
+        return session
 
     def _refuse_if_all_on_cpu(self) -> None:
         placement = self._placement(self._session)
@@ -134,6 +140,11 @@ class OnnxRuntime(Backend):
             self._binding = self._session.io_binding()
             self._fence = _WebGpuFence() if self._kind == "webgpu" else None
         self.combined = ("prepare",) if self._binding else ("prepare", "io")
+
+    def prepare_decoder(self, batch: int) -> Decoder:
+        file, self.combined = encoder_of(Path(self.job.model.path)), ("prepare",)
+        encoder = self._open(str(file)) if file.exists() else None
+        return OrtDecoder(self._session, encoder, self.job.settings["binding"])
 
     def client(self) -> Backend:
         client: Any = super().client()

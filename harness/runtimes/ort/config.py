@@ -30,6 +30,8 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         conversion["symmetric"] = True
         if conversion.get("quantization", "static") != "static":
             raise UnsupportedError("TensorRT takes only symmetric, signed int8 with fixed ranges")
+    if cell.generates and cell.precision == "fp16":
+        conversion["has_cache"] = True
     _refuse_on_any_host(cell)
     if cell.host != "python":
         _refuse_on_a_native_host(cell)
@@ -108,7 +110,9 @@ def _refuse_on_any_host(cell: CellSpec) -> None:
     if cell.device in ("directml", "webgpu") and cell.clients > 1:
         raise UnsupportedError(f"{PROVIDERS[cell.device]} runs one request at a time in a session")
     capture = _graph_capture(cell)
-    if capture and (not cell.inference_only or cell.shapes_vary or cell.clients > 1):
+    if capture and (
+        not cell.inference_only or cell.shapes_vary or cell.generates or cell.clients > 1
+    ):
         needs = "`mode: inference_only`, one input shape and one request at a time"
         raise UnsupportedError(f"{capture} needs {needs}")
 

@@ -16,7 +16,7 @@ def convert(task: Conversion) -> Converted:
     match task.precision:
         case "fp16":
             return _ort_fp16(task, task.out / "model.onnx")
-        case "int8":
+        case "int8" | "int4":
             return int8.quantise(task, task.out / "model.onnx")
     raise UnavailableError(
         f"ONNX Runtime has no tool that converts a model to {task.precision}",
@@ -31,7 +31,10 @@ def _ort_fp16(task: Conversion, to: Path) -> Converted:
     # Inferring types serialises the model, which is possible only before large weights are in it.
     typed = onnx.shape_inference.infer_shapes(onnx_files.read(task.path))
     onnx.load_external_data_for_model(typed, str(task.path.parent))
-    model = OnnxModel(convert_float_to_float16(typed, keep_io_types=True, disable_shape_infer=True))
+    ports = [each.name for each in (*typed.graph.input, *typed.graph.output)]
+    # A cache goes from one step to the next, and would be cast twice each time.
+    kept = [name for name in ports if not (task.options.get("has_cache") and "." in name)]
+    model = OnnxModel(convert_float_to_float16(typed, keep_io_types=kept, disable_shape_infer=True))
     model.remove_cascaded_cast_nodes()
     model.remove_useless_cast_nodes()
     model.save_model_to_file(str(to), use_external_data_format=onnx_files.is_large(task.path))

@@ -25,6 +25,10 @@ _WEIGHTED = ["Conv", "ConvTranspose", *_PRODUCTS]
 _FOR_TENSORRT = {"ActivationSymmetric": True, "QuantizeBias": False, "DedicatedQDQPair": True}
 _CALIBRATIONS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}
 _INT8_PRODUCTS = 4  # as MatMulNBits numbers its levels of accuracy
+_BLOCKS = {
+    "int8": {"bits": 8, "block_size": 128, "is_symmetric": True},
+    "int4": {"bits": 4, "block_size": 32, "is_symmetric": False},
+}
 
 Quantiser = Callable[[list[str]], None]  # it leaves the nodes of these names in floating point
 
@@ -33,14 +37,14 @@ def quantise(task: Conversion, to: Path) -> Converted:
     attends = onnx_graphs.has_attention(onnx_files.read(task.path))
     # Fixed ranges cannot hold a transformer's outliers.
     usual = "dynamic" if attends and not task.options.get("symmetric") else "static"
-    method = task.options.get("quantization", usual)
+    method = "weights" if task.precision == "int4" else task.options.get("quantization", usual)
     # The quantiser writes beside the file that it reads, which must not be the user's folder.
     with tempfile.TemporaryDirectory(dir=to.parent) as scratch:
         folded, run = Path(scratch, "folded.onnx"), None
         _fold(task.path, folded)
         if method == "weights":
-            _weights_only(folded, to, onnx_files.is_large(task.path))
-            notes = ["only the weights are stored in int8: nothing is calibrated"]
+            _weights_only(folded, to, task.precision, onnx_files.is_large(task.path))
+            notes = [f"only the weights are stored in {task.precision}: nothing is calibrated"]
         elif method == "dynamic":
             run, types = _dynamic(task, folded, to), _PRODUCTS
             advised = ", as ONNX Runtime advises for transformers" if attends else ""
@@ -105,14 +109,14 @@ def _static(task: Conversion, path: Path, to: Path, attends: bool) -> Quantiser:
     )
 
 
-def _weights_only(path: Path, to: Path, large: bool) -> None:
+def _weights_only(path: Path, to: Path, precision: str, large: bool) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
     from onnxruntime.quantization.onnx_model import ONNXModel
 
     model = ONNXModel(onnx.load(path))
     model.replace_gemm_with_matmul()
     quantiser = MatMulNBitsQuantizer(
-        model.model, bits=8, is_symmetric=True, accuracy_level=_INT8_PRODUCTS
+        model.model, accuracy_level=_INT8_PRODUCTS, **_BLOCKS[precision]
     )
     quantiser.process()
     quantiser.model.save_model_to_file(str(to), large)

@@ -1,6 +1,6 @@
 """What `tune` tries in ONNX Runtime."""
 
-from harness.protocol.quantization import int8
+from harness.protocol.quantization import for_generation, int8
 from harness.protocol.search import SearchFacts, SearchSpace, Variant
 
 # Its other providers dequantise, or have no kernel for the type.
@@ -29,6 +29,8 @@ def _on_cpu(facts: SearchFacts) -> SearchSpace:
         int8({"quantization": "dynamic"}, 2 if facts.images else 4),
         Variant("int8", {"quantization": "weights"}, gain=1.5 if facts.images else 3),
     ]
+    if facts.generates:
+        precisions = for_generation(facts)
     if (facts.architecture or "").lower() in ("arm64", "aarch64"):
         precisions.append(Variant("fp16", gain=2))
     # The last level is the one that changes the memory layout of convolutions.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.protocol.runtime import PRECISIONS, Runtime
+from harness.protocol.runtime import WITH_INT4, Runtime
 from harness.runtimes.ort import config, options, search, wheels
 
 
@@ -21,8 +21,8 @@ class OnnxRuntimeSpec(Runtime):
     formats = ("onnx",)
     devices = tuple(config.PROVIDERS)
     device_aliases = {"dml": "directml", "trt": "tensorrt"}
-    precisions = PRECISIONS
-    sets_threads = True
+    precisions = WITH_INT4
+    sets_threads = generates = True
     environment = {"ORT_DISABLE_TELEMETRY": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     ignored_variables = ("ORT_INTRA_OP_NUM_THREADS",)
     reserved_options = {

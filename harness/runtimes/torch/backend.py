@@ -12,10 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.formats.onnx.probe import PROBE_SHAPE
 from harness.formats.torch import modules
+from harness.formats.torch.decoder import TorchDecoder
 from harness.formats.torch.state import State
 from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.containers import leaves
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
+from harness.protocol.generation import Decoder
 from harness.protocol.job import Job
 from harness.protocol.tensors import Array, Inputs
 from harness.runtimes.torch import config
@@ -98,6 +100,10 @@ class Torch(Backend):
         self._call = modules.caller(module, self._recipe)
         self._synchronize()
 
+    def prepare_decoder(self, batch: int) -> Decoder:
+        self.prepare()
+        return TorchDecoder(self._module, self._device, self._half)
+
     def _quantised(self, module: Any) -> Any:
         if not any(type(layer) is torch.nn.Linear for layer in module.modules()):
             raise UnsupportedError("PyTorch's int8 covers Linear layers, and this model has none")
@@ -163,7 +169,9 @@ class Torch(Backend):
         """Left to itself, PyTorch allows it in cuDNN only: in convolutions and recurrent layers."""
         if not _is_ampere(self._device):
             return False
-        if torch.backends.cuda.matmul.allow_tf32 or not torch.backends.cudnn.allow_tf32:
+        if torch.backends.cuda.matmul.allow_tf32 or not (
+            torch.backends.cudnn.allow_tf32 and self._arguments
+        ):
             return bool(torch.backends.cuda.matmul.allow_tf32)
         self.reset_state()
         with OperatorNames() as seen:

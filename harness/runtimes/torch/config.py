@@ -18,6 +18,8 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         raise UnsupportedError("MPS crashes when several threads use it", "leave out `concurrency`")
     on_arm = (cell.architecture or "").lower() in ("arm64", "aarch64")
     on_cuda, mode = cell.device == "cuda", cell.options.get("compile")
+    if mode and cell.generates:
+        raise UnsupportedError("`compile` would compile again as a generation's cache grows")
     return {
         "device": device_name(cell.device, cell.index),
         "num_threads": cell.threads,

@@ -21,7 +21,7 @@ class TorchSpec(Runtime):
     formats = (MODULE,)
     devices = ("cpu", "cuda", "mps", "xpu")
     precisions = PRECISIONS
-    sets_threads = True
+    sets_threads = generates = True
     environment = {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # number GPUs as nvidia-smi does
         "PYTORCH_ENABLE_MPS_FALLBACK": "0",  # or operators would move to the CPU unseen

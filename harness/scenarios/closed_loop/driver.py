@@ -38,7 +38,9 @@ class ClosedLoopDriver(Driver):
             for latencies, elapsed_ns in pool.map(keep_busy, loops):
                 total_ns.extend(latencies)
                 requests_per_s += len(latencies) / elapsed_ns * 1e9
-        self._measurement = Measurement(total_ns, None, loops[-1], requests_per_s)
+        self._measurement = Measurement(
+            total_ns, None, loops[-1], {"requests_per_s": requests_per_s}
+        )
 
     def measurement(self) -> Measurement:
         return self._measurement

@@ -5,9 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.protocol.scenario import LONG_WARMUP_NS, Method, Scenario, TrialState, Turn
-
-_MOST_LATENCIES = 20_000
+from harness.protocol.scenario import (
+    LONG_WARMUP_NS,
+    MOST_LATENCIES,
+    Method,
+    Scenario,
+    TrialState,
+    Turn,
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class ClosedLoop(Scenario):
         return method.duration
 
     def stored(self, samples: int) -> slice:
-        return slice(None, None, math.ceil(samples / _MOST_LATENCIES))
+        return slice(None, None, math.ceil(samples / MOST_LATENCIES))
 
     def traffic(self, weights: Sequence[float]) -> Sequence[float]:
         """Clients cycle through the shapes, whatever their weights."""

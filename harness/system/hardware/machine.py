@@ -18,7 +18,7 @@ from harness.system.hardware.system import output_of, text_of
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def describe_machine(name: str | None = None) -> Machine:
+def describe_machine(name: str | None = None, hourly_cost: float | None = None) -> Machine:
     cpu, found = _cpu_name(), gpus.installed()
     marks = [text_of(Path("/etc/machine-id")), platform.node(), cpu, *(gpu.name for gpu in found)]
     identity = hashlib.sha256("\n".join([*marks, name or ""]).encode()).hexdigest()[:12]
@@ -32,6 +32,7 @@ def describe_machine(name: str | None = None) -> Machine:
         gpus=found,
         os=_os_name(),
         python=platform.python_version(),
+        hourly_cost=hourly_cost,
     )
 
 

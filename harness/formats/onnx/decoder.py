@@ -1,0 +1,143 @@
+"""Export a model that generates: one graph for a prompt and for each further token.
+
+Its cache goes in as `past.*` and comes out as `present.*`. An encoder is a second graph, which
+gives each layer's cross-attention keys and values as `cross.*`.
+"""
+
+import traceback
+from pathlib import Path
+from typing import Any
+
+import onnxscript.optimizer
+import torch
+import transformers
+
+from harness.formats.onnx.export import IR_VERSION, OPSET, cause_of
+from harness.formats.torch import modules
+from harness.formats.torch.decoder import cache_of, step_arguments
+from harness.protocol.failures import UnsupportedError, is_out_of_memory
+from harness.protocol.generation import encoder_of
+from harness.tasks import Export, Exported
+
+_BATCH, _NEW, _PAST, _SOURCE = 2, 3, 5, 7  # of the example; no two are equal, and none is 1
+_ANY = torch.export.Dim.DYNAMIC
+
+
+def export(task: Export, out: Path) -> Exported:
+    model = modules.builder(task.recipe)()
+    try:
+        with torch.no_grad():
+            _export(model, out / "model.onnx", task.opset or OPSET)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        traceback.print_exc()
+        raise UnsupportedError(f"it does not export to ONNX: {cause_of(error)}") from error
+    return Exported(file=Path("model.onnx"))
+
+
+def _export(model: Any, path: Path, opset: int) -> None:
+    config, cross, encoded = model.config, {}, None
+    if config.is_encoder_decoder:
+        source, free = torch.ones(_BATCH, _SOURCE, dtype=torch.int64), {0: _ANY, 1: _ANY}
+        if model.main_input_name == "input_features":
+            source = torch.zeros(_BATCH, config.num_mel_bins, 2 * config.max_source_positions)
+            free = {0: _ANY}
+        cross = _named("cross", _Encoder(model)(source))
+        _write(
+            _Encoder(model),
+            {model.main_input_name: source},
+            [free],
+            [*cross],
+            encoder_of(path),
+            opset,
+        )
+        encoded = model.get_encoder()(source)[0]
+    cache = cache_of(
+        model(**step_arguments(model, _tokens(_PAST), _cache([], [] if cross else None), encoded))
+    )
+    past = _named("past", _flat(getattr(cache, "self_attention_cache", cache)))
+    cross_axes = {0: _ANY} | ({2: _ANY} if model.main_input_name == "input_ids" else {})
+    _write(
+        _Step(model, len(past), 0 if encoded is None else encoded.shape[-1]),
+        {"input_ids": _tokens(_NEW), **past, **cross},
+        [{0: _ANY, 1: _ANY}, *[{0: _ANY, 2: _ANY}] * len(past), *[cross_axes] * len(cross)],
+        ["logits", *(name.replace("past", "present") for name in past)],
+        path,
+        opset,
+    )
+
+
+class _Encoder(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any) -> list[Any]:
+        """One step of the decoder fills the cache. The export drops all else that it computes."""
+        encoded = self.model.get_encoder()(inputs[0])[0]
+        tokens = torch.zeros(encoded.shape[0], 1, dtype=torch.int64)
+        outputs = self.model(**step_arguments(self.model, tokens, _cache([], []), encoded))
+        return _flat(cache_of(outputs).cross_attention_cache)
+
+
+class _Step(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: Any, count: int, width: int) -> None:
+        super().__init__()
+        self.model, self._count, self._width = model, count, width
+
+    def forward(self, *inputs: Any) -> list[Any]:
+        tokens, past, cross = inputs[0], inputs[1 : 1 + self._count], inputs[1 + self._count :]
+        # With its keys and values in the cache, only the shape of the encoder's output is read.
+        encoded = torch.zeros(cross[0].shape[0], cross[0].shape[2], self._width) if cross else None
+        outputs = self.model(
+            **step_arguments(self.model, tokens, _cache(past, cross or None), encoded)
+        )
+        cache = cache_of(outputs)
+        return [outputs.logits[:, -1], *_flat(getattr(cache, "self_attention_cache", cache))]
+
+
+def _cache(past: Any, cross: Any) -> Any:
+    """From keys and values in turn. `cross` is None for a model with no encoder."""
+
+    def filled(tensors: Any) -> Any:
+        cache = transformers.DynamicCache()
+        for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+            cache.update(keys[:, :, :0], values[:, :, :0], layer)  # this would copy what it gets
+            cache.layers[layer].keys, cache.layers[layer].values = keys, values
+        return cache
+
+    return (
+        filled(past)
+        if cross is None
+        else transformers.EncoderDecoderCache(filled(past), filled(cross))
+    )
+
+
+def _flat(cache: Any) -> list[Any]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def _named(stem: str, tensors: list[Any]) -> dict[str, Any]:
+    kinds = ("key", "value")
+    return {f"{stem}.{at // 2}.{kinds[at % 2]}": t.contiguous() for at, t in enumerate(tensors)}
+
+
+def _tokens(count: int) -> Any:
+    return torch.ones(_BATCH, count, dtype=torch.int64)
+
+
+def _write(
+    module: Any, inputs: dict[str, Any], free: list[Any], outputs: list[str], path: Path, opset: int
+) -> None:
+    path.parent.mkdir(exist_ok=True)
+    program = torch.onnx.export(
+        module.eval(), tuple(inputs.values()), input_names=list(inputs), output_names=outputs,
+        dynamic_shapes=(tuple(free),), opset_version=opset, dynamo=True, verbose=False,
+        optimize=False,  # it takes minutes, and each runtime folds constants itself
+    )  # fmt: skip
+    program.model.ir_version = min(program.model.ir_version, IR_VERSION)
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    onnxscript.optimizer.remove_unused_nodes(program.model)
+    program.save(path, external_data=True)

@@ -1,0 +1,44 @@
+"""Percentiles of latency. Intervals come from trials, since queued requests are correlated."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness.protocol.scenario import SAMPLES_FOR
+from harness.results.cells import Interval
+from harness.results.quantiles import student
+from harness.results.samples import Floats
+from harness.results.statistics import ALPHA, around
+
+_MOST_BLOCKS = 20
+
+
+def percentile(tables: Sequence[Floats], shares: Floats, levels: Sequence[int]) -> list[float]:
+    """Of all trials' samples. A table has a column for each shape, and `shares` weigh those."""
+    table = np.concatenate(tables)
+    if not np.ptp(shares):
+        return list(np.percentile(table, levels).tolist())
+    weights = np.tile(shares, len(table))
+    return list(
+        np.percentile(table.ravel(), levels, weights=weights, method="inverted_cdf").tolist()
+    )
+
+
+def percentiles(
+    tables: Sequence[Floats], shares: Floats
+) -> tuple[dict[str, float], dict[str, Interval]]:
+    """Those that have enough samples, and their 95% intervals, by a jackknife over the trials."""
+    size, count = sum(table.size for table in tables), min(len(tables), _MOST_BLOCKS)
+    names = [name for name, least in SAMPLES_FOR.items() if size >= least]
+    levels = [int(name[1:]) for name in names]
+    values = dict(zip(names, percentile(tables, shares, levels), strict=True))
+    if count < 2 or not names:
+        return values, {}
+    without_one = [
+        percentile([t for at, t in enumerate(tables) if at % count != left_out], shares, levels)
+        for left_out in range(count)
+    ]
+    errors = np.log(np.maximum(without_one, 1e-6)).std(axis=0) * math.sqrt(count - 1)
+    reaches = (student(ALPHA, count - 1) * errors).tolist()
+    return values, {n: around(values[n], reach) for n, reach in zip(names, reaches, strict=True)}

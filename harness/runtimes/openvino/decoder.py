@@ -1,0 +1,44 @@
+"""Step an exported decoder in OpenVINO. A deployment script holds a copy of this code."""
+
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from openvino._offline_transformations import apply_make_stateful_transformation
+
+
+class OpenVinoDecoder:
+    """The cache becomes the model's own state, which needs a fixed batch size."""
+
+    route = "a plain ONNX export, with its cache as the state of the model"
+
+    def __init__(
+        self, core: Any, model: Any, encoder: Any, batch: int, device: str, properties: Any
+    ) -> None:
+        # `reshape` would rewrite the layers that unpack int4 weights, which then become floats.
+        for each in filter(None, (model, encoder)):
+            for parameter in each.get_parameters():
+                shape = [ov.Dimension(batch), *list(parameter.get_partial_shape())[1:]]
+                parameter.set_partial_shape(ov.PartialShape(shape))
+            each.validate_nodes_and_infer_types()
+        pasts = [name for port in model.inputs for name in port.names if name.startswith("past.")]
+        apply_make_stateful_transformation(
+            model, {n: n.replace("past.", "present.") for n in pasts}
+        )
+        self.compiled = core.compile_model(model, device, properties)
+        self._request = self.compiled.create_infer_request()
+        self._encoder = (
+            encoder and core.compile_model(encoder, device, properties).create_infer_request()
+        )
+        self._cross = [n for port in model.inputs for n in port.names if n.startswith("cross.")]
+
+    def start(self, batch: int, source: Any) -> None:
+        self._request.reset_state()
+        if self._encoder:
+            self._encoder.infer([source], share_inputs=True, share_outputs=True)
+            for name in self._cross:
+                self._request.set_tensor(name, self._encoder.get_tensor(name))
+
+    def step(self, tokens: Any) -> Any:
+        self._request.set_tensor("input_ids", ov.Tensor(np.ascontiguousarray(tokens)))
+        return self._request.infer(share_outputs=True)[0]

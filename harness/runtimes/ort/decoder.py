@@ -1,0 +1,49 @@
+"""Step an exported decoder in ONNX Runtime. A deployment script holds a copy of this code."""
+
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+
+class OrtDecoder:
+    """A step's outputs are bound as the next one's inputs, so the cache stays on the device."""
+
+    route = "a plain ONNX export, with its cache bound on the device"
+
+    def __init__(self, session: Any, encoder: Any, device: dict[str, Any]) -> None:
+        self._session, self._encoder, self._device = session, encoder, device
+        self._pasts = [each for each in session.get_inputs() if each.name.startswith("past.")]
+        self._presents = [each.name.replace("past.", "present.") for each in self._pasts]
+
+    def start(self, batch: int, source: Any) -> None:
+        self._cache = {}
+        for each in self._pasts:
+            dtype = np.float16 if each.type == "tensor(float16)" else np.float32
+            empty = np.empty((batch, each.shape[1], 0, each.shape[3]), dtype)
+            self._cache[each.name] = ort.OrtValue.ortvalue_from_numpy(empty)
+        if self._encoder:
+            binding, names = (
+                self._encoder.io_binding(),
+                [o.name for o in self._encoder.get_outputs()],
+            )
+            binding.bind_cpu_input(self._encoder.get_inputs()[0].name, source)
+            self._cache |= zip(names, self._run(self._encoder, binding, names), strict=True)
+
+    def step(self, tokens: Any) -> Any:
+        binding = self._session.io_binding()
+        binding.bind_cpu_input("input_ids", tokens := np.ascontiguousarray(tokens))
+        for name, value in self._cache.items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output("logits")
+        logits, *cache = self._run(self._session, binding, self._presents)
+        self._cache |= zip((each.name for each in self._pasts), cache, strict=True)
+        return logits.numpy()
+
+    def _run(self, session: Any, binding: Any, on_device: list[str]) -> list[Any]:
+        for name in on_device:
+            binding.bind_output(name, **self._device)
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        binding.clear_binding_inputs()  # or each step's outputs would keep all earlier ones alive
+        return list(binding.get_outputs())

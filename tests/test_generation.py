@@ -1,0 +1,212 @@
+"""Generation, on tiny models that are built from a configuration."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from support import harness, require, run_matrix
+
+from harness.orchestrator.texts import words
+from harness.scenarios.generation.greedy import generate
+
+CPU = ["torch-cpu", "ort-cpu", "openvino-cpu"]
+WORDS = [f"w{number}" for number in range(64)]
+TOKENS = {"vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+
+
+def saved(folder, architecture, **config):
+    """With a tokenizer whose words are w0, w1 and so on."""
+    require(find_spec("transformers"), "needs the huggingface extra")
+    import tokenizers
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    kind = getattr(transformers, architecture)
+    model = kind(kind.config_class(**TOKENS | config)).eval()
+    for weights in model.parameters():  # or it would repeat one token
+        if weights.dim() > 1:
+            torch.nn.init.normal_(weights, std=1.5 / weights[0].numel() ** 0.5)
+    model.save_pretrained(folder)
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "w3")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return model
+
+
+def llama(folder):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "max_position_embeddings": 32}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    return saved(folder, "LlamaForCausalLM", **sizes, **heads)
+
+
+def by_transformers(model, prompt, count):
+    import torch
+
+    prompt = torch.tensor(prompt)
+    mask = {} if prompt.is_floating_point() else {"attention_mask": torch.ones_like(prompt)}
+    made = model.generate(prompt, **mask, max_new_tokens=count, do_sample=False)[0].tolist()
+    return made[1 if model.config.is_encoder_decoder else prompt.shape[1] :]
+
+
+def deployed(done, target, *sample):
+    """What the script of one target prints."""
+    from harness.deploy.winners import deploy_winners
+    from harness.results.summary import load
+    from harness.system.progress import Progress
+
+    results, folder = load(done.out), done.out / target
+    cell = next(cell for cell in results.cells if cell.target == target)
+    deploy_winners([done.out], results, [cell], folder, False, Progress())
+    script = subprocess.run(
+        [sys.executable, folder / "run.py", *sample], capture_output=True, text=True
+    )
+    assert script.returncode == 0, script.stderr
+    return script.stdout.split()
+
+
+class Counting:
+    """It always chooses the token after the last."""
+
+    def start(self, batch, source):
+        self.fed = []
+
+    def step(self, tokens):
+        self.fed.append(tokens.tolist())
+        return np.eye(10, dtype=np.float32)[(tokens[:, -1] + 1) % 10]
+
+
+def test_the_loop_stops_each_sequence_and_can_be_fed_other_tokens():
+    plan = {"new_tokens": 4, "context": None, "prefix": [], "banned": [], "banned_first": []}
+    prompt, decoder = np.array([[0, 1], [0, 3]]), Counting()
+    assert generate(decoder, plan | {"stop": [4]}, prompt)[0].tolist() == [
+        [2, 3, 4, -1],
+        [4, -1, -1, -1],
+    ]
+    assert generate(decoder, plan | {"stop": []}, prompt)[0].tolist() == [
+        [2, 3, 4, 5],
+        [4, 5, 6, 7],
+    ]
+    assert decoder.fed[:2] == [[[0, 1], [0, 3]], [[2], [4]]]
+    forced = np.array([[7, 7, 1, 0]])
+    assert generate(decoder, plan | {"stop": []}, prompt[:1], forced)[0].tolist() == [[2, 8, 8, 2]]
+
+
+def test_words_are_compared_without_case_and_punctuation():
+    assert words(" He wasn\u2019t ill-disposed, Mr. 好的!") == [
+        "he",
+        "wasnt",
+        "ill",
+        "disposed",
+        "mr",
+        "好",
+        "的",
+    ]
+
+
+@pytest.mark.slow
+def test_a_causal_model_on_every_runtime(tmp_path):
+    require(find_spec("nncf"), "needs the nncf extra")
+    model = llama(tmp_path / "llama")
+    (tmp_path / "prompts.csv").write_text("prompt\nw5 w6 w7\nw9 w8 w4\nw9 w30 w31 w32 w33\n")
+    entry = {"huggingface": "./llama", "generate": {"new_tokens": 9}, "data": "prompts.csv"}
+    lower = {"runtime": ["ort", "openvino"], "precision": ["int8", "int4"]}
+    others = [{"runtime": "ort", "rate": 5}, {"runtime": "ort", "precision": "fp16"}]
+    done = run_matrix(tmp_path, models=[entry], batch_sizes=[2], targets=[*CPU, lower, *others])
+    for target in CPU:
+        cell = done.cell(target)
+        made = cell["generation"]
+        assert cell["status"] == "ok", cell["reason"]
+        assert (made["agreement"], cell["quality"]["score"]) == (1, 1)
+        assert cell["error"] < 1e-4
+        assert made["ttft_ms"] + 8 * made["tpot_ms"] == pytest.approx(cell["mean_ms"])
+        assert made["tokens_per_s"] == pytest.approx(2 * 9 * 1000 / cell["mean_ms"])
+        expected = [WORDS[token] for token in by_transformers(model, [[5, 6, 7]], 9)]
+        assert deployed(done, target, "w5 w6 w7") == expected
+    assert done.cell("openvino-cpu")["actual"]["cache_precision"] == "fp32"
+    for cell in done.cells[3:7]:
+        assert cell["actual"]["precision"] == cell["spec"]["precision"], cell
+        assert 1e-4 < cell["error"] < 1
+    assert done.cell("ort-cpu-fp16")["error"] < 0.02
+    assert done.cell("ort-cpu-r5")["status"] == "unsupported"
+    assert "1.2 to 1.6 times" in done.results["recommendations"][0]["reason"]
+    assert (
+        len(json.loads(harness("pick", done.out, "--for", "ttft", "--json").stdout)["picks"]) == 1
+    )
+
+
+@pytest.mark.slow
+def test_a_model_with_an_encoder(tmp_path):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+    model = saved(tmp_path / "t5", "T5ForConditionalGeneration", decoder_start_token_id=0, **sizes)
+    entry = {"huggingface": "./t5", "generate": {"prompt_tokens": [4, 6], "new_tokens": 5}}
+    done = run_matrix(tmp_path, models=[entry], targets=["ort-cpu", "openvino-cpu"])
+    assert done.code == 0, done.stdout
+    assert {cell["model"] for cell in done.cells} == {"t5[prompt_tokens=4]", "t5[prompt_tokens=6]"}
+    assert [cell["generation"]["agreement"] for cell in done.cells] == [1] * 4
+    expected = [WORDS[token] for token in by_transformers(model, [[5, 6, 7]], 5)]
+    assert deployed(done, "openvino-cpu", "w5 w6 w7") == expected
+
+
+@pytest.mark.slow
+def test_speech_has_a_word_error_rate_and_a_real_time_factor(tmp_path):
+    import soundfile
+
+    sizes = {"d_model": 32, "max_source_positions": 100, "max_target_positions": 8}
+    sizes |= {f"{side}_{key}": size for side in ("encoder", "decoder")
+              for key, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))}  # fmt: skip
+    model = saved(
+        tmp_path / "ear", "WhisperForConditionalGeneration", decoder_start_token_id=1,
+        begin_suppress_tokens=[2], **sizes,
+    )  # fmt: skip
+    import torch
+    import transformers
+
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=2)
+    extractor.save_pretrained(tmp_path / "ear")
+    sound = np.random.default_rng(0).uniform(-0.5, 0.5, 8000).astype(np.float32)
+    soundfile.write(tmp_path / "a.wav", sound, 16000, "FLOAT")
+    features, tokens = torch.tensor(extractor(sound, sampling_rate=16000).input_features), [1]
+    while len(tokens) < 8 and tokens[-1] != 2:  # with no cache
+        logits = model(features, decoder_input_ids=torch.tensor([tokens])).logits[0, -1]
+        logits[2] -= 99 * (len(tokens) == 1)
+        tokens.append(int(logits.argmax()))
+    said = [WORDS[token] for token in tokens[1:]]
+    (tmp_path / "clips.csv").write_text(f"path,transcript\na.wav,{' '.join(said).upper()} more.\n")
+
+    entry = {"huggingface": "./ear", "generate": {}, "data": "clips.csv"}
+    done = run_matrix(tmp_path, models=[entry], targets=["ort-cpu"])
+    assert done.code == 0, done.stdout + done.stderr
+    [cell] = done.cells
+    assert cell["quality"]["metric"] == "wer"
+    assert cell["quality"]["score"] == pytest.approx(1 / (len(said) + 1))
+    assert cell["generation"]["real_time_factor"] == pytest.approx(cell["mean_ms"] / 500)
+    assert deployed(done, "ort-cpu", tmp_path / "a.wav") == said
+
+    soundfile.write(tmp_path / "a.wav", np.tile(sound, 5), 16000)
+    refused = run_matrix(tmp_path, models=[entry], targets=["ort-cpu"])
+    assert (refused.code, "the model hears 2 s" in refused.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_what_cannot_generate_is_refused_and_a_forward_pass_says_so(tmp_path):
+    llama(tmp_path / "llama")
+    saved(tmp_path / "bert", "BertModel", hidden_size=8, num_attention_heads=1, num_hidden_layers=1)
+    models = [
+        {"huggingface": "./llama", "generate": {"prompt_tokens": 30, "new_tokens": 3}},
+        {"huggingface": "./bert", "generate": None},
+    ]
+    done = run_matrix(tmp_path, models=models)
+    assert (done.code, done.out.exists()) == (2, False)
+    assert "past the context length of 32" in done.stderr
+    assert "BertModel does not generate" in done.stderr
+
+    once = {"huggingface": "./llama", "dims": {"sequence_length": 4}}
+    done = run_matrix(tmp_path, models=[once], targets=["torch-cpu"])
+    for output in (done.stdout, harness("pick", done.out).stdout):
+        assert "one forward pass, not a generation" in " ".join(output.split())
