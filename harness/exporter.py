@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -24,6 +25,7 @@ def main(folder: Path) -> None:
     with channel.reporting_errors():
         for _ in chain(["the first job"], channel.commands()):
             job = ExporterJob.model_validate(json.loads((folder / "job.json").read_bytes()))
+            sys.path += job.libraries
             channel.announce(job.task.kind)
             answer = perform(job.task, job.out)
             (job.out / "answer.json").write_text(answer.model_dump_json(), encoding="utf-8")
@@ -44,11 +46,14 @@ def convert(task: Convert, out: Path) -> Exported:
         for item in task.inputs
     }
     calibration = calibration_for(task)
-    conversion = Conversion(task.path, out, task.precision, shapes, calibration, task.options)
+    path = task.path or out
+    conversion = Conversion(
+        path, out, task.precision, shapes, calibration, task.options, task.recipe
+    )
     made: Converted = resolve_name(task.converter)(conversion)
     if task.with_encoder:
         (place := encoder_of(made.file).parent).mkdir()
-        resolve_name(task.converter)(replace(conversion, path=encoder_of(task.path), out=place))
+        resolve_name(task.converter)(replace(conversion, path=encoder_of(path), out=place))
     return Exported(file=made.file.relative_to(out), notes=list(made.notes))
 
 

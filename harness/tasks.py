@@ -286,7 +286,8 @@ class Convert(Task):
 
     task: Literal["convert"] = "convert"
     converter: str
-    path: Path
+    path: Path | None
+    recipe: Recipe | None = None  # where there is no file
     precision: str
     inputs: list[Input]
     dims: dict[str, int]  # sizes to calibrate at
@@ -330,3 +331,4 @@ class ExporterJob(BaseModel):
     task: Annotated[AnyTask, Field(discriminator="task")]
     out: Path
     mount: dict[str, str] = {}  # as in a worker's job: the folder of a plug-in's package
+    libraries: list[str] = []  # where another environment finds what a model's code imports

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from harness.cli.selection import BatchSizes, Dims, Shapes, select
+from harness.cli.selection import BatchSizes, Dims, Shapes, Targets, select
 
 
 def export(
@@ -25,10 +25,11 @@ def export(
     ] = None,
     opset: Annotated[int | None, typer.Option(help="The ONNX opset; 18 unless given.")] = None,
     batch_sizes: BatchSizes = None,
+    targets: Targets = None,
     shapes: Shapes = None,
     dims: Dims = None,
 ) -> None:
-    """Write a model as ONNX and OpenVINO IR, checked against PyTorch, for use elsewhere."""
+    """Write a model as ONNX and OpenVINO IR, or as the file that another target runs."""
     from harness.orchestrator.exporting import export_models
     from harness.registry import EXPORT_RUNTIMES
     from harness.system.progress import on_stderr
@@ -42,7 +43,7 @@ def export(
         dims=dims,
         model={"weights": weights, "opset": opset},
         precision=precision,
-        targets=[f"{runtime}-cpu" for runtime in EXPORT_RUNTIMES] if precision else None,
+        targets=targets or ([f"{name}-cpu" for name in EXPORT_RUNTIMES] if precision else None),
     )
     progress, failed = on_stderr(), False
     for written in export_models(matrix, out, progress):

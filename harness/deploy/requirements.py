@@ -32,6 +32,7 @@ def write_requirements(out: Path, cell: Cell, deployment: Deployment) -> None:
     # Other libraries' versions are not on record, but are known where this environment measured.
     here = not named and _installed(runtime) == version
     lines = {name: f"{name}=={_installed(name)}" if here else name for name in libraries} | named
+    lines = {_name(each): each for each in registry.runtime(spec.runtime).deploy_packages} | lines
     archives = {_name(each) for each in deployment.packages if isinstance(each, Path)}
     if runtime not in archives and "://" not in named.get(runtime, ""):
         lines[runtime] = f"{requirement}=={version}"

@@ -3,18 +3,24 @@
 import re
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from harness import registry
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
+from harness.matrix.targets import Target
+from harness.orchestrator.plan import PlannedCell, plan_columns
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described, batch_sizes, describe_models
 from harness.orchestrator.preparing.exporter import Exporter, made_files
+from harness.orchestrator.probe import probe
 from harness.orchestrator.recording.folder import check_usable
 from harness.orchestrator.work import Artifact
+from harness.protocol.failures import RefusalError
+from harness.protocol.format import MODULE
+from harness.protocol.runtime import CellSpec
 from harness.system.cache import Cache
 from harness.system.lock import machine_reserved
 from harness.system.processes import signals
@@ -36,20 +42,43 @@ def export_models(matrix: Matrix, out: Path, progress: Progress) -> Iterator[Wri
     """Every model in fp32, and in each lower precision that the matrix's targets ask for."""
     check_usable(out)
     usual = [registry.runtime(name) for name in registry.EXPORT_RUNTIMES]
+    others = [target for target in matrix.targets if _has_own_file(target)]
+    if others and all(target.runtime not in registry.EXPORT_RUNTIMES for target in matrix.targets):
+        usual = []
     for spec in matrix.models:
-        if not any(spec.format_for(runtime) for runtime in usual):
+        if not any(spec.format_for(each) for each in (*usual, *(t.runtime_spec for t in others))):
             title = registry.formats()[spec.format].title
             raise BadInputError(f"{spec.label}: a {title} file cannot be converted")
     exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
-    lower = {(t.runtime, str(t.precision)) for t in matrix.targets if t.precision in _LOWER}
+    lower = {
+        (target.runtime, str(target.precision))
+        for target in matrix.targets
+        if target.precision in _LOWER and target not in others
+    }
     taken: set[str] = set()
+
+    def stem_for(label: str, ending: str) -> Path:
+        stem = (re.sub(r"[^\w.=-]+", "_", label).strip("._") or "model") + ending
+        while stem.lower() in taken:
+            stem += "_"
+        taken.add(stem.lower())
+        return out / stem
+
     with signals.handled(), machine_reserved(progress):
+        probed = probe(others, exporter.cache, progress) if others else []
         for label, model in describe_models(matrix, exporter).items():
             if isinstance(model, StoppedError):
                 yield Written(label, error=model)
                 continue
             artifacts = Artifacts(exporter, model, matrix.settings.seed)
-            name = next(filter(None, map(model.spec.format_for, usual)))
+            for column in plan_columns(
+                replace(matrix, models=[model.spec], targets=others), {label: model}, probed, False
+            ):
+                for cell in column.cells:
+                    stem = stem_for(f"{label}-{cell.target.label}", f"-batch{column.batch_size}")
+                    yield from _own_file(artifacts, cell, column.batch_size, stem)
+            if not (name := next(filter(None, map(model.spec.format_for, usual)), None)):
+                continue
             try:
                 sizes = batch_sizes(matrix, model.spec, model)
                 versions = {
@@ -59,12 +88,32 @@ def export_models(matrix: Matrix, out: Path, progress: Progress) -> Iterator[Wri
                 yield Written(label, error=error)
                 continue
             for size, artifact in versions.values():
-                stem = re.sub(r"[^\w.=-]+", "_", label).strip("._") or "model"
-                stem += f"-batch{size}" if artifact.fixed_batch else ""
-                while stem.lower() in taken:
-                    stem += "_"
-                taken.add(stem.lower())
-                yield from _write_all(artifacts, model, artifact, size, sorted(lower), out / stem)
+                stem = stem_for(label, f"-batch{size}" if artifact.fixed_batch else "")
+                yield from _write_all(artifacts, model, artifact, size, sorted(lower), stem)
+
+
+def _has_own_file(target: Target) -> bool:
+    """Whether it runs a file that is neither of the usual two."""
+    runtime = target.runtime_spec
+    if target.runtime in registry.EXPORT_RUNTIMES:
+        return False
+    try:
+        settings = runtime.resolve(CellSpec(target.kind, options=target.options))
+    except RefusalError:
+        return False
+    return MODULE not in runtime.formats or "conversion" in settings
+
+
+def _own_file(
+    artifacts: Artifacts, cell: PlannedCell, size: int | None, stem: Path
+) -> Iterator[Written]:
+    try:
+        if cell.resolved:
+            yield _copied(artifacts.for_cell(cell.resolved, size), stem)
+        elif cell.failure and cell.failure.status != "skipped":
+            raise StoppedError(cell.failure.status, cell.failure.reason, remedy=cell.failure.remedy)
+    except StoppedError as error:
+        yield Written(stem.name, error=error)
 
 
 def _write_all(
@@ -96,7 +145,8 @@ def _write_all(
 
 def _copied(artifact: Artifact, stem: Path) -> Written:
     assert artifact.path
-    files = made_files(artifact.path.parent)
+    in_cache = (artifact.path.parent / "answer.json").exists()
+    files = made_files(artifact.path.parent) if in_cache else [artifact.path]
     # An ONNX file names its external data, so those keep their names, in a folder of their own.
     keeps_names = len(files) > 1 and (artifact.format == "onnx" or artifact.generation)
     places = {

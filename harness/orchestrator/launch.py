@@ -1,13 +1,15 @@
 """How a target's processes are started."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from weakref import WeakKeyDictionary
 
 from harness import registry
 from harness.matrix.targets import Target
+from harness.protocol.runtime import Runtime
 from harness.system.cache import Cache
-from harness.system.environments import python_for
+from harness.system.environments import is_built, own_python, python_for
 from harness.system.processes.process import Launcher
 from harness.system.progress import Progress
 
@@ -39,17 +41,27 @@ def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers
 
 def targets_at_hand() -> list[str]:
     """The default targets, and every other device that can be tried with no download."""
+    cache = Cache()
     others = [
         f"{name}-{device}"
         for name, runtime in registry.runtimes().items()
         for device in runtime.devices
         if runtime.backend and not runtime.missing_packages(device)
+        if all(is_built(packages, cache) for packages in _environments_of(runtime))
     ]
     return list(dict.fromkeys([*registry.DEFAULT_TARGETS, *others]))
 
 
+def _environments_of(runtime: Runtime) -> list[Sequence[str]]:
+    exports = (
+        each.export_packages for name, each in registry.formats().items() if name in runtime.formats
+    )
+    return [runtime.packages, runtime.converter_packages, *exports]
+
+
 def needs_no_build(target: Target) -> bool:
-    own_wheel = target.packages or target.runtime_spec.missing_packages(target.kind)
+    runtime = target.runtime_spec
+    own_wheel = target.packages or runtime.packages or runtime.missing_packages(target.kind)
     return target.host == "python" and not own_wheel
 
 
@@ -58,6 +70,8 @@ def _python(target: Target, cache: Cache, progress: Progress) -> Launcher:
         packages = target.packages or []
         return python_for(packages, cache, progress, python=target.python, index=target.index)
     runtime = target.runtime_spec
+    if runtime.packages:
+        return own_python(runtime.packages, cache, progress)
     name = f"{target.runtime}-{target.kind}"
     why = f"{name} needs another {runtime.title} wheel than the installed one: "
     return python_for(runtime.missing_packages(target.kind), cache, progress, why=why)

@@ -12,7 +12,7 @@ from harness.orchestrator.launch import launchers_for
 from harness.orchestrator.work import backend_fields
 from harness.results.records import Failure, TargetInfo
 from harness.system.cache import Cache
-from harness.system.hardware.machine import thread_limit
+from harness.system.hardware.machine import cpu_name, thread_limit, usable_cores
 from harness.system.processes.process import Event, Launcher, Process
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
@@ -30,6 +30,8 @@ class Probed(BaseModel):
     known_options: list[str] | None = None
     device_precisions: list[str] | None = None
     architecture: str | None = None
+    processor: str | None = None
+    cores: int = 1
     thread_limit: int | None = None  # of the machine, where affinity or a quota sets one
     failure: Failure | None = None
     log: str = ""
@@ -105,7 +107,8 @@ class _Prober:
             try:
                 self._process = self._process or self._start()
                 answer, count = (
-                    self._process.wait_for("device") | {"thread_limit": thread_limit()},
+                    self._process.wait_for("device")
+                    | {"thread_limit": thread_limit(), "cores": usable_cores()},
                     1,
                 )
             except StoppedError as error:
@@ -189,6 +192,8 @@ def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) ->
         known_options=device.get("options"),
         device_precisions=device.get("precisions"),
         architecture=answer.get("architecture"),
+        processor=" with ".join(filter(None, [cpu_name(), device.get("name")])),
+        cores=answer.get("cores", 1),
         thread_limit=answer.get("thread_limit"),
         failure=failure,
         log=(problem or {}).get("log", ""),

@@ -40,6 +40,8 @@ def resolve(probed: Probed, model: Described, settings: Settings) -> ResolvedTar
         generates=target.generate,
         version=probed.info.version,
         architecture=probed.architecture,
+        processor=probed.processor,
+        cores=probed.cores,
         device_precisions=probed.device_precisions,
     )
     try:

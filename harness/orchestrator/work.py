@@ -113,6 +113,7 @@ def job_for(
     return {
         "task": "measure",
         **backend_fields(cell.target.runtime),
+        "backend": cell.target.runtime_spec.backend_for(cell.settings),
         "settings": cell.settings,
         "scenario": {
             "name": scenario.name,

@@ -38,6 +38,7 @@ class ReadBack:
     device_name: str | None = None
     default_precision: str | None = None  # what the runtime would have chosen by itself
     cpu_operators: dict[str, int] = field(default_factory=dict)  # left behind by an accelerator
+    undelegated: dict[str, int] | None = None  # by type: the operators outside its delegate
     cache_precision: str | None = None  # of a generation's keys and values
 
 

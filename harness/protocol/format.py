@@ -29,6 +29,7 @@ class Format:
     export: str | None = None  # from a PyTorch module
     export_decoder: str | None = None  # from one that generates, with its cache and its encoder
     export_packages: Sequence[str] = ()  # if any, `export` runs in an environment of just these
+    describe_packages: Sequence[str] = ()  # and so does `describe`
     static: bool = False  # an export has one fixed shape
     # Gives a function from inputs to the Selections of a run, if the model can make any.
     selections: str | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from harness.protocol.job import RuntimeSettings
+from harness.protocol.job import Recipe, RuntimeSettings
 from harness.protocol.search import SearchFacts, SearchSpace, Variant
 from harness.protocol.tensors import Inputs
 
@@ -32,6 +32,8 @@ class CellSpec:
     generates: bool = False
     version: str | None = None  # of the runtime
     architecture: str | None = None  # of the CPU, as `platform.machine()` names it
+    processor: str | None = None  # the name of the CPU, and of the device if that is another
+    cores: int = 1  # physical and usable
     device_precisions: Sequence[str] | None = None  # as in `Device.precisions`
 
 
@@ -54,12 +56,15 @@ class Runtime:
     environment: ClassVar[Mapping[str, str]] = {}
     deploy_template: Path | None = None  # its part of the script that `pick --out` writes
 
+    packages: Sequence[str] = ()  # if any, it runs in an environment of these, built on first use
     converter: str | None = None  # a function from a Conversion to a Converted
     converter_packages: Sequence[str] = ()  # if any, it runs in an environment of just these
+    converts_module = False  # it starts from the PyTorch module, at fixed sizes, and not a file
 
     # The rest serves the built-in runtimes, and may change between releases.
     generates = False  # whether its backend has `prepare_decoder`
     aliases: Sequence[str] = ()
+    deploy_packages: Sequence[str] = ()  # that a deployment needs besides `package`
     device_aliases: ClassVar[Mapping[str, str]] = {}
     colour = "#808080"  # in charts; the built-in ones are from Okabe and Ito's palette
     default_options: ClassVar[Mapping[str, Option]] = {}  # left out of a target's name
@@ -93,8 +98,14 @@ class Runtime:
         )
 
     def converts(self, device: str, precision: str) -> bool:
-        """Whether the model goes through `converter` before it runs at this precision."""
+        """Whether the model goes through `converter` at this precision, with no `conversion`."""
         return self.converter is not None and precision != "fp32"
+
+    def backend_for(self, settings: RuntimeSettings) -> str:
+        return self.backend
+
+    def why_not_profiled(self, options: Mapping[str, Option]) -> str | None:
+        return None if self.profiler else f"{self.title}'s profiler is not read"
 
     def has_device(self, kind: str) -> bool:
         return kind in self.devices
@@ -134,6 +145,7 @@ class Conversion:
     shapes: dict[str, list[int]]  # by input, with -1 on a free axis
     calibration: Calibration
     options: Mapping[str, Option] = field(default_factory=dict)  # the settings' `conversion`
+    recipe: Recipe | None = None  # with `converts_module`, in place of `path`
 
 
 @dataclass(frozen=True)

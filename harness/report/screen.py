@@ -25,12 +25,7 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
         yield from tuning.blocks(results)
         return
     yield from _grids(results, shown, footnotes)
-    # Notes on a lower precision, the device or the traffic change what a figure means.
-    noted = [
-        c
-        for c in shown
-        if c.spec.device != "cpu" or c.spec.rate or lowered(c, results.workload_of(c))
-    ]
+    noted = [cell for cell in shown if _needs_its_notes(results, cell)]
     on_models = dict.fromkeys((f"{w.model}:", note) for w in results.workloads for note in w.notes)
     if below := footnotes.items() + grid.notes(noted) + [*on_models] + _left_out(results, shown):
         yield Items(below)
@@ -61,6 +56,12 @@ def _grids(results: Results, cells: list[Cell], footnotes: Footnotes) -> Iterato
             yield replace(table, caption=f"{grid.title(results, own[0])}: {table.caption}")
         yield from details.traffic(own)
         yield from details.quality(own)
+
+
+def _needs_its_notes(results: Results, cell: Cell) -> bool:
+    """Those on the device, the traffic or a lower precision change what a figure means."""
+    unusual = cell.spec.device != "cpu" or cell.spec.rate or cell.actual.undelegated
+    return bool(unusual or lowered(cell, results.workload_of(cell)))
 
 
 def _worth_a_place(cells: list[Cell]) -> list[Cell]:

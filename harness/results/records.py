@@ -137,6 +137,7 @@ class Actual(Frozen):
     compute_precision: str | None = None  # differs from `precision` for a low-precision file
     default_precision: str | None = None  # what the runtime would have chosen by itself
     cpu_operators: dict[str, int] = {}  # by type: those that an accelerator left on the CPU
+    undelegated: dict[str, int] | None = None  # by type: the operators outside its delegate
     cache_precision: str | None = None  # of a generation's keys and values
 
 

@@ -45,6 +45,8 @@ def notes_of(trials: Sequence[Trial], spec: TargetInfo, workload: Workload | Non
     if missing and spec.rate and not any(trial.overloaded for trial in trials):
         remedy = "raise `duration` or `trials`"
         found.append(f"{count:,} requests were served, and {', '.join(missing)}; {remedy}")
+    if actual.undelegated:
+        found.append(f"operators outside the delegate: {_counted(actual.undelegated)}")
     if made := trials[-1].generated:
         cache = f"; the cache is {actual.cache_precision}" if actual.cache_precision else ""
         found.append(f"the route is {made.route}{cache}")
@@ -172,16 +174,19 @@ def _steady_growth(trace: list[int]) -> int:
     return growth if all(b - a > growth / 8 for a, b in pairwise(marks)) else 0
 
 
+def _counted(operators: dict[str, int]) -> str:
+    commonest = sorted(operators.items(), key=lambda item: -item[1])
+    listed = ", ".join(f"{count} {kind}" for kind, count in commonest[:5])
+    return f"{sum(operators.values())} ({listed}{', ...' if commonest[5:] else ''})"
+
+
 def _cpu_fallback(trial: Trial) -> CellWarning | None:
     operators = trial.actual.cpu_operators
     if not operators or trial.actual.device == "cpu":
         return None
-    commonest = sorted(operators.items(), key=lambda item: -item[1])
-    listed = ", ".join(f"{count} {kind}" for kind, count in commonest[:5])
     return CellWarning(
         code="cpu_fallback",
-        message=f"operators left on the CPU: {sum(operators.values())} "
-        f"({listed}{', ...' if commonest[5:] else ''})",
+        message=f"operators left on the CPU: {_counted(operators)}",
         remedy="`harness profile` shows what they cost; shape arithmetic there is harmless",
     )
 

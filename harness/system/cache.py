@@ -69,6 +69,10 @@ class Cache:
             self._verified[name] = folder
         return self._verified[name]
 
+    def has(self, kind: str, key: object) -> bool:
+        """Whether the entry was ever made. It may be damaged."""
+        return (self.root / kind / digest(key) / _MANIFEST).exists()
+
     def _claim(self, folder: Path, fingerprint: Callable[[Path], str], held: ExitStack) -> bool:
         """Lock the entry, and make room for it. False where another command made it meanwhile."""
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -19,6 +19,7 @@ from harness.system.stopped import StoppedError
 
 _UV_SETTINGS = {"UV_PYTHON_DOWNLOADS": "never", "UV_NO_WRAP": "1", "NO_COLOR": "1"}
 _SOURCES = "sources.json"
+_EXPORTER_NEEDS = ("pydantic>=2.11", "pillow>=11", "pyyaml>=6", "ml-dtypes>=0.5")  # and NumPy
 
 
 def python_for(
@@ -29,10 +30,11 @@ def python_for(
     python: Path | None = None,
     index: str | Path | None = None,
     why: str = "",
+    named: Sequence[str] = (),
 ) -> Launcher:
     """Starts a worker in `python`, or in an environment of `packages` that is built on it.
 
-    With neither, it is our own. `why` leads the announcement of a download.
+    With neither, it is our own. `why` leads the announcement of a download, which lists `named`.
     """
     sources = {}
     if packages:
@@ -40,15 +42,38 @@ def python_for(
         base = python or Path(sys.executable)
 
         def fill(folder: Path) -> None:
-            progress.notice(f"{why}downloading {', '.join(packages)} into its own environment")
+            progress.notice(
+                f"{why}downloading {', '.join(named or packages)} into its own environment"
+            )
             _install(base, packages, address, folder)
 
-        key = [str(base.resolve()), [_identity(each) for each in packages], address, _SOURCES]
-        folder = built(cache, "environment", key, fill)
+        folder = built(cache, "environment", _key(base, packages, address), fill)
         python, sources = _interpreter(folder), json.loads((folder / _SOURCES).read_bytes())
     if python is None or str(python) == sys.executable:
         return OWN_PYTHON
     return Launcher((str(python), "-I", "-X", "utf8", str(BOOT)), package_sources=sources)
+
+
+def own_python(packages: Sequence[str], cache: Cache, progress: Progress) -> Launcher:
+    """In the environment that a runtime or a format names for itself, or with none in ours."""
+    needs = [*packages, *_EXPORTER_NEEDS] if packages else []
+    why = "once, for a runtime or its converter, which may take gigabytes: "
+    try:
+        return python_for(needs, cache, progress, why=why, named=packages)
+    except StoppedError as error:
+        remedy = "check the network, and that these packages exist for this system and Python"
+        error.failure = error.failure.model_copy(update={"remedy": remedy})
+        raise
+
+
+def is_built(packages: Sequence[str], cache: Cache) -> bool:
+    """Whether `own_python` has nothing to download."""
+    key = _key(Path(sys.executable), [*packages, *_EXPORTER_NEEDS], None)
+    return not packages or cache.has("environment", key)
+
+
+def _key(base: Path, packages: Sequence[str], index: str | None) -> object:
+    return [str(base.resolve()), [_identity(each) for each in packages], index, _SOURCES]
 
 
 def _install(base: Path, requirements: Sequence[str], index: str | None, folder: Path) -> None:

@@ -21,8 +21,8 @@ _MOST_WARMUP_RUNS = 50  # a profiler may record them too, and keep only so many 
 
 
 def why_not_profiled(target: Target) -> Failure | None:
-    if not target.runtime_spec.profiler:
-        reason, remedy = f"{target.runtime_spec.title}'s profiler is not read", None
+    if reason := target.runtime_spec.why_not_profiled(target.options):
+        remedy = None
     elif target.host != "python":
         reason, remedy = "only the Python host is profiled", "its operators are the same there"
     elif target.scenario != SingleStream():

@@ -31,13 +31,20 @@ class Artifacts:
 
     def for_cell(self, cell: ResolvedTarget, batch_size: int | None) -> Artifact:
         """In the runtime's format, and converted where the runtime needs that."""
-        runtime = cell.target.runtime_spec
-        artifact = self.in_format(str(self._model.spec.format_for(runtime)), batch_size)
-        kept = cell.precision in ("auto", "tf32", artifact.precision)
+        runtime, options = cell.target.runtime_spec, cell.settings.get("conversion", {})
+        kept = cell.precision in ("auto", "tf32", self._description.precision)
         precision = "fp32" if kept else cell.precision
-        if not runtime.converts(cell.target.kind, precision):
-            return artifact
-        options = cell.settings.get("conversion", {})
+        name = str(self._model.spec.format_for(runtime))
+        if not (options or runtime.converts(cell.target.kind, precision)):
+            return self.in_format(name, batch_size)
+        if not runtime.converts_module:
+            artifact = self.in_format(name, batch_size)
+        elif self._description.recipe:
+            self._only_shape(runtime.title, batch_size)
+            artifact = self._artifact(MODULE, recipe=self._recipe(), fixed_batch=True)
+        else:
+            reason = f"{runtime.title} makes this from a PyTorch model, and not from its own file"
+            raise StoppedError("unsupported", reason)
         return self.converted(artifact, runtime, precision, batch_size, **options)
 
     def in_format(self, name: str, batch_size: int | None) -> Artifact:
@@ -64,24 +71,27 @@ class Artifacts:
         **options: Option,
     ) -> Artifact:
         """What the runtime's own converter makes of a file. At fp32, nothing is lowered."""
-        assert artifact.path and runtime.converter
+        assert runtime.converter
         # A free batch axis is calibrated once, at the smallest size that is measured.
         size = batch_size if artifact.fixed_batch else self._model.smallest_batch
         task = Convert(
-            converter=runtime.converter, path=artifact.path, precision=precision,
+            converter=runtime.converter, path=artifact.path, recipe=artifact.recipe,
+            precision=precision,
             inputs=self._inputs, dims=self._model.shapes.dims(size)[0], seed=self._seed,
             options=options,
         )  # fmt: skip
         if plan := artifact.generation:  # nothing is calibrated, so one file serves every prompt
             task.inputs, task.dims, task.with_encoder = [], {}, bool(plan.prefix)
-        stage = f"converting {self._model.label} to {precision} for {runtime.title}"
+        lowering = "" if precision == "fp32" and artifact.recipe else f" to {precision}"
+        stage = f"converting {self._model.label}{lowering} for {runtime.title}"
+        content = self._content_of(artifact.recipe) if artifact.recipe else artifact.content
         answer, folder = self._exporter.cached(
-            task, Exported, stage, artifact.content, runtime.converter_packages
+            task, Exported, stage, content, runtime.converter_packages
         )
         return self._made(
             runtime.converted_format or artifact.format, folder, answer.file,
             precision=artifact.precision if precision == "fp32" else precision,
-            dims=artifact.dims, notes=artifact.notes + answer.notes,
+            dims=artifact.dims, fixed_batch=artifact.fixed_batch, notes=artifact.notes + answer.notes,
         )  # fmt: skip
 
     def _own_file(self, name: str, batch_size: int | None) -> Artifact:
@@ -113,11 +123,15 @@ class Artifacts:
         return recipe
 
     def _static_export(self, name: str, batch_size: int | None) -> Artifact:
+        answer, folder = self._export(name, self._inputs, [self._only_shape(name, batch_size)])
+        return self._made(name, folder, answer.file, fixed_batch=True, notes=answer.notes)
+
+    def _only_shape(self, name: str, batch_size: int | None) -> dict[str, int]:
         dims, *others = self._model.shapes.dims(batch_size)
         if others:
-            raise StoppedError("unsupported", f"a {name} export has one fixed shape")
-        answer, folder = self._export(name, self._inputs, [dims])
-        return self._made(name, folder, answer.file, fixed_batch=True, notes=answer.notes)
+            remedy = "fix the sizes with `dims`, to which texts are padded"
+            raise StoppedError("unsupported", f"a {name} export has one fixed shape", remedy=remedy)
+        return dims
 
     def _dynamic_export(self, name: str, batch_size: int | None) -> Artifact:
         """One file with a free batch axis where that is right, else one for this batch size."""
@@ -151,11 +165,15 @@ class Artifacts:
             opset=opset,
             generates=bool(self._description.generation),
         )
-        # Random weights may come out differently when remade, so an export is tied to their file.
-        weights = recipe.weights and self._exporter.by_content(Path(recipe.weights))
-        content = digest([self._description.content, weights])
         stage = f"exporting {self._model.label} to {spec.title}{detail}"
-        return self._exporter.cached(task, Exported, stage, content, spec.export_packages)
+        return self._exporter.cached(
+            task, Exported, stage, self._content_of(recipe), spec.export_packages
+        )
+
+    def _content_of(self, recipe: Recipe) -> str:
+        """Random weights may come out differently when remade, so their file counts."""
+        weights = recipe.weights and self._exporter.by_content(Path(recipe.weights))
+        return digest([self._description.content, weights])
 
     def _constant(self, batch_size: int | None) -> dict[str, int]:
         """The named axes that have one size throughout the column."""

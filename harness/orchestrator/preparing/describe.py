@@ -13,6 +13,7 @@ from harness.matrix.shapes import ShapeError, Shapes, resolve_shapes
 from harness.orchestrator.preparing.dataset import ModelData, own_pictures, read_data
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.identity import identity_of
+from harness.registry import formats
 from harness.sources.operators.facts import fed_part
 from harness.system.stamps import Stamps, stamps_of
 from harness.system.stopped import InvalidModelError, StoppedError
@@ -88,7 +89,9 @@ def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, raw_pixels: 
         description, folder = exporter.cached(task, Description, stage)
     else:
         task = Describe(model=model, seed=seed, batch_size=smallest)
-        description, folder = exporter.fresh(task, Description, stage)
+        description, folder = exporter.fresh(
+            task, Description, stage, formats()[model.format].describe_packages
+        )
     # An operator's file is ours, and so is a download, which never changes.
     files = [] if model.op or description.commit else [folder / each for each in description.files]
     files += [path for spec in model.inputs.values() for path in (spec.file, spec.images) if path]

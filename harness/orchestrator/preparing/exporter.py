@@ -17,7 +17,7 @@ from harness.digests import by_content, digest, file_digest, visible_files
 from harness.registry import mount
 from harness.system.cache import Cache
 from harness.system.disks import disk_error
-from harness.system.environments import python_for
+from harness.system.environments import own_python
 from harness.system.processes.process import Process
 from harness.system.progress import Progress
 from harness.system.stamps import Stamps, check_unchanged
@@ -28,12 +28,6 @@ Answer = TypeVar("Answer", bound=BaseModel)
 
 # A `timeout` sized for a small model's trial would not even cover importing the export tools.
 _SHORTEST_TIMEOUT = 120
-_OWN_NEEDS = (
-    "pydantic>=2.11",
-    "pillow>=11",
-    "pyyaml>=6",
-    "ml-dtypes>=0.5",
-)  # of exporter.py, besides NumPy
 
 
 @cache
@@ -105,13 +99,15 @@ class Exporter:
         folder = self.entry(task.kind, key, lambda out: self._perform(task, out, stage, packages))
         return answer.model_validate_json((folder / "answer.json").read_bytes()), folder
 
-    def fresh(self, task: Task, answer: type[Answer], stage: str) -> tuple[Answer, Path]:
+    def fresh(
+        self, task: Task, answer: type[Answer], stage: str, packages: Sequence[str] = ()
+    ) -> tuple[Answer, Path]:
         """The same, for a task whose answer depends on more than it says."""
         try:
             folder = scratch.until_exit("task")
         except OSError as error:
             raise disk_error(error, None, task.kind) from error
-        self._perform(task, folder, stage)
+        self._perform(task, folder, stage, packages)
         return answer.model_validate_json((folder / "answer.json").read_bytes()), folder
 
     def entry(self, kind: str, key: object, build: Callable[[Path], None]) -> Path:
@@ -148,9 +144,11 @@ class Exporter:
         return self._digests[path]
 
     def _perform(self, task: Task, out: Path, stage: str, packages: Sequence[str] = ()) -> None:
-        python = python_for(packages and [*packages, *_OWN_NEEDS], self.cache, self.progress)
+        python = own_python(packages, self.cache, self.progress)
         self.progress.stage(stage)
         job = ExporterJob.model_validate({"task": task, "out": out, "mount": mount(task.code)})
+        if packages and getattr(task, "recipe", None):
+            job.libraries = [folder for folder in sys.path if folder.endswith("-packages")]
         launcher, data = replace(python, after=("harness.exporter",)), job.model_dump(mode="json")
         shared = self._shared.on and task.can_share and not packages
         if shared and (process := self._shared.idle):

@@ -9,6 +9,7 @@ from harness.checking.check import unrepeatable
 from harness.matrix import limits
 from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
+from harness.orchestrator.launch import launchers_for
 from harness.orchestrator.preparing.dataset import ModelData
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.metric import with_metric
@@ -26,8 +27,8 @@ from harness.orchestrator.work import (
 from harness.protocol.format import Reference
 from harness.protocol.runtime import CellSpec
 from harness.registry import formats, resolve
-from harness.system.hardware.machine import thread_limit
-from harness.system.processes.process import OWN_PYTHON, Process
+from harness.system.hardware.machine import thread_limit, usable_cores
+from harness.system.processes.process import Process
 from harness.system.stopped import ExternalError, InvalidModelError, StoppedError
 from harness.tasks import FindRankings, Rankings, Tensor
 
@@ -69,12 +70,13 @@ def _add(
 ) -> str:
     def build(out: Path) -> None:
         exporter.progress.stage(f"computing the reference for {work.title}")
-        spec = CellSpec(threads=thread_limit(), options=reference.options)
+        spec = CellSpec(threads=thread_limit(), cores=usable_cores(), options=reference.options)
         settings = resolve(reference.runtime, spec)
         target = Target(runtime=reference.runtime, generate=work.generates)
         cell = CellWork(target=target, settings=settings, artifact=artifact)
         job = job_for(cell, work.groups, Settings(runs=1))
-        with start_worker(OWN_PYTHON, job, work.settings.timeout) as process:
+        launcher = launchers_for(target, exporter.cache, exporter.progress).trial
+        with start_worker(launcher, job, work.settings.timeout) as process:
             answers = _computed(process, work, out)
             if data and work.scoring:
                 exporter.progress.stage(f"scoring the reference for {work.title}")

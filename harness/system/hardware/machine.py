@@ -7,6 +7,7 @@ import platform
 import re
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -19,7 +20,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def describe_machine(name: str | None = None, hourly_cost: float | None = None) -> Machine:
-    cpu, found = _cpu_name(), gpus.installed()
+    cpu, found = cpu_name(), gpus.installed()
     marks = [text_of(Path("/etc/machine-id")), platform.node(), cpu, *(gpu.name for gpu in found)]
     identity = hashlib.sha256("\n".join([*marks, name or ""]).encode()).hexdigest()[:12]
     return Machine(
@@ -52,12 +53,14 @@ def usable_cpus() -> int:
     return max(1, min([len(allowed_cpus()), *map(math.floor, shares)]))
 
 
+def usable_cores() -> int:
+    usable = usable_cpus()
+    return min(usable, psutil.cpu_count(logical=False) or usable)
+
+
 def thread_limit() -> int | None:
     """The threads to ask for where a runtime's default would overrun affinity or a quota."""
-    usable = usable_cpus()
-    if usable >= (os.cpu_count() or 1):
-        return None
-    return min(usable, psutil.cpu_count(logical=False) or usable)
+    return usable_cores() if usable_cpus() < (os.cpu_count() or 1) else None
 
 
 def available_memory() -> int:
@@ -90,7 +93,8 @@ def _cgroup_folders(controller: str) -> list[Path]:
     return []
 
 
-def _cpu_name() -> str:
+@cache
+def cpu_name() -> str:
     if sys.platform == "win32":
         import winreg
 
