@@ -162,7 +162,7 @@ def build():
 def test_a_candidate_that_crashes_or_hangs_costs_only_itself(tmp_path):
     fault = "{3: os.abort, 5: lambda: time.sleep(999)}.get(torch.get_num_threads(), int)()"
     (tmp_path / "net.py").write_text(FRAGILE.format(fault=fault))
-    target = {"runtime": "torch", "precision": "fp32", "options": {"compile": False}}
+    target = {"runtime": "torch", "precision": "fp32", "options": {"compile": False, "aot": False}}
     results = api.tune(
         {"python": f"{tmp_path}/net.py:build", "inputs": {"x": ["batch", 8]}},
         tmp_path / "tuned",

@@ -44,6 +44,12 @@ def for_generation(facts: SearchFacts) -> list[Variant]:
     return [Variant("int8", gain=3), Variant("int4", gain=4.5)] if facts.on_cpu else []
 
 
+def static_and_dynamic(facts: SearchFacts) -> list[Variant]:
+    """Fixed ranges suit convolutions, and rarely a transformer."""
+    gains = {"static": 3, "dynamic": 2} if facts.images else {"dynamic": 3, "static": 2}
+    return [Variant("int8", {"quantization": name}, gain=gain) for name, gain in gains.items()]
+
+
 def int8(options: Mapping[str, Option], gain: float, *calibrations: str) -> Variant:
     """With the other calibrations, and then ever more layers in floating point, to fall back on."""
     gentler = [Variant("int8", {**options, "calibration": name}) for name in calibrations]

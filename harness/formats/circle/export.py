@@ -1,15 +1,14 @@
 """Export a PyTorch module to a circle file, at fixed sizes."""
 
-import traceback
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness.formats.circle.describe import INSTALL, check_feedable
-from harness.formats.torch.flattened import Flattened
+from harness.formats.torch.flattened import Flattened, converting
 from harness.inputs import generate
-from harness.protocol.failures import UnavailableError, UnsupportedError, is_out_of_memory, one_line
+from harness.protocol.failures import UnavailableError
 from harness.tasks import Export, Exported
 
 
@@ -22,16 +21,11 @@ def export(task: Export, out: Path) -> Exported:
         check_feedable(item.declared.name, item.declared.dtype)
     module, file = Flattened(task.recipe), Path("model.circle")
     example = generate.arrays(task.inputs, task.checks[0], task.recipe.seed)
-    try:
+    with converting("circle"):
         with torch.no_grad():
             program = torch.export.export(module, tuple(map(torch.tensor, example.values())))
         _suit_onert(program)
         converted = tico.convert_from_exported_program(program)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        traceback.print_exc()
-        raise UnsupportedError(f"it does not convert to circle: {one_line(error)}") from error
     converted.save(str(out / file))
     return Exported(file=file)
 

@@ -1,5 +1,8 @@
 """A module in the form that exporters take."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,6 +10,7 @@ import torch
 from harness.formats.torch import modules
 from harness.formats.torch.state import State
 from harness.protocol.containers import leaves
+from harness.protocol.failures import RefusalError, UnsupportedError, is_out_of_memory, one_line
 from harness.protocol.job import Recipe
 from harness.protocol.tensors import Array, Inputs
 
@@ -47,3 +51,18 @@ def as_tensors(inputs: Inputs) -> tuple[Any, ...]:
         else torch.tensor(array)
         for array in inputs.values()
     )
+
+
+@contextmanager
+def converting(title: str) -> Iterator[None]:
+    """A converter's failure says that the model does not suit its format."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RefusalError) or is_out_of_memory(error):
+            raise
+        traceback.print_exc()
+        reason = f"it does not convert to {title}: {one_line(error)}"
+        raise UnsupportedError(
+            reason, "the cell's log has the converter's whole message"
+        ) from error

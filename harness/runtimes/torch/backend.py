@@ -18,7 +18,7 @@ from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.containers import leaves
 from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
 from harness.protocol.generation import Decoder
-from harness.protocol.job import Job
+from harness.protocol.job import Job, Recipe
 from harness.protocol.tensors import Array, Inputs
 from harness.runtimes.torch import config
 from harness.worker.cuda import driver_cuda, newer_driver
@@ -44,11 +44,11 @@ class Torch(Backend):
         self._half = settings["dtype"] and getattr(torch, settings["dtype"])
         self._channels_last = settings["channels_last"]
         self._converts = bool(not self._on_cpu or self._half or self._channels_last)
-        assert job.model.recipe
-        self._recipe = job.model.recipe
-        self._build = modules.builder(self._recipe, self._device)
         self._arguments: list[Any] = []
         self._result: Any = None
+        self._recipe = job.model.recipe or Recipe("package")
+        if job.model.recipe:
+            self._build = modules.builder(self._recipe, self._device)
 
     @staticmethod
     def version() -> str:
@@ -80,12 +80,7 @@ class Torch(Backend):
 
     def prepare(self) -> None:
         settings, module = self.job.settings, self._module
-        if self._device.index is not None:
-            getattr(torch, self._device.type).set_device(self._device)
-        if settings["cudnn_benchmark"] is not None:
-            torch.backends.cudnn.benchmark = settings["cudnn_benchmark"]
-        if settings["allow_tf32"] is not None:
-            _allow_tf32(settings["allow_tf32"])
+        self._set_up_device()
         if settings["quantized_engine"]:
             torch.backends.quantized.engine = settings["quantized_engine"]
         if settings["quantize_dynamic"]:
@@ -99,6 +94,15 @@ class Torch(Backend):
             self.combined = ("compile",)
         self._call = modules.caller(module, self._recipe)
         self._synchronize()
+
+    def _set_up_device(self) -> None:
+        settings = self.job.settings
+        if self._device.index is not None:
+            getattr(torch, self._device.type).set_device(self._device)
+        if settings["cudnn_benchmark"] is not None:
+            torch.backends.cudnn.benchmark = settings["cudnn_benchmark"]
+        if settings["allow_tf32"] is not None:
+            _allow_tf32(settings["allow_tf32"])
 
     def prepare_decoder(self, batch: int) -> Decoder:
         self.prepare()
@@ -194,6 +198,32 @@ class Torch(Backend):
         if "MPS" in text and "float64" in text:
             return UnsupportedError("MPS has no float64")
         return None
+
+
+class Packaged(Torch):
+    """A package that AOTInductor compiled."""
+
+    combined = ("prepare",)
+
+    def load(self) -> None:
+        self._set_up_device()
+        # `aoti_load_package` would import the whole compiler, which takes seconds.
+        index, runners = self._device.index, self.job.settings["runners"]
+        self._package = torch._C._aoti.AOTIModelPackageLoader(
+            self.job.model.path, "model", False, runners, -1 if index is None else index
+        )
+
+    def prepare(self) -> None:
+        self._module = torch.nn.Module()  # the weights are inside the package, and stay unseen
+        self._call = lambda *tensors: self._package.boxed_run(list(tensors))
+
+    def read_back(self) -> ReadBack:
+        """Its outputs show where, and in what type, it computes."""
+        self._module.register_buffer("output", max(self._call(*self._arguments), key=torch.numel))
+        return super().read_back()
+
+    def _uses_tf32(self) -> bool:
+        return _is_ampere(self._device) and bool(torch.backends.cudnn.allow_tf32)
 
 
 class OperatorNames(TorchDispatchMode):  # type: ignore[misc]

@@ -20,7 +20,7 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     on_cuda, mode = cell.device == "cuda", cell.options.get("compile")
     if mode and cell.generates:
         raise UnsupportedError("`compile` would compile again as a generation's cache grows")
-    return {
+    settings: RuntimeSettings = {
         "device": device_name(cell.device, cell.index),
         "num_threads": cell.threads,
         "dtype": _HALF_TYPES.get(lowering or ""),
@@ -31,6 +31,25 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         "cudnn_benchmark": cell.options.get("cudnn_benchmark", False) if on_cuda else None,
         "allow_tf32": cell.precision == "tf32" if on_cuda and cell.precision != "auto" else None,
     }
+    return settings | _ahead_of_time(cell, settings) if cell.options.get("aot") else settings
+
+
+def _ahead_of_time(cell: CellSpec, settings: RuntimeSettings) -> RuntimeSettings:
+    """The package is cached by its `conversion`, and so by the processor and the release."""
+    obstacles = {
+        f"the {cell.device} device": cell.device not in ("cpu", "cuda"),
+        "`compile`": settings["compile_mode"],
+        "int8": settings["quantize_dynamic"],
+        "a module that a run changes": cell.stateful_module,
+        "a generation": cell.generates,
+    }
+    if obstacle := next((name for name, applies in obstacles.items() if applies), None):
+        raise UnsupportedError(f"`aot` does not go with {obstacle}")
+    conversion = {
+        key: settings[key] or False for key in ("device", "dtype", "channels_last", "allow_tf32")
+    }
+    made_for = {"processor": cell.processor or "", "version": cell.version or ""}
+    return {"conversion": conversion | made_for, "runners": cell.clients}
 
 
 def device_name(kind: str, index: int | None) -> str:

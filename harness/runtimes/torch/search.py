@@ -13,7 +13,8 @@ def search_space(facts: SearchFacts) -> SearchSpace:
     modes = [] if facts.generates else _COMPILE_MODES.get(facts.device, [])
     settings = [
         facts.sharing if facts.device != "mps" else [],
-        [Variant(options={"compile": mode}, gain=1.6 if facts.on_cpu else 4) for mode in modes],
+        [Variant(options={"compile": mode}, gain=1.6 if facts.on_cpu else 4) for mode in modes]
+        + [Variant(options={"aot": True}, gain=2.2 if facts.on_cpu else 4)] * bool(modes),
     ]
     if facts.images:
         settings.append([Variant(options={"channels_last": True}, gain=1.6)])

@@ -1,9 +1,11 @@
 """PyTorch: its devices and options."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from harness.errors import canonical
 from harness.protocol.format import MODULE
+from harness.protocol.job import RuntimeSettings
 from harness.protocol.runtime import PRECISIONS, Option, Runtime
 from harness.runtimes.torch import config, search
 
@@ -18,6 +20,8 @@ class TorchSpec(Runtime):
     backend = "harness.runtimes.torch.backend:Torch"
     profiler = "harness.runtimes.torch.profiler:TorchProfiler"
     deploy_template = Path(__file__).with_name("deploy.py.j2")
+    converter = "harness.runtimes.torch.aot:convert"
+    converts_module = True
     formats = (MODULE,)
     devices = ("cpu", "cuda", "mps", "xpu")
     precisions = PRECISIONS
@@ -27,12 +31,34 @@ class TorchSpec(Runtime):
         "PYTORCH_ENABLE_MPS_FALLBACK": "0",  # or operators would move to the CPU unseen
     }
     ignored_variables = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",)
-    default_options = {"compile": False, "channels_last": False, "cudnn_benchmark": False}
+    default_options = {
+        "compile": False,
+        "channels_last": False,
+        "cudnn_benchmark": False,
+        "aot": False,
+    }
     resolve = staticmethod(config.resolve)
     search_space = staticmethod(search.search_space)
 
+    def converts(self, device: str, precision: str) -> bool:
+        """A module is lowered as it is loaded. Only `aot` makes a file."""
+        return False
+
+    def backend_for(self, settings: RuntimeSettings) -> str:
+        return (
+            "harness.runtimes.torch.backend:Packaged" if "conversion" in settings else self.backend
+        )
+
+    def why_not_profiled(self, options: Mapping[str, Option]) -> str | None:
+        return "a compiled package has no operators to time" if options.get("aot") else None
+
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
-        names = ("compile", "channels_last", *(["cudnn_benchmark"] if device == "cuda" else []))
+        names = (
+            "compile",
+            "aot",
+            "channels_last",
+            *(["cudnn_benchmark"] if device == "cuda" else []),
+        )
         aliases = {"torch_compile": "compile"}
         name = canonical(key.replace(".", "_"), names, aliases, f"torch-{device} option")
         if isinstance(value, bool):

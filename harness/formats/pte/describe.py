@@ -1,0 +1,41 @@
+"""Describe an ExecuTorch program. Its inputs have no names, so they go by their places."""
+
+import struct
+from pathlib import Path
+
+from harness import digests
+from harness.formats.files import check_present
+from harness.formats.graphs import float_precision
+from harness.formats.pte.program import Program
+from harness.inputs import declarations
+from harness.matrix.inputs import DeclaredInput
+from harness.protocol.failures import InvalidError, UnsupportedError, one_line
+from harness.tasks import Describe, Description
+
+
+def describe(task: Describe, out: Path) -> Description:
+    path = task.model.file
+    if check_present(path, "pte")[4:6] != b"ET":
+        raise InvalidError(f"{path.name} is not an ExecuTorch program", "pte")
+    try:
+        program = Program(path)
+        ports, quantised = program.inputs(), program.is_quantised()
+    except (ValueError, IndexError, TypeError, struct.error) as error:
+        raise InvalidError(f"cannot read {path.name}: {one_line(error)}", "pte") from error
+    if not all(port.dtype for port in ports):
+        raise UnsupportedError("one of its inputs is not a tensor of a type that can be fed")
+    inputs = [
+        DeclaredInput(name=f"input_{number}", dtype=str(port.dtype), shape=[*port.sizes])
+        for number, port in enumerate(ports)
+    ]
+    content = digests.of_files([path])
+    return Description(
+        notes=declarations.complete(inputs, task.model),
+        inputs=inputs,
+        precision="int8" if quantised else float_precision((each.dtype, 1) for each in inputs),
+        content=content,
+        identity=content,
+        weights=path.name,
+        size_bytes=path.stat().st_size,
+        files=[path],
+    )

@@ -1,0 +1,58 @@
+"""Describe a TFLite file."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from harness import digests
+from harness.formats.files import check_present
+from harness.formats.graphs import float_precision
+from harness.formats.tflite.ports import ports_of
+from harness.inputs import declarations
+from harness.matrix.inputs import Axis, DeclaredInput
+from harness.protocol.failures import InvalidError, UnsupportedError, one_line
+from harness.tasks import Describe, Description
+
+
+def describe(task: Describe, out: Path) -> Description:
+    path = task.model.file
+    if check_present(path, "tflite")[4:8] != b"TFL3":
+        raise InvalidError(f"{path.name} is not a TFLite model", "tflite")
+    try:
+        interpreter = Interpreter(str(path))
+    except ValueError as error:
+        raise InvalidError(f"cannot read {path.name}: {one_line(error)}", "tflite") from error
+    inputs = [_declared(*each) for each in ports_of(interpreter)[0].items()]
+    content = digests.of_files([path])
+    return Description(
+        notes=declarations.complete(inputs, task.model),
+        inputs=inputs,
+        precision=precision(interpreter),
+        content=content,
+        identity=content,
+        weights=path.name,
+        size_bytes=path.stat().st_size,
+        files=[path],
+    )
+
+
+def precision(interpreter: Any) -> str:
+    tensors = interpreter.get_tensor_details()
+    if any(len(each["quantization_parameters"]["scales"]) for each in tensors):
+        return "int8"
+    return float_precision(
+        (np.dtype(t["dtype"]).name, math.prod(t["shape"].tolist())) for t in tensors
+    )
+
+
+def _declared(name: str, port: dict[str, Any]) -> DeclaredInput:
+    dtype = np.dtype(port["dtype"])
+    if dtype.kind not in "fiub":
+        raise UnsupportedError(f"the input '{name}' is of type {dtype.name}, which cannot be fed")
+    shape: list[Axis] = [None if size < 0 else size for size in port["shape_signature"].tolist()]
+    # A quantised input stands for real numbers, so any of its values is valid.
+    bound = np.iinfo(dtype).max + 1 if port["quantization"][0] and dtype.kind in "iu" else None
+    return DeclaredInput(name=name, dtype=dtype.name, shape=shape, index_bound=bound)

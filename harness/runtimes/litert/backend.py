@@ -1,0 +1,97 @@
+"""LiteRT's interpreter."""
+
+import re
+from collections import Counter
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from harness.formats.tflite.ports import indices_of, ports_of
+from harness.protocol.backend import Backend, Device, ReadBack
+from harness.protocol.failures import RefusalError, UnsupportedError, one_line
+from harness.protocol.tensors import Array, Inputs
+
+
+class LiteRt(Backend):
+    @staticmethod
+    def version() -> str:
+        return metadata.version("ai-edge-litert")
+
+    @classmethod
+    def try_kernel(cls, kind: str, device: Device) -> None:
+        """It runs on whatever CPU its library loads on."""
+
+    def load(self) -> None:
+        settings = self.job.settings
+        kernels = "AUTO" if settings["xnnpack"] else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+        self._interpreter = Interpreter(
+            self.job.model.path,
+            num_threads=settings["num_threads"],
+            experimental_op_resolver_type=OpResolverType[kernels],
+        )
+
+    def prepare(self) -> None:
+        inputs, self._outputs = ports_of(self._interpreter)
+        self._indices = indices_of(inputs, [tensor["name"] for tensor in self.job.groups[0]])
+        self._resize([tuple(tensor["shape"]) for tensor in self.job.groups[0]])
+
+    def _resize(self, shapes: list[tuple[int, ...]]) -> None:
+        for index, shape in zip(self._indices, shapes, strict=True):
+            self._interpreter.resize_tensor_input(index, shape)
+        self._interpreter.allocate_tensors()
+        self._shapes = shapes
+
+    def client(self) -> Backend:
+        client = type(self)(self.job)  # an interpreter serves one thread
+        client.load()
+        client.prepare()
+        return client
+
+    def set_inputs(self, inputs: Inputs) -> None:
+        if (shapes := [array.shape for array in inputs.values()]) != self._shapes:
+            self._resize(shapes)
+        for index, array in zip(self._indices, inputs.values(), strict=True):
+            self._interpreter.set_tensor(index, array)
+        self._held = inputs
+
+    def reset_state(self) -> None:
+        """A run may use its inputs' memory for its own work, so they are set again."""
+        if self.job.inference_only and hasattr(self, "_held"):
+            self.set_inputs(self._held)
+
+    def execute(self) -> None:
+        self._interpreter.invoke()
+
+    def get_outputs(self) -> Any:
+        return [self._interpreter.get_tensor(port["index"]) for port in self._outputs.values()]
+
+    def named(self, outputs: Any) -> list[tuple[str, Array]]:
+        """A quantised output becomes the numbers that it stands for."""
+        return [
+            (name, (array.astype(np.float32) - zero) * scale if scale else array)
+            for (name, port), array in zip(self._outputs.items(), outputs, strict=True)
+            for scale, zero in [port["quantization"]]
+        ]
+
+    def read_back(self) -> ReadBack:
+        """It computes in the file's types, and does not tell its threads."""
+        outside = _undelegated(self._interpreter) if self.job.settings["xnnpack"] else None
+        return ReadBack(precision=self.job.model.precision, undelegated=outside)
+
+    def explain(self, error: Exception) -> RefusalError | None:
+        lacking = re.search("unresolved custom op|Didn't find op|Select TensorFlow op", str(error))
+        return UnsupportedError(one_line(error)) if lacking else None
+
+
+def _undelegated(interpreter: Any) -> dict[str, int]:
+    """Delegated operators stay in the list, so those that run are found from the outputs back."""
+    operators = interpreter._get_ops_details()  # the delegate's own come last, and so prevail
+    makers = {tensor: each for each in operators for tensor in each["outputs"].tolist()}
+    waiting, running = [port["index"] for port in interpreter.get_output_details()], {}
+    while waiting:
+        if (maker := makers.get(waiting.pop())) and maker["index"] not in running:
+            running[maker["index"]] = maker["op_name"]
+            waiting += maker["inputs"].tolist()
+    return dict(Counter(name for name in running.values() if name != "DELEGATE"))

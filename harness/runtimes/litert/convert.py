@@ -1,0 +1,32 @@
+"""Quantise a TFLite file with AI Edge Quantizer."""
+
+from ai_edge_litert.interpreter import Interpreter
+from ai_edge_quantizer import Quantizer, qtyping, recipe
+
+from harness.formats.tflite.describe import precision
+from harness.formats.tflite.ports import ports_of
+from harness.protocol.failures import UnsupportedError
+from harness.protocol.runtime import Conversion, Converted
+
+
+def convert(task: Conversion) -> Converted:
+    file, interpreter = task.out / "model.tflite", Interpreter(str(task.path))
+    if task.options.get("quantization") == "dynamic":
+        made = Quantizer(str(task.path), recipe.dynamic_wi8_afp32()).quantize()
+        note = "int8 is dynamic: nothing is calibrated"
+    else:
+        quantiser = Quantizer(str(task.path), recipe.static_wi8_ai8())
+        for side in (qtyping.TFLOperationName.INPUT, qtyping.TFLOperationName.OUTPUT):
+            quantiser.update_quantization_recipe(".*", side, algorithm_key="no_quantize")
+        if not (signatures := [*interpreter.get_signature_list()]):
+            raise UnsupportedError(
+                "a file with no signature is not calibrated", "use `quantization: dynamic`"
+            )
+        names = [*ports_of(interpreter)[0]]
+        batches = (dict(zip(names, batch.values(), strict=True)) for batch in task.calibration)
+        made = quantiser.quantize(quantiser.calibrate({signatures[0]: batches}))
+        note = task.calibration.note
+    made.export_model(str(file))
+    if precision(Interpreter(str(file))) != "int8":
+        raise UnsupportedError("AI Edge Quantizer finds nothing to quantise in this model")
+    return Converted(file, [note])
