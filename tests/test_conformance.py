@@ -36,7 +36,7 @@ class Net(torch.nn.Module):
 def target(runtime, device, host="python", marks=(), **keys):
     name = "-".join(filter(None, [runtime, device, host != "python" and host]))
     spec = {"name": name, "runtime": runtime, "device": device, "host": host, **keys}
-    return pytest.param(spec, id=name, marks=marks)
+    return pytest.param(spec, id=spec["name"], marks=marks)
 
 
 ACCELERATORS = [
@@ -52,7 +52,12 @@ TARGETS = [
     target("ort", "cpu", "csharp", SLOW, threads=1),
     target("openvino", "cpu", "cpp", SLOW, threads=1),
     target("onert", "cpu", marks=SLOW),
+    *(target(runtime, "cpu", marks=SLOW, threads=1) for runtime in ("litert", "executorch")),
+    target("torch", "cpu", marks=SLOW, name="torch-cpu-aot", threads=1, options={"aot": True}),
     target("ort", "webgpu", marks=SLOW, packages=["onnxruntime-webgpu"]),
+    target(
+        "torch", "cuda", marks=[pytest.mark.gpu, SLOW], name="torch-cuda-aot", options={"aot": True}
+    ),
     *(target(*each, marks=[pytest.mark.gpu, *[SLOW] * len(each[2:])]) for each in ACCELERATORS),
 ]
 
@@ -138,6 +143,8 @@ def test_measures_checks_and_reads_back(grids, spec, mode):
             assert cell["error"] < 1e-5
         if "threads" in spec and spec["runtime"] == "ort":  # test_hosts.py counts them
             assert (actual["threads"], cell["settings"]["intra_op_num_threads"]) == (None, 1)
+        elif "threads" in spec and spec["runtime"] == "litert":
+            assert (actual["threads"], cell["settings"]["num_threads"]) == (None, 1)
         elif "threads" in spec:
             assert actual["threads"] == 1
 
@@ -166,7 +173,11 @@ def test_measures_checks_and_reads_back(grids, spec, mode):
 
 def has_static_shapes(spec):
     loads = registry.runtime(spec["runtime"]).formats
-    return spec["device"] == "npu" or registry.formats()[loads[0]].static
+    return (
+        spec["device"] == "npu"
+        or "aot" in spec.get("options", {})
+        or registry.formats()[loads[0]].static
+    )
 
 
 def test_cycles_through_a_shape_sequence(grids, spec, mode):

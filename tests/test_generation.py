@@ -158,8 +158,8 @@ def test_speech_has_a_word_error_rate_and_a_real_time_factor(tmp_path):
     import soundfile
 
     sizes = {"d_model": 32, "max_source_positions": 100, "max_target_positions": 8}
-    sizes |= {f"{side}_{key}": size for side in ("encoder", "decoder")
-              for key, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))}  # fmt: skip
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
     model = saved(
         tmp_path / "ear", "WhisperForConditionalGeneration", decoder_start_token_id=1,
         begin_suppress_tokens=[2], **sizes,

@@ -28,6 +28,7 @@ M = TypeVar("M", bound=BaseModel)
 
 _SECTIONS = ("models", "targets", "batch_sizes", "exclude")
 _MOST_PROBLEMS = 50
+_NESTED: dict[Any, type[BaseModel]] = {("data",): DataSpec, ("generate",): GenerateSpec}
 
 
 class _Batches(BaseModel):
@@ -333,7 +334,7 @@ def _told_apart(targets: list[Target]) -> list[Target]:
 
 def _in_words(error: Mapping[str, Any], kind: type[BaseModel]) -> str:
     if error["type"] == "extra_forbidden":
-        inner = {("data",): DataSpec, ("generate",): GenerateSpec}.get(error["loc"][:-1], kind)
+        inner = _NESTED.get(error["loc"][:-1], kind)
         fields = list((InputSpec if error["loc"][:-2] == ("inputs",) else inner).model_fields)
         keys = [*_SECTIONS, *fields] if kind is Settings else fields
         return f"unknown key; {suggest(str(error['loc'][-1]), keys)}"

@@ -22,7 +22,8 @@ _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff
 def score_texts(scoring: Scoring, run: Run, folder: Path) -> None:
     """It writes the same files as worker/scoring.py."""
     count = sum(part.inputs[0].shape[0] for part in scoring.parts)
-    before = scoring.answers and np.fromfile(scoring.answers.file, np.int64).reshape(count, -1)
+    stored = scoring.answers
+    before = np.fromfile(stored.file, np.int64).reshape(count, -1) if stored else None
     answers: list[Array] = []
     for part in scoring.parts:
         [(name, prompts)] = tensors.read_group([each.model_dump() for each in part.inputs]).items()

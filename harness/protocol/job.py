@@ -68,9 +68,8 @@ class Job:
         model = data.get("model", {})
         recipe = Recipe(**model["recipe"]) if model.get("recipe") else None
         plan = GenerationPlan(**model["generation"]) if model.get("generation") else None
-        return cls(
-            folder, **data | {"model": Model(**model | {"recipe": recipe, "generation": plan})}
-        )
+        model = Model(**{**model, "recipe": recipe, "generation": plan})
+        return cls(folder, **{**data, "model": model})
 
     @property
     def inference_only(self) -> bool:

@@ -37,8 +37,8 @@ def card(advice: Advice, titles: dict[str, str]) -> Card:
         _fidelity(cell),
     ]
     if cell.spec.rate:
-        p99, bounds = cell.percentiles_ms.get("p99"), cell.percentile_intervals_ms.get("p99")
-        spread = wording.bounds(bounds).strip("()") if p99 else "too few requests"
+        p99, ends = cell.percentiles_ms.get("p99"), cell.percentile_intervals_ms.get("p99")
+        spread = wording.bounds(ends).strip("()") if p99 else "too few requests"
         facts.insert(1, Fact("p99", f"{wording.figure(p99)} ms", spread))
     if made := cell.generation:
         detail = f"the first after {wording.figure(made.ttft_ms)} ms"

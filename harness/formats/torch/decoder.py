@@ -31,7 +31,7 @@ class TorchDecoder:
 
 def step_arguments(module: Any, tokens: Any, cache: Any, encoded: Any) -> dict[str, Any]:
     """`encoded` is the encoder's output, where the model has one."""
-    accepted = _parameters(type(module))
+    accepted = _parameters(module.forward)
     arguments = {"cache" if "cache" in accepted else "past_key_values": cache, "use_cache": True}
     if "logits_to_keep" in accepted:
         arguments["logits_to_keep"] = 1
@@ -45,5 +45,5 @@ def cache_of(outputs: Any) -> Any:
 
 
 @functools.cache
-def _parameters(architecture: Any) -> set[str]:
-    return set(inspect.signature(architecture.forward).parameters)
+def _parameters(forward: Any) -> set[str]:
+    return set(inspect.signature(forward).parameters)

@@ -5,6 +5,7 @@ from typing import Any
 
 import nncf
 import openvino as ov
+import openvino.passes
 from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
 from harness.checking.calibrated import judged_batches, relative_error
@@ -26,6 +27,9 @@ _RANGES = {
 def quantise(model: Any, task: Conversion) -> tuple[Any, list[str]]:
     """The model, and notes on how it was made."""
     if task.precision == "int4" or task.options.get("quantization") == "weights":
+        folding = ov.passes.Manager()  # NNCF overlooks a weight that is transposed on its way
+        folding.register_pass(ov.passes.ConstantFolding())
+        folding.run_passes(model)
         model = nncf.compress_weights(model, **_COMPRESSIONS[task.precision])
         notes = [f"only the weights are stored in {task.precision}: nothing is calibrated"]
     else:

@@ -18,7 +18,8 @@ def convert(task: Conversion) -> Converted:
     if options["version"] != torch.__version__ or not str(options["processor"]).startswith(
         cpu_name()
     ):
-        reason = f"a package for PyTorch {options['version']} on {options['processor']} cannot be compiled here"
+        wanted = f"PyTorch {options['version']} on {options['processor']}"
+        reason = f"a package for {wanted} cannot be compiled here"
         raise UnavailableError(reason, "run the matrix on that machine, in that environment")
     device, floats = torch.device(options["device"]), getattr(torch, str(options["dtype"]), None)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options["allow_tf32"]

@@ -16,8 +16,6 @@ from harness.worker.driver import Driver, Measurement
 class Generator(Backend):
     """It wraps a runtime's backend, and leaves to that all but the request itself."""
 
-    combined = ("io",)
-
     def __init__(self, runtime: Backend) -> None:
         super().__init__(runtime.job)
         assert runtime.job.model.generation
@@ -36,7 +34,7 @@ class Generator(Backend):
 
     def prepare(self) -> None:
         self.decoder = self._runtime.prepare_decoder(self.job.groups[0][0]["shape"][0])
-        self.combined = (*{*self._runtime.combined, "io"},)
+        self.combined = (*self._runtime.combined, "io")
 
     def set_inputs(self, inputs: Inputs) -> None:
         self._prompt, self._forced = next(iter(inputs.values())), inputs.get(FORCED)
@@ -72,7 +70,10 @@ class Generator(Backend):
 
 class GenerationDriver(Driver):
     backend: Generator
-    adapt = staticmethod(Generator)
+
+    @staticmethod
+    def adapt(backend: Backend) -> Backend:
+        return Generator(backend)
 
     def run(self, amount: int, warmup_ns: int) -> None:
         self.first.run(amount, warmup_ns)

@@ -1,0 +1,130 @@
+"""`tune` against an exhaustive matrix over the same space.
+
+Usage: tune.py small | resnet50 | sentiment TABLE. The first needs Debian's dataset-fashion-mnist.
+The first search and the matrix each start with an empty cache. The matrix gets a single trial, so
+its time is the least that it could take; its best cells then meet the winners in further rounds.
+"""
+
+import argparse
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from common import lone_trial, prepared, ratio
+
+import harness
+from harness.matrix.reading import load_matrix
+from harness.orchestrator.plan import Survey
+from harness.orchestrator.preparing.describe import describe_model
+from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.probe import probe
+from harness.orchestrator.tuning.space import families_of
+from harness.results.choice import choose
+from harness.results.metrics import METRICS
+from harness.system.cache import Cache
+from harness.system.hardware.machine import describe_machine
+from harness.system.progress import Progress
+from harness.worker import tensors
+
+_SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_SECONDS, _BEST_CELLS = 300, 3
+
+
+def space_of(model: dict[str, Any], targets: list[str]) -> dict[str, dict[str, Any]]:
+    """Every candidate, as an entry of a matrix's `targets`."""
+    matrix = load_matrix({"models": [model], "targets": targets})
+    exporter = Exporter(Cache(), Progress(), 600)
+    described = describe_model(matrix, matrix.models[0], exporter)
+    survey = Survey(describe_machine(), probe(matrix.targets, exporter.cache, Progress()))
+    return {
+        each.target.label: each.target.model_dump(exclude_defaults=True)
+        for family in families_of(matrix, described, survey, "latency")
+        for each in family.candidates.values()
+    }
+
+
+def script_of(
+    folder: Path, model: dict[str, Any], target: dict[str, Any], score: float | None
+) -> None:
+    work, command = prepared(model, [target]), [sys.executable, str(folder / "run.py")]
+    weights, pairs = [group.info.weight for group in work.groups], []
+    for _ in range(8):
+        kept = np.reshape(lone_trial(work).samples_ns, (-1, len(weights)))[-10:] / 1e6
+        printed = subprocess.check_output(command, text=True)
+        pairs.append((float(printed.split()[0]), np.average(kept.mean(axis=0), weights=weights)))
+    print(f"the script over a trial: {ratio(*zip(*pairs, strict=True))} (goal: within 5%)")
+    if work.scoring and score is not None:
+        infer, right = runpy.run_path(command[1])["load"]()(), []
+        for part in work.scoring.parts:
+            assert part.labels
+            inputs = tensors.read_group([each.model_dump() for each in part.inputs])
+            for row, label in enumerate(tensors.read(part.labels.model_dump())):
+                output = infer({name: array[row : row + 1] for name, array in inputs.items()})[0]
+                right.append(output.argmax() == label)
+        print(f"the script's score: {np.mean(right):.2%}, and the reported one: {score:.2%}")
+
+
+def main(folder: Path, model: dict[str, Any], keys: dict[str, Any], targets: list[str]) -> None:
+    error = keys.pop("max_error", None)
+    os.environ["HARNESS_CACHE"], winners, seconds = str(folder / "cache"), [], []
+    for number in range(5):
+        start = time.perf_counter()
+        tuned = harness.tune(model, folder / str(number), targets=targets, max_error=error, **keys)
+        seconds.append(time.perf_counter() - start)
+        [found], [search] = tuned.recommendations, tuned.searches
+        winners.append(found.target)
+        tried = f"{len(search.candidates)} of {search.space}, finished: {search.finished}"
+        print(f"{found.target} after {seconds[-1]:.0f} s; tried {tried}", flush=True)
+    print(f"the longest, over --time: {max(seconds) / _SECONDS:.2f} (goal: 1.2)")
+    space, quality = space_of(model, targets), tuned.cell(target=found.target).quality
+    script_of(folder / "4/deploy", model, space[found.target], quality.score if quality else None)
+
+    os.environ["HARNESS_CACHE"], start = str(folder / "another"), time.perf_counter()
+    every = harness.measure_model(
+        model, folder / "all", targets=[*space.values()], trials=1, **keys
+    )
+    whole = time.perf_counter() - start
+    print(
+        f"{len(space)} cells in {whole:.0f} s; a search took {seconds[0] / whole:.2f} (goal: 0.33)",
+        flush=True,
+    )
+    [choice] = choose(every, METRICS["latency"], {"error": error} if error else {})
+    assert choice.winner
+    best = [choice.winner.target, *(cell.target for cell, _ in choice.rivals)][:_BEST_CELLS]
+    finalists = [space[name] for name in dict.fromkeys(best + winners)]
+    final = harness.measure_model(model, folder / "final", targets=finalists, trials=8, **keys)
+    for cell in final.cells:
+        print(
+            f"  {cell.target}: {cell.ratio:.3f} of the best; won {winners.count(cell.target)} times"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=["small", "resnet50", "sentiment"])
+    parser.add_argument("table", nargs="?", type=Path, help="a CSV with `text` and `label`")
+    parser.add_argument("--samples", type=int, default=2000)
+    parser.add_argument("--targets", default="ort-cpu,openvino-cpu")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        entry: dict[str, Any] = {"timm": "resnet50.a1_in1k"}
+        if given.model == "small":
+            from scoring import small_network
+
+            entry = small_network(Path(scratch))[0]
+        elif given.model == "sentiment":
+            entry = {"huggingface": _SENTIMENT, "data": given.table.absolute()}
+        if "data" in entry:
+            entry["data"] = {"file": entry["data"], "samples": given.samples, "held_back": 400}
+        budget: dict[str, dict[str, Any]] = {
+            "small": {},
+            "resnet50": {"max_error": 0.05},
+            "sentiment": {"max_drop": "3%"},
+        }
+        main(Path(scratch), entry, budget[given.model], given.targets.split(","))
