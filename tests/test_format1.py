@@ -11,6 +11,7 @@ from surface import surface
 from harness.deploy.winners import deploy_winners
 from harness.results import journal
 from harness.results.summary import load
+from harness.system.progress import Progress
 
 STORED = Path(__file__).with_name("format1")
 WIDE = Path(__file__).with_name("format1_wide")  # with its models, so that it can be deployed
@@ -73,7 +74,7 @@ def test_every_status_opens_with_a_profile_beside_it(tmp_path):
 def deployed(out, model, target):
     results = load(WIDE / "run")
     cell = results.cell(model=model, batch_size=1, target=target)
-    deploy_winners([WIDE / "run"], results, [cell], out, one_each=False)
+    deploy_winners([WIDE / "run"], results, [cell], out, False, Progress())
     return run_script(out)
 
 

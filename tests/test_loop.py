@@ -86,7 +86,7 @@ def test_a_closed_loop_counts_only_requests_after_the_warm_up(monkeypatch):
     clients.run(2000, 1000)
     clients = clients.measurement()
     assert list(clients.total_ns) == [100] * 20
-    assert clients.requests_per_s == pytest.approx(1e7)
+    assert clients.facts["requests_per_s"] == pytest.approx(1e7)
 
 
 @pytest.mark.parametrize("mode", ["full", "inference_only"])

@@ -196,6 +196,7 @@ def test_machines_are_compared_by_cost(tmp_path):
     assert "small is cheapest" in (tmp_path / "both/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_at_three_rates(tmp_path):
     target = {"runtime": "ort", "threads": 1}
     targets = [

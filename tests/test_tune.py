@@ -93,6 +93,7 @@ def test_sensitive_layers_stay_in_floating_point(tmp_path, outliers, runtime, me
     assert mended.quality.drop < 0.02
 
 
+@pytest.mark.slow
 def test_with_no_data_nothing_lossy_is_recommended(tmp_path, outliers):
     done = tune(tmp_path, outliers)
     assert done.code == 0, done.stdout + done.stderr

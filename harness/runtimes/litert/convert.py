@@ -23,7 +23,7 @@ def convert(task: Conversion) -> Converted:
                 "a file with no signature is not calibrated", "use `quantization: dynamic`"
             )
         names = [*ports_of(interpreter)[0]]
-        batches = (dict(zip(names, batch.values(), strict=True)) for batch in task.calibration)
+        batches = [dict(zip(names, batch.values(), strict=True)) for batch in task.calibration]
         made = quantiser.quantize(quantiser.calibrate({signatures[0]: batches}))
         note = task.calibration.note
     made.export_model(str(file))
