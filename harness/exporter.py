@@ -48,10 +48,10 @@ def convert(task: Convert, out: Path) -> Exported:
     calibration = calibration_for(task)
     path = task.path or out
     conversion = Conversion(
-        path, out, task.precision, shapes, calibration, task.options, task.recipe
+        path, out, task.precision, shapes, calibration, task.options, task.recipe, task.generates
     )
     made: Converted = resolve_name(task.converter)(conversion)
-    if task.with_encoder:
+    if task.generates and encoder_of(path).exists():
         (place := encoder_of(made.file).parent).mkdir()
         resolve_name(task.converter)(replace(conversion, path=encoder_of(path), out=place))
     return Exported(file=made.file.relative_to(out), notes=list(made.notes))

@@ -293,7 +293,7 @@ class Convert(Task):
     dims: dict[str, int]  # sizes to calibrate at
     seed: int
     options: dict[str, Option] = {}
-    with_encoder: bool = False  # the file is a decoder, and has one
+    generates: bool = False  # the file is a decoder, which may have an encoder
 
     @property
     def function(self) -> str:

@@ -16,6 +16,7 @@ from harness.deploy.script import script
 from harness.deploy.winners import deploy_winners
 from harness.protocol.job import Model, Recipe
 from harness.results.summary import load
+from harness.system.progress import Progress
 
 WEIGHTS = np.random.default_rng(0).standard_normal((8, 4), np.float32)
 FACTORY = """
@@ -79,7 +80,7 @@ def measured(tmp_path_factory):
 def test_the_script_gives_the_measured_output(measured, tmp_path, target, unit):
     results = load(measured)
     cell = results.cell(target=target)
-    deploy_winners([measured], results, [cell], tmp_path, one_each=True)
+    deploy_winners([measured], results, [cell], tmp_path, True, Progress())
     [folder] = tmp_path.iterdir()
     printed, seen = run_script(folder)
     expected = seen["x"] @ WEIGHTS

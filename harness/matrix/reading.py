@@ -19,7 +19,7 @@ from harness.matrix.field_types import Counts, listed, locate
 from harness.matrix.generation import GenerateSpec
 from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
 from harness.matrix.models import InputSpec, ModelSpec, as_keys
-from harness.matrix.naming import one_model
+from harness.matrix.naming import one_model, usual_targets
 from harness.matrix.settings import Settings
 from harness.matrix.targets import AXES, Target, is_archive, parse_shorthand, precision_name
 from harness.registry import DEFAULT_TARGETS
@@ -60,7 +60,9 @@ def load_matrix(
     if not isinstance(document.data, dict):
         raise BadInputError(f"{document.name}: expected a matrix, such as `models: [resnet18]`")
     if usual:
-        document.data.setdefault("targets", list(usual))
+        entries = listed(document.data.get("models"))  # a file may need a runtime of its own
+        needed = (name for entry in entries for name in usual_targets(entry).get("targets", []))
+        document.data.setdefault("targets", list(dict.fromkeys([*usual, *needed])))
     return _Reader(document, folder, settings or {}, model or {}, precisions).matrix(only or [])
 
 

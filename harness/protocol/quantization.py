@@ -28,9 +28,8 @@ def split(cell: CellSpec) -> tuple[dict[str, Option], CellSpec]:
     own = {key: value for key, value in cell.options.items() if key in KEYS}
     if own and (cell.precision != "int8" or cell.model_precision != "fp32"):
         raise UnsupportedError(f"`{min(own)}` goes with `precision: int8`, on an fp32 model")
-    if cell.generates and cell.precision == "int8":
-        own.setdefault("quantization", "weights")
-    if cell.generates and (own.get("quantization") == "static" or "int8_error" in own):
+    calibrated = own.get("quantization") == "static" or own.keys() & {"calibration", "int8_error"}
+    if cell.generates and calibrated:
         raise UnsupportedError("a generation is not calibrated", "use `quantization: weights`")
     if "calibration" in own and own.setdefault("quantization", "static") != "static":
         raise UnsupportedError("only `quantization: static` is calibrated")

@@ -146,6 +146,7 @@ class Conversion:
     calibration: Calibration
     options: Mapping[str, Option] = field(default_factory=dict)  # the settings' `conversion`
     recipe: Recipe | None = None  # with `converts_module`, in place of `path`
+    generates: bool = False  # the file is part of a generation, for which nothing is calibrated
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,8 @@ def _all_facts(results: Results, cell: Cell) -> Iterator[tuple[str, Any]]:
     yield "GPUs", ", ".join(gpu.name for gpu in machine.gpus) or "none"
     yield "drivers", ", ".join(gpu.driver for gpu in machine.gpus if gpu.driver) or None
     yield "harness", run.harness
-    yield from run.settings
+    unused = {"percentile": not cell.spec.rate, "generation_runs": not cell.spec.generate}
+    yield from ((name, value) for name, value in run.settings if not unused.get(name))
     yield f"{cell.target} version", cell.actual.version or cell.spec.version
     for name in ("runtime", "host", "options", "packages"):
         yield f"{cell.target} {name}", getattr(cell.spec, name)

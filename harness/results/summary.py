@@ -132,9 +132,9 @@ class _Study:
                 return any(each.identity == theirs.identity for each in self.workloads.values())
             return (ours.identity, ours.groups) == (theirs.identity, theirs.groups)
 
-        return _method(run.header.settings) == _method(self.settings) and all(
-            map(same_workload, keys)
-        )
+        generates = any(run.cells[key].spec.generate for key in keys)
+        ours, theirs = (_method(each, generates) for each in (self.settings, run.header.settings))
+        return ours == theirs and all(map(same_workload, keys))
 
     def add(self, run: RunState, keys: list[CellKey]) -> None:
         self.methods.append(run.header.settings)
@@ -149,20 +149,10 @@ class _Study:
             self.cells.setdefault((batch_size, name), []).append((run.header.run, state))
 
 
-def _method(settings: Settings) -> object:
+def _method(settings: Settings, generates: bool) -> object:
     """The settings that change what a trial's figure means."""
-    return settings.model_dump(
-        exclude={
-            "trials",
-            "budget",
-            "timeout",
-            "schedule",
-            "close_enough",
-            "max_drop",
-            "percentile",
-            "generation_runs",
-        }
-    )
+    others = {"trials", "budget", "timeout", "schedule", "close_enough", "max_drop", "percentile"}
+    return settings.model_dump(exclude=others if generates else others | {"generation_runs"})
 
 
 def _poolable(a: CellState, b: CellState) -> bool:

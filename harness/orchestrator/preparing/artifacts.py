@@ -80,8 +80,8 @@ class Artifacts:
             inputs=self._inputs, dims=self._model.shapes.dims(size)[0], seed=self._seed,
             options=options,
         )  # fmt: skip
-        if plan := artifact.generation:  # nothing is calibrated, so one file serves every prompt
-            task.inputs, task.dims, task.with_encoder = [], {}, bool(plan.prefix)
+        if artifact.generation:  # nothing is calibrated, so one file serves every prompt
+            task.inputs, task.dims, task.generates = [], {}, True
         lowering = "" if precision == "fp32" and artifact.recipe else f" to {precision}"
         stage = f"converting {self._model.label}{lowering} for {runtime.title}"
         content = self._content_of(artifact.recipe) if artifact.recipe else artifact.content

@@ -26,7 +26,7 @@ _RANGES = {
 
 def quantise(model: Any, task: Conversion) -> tuple[Any, list[str]]:
     """The model, and notes on how it was made."""
-    if task.precision == "int4" or task.options.get("quantization") == "weights":
+    if task.generates or task.options.get("quantization") == "weights":
         folding = ov.passes.Manager()  # NNCF overlooks a weight that is transposed on its way
         folding.register_pass(ov.passes.ConstantFolding())
         folding.run_passes(model)

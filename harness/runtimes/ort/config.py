@@ -30,8 +30,6 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         conversion["symmetric"] = True
         if conversion.get("quantization", "static") != "static":
             raise UnsupportedError("TensorRT takes only symmetric, signed int8 with fixed ranges")
-    if cell.generates and cell.precision == "fp16":
-        conversion["has_cache"] = True
     _refuse_on_any_host(cell)
     if cell.host != "python":
         _refuse_on_a_native_host(cell)

@@ -33,7 +33,7 @@ def _ort_fp16(task: Conversion, to: Path) -> Converted:
     onnx.load_external_data_for_model(typed, str(task.path.parent))
     ports = [each.name for each in (*typed.graph.input, *typed.graph.output)]
     # A cache goes from one step to the next, and would be cast twice each time.
-    kept = [name for name in ports if not (task.options.get("has_cache") and "." in name)]
+    kept = [name for name in ports if not (task.generates and "." in name)]
     model = OnnxModel(convert_float_to_float16(typed, keep_io_types=kept, disable_shape_infer=True))
     model.remove_cascaded_cast_nodes()
     model.remove_useless_cast_nodes()

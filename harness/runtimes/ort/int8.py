@@ -37,7 +37,8 @@ def quantise(task: Conversion, to: Path) -> Converted:
     attends = onnx_graphs.has_attention(onnx_files.read(task.path))
     # Fixed ranges cannot hold a transformer's outliers.
     usual = "dynamic" if attends and not task.options.get("symmetric") else "static"
-    method = "weights" if task.precision == "int4" else task.options.get("quantization", usual)
+    usual = "weights" if task.generates or task.precision == "int4" else usual
+    method = task.options.get("quantization", usual)
     # The quantiser writes beside the file that it reads, which must not be the user's folder.
     with tempfile.TemporaryDirectory(dir=to.parent) as scratch:
         folded, run = Path(scratch, "folded.onnx"), None
