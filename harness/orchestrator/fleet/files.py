@@ -51,6 +51,8 @@ class FileSender:
         relocate([data["groups"], data["scoring"], [cell["inputs"] for cell in data["cells"]]])
         if function := (data["scoring"] or {}).get("function"):
             function[0] = there(function[0])
+        if tokenizer := (data["scoring"] or {}).get("tokenizer"):
+            data["scoring"]["tokenizer"] = there(tokenizer)
         for cell, original in zip(data["cells"], work.cells, strict=True):
             cell["target"] = original.target  # its paths are that machine's own
             artifact, recipe = cell["artifact"], cell["artifact"]["recipe"] or {}
