@@ -51,7 +51,7 @@ def compare(model: dict[str, Any]) -> None:
     work, expected = prepared(model, CPU_TARGETS), None
     for cell in work.cells:
         job = Job.from_data(Path(), job_for(cell, work.groups, work.settings))
-        generator, inputs = Generator(load_backend(job)(job)), read_group(job.groups[0])
+        generator, inputs = Generator(load_backend(job)(job)), read_group(job.groups[0][:1])
         generator.load()
         generator.prepare()
         [prompt], facts = inputs.values(), []

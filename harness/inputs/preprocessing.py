@@ -12,7 +12,7 @@ def preprocessor(
 ) -> Callable[..., Any]:
     """From texts, a picture, a sound or arrays, to an array or to arrays by name."""
     if kind == "tokenizer":
-        return _tokenizer(folder)
+        return _tokenizer(folder, **settings)
     if kind == "transform":
         return lambda picture: _transformed(picture, **settings)
     if kind == "processor":
@@ -55,10 +55,12 @@ def by_input(made: Any, ranks: dict[str, int]) -> dict[str, Any]:
     return {n: a[0] if a.ndim == ranks[n] and len(a) == 1 else a for n, a in arrays.items()}
 
 
-def _tokenizer(folder: Path) -> Callable[..., Any]:
+def _tokenizer(folder: Path, whole: bool = False) -> Callable[..., Any]:
     from tokenizers import Tokenizer
 
     tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if whole:
+        tokenizer.no_truncation()
 
     def tokenize(*texts: str) -> dict[str, Any]:
         tokens = tokenizer.encode(*texts)

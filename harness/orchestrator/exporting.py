@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -97,11 +98,11 @@ def _has_own_file(target: Target) -> bool:
     runtime = target.runtime_spec
     if target.runtime in registry.EXPORT_RUNTIMES:
         return False
-    try:
-        settings = runtime.resolve(CellSpec(target.kind, options=target.options))
-    except RefusalError:
-        return False
-    return MODULE not in runtime.formats or "conversion" in settings
+    if MODULE not in runtime.formats:
+        return True
+    with suppress(RefusalError):
+        return "conversion" in runtime.resolve(CellSpec(target.kind, options=target.options))
+    return False
 
 
 def _own_file(

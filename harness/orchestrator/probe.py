@@ -12,7 +12,7 @@ from harness.orchestrator.launch import launchers_for
 from harness.orchestrator.work import backend_fields
 from harness.results.records import Failure, TargetInfo
 from harness.system.cache import Cache
-from harness.system.hardware.machine import cpu_name, thread_limit, usable_cores
+from harness.system.hardware.machine import processor_name, thread_limit, usable_cores
 from harness.system.processes.process import Event, Launcher, Process
 from harness.system.progress import Progress
 from harness.system.stopped import StoppedError
@@ -192,7 +192,7 @@ def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) ->
         known_options=device.get("options"),
         device_precisions=device.get("precisions"),
         architecture=answer.get("architecture"),
-        processor=" with ".join(filter(None, [cpu_name(), device.get("name")])),
+        processor=processor_name(device.get("name")),
         cores=answer.get("cores", 1),
         thread_limit=answer.get("thread_limit"),
         failure=failure,

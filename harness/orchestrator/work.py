@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from harness import registry
 from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
-from harness.protocol.generation import GenerationPlan
+from harness.protocol.generation import FORCED, GenerationPlan
 from harness.protocol.job import Model, Recipe, RuntimeSettings
 from harness.results.records import GroupInfo
 from harness.system.processes.process import Launcher, Process
@@ -101,6 +101,9 @@ def job_for(
     """The worker's `job.json`, on the machine that will run it. `seed` is of its traffic."""
     artifact, scenario = cell.artifact, cell.target.scenario
     inputs = cell.inputs or [group.inputs for group in groups]
+    if artifact.generation:  # so that every cell does the same work, whatever it would choose
+        named = {"name": FORCED}
+        inputs = [g.inputs + [t.model_copy(update=named) for t in g.reference[:1]] for g in groups]
     path = str(artifact.path or "")
     model = Model(
         path,

@@ -26,7 +26,7 @@ _TITLES = {
     "power_saving": "Power saving was on", "memory_growth": "Memory grows",
     "cpu_fallback": "Partly on the CPU", "unchecked_output": "Output not checked",
     "emulated_precision": "Emulated precision", "guessed_axis": "The batch axis is a guess",
-    "overloaded": "Overloaded", "other_length": "Another length of text",
+    "overloaded": "Overloaded",
 }  # fmt: skip
 
 

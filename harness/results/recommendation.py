@@ -63,6 +63,10 @@ def recommend(
     if tempting and tempting.quality:
         reason += f"; {tempting.target} is {times(max(gains))} faster, but "
         reason += _unproven(tempting.quality, max_drop)
+    if precision and leader.generation and leader.generation.agreement is not None:
+        reason += (
+            f"; it chooses the reference's token at {leader.generation.agreement:.0%} of steps"
+        )
     if leader.generation:
         reason += f"; {ENGINES}"
     baseline = next((cell.target for cell in rivals if _is_plain(cell)), None)

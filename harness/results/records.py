@@ -166,7 +166,6 @@ class Check(Frozen):
     remedy: str | None = None  # for that, where it is not better inputs
     rows: int | None = None  # how many of the user's rows were checked
     worst_batch_error: float | None = None  # among those
-    length: float | None = None  # of a generated text, over the reference's
 
 
 class Scores(Frozen):

@@ -31,7 +31,6 @@ def warnings_of(
         _memory_growth(trials),
         _cpu_fallback(trials[-1]),
         _unchecked_output(trials),
-        _other_length(trials[-1]),
         _emulated_precision(trials[-1], spec, workload),
         *(workload.warnings if workload else []),
     )
@@ -201,13 +200,6 @@ def _unchecked_output(trials: Sequence[Trial]) -> CellWarning | None:
             or "give real inputs with `file` or `images`, or a valid `range` or `value`",
         )
     return None
-
-
-def _other_length(trial: Trial) -> CellWarning | None:
-    if abs((length := trial.check.length or 1) - 1) < 0.1:
-        return None
-    template = "its text has {}% of the reference's tokens, so its time is for other work"
-    return _with_figure("other_length", template, f"{100 * length:.0f}", "set `new_tokens`")
 
 
 def _emulated_precision(

@@ -56,8 +56,8 @@ def find(
     if "pretrained_cfg" in config and takes == "image":
         return _timm(config, sides)
     plan = _transformers(repository, config, takes, sides, folder)
-    if takes == "audio" and found.generation:
-        plan.settings = {"silent_frames": SILENT_FRAMES}
+    if found.generation:  # a prompt or a clip is never cut
+        plan.settings = {"silent_frames": SILENT_FRAMES} if takes == "audio" else {"whole": True}
     return plan
 
 

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, field
 
 from harness.checking.check import OutputCheck, worst
-from harness.orchestrator.measuring.generations import ForcedRuns
+from harness.orchestrator.measuring.generations import check_generation
 from harness.orchestrator.scoring import run_scoring, tally
 from harness.orchestrator.work import ColumnWork, Group, infer
 from harness.results.records import Check, Scores
@@ -30,7 +30,6 @@ class CellOutputs:
     _pooled: list[OutputCheck | None] | None = None  # by group; None where it has no other rows
     _rows: set[int] = field(default_factory=set)
     _worst_batch: float | None = None
-    _forced: ForcedRuns | None = None
     _scored: bool = False
     _scores: Scores | None = None
 
@@ -54,8 +53,7 @@ class CellOutputs:
         if work.unchecked:
             return Check(unchecked=work.unchecked)
         if work.generates:
-            self._forced = self._forced or ForcedRuns.of(process, work.groups)
-            return self._forced.check(timed, limits)
+            return check_generation(work.groups, timed, limits)
         if self._pooled is None:
             self._pooled = self._check_rows(process, limits) if rows else [None] * len(timed)
         check = worst(

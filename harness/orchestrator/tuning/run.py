@@ -25,7 +25,7 @@ from harness.system.cache import Cache
 from harness.system.processes import deadline
 from harness.system.progress import Progress
 
-_GUIDING_SAMPLES = 400
+_GUIDING_SAMPLES, _GUIDING_TEXTS = 400, 12
 _SHORT_LOOK = {"runs": 10, "average_last": 5, "duration": 1.0, "generation_runs": 2}
 _SHORTEST_TIMEOUT = 20
 
@@ -41,10 +41,11 @@ def tune_matrix(
 ) -> Tuned:
     """Raises OutOfTimeError where the time ends before the models are even read."""
     models = [
-        model.model_copy(update={"data": data.model_copy(update={"held_back": _GUIDING_SAMPLES})})
+        model.model_copy(update={"data": data.model_copy(update={"held_back": count})})
         if (data := model.data) and not data.held_back
         else model
         for model in matrix.models
+        for count in [_GUIDING_TEXTS if model.generate else _GUIDING_SAMPLES]
     ]
     matrix = with_traffic(replace(matrix, models=models), goal, seconds)
     executor = _TuningExecutor(Cache(progress), progress, matrix=matrix, goal=goal, seconds=seconds)

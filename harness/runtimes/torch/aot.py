@@ -7,7 +7,7 @@ import torch
 from harness.formats.torch.flattened import Flattened, as_tensors, converting
 from harness.protocol.failures import UnavailableError
 from harness.protocol.runtime import Conversion, Converted
-from harness.system.hardware.machine import cpu_name
+from harness.system.hardware.machine import processor_name
 
 _CONFIGS = {"freezing": True, "cpp.dynamic_threads": True}
 
@@ -15,13 +15,13 @@ _CONFIGS = {"freezing": True, "cpp.dynamic_threads": True}
 def convert(task: Conversion) -> Converted:
     assert task.recipe
     options = task.options
-    if options["version"] != torch.__version__ or not str(options["processor"]).startswith(
-        cpu_name()
-    ):
+    device, floats = torch.device(options["device"]), getattr(torch, str(options["dtype"]), None)
+    present = device.type == "cuda" and device.index < torch.cuda.device_count()
+    here = processor_name(torch.cuda.get_device_name(device) if present else None)
+    if (options["version"], options["processor"]) != (torch.__version__, here):
         wanted = f"PyTorch {options['version']} on {options['processor']}"
         reason = f"a package for {wanted} cannot be compiled here"
         raise UnavailableError(reason, "run the matrix on that machine, in that environment")
-    device, floats = torch.device(options["device"]), getattr(torch, str(options["dtype"]), None)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options["allow_tf32"]
     layout = torch.channels_last if options["channels_last"] else torch.contiguous_format
 

@@ -154,11 +154,11 @@ class Torch(Backend):
         floats = [tensor for tensor in weights if tensor.is_floating_point()]
         largest = max(floats or weights, key=torch.numel)
         device = largest.device
-        precision = _PRECISIONS.get(largest.dtype, "fp32")
+        precision: str | None = _PRECISIONS.get(largest.dtype, "fp32")
         if any("quantized" in type(layer).__module__ for layer in self._module.modules()):
             precision = "int8"
-        elif precision == "fp32" and device.type == "cuda" and self._uses_tf32():
-            precision = "tf32"
+        elif precision == "fp32" and device.type == "cuda":
+            precision = {True: "tf32", False: "fp32", None: None}[self._uses_tf32()]
         elif precision in ("fp16", "bf16") and not _computes_natively(precision, device):
             precision = "fp32"
         return ReadBack(
@@ -169,14 +169,14 @@ class Torch(Backend):
             default_precision="tf32" if device.type == "cuda" and _is_ampere(device) else None,
         )
 
-    def _uses_tf32(self) -> bool:
+    def _uses_tf32(self) -> bool | None:
         """Left to itself, PyTorch allows it in cuDNN only: in convolutions and recurrent layers."""
         if not _is_ampere(self._device):
             return False
-        if torch.backends.cuda.matmul.allow_tf32 or not (
-            torch.backends.cudnn.allow_tf32 and self._arguments
-        ):
+        if torch.backends.cuda.matmul.allow_tf32 or not torch.backends.cudnn.allow_tf32:
             return bool(torch.backends.cuda.matmul.allow_tf32)
+        if self.job.model.generation or not self.job.model.recipe:
+            return None  # its operators cannot be watched in one call
         self.reset_state()
         with OperatorNames() as seen:
             modules.caller(self._module, self._recipe)(*self._arguments)
@@ -221,9 +221,6 @@ class Packaged(Torch):
         """Its outputs show where, and in what type, it computes."""
         self._module.register_buffer("output", max(self._call(*self._arguments), key=torch.numel))
         return super().read_back()
-
-    def _uses_tf32(self) -> bool:
-        return _is_ampere(self._device) and bool(torch.backends.cudnn.allow_tf32)
 
 
 class OperatorNames(TorchDispatchMode):  # type: ignore[misc]

@@ -24,7 +24,7 @@ class Generating(Scenario):
     def explain(self, method: Method) -> str:
         return (
             f"In a generation, a trial makes {method.generation_runs} whole requests, of which "
-            f"the last {_kept(method)} count. Outputs are checked on the reference's tokens."
+            f"the last {_kept(method)} count. Every target is fed the reference's tokens."
         )
 
     def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:

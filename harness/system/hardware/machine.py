@@ -20,7 +20,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def describe_machine(name: str | None = None, hourly_cost: float | None = None) -> Machine:
-    cpu, found = cpu_name(), gpus.installed()
+    cpu, found = _cpu_name(), gpus.installed()
     marks = [text_of(Path("/etc/machine-id")), platform.node(), cpu, *(gpu.name for gpu in found)]
     identity = hashlib.sha256("\n".join([*marks, name or ""]).encode()).hexdigest()[:12]
     return Machine(
@@ -35,6 +35,11 @@ def describe_machine(name: str | None = None, hourly_cost: float | None = None) 
         python=platform.python_version(),
         hourly_cost=hourly_cost,
     )
+
+
+def processor_name(device: str | None) -> str:
+    """What compiled code depends on: the CPU, with the name of another device if it runs on one."""
+    return " with ".join(filter(None, [_cpu_name(), device]))
 
 
 def allowed_cpus() -> list[int]:
@@ -94,7 +99,7 @@ def _cgroup_folders(controller: str) -> list[Path]:
 
 
 @cache
-def cpu_name() -> str:
+def _cpu_name() -> str:
     if sys.platform == "win32":
         import winreg
 
