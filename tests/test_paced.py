@@ -148,13 +148,13 @@ def test_the_interval_of_p99_covers_the_truth(load, trials):
 def test_the_capacity_is_near_the_highest_rate_that_meets_the_limit():
     attempts = []
 
-    def attempt(rate, count=1000):
-        attempts.append(rate)
+    def attempt(rate, share):
+        attempts.append(count := round(1000 * share))
         due, services = arrivals(rate, count, str(len(attempts))), [10 * MS] * count
         return Served(replay(due, services, 1), services, due[-1], False)
 
-    truth = max(rate for rate in range(40, 70) if p99(attempt(rate, 20_000).latencies) <= 50 * MS)
-    pilot = attempt(1e6, 20)
+    truth = max(rate for rate in range(40, 70) if p99(attempt(rate, 20).latencies) <= 50 * MS)
+    pilot = attempt(1e6, 0.02)
     found = [find_capacity(attempt, pilot, 50 * MS, 1) for _ in range(5)]
     assert all(met and p99(served.latencies) <= 50 * MS for _, served, met in found)
     assert np.mean([rate for rate, *_ in found]) == pytest.approx(truth, rel=0.1)
@@ -243,3 +243,18 @@ def test_tune_for_capacity(tmp_path):
     assert results.cell(target=found.target).capacity_per_s > 0
     with pytest.raises(BadInputError, match="max_p99"):
         api.tune(tiny_onnx(tmp_path), tmp_path / "other", **keys)
+
+
+def test_an_overloaded_cell_has_no_time_to_compare(tmp_path):
+    for name, flooded in (("old", False), ("new", True)):
+        run = Synthetic()
+        paced(run, "ort-cpu-r10", 10, 8, overloaded=flooded)
+        paced(run, "ort-cpu-r400", 400, 900, overloaded=True)
+        run.write(tmp_path / name)
+    done = harness("compare", tmp_path / "old", tmp_path / "new", "--fail-above", "5%", "--json")
+    cells = json.loads(done.stdout)["cells"]
+    assert [(cell["verdict"], cell["time"]) for cell in cells] == [
+        ("broken", None),
+        ("unmeasured", None),
+    ]
+    assert done.code == 1

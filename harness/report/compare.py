@@ -34,7 +34,11 @@ def blocks(changes: Changes, interleaved: bool = False) -> Iterator[Block]:
     for (machine, model), cells in models.items():
         yield Heading(f"{model} on {machine}" if several else model or "New model against old")
         if timed := [(cell, cell.time) for cell in cells if cell.time]:
-            yield _table("Latency (ms); under load, the time between two answers", timed, "time")
+            yield _table(
+                "Latency (ms); for throughput or capacity, the time between two answers",
+                timed,
+                "time",
+            )
         if sized := [(cell, cell.memory) for cell in cells if cell.memory]:
             yield _table("Peak memory (MB)", sized, "memory")
         if scored := [row for cell in cells if (row := _quality(cell))]:

@@ -122,8 +122,7 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
     facts = [f"{_names([winner])}: {shown_as(objective.estimate(winner), objective)}"]
     if objective != _LATENCY:
         facts.append(f"latency {figure(winner.mean_ms)} ms")
-    if winner.spec.scenario.under_load and (tail := [*winner.percentiles_ms.items()][1:]):
-        facts.append(f"{tail[-1][0]} {figure(tail[-1][1])} ms")
+    facts += tail_of(winner)
     if made := winner.generation:
         facts.append(f"first token {figure(made.ttft_ms)} ms, {figure(made.tokens_per_s)} tokens/s")
     if objective != _MEMORY and (memory := _MEMORY.estimate(winner)):
@@ -146,6 +145,14 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
         lines.append(("Caution:", "one trial gives no interval; measure with more `trials`"))
     lines += [("Warning:", f"{w.code}: {w.message}; {w.remedy}") for w in winner.warnings]
     return lines + [("Note:", note) for note in winner.notes]
+
+
+def tail_of(cell: Cell) -> list[str]:
+    """Its highest percentile, where that says something."""
+    tail = [f"{name} {figure(value)} ms" for name, value in cell.percentiles_ms.items()][1:]
+    if cell.spec.scenario.under_load:
+        return tail[-1:]
+    return [f"{tail[-1]} with no queue"] if "p99" in cell.percentiles_ms else []
 
 
 def _what_separates(winner: Cell, close: list[tuple[Cell, Comparison]], objective: Metric) -> Table:
@@ -211,6 +218,8 @@ def missed(misses: list[Miss]) -> str:
         if miss.measured.value <= miss.limit:
             how = "may be above" if miss.measured.interval else "from one trial is too close to"
         limit = shown_as(Estimate(miss.limit, None), miss.metric)
-        return f"{miss.metric.name} {shown_as(miss.measured, miss.metric)} {how} {limit}"
+        unsure = how != "is above" and miss.metric.name == "p99"
+        advice = ", which more `trials` would settle" if unsure else ""
+        return f"{miss.metric.name} {shown_as(miss.measured, miss.metric)} {how} {limit}{advice}"
 
     return "; ".join(map(sentence, misses))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
-from harness.report.pick import missed, shown_as
+from harness.report.pick import missed, shown_as, tail_of
 from harness.report.wording import UNKNOWN
 from harness.results.cells import Cell, Results
 from harness.results.choice import Choice
@@ -49,6 +49,7 @@ def _winner(
     objective = METRICS[search.goal.objective]
     facts = [shown_as(objective.estimate(winner), objective, telling=True)]
     facts += [f"latency {wording.figure(winner.mean_ms)} ms"] if objective.name != "latency" else []
+    facts += tail_of(winner)
     yield "Deploy:", f"{_name(winner)}: {', '.join(facts)}, in {len(winner.trials)} fresh trials."
     [found] = [
         r for r in results.recommendations if (r.machine, r.model) == (winner.machine, winner.model)
@@ -96,16 +97,19 @@ def _none(choice: Choice | None) -> Iterator[tuple[str, str]]:
 def _unproven(results: Results, search: Search, winner: Cell | None) -> list[tuple[str, str]]:
     """What the lower precisions would gain, and how to prove them."""
     costs = {(each.batch_size, each.target): each.cost for each in search.candidates}
-    if not (winner and (cost := costs.get((winner.batch_size, winner.target)))):
-        return []
+    cost = costs.get((winner.batch_size, winner.target)) if winner else None
     gains: dict[str, str] = {}
     for each in search.candidates:
-        if each.outcome == "unproven" and each.cost and cost / each.cost > _WORTH_PROVING:
+        if each.outcome != "unproven" or not each.cost:
+            continue
+        if not cost:
+            gains.setdefault(each.precision, f"{each.target}, since {each.reason}")
+        elif cost / each.cost > _WORTH_PROVING:
             facts = f"about {times(cost / each.cost)}, error {wording.error(each.error)}"
             gains.setdefault(each.precision, f"{each.target} would gain {facts}")
     how = "give --data with real samples, or allow an error with --max-error"
     if search.samples:
-        least = samples_without_a_change(results.run_of(winner).settings.max_drop)
+        least = samples_without_a_change(results.runs[-1].settings.max_drop)
         more = f"at least {least:,}" if least and least > search.samples else "more"
         how = (
             f"{more} samples must be scored, where {search.samples:,} are, or --max-drop be larger"

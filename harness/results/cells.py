@@ -165,8 +165,9 @@ class Cell(BaseModel, frozen=True):
     trials: list[TrialResult] = []
 
     @property
-    def overloaded(self) -> bool:
-        return any(warning.code == "overloaded" for warning in self.warnings)
+    def overloaded(self) -> str | None:
+        """Why it cannot sustain its rate, if so."""
+        return next((each.message for each in self.warnings if each.code == "overloaded"), None)
 
     @property
     def is_valid(self) -> bool:

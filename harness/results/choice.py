@@ -78,8 +78,7 @@ def _choose(
         if cell.status != "ok":
             not_candidates.append((cell, f"{cell.status}: {cell.reason}"))
         elif cell.overloaded:
-            [warning] = [each for each in cell.warnings if each.code == "overloaded"]
-            not_candidates.append((cell, f"overloaded: {warning.message}"))
+            not_candidates.append((cell, f"overloaded: {cell.overloaded}"))
         elif reason := other_traffic(cell):
             not_candidates.append((cell, reason))
         elif objective.estimate(cell) is None:
@@ -94,7 +93,9 @@ def _choose(
     over_budget.sort(key=lambda entry: max(miss.excess for miss in entry[1]))
     # A lighter load is always served sooner, so only the heaviest that fits is compared.
     heaviest = max((_fixed_rate(cell) for cell in within), default=0)
-    not_candidates += [(c, "measured at a lower rate") for c in within if _fixed_rate(c) < heaviest]
+    not_candidates += [
+        (c, "measured at a lower rate, or with none") for c in within if _fixed_rate(c) < heaviest
+    ]
     within = _best_first([cell for cell in within if _fixed_rate(cell) == heaviest], costs)
     rivals = _against_best(results, within, cells, costs) if within else []
     winner = within[0] if within else None
@@ -189,6 +190,8 @@ def _misses(cell: Cell, budgets: dict[str, float]) -> Iterator[Miss]:
         measured = metric.estimate(cell)
         if measured is None:
             worst = math.inf
+        elif name == "p99" and (cell.spec.max_p99 or math.inf) <= limit:
+            continue  # each of its trials confirmed that on fresh arrivals
         elif measured.interval:
             worst = measured.interval[1]
         else:

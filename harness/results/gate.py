@@ -51,7 +51,7 @@ class CellChange(BaseModel, frozen=True):
     old_status: Status | None
     new_status: Status | None
     reason: str | None = None
-    time: Change | None = None  # latency or, under load, the time between two answers
+    time: Change | None = None  # latency or, for a rate, the time between two answers
     memory: Change | None = None  # bytes
     old_quality: Quality | None = None
     new_quality: Quality | None = None
@@ -109,7 +109,8 @@ def cell_change(
     """`judge` compares their times. `machines` has the names by id."""
     time = memory = None
     if old and new and old.trials and new.trials:
-        if old.spec.scenario.metric == new.spec.scenario.metric:
+        same_metric = old.spec.scenario.metric == new.spec.scenario.metric
+        if same_metric and not (old.overloaded or new.overloaded):
             time = judge(speed(old), speed(new))
         before, after = (METRICS["memory"].trial_values(cell) for cell in (old, new))
         if before and after:
@@ -193,12 +194,14 @@ def _verdict(comparison: Comparison, limit: float | None) -> ChangeVerdict:
 
 def _damage(old: Cell | None, new: Cell | None, interrupted: bool) -> str | None:
     """What broke in a cell that was `ok`, where its status does not show it."""
-    if old is None or old.status != "ok":
+    if old is None or not old.is_valid:
         return None
     if interrupted:
         return "the new run was interrupted before it had finished this cell"
     if new is None or new.status != "ok":
         return None
+    if new.overloaded:
+        return f"it is overloaded now: {new.overloaded}"
     before, after = ([w for w in c.warnings if w.code == "unchecked_output"] for c in (old, new))
     lost = not before or (old.error is not None and new.error is None)
     return after[0].message if after and lost else None
@@ -209,10 +212,10 @@ def _outcome(
 ) -> ChangeVerdict:
     if old is None or new is None:
         return "removed" if old else "added"
-    if "skipped" in (old.status, new.status) or "ok" not in (old.status, new.status):
+    if "skipped" in (old.status, new.status) or not (old.is_valid or new.is_valid):
         return "unmeasured"
-    if old.status != new.status:
-        return "fixed" if new.status == "ok" else "broken"
+    if old.is_valid != new.is_valid:
+        return "fixed" if new.is_valid else "broken"
     if memory and memory.verdict == "regression":
         return "regression"
     return time.verdict if time else "inconclusive"

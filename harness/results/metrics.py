@@ -57,10 +57,7 @@ def _drop(cell: Cell) -> tuple[float | None, Interval | None]:
 
 
 def _p99(cell: Cell) -> tuple[float | None, Interval | None]:
-    measured = cell.percentiles_ms.get("p99")
-    if limit := cell.capacity_per_s and cell.spec.max_p99:  # each trial confirmed that it holds
-        return limit, (min(limit, measured or limit), limit)
-    return measured, cell.percentile_intervals_ms.get("p99")
+    return cell.percentiles_ms.get("p99"), cell.percentile_intervals_ms.get("p99")
 
 
 METRICS = {

@@ -53,7 +53,7 @@ def places(cells: Sequence[Series], alpha: float) -> list[Place]:
 
 
 def speed(cell: Cell, items: float = 1) -> Series:
-    """What a cell is ranked by: its latency or, under load, the time between two answers."""
+    """What a cell is ranked by: its latency or, for a rate, the time between two answers."""
     means = [(trial.mean_ms, trial.extended_ms) for trial in cell.trials]
     return _series(cell.trials, means, items)
 

@@ -128,7 +128,8 @@ def _standing(
     name = leader.target
     if not rivals:
         unproven = ", and one trial leaves that figure unproven" if within is None else ""
-        return f"{name} is the only target with a valid figure{unproven}"
+        where = f" at {load}" if (load := leader.spec.scenario.qualifier) else ""
+        return f"{name} is the only target with a valid figure{where}{unproven}"
     second = rivals[0].target
     if within is None:
         return f"{name} leads, but with one trial that is unproven"

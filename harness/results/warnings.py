@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import combinations, pairwise
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 
@@ -113,20 +113,22 @@ def _noisy(measured: Sequence[MeasuredRuns], under_load: bool) -> CellWarning | 
         figure = f"{max(means) / min(means):.1f}"
     else:
         return None
-    remedy = "close other programs, or raise `runs`, `average_last` and `trials`"
+    length = "`duration`" if under_load else "`runs`, `average_last`"
+    remedy = f"close other programs, or raise {length} and `trials`"
     return _with_figure("noisy", template, figure, remedy)
 
 
 def _overloaded(trials: Sequence[Trial], spec: TargetInfo) -> CellWarning | None:
-    if not (worst := next((trial.pacing for trial in trials if trial.overloaded), None)):
+    if not any(trial.overloaded for trial in trials):
         return None
+    service_ms = fmean(trial.pacing.service_ms for trial in trials if trial.pacing)
     if spec.max_p99:
         template = f"no rate keeps p99 within {spec.max_p99:g} ms; serving a request takes {{}} ms"
-        return _with_figure("overloaded", template, f"{worst.service_ms:.3g}", "raise `max_p99`")
-    most = 1000 * spec.scenario.clients / worst.service_ms
+        return _with_figure("overloaded", template, f"{service_ms:.3g}", "raise `max_p99`")
+    most = 1000 * spec.scenario.clients / service_ms
     return _with_figure(
         "overloaded",
-        "it serves at most {} requests a second, so its queue and latency grow without end",
+        "it serves about {} requests a second at most, and its queue grew without end",
         f"{float(f'{most:.3g}'):g}",
         "lower `rate`, or find the highest with `rate: max`",
     )

@@ -104,7 +104,7 @@ class Standings:
         if cell.status == "mismatch":
             return "inaccurate", cell.reason
         if cell.overloaded:
-            return "over_budget", "it is overloaded"
+            return "over_budget", cell.overloaded
         if candidate not in self.costs:
             return "failed", f"{cell.status}: {cell.reason or 'the objective was not measured'}"
         if refuted := self._refuted.get(candidate) or self._refuted.get(candidate.family):

@@ -27,13 +27,16 @@ def with_traffic(matrix: Matrix, goal: Goal, seconds: float) -> Matrix:
     renamed = {target.label: target.model_copy(update=keys) for target in matrix.targets}
     targets = list({target.label: target for target in renamed.values()}.values())
     rates = {target.rate for target in targets}
-    if len(rates) > 1 or (rates != {None} and goal.objective == "throughput"):
-        raise BadInputError("tune takes one `rate` for all targets, and none for throughput")
-
+    if len(rates) > 1:
+        raise BadInputError("tune takes one `rate` for all targets")
     [rate], given = rates, matrix.settings.model_dump()
+    if rate and goal.objective == "throughput":
+        raise BadInputError(
+            "at a rate, the throughput is that rate; leave it out, or use --for capacity"
+        )
     if rate and matrix.settings.percentile:  # no `duration` is given
-        needed = _FOR_P99 / rate if limit and rate != "max" else 0
-        given |= {"percentile": None, "duration": max(seconds / 60, needed)}
+        given["duration"] = max(seconds / 60, _FOR_P99 / rate if limit and rate != "max" else 0)
+        given["percentile"] = 99 if rate == "max" else None
     elif limit and not rate and given["average_last"] < _FOR_P99:
         given |= {"runs": _FOR_P99 + 10, "average_last": _FOR_P99}
 

@@ -11,6 +11,7 @@ from harness.orchestrator.tuning.course import Course
 from harness.orchestrator.tuning.space import Candidate, Family
 from harness.orchestrator.tuning.standings import Evidence, Standings
 from harness.orchestrator.tuning.strategy import finalists, first_look, next_look
+from harness.protocol.scenario import SAMPLES_FOR
 from harness.report import wording
 from harness.results.metrics import METRICS
 from harness.results.quality import EXACT
@@ -58,8 +59,10 @@ class Tuner:
         self._look(
             [each for each in first_look(self.families) if each not in self._standings.cells]
         )
-        if next_look(self._standings) and not self.confirmed:  # something to show for Ctrl-C
-            self._confirm(finalists(self._standings)[:1], briefly=True)
+        # Something to show for Ctrl-C. With a rate, that would take much of the time.
+        leader = self._standings.leader
+        if leader and not (leader.target.rate or self.confirmed) and next_look(self._standings):
+            self._confirm([leader], briefly=True)
         done: list[Candidate] = []
         while True:
             exhausted, best = self._search(), finalists(self._standings)
@@ -122,8 +125,6 @@ class Tuner:
         standings = self._standings
         beside = [self._baseline(), *(c for c in self.confirmed if c in standings.eligible)]
         chosen = best if briefly else list(dict.fromkeys([*best, *filter(None, beside)]))
-        if not chosen:
-            return
         self.confirmed = list(dict.fromkeys([*self.confirmed, *chosen]))
         self._publish()
         # An exact winner's score is only for show, so it gets one where there is time to spare.
@@ -171,9 +172,13 @@ class Tuner:
         costs, best = self._standings.costs, finalists(self._standings)
         for each in filter(None, {*best, self._baseline()}):
             rounds = MIN_ROUNDS + 1 if costs[each] < _CLOSE * costs[best[0]] else FEWEST_ROUNDS
-            cell, scenario = self._standings.cells[each], each.target.scenario
+            scenario = (cell := self._standings.cells[each]).spec.scenario
             cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
-            runs = scenario.seconds(settings) or settings.runs * cycle + 2
+            runs = scenario.seconds(settings) or scenario.runs(settings) * cycle + 2
+            if cell.capacity_per_s:  # a trial makes about two attempts
+                runs = min(
+                    runs, 2 * max(settings.duration, SAMPLES_FOR["p99"] / cell.capacity_per_s)
+                )
             total += rounds * ((cell.cold_start_ms or 0) / 1000 + runs)
             scored = 1 if each.family.lowers else _OF_REFERENCE * (each is self._baseline())
             total += scored * self.evidence.confirming / (cell.items_per_s or math.inf)

@@ -13,26 +13,28 @@ import numpy as np
 from harness.scenarios.paced.serving import Served, arrivals, is_overloaded
 
 _REPLAYED = 20_000
+_SHORT = 0.3  # of an attempt, where only its service times are wanted
 _LIGHT_LOAD = 0.3  # that is tried where even a replay meets the limit at no rate
 _BACK_OFF = (1, 0.95, 0.9, 0.8, 0.6)  # of the rate, from one failed confirmation to the next
 
 
 def find_capacity(
-    attempt: Callable[[float], Served], pilot: Served, limit_ns: float, workers: int
+    attempt: Callable[[float, float], Served], pilot: Served, limit_ns: float, workers: int
 ) -> tuple[float, Served, bool]:
     """The last attempt's rate, what it gave, and whether that met the limit.
 
-    `pilot` was served back to back. An attempt has new arrivals each time.
+    `pilot` was served back to back. An attempt takes a rate and a share of the usual length, and
+    has new arrivals each time.
     """
     saturation = workers * 1e9 / float(np.mean(pilot.services))
     if np.median(pilot.services) > limit_ns:
         return saturation, pilot._replace(latencies=pilot.services), False
     # A runtime is slower after an idle gap, so the prediction is made again from a real load.
     rate = predicted(pilot.services, limit_ns, workers) or _LIGHT_LOAD * saturation
-    rate = predicted(attempt(rate).services, limit_ns, workers) or rate
+    rate = predicted(attempt(rate, _SHORT).services, limit_ns, workers) or rate
     for share in _BACK_OFF:
         rate *= share
-        served = attempt(rate)
+        served = attempt(rate, 1)
         if p99(served.latencies) <= limit_ns and not is_overloaded(served, rate, workers):
             return rate, served, True
     return rate, served, False

@@ -1,6 +1,7 @@
 """Paced requests in a worker. Its one turn is the whole trial."""
 
 import itertools
+import math
 import random
 from array import array
 from collections.abc import Sequence
@@ -74,11 +75,11 @@ class PacedDriver(Driver):
         cycles = _PILOT_NS * len(self.groups) // max(1, self.first.last_cycle_ns())
         return self._serve([0] * min(max(10, cycles), _PILOT_MOST), "pilot")
 
-    def _attempt(self, rate: float) -> Served:
+    def _attempt(self, rate: float, share: float = 1) -> Served:
         keys = self._keys
         seed = f"{keys['seed']} {next(self._attempts)}"
         count = request_count(rate, keys["duration"], keys["least_requests"])
-        return self._serve(arrivals(rate, count, seed), seed)
+        return self._serve(arrivals(rate, math.ceil(count * share), seed), seed)
 
     def _serve(self, due: Sequence[int], seed: str) -> Served:
         """Each request has a shape, drawn by the weights."""
