@@ -29,6 +29,7 @@ from harness.orchestrator.launch import launchers_for
 from harness.orchestrator.work import start_worker
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import Model
+from harness.results.records import Actual
 from harness.system import toolchains
 from harness.system.cache import Cache
 from harness.system.processes.process import OWN_PYTHON, Launcher
@@ -204,8 +205,10 @@ def test_turns_fill_each_sample_once_and_read_back_as_python_does(host, python, 
     assert [turn["cycle_ns"] for turn in ours.turns] == [cycles[1].sum(), cycles[3].sum()]
     for outputs, inputs in zip(ours.outputs, groups, strict=True):
         assert_same(outputs, {"y": 2 * inputs["x"]})
-    assert ours.result.keys() == theirs.result.keys()
-    assert ours.result["actual"] == theirs.result["actual"] | {"host": host.language}
+    assert ours.result.keys() - {"requests_per_s"} == theirs.result.keys()
+    assert Actual(**ours.result["actual"]) == Actual(
+        **theirs.result["actual"] | {"host": host.language}
+    )
     assert ours.result["combined"] == theirs.result["combined"]
     for part in ("phases_ns", "rss_bytes"):
         assert ours.result[part].keys() == theirs.result[part].keys()
@@ -255,7 +258,7 @@ def test_properties_reach_openvino(host, python):
     for precision in ("auto", "bf16", "fp16", "int8"):
         job = {"precision": precision, "options": {"ENABLE_CPU_PINNING": False}}
         ours, theirs = (each.measure(DOUBLE, X, **job).result["actual"] for each in (host, python))
-        assert ours == theirs | {"host": "cpp"}
+        assert Actual(**ours) == Actual(**theirs | {"host": "cpp"})
 
 
 @every_host
