@@ -13,14 +13,23 @@ from harness.results.statistics import ratio_of
 def choice_of(results: Results, goal: Goal) -> Choice | None:
     """Among one model's cells. Unlike `pick`, it never takes a lower precision on trust."""
 
+    def is_lowered(cell: Cell) -> bool:
+        return bool(lowered(cell, results.workload_of(cell)))
+
     def is_unjudged(cell: Cell) -> bool:
         judged = cell.quality or "error" in goal.budgets or cell.status != "ok"
-        return not judged and bool(lowered(cell, results.workload_of(cell)))
+        return not judged and is_lowered(cell)
 
     if not (cells := [cell for cell in results.cells if not is_unjudged(cell)]):
         return None
     judged = results.model_copy(update={"cells": cells})
     [choice] = choose(judged, METRICS[goal.objective], goal.budgets)
+    if choice.winner and is_lowered(choice.winner):
+        near = 1 + results.run_of(choice.winner).settings.close_enough
+        # A lower precision must gain something for what it may lose.
+        if any(gap.ratio <= near and not is_lowered(cell) for cell, gap in choice.rivals):
+            exact = judged.model_copy(update={"cells": [c for c in cells if not is_lowered(c)]})
+            [choice] = choose(exact, METRICS[goal.objective], goal.budgets)
     unjudged = [(c, "its quality was not measured") for c in results.cells if is_unjudged(c)]
     return replace(choice, not_candidates=choice.not_candidates + unjudged)
 

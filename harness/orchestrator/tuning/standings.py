@@ -24,6 +24,7 @@ from harness.results.records import Goal, Outcome, Tried
 from harness.results.statistics import Series
 
 _SETTING_COST = 1.02  # a setting must earn its place, or noise would pile up useless ones
+_LOWERING_COST = 1.05  # and so must a lower precision
 _RIDGE = 0.01
 
 
@@ -79,7 +80,8 @@ class Standings:
         return [each for each, (outcome, _) in self.outcomes.items() if outcome in outcomes]
 
     def handicapped(self, candidate: Candidate) -> float:
-        return self.costs[candidate] * _SETTING_COST ** np.count_nonzero(candidate.choices)
+        cost = self.costs[candidate] * (_LOWERING_COST if candidate.family.lowers else 1)
+        return cost * _SETTING_COST ** np.count_nonzero(candidate.choices)
 
     def quality(self, candidate: Candidate) -> Quality | None:
         plain = self.cells.get(candidate.family.plain)

@@ -48,12 +48,13 @@ def next_look(standings: Standings) -> list[Candidate]:
 
 
 def finalists(standings: Standings) -> list[Candidate]:
-    """The winner and the runner-up, or else the nearest. One may fail, so their families differ."""
+    """The winner, a runner-up of another family and a close exact one; or else the nearest."""
     over = [each for each in standings.having("over_budget") if each in standings.costs]
     ranked = standings.eligible or sorted(over, key=standings.excess)
     ranked = ranked or sorted(standings.costs, key=standings.excess)[:1]
     others = [each for each in ranked[1:] if each.family is not ranked[0].family] or ranked[1:]
-    return ranked[:1] + others[:1]
+    exact = [each for each in _in_reach(standings) if not each.family.lowers]
+    return list(dict.fromkeys(ranked[:1] + others[:1] + exact[:1]))
 
 
 def _moves(family: Family, standings: Standings) -> Iterator[_Move]:
@@ -108,11 +109,14 @@ def _may_help(family: Family, standings: Standings) -> bool:
     return aim is None or aim <= min(0.8 * least, standings.goal.budgets.get("error", math.inf))
 
 
+def _in_reach(standings: Standings) -> list[Candidate]:
+    """Those that may yet be the best."""
+    costs = {each: standings.handicapped(each) for each in standings.eligible}
+    return [each for each, cost in costs.items() if cost <= min(costs.values()) * _IN_REACH]
+
+
 def _race(standings: Standings) -> list[Candidate]:
-    """Longer looks at those that may yet be the best."""
-    if not standings.leader:
-        return []
-    reach = standings.handicapped(standings.leader) * _IN_REACH
-    close = [each for each in standings.eligible[:_RACERS] if standings.handicapped(each) <= reach]
+    """Longer looks at the best few."""
+    close = _in_reach(standings)[:_RACERS]
     unsure = any(len(standings.cells[each].trials) < _RACE_LOOKS for each in close)
     return close if close[1:] and unsure else []

@@ -134,7 +134,7 @@ class Tuner:
         )
         for entrant in made.values():
             settings = self.confirming.context.settings
-            changes: dict[str, object] = {"budget": min(settings.budget, self.seconds / 5)}
+            changes: dict[str, object] = {"budget": min(settings.budget, self.seconds / 10)}
             changes |= {"trials": FEWEST_ROUNDS} if briefly else {}
             entrant.work = entrant.work.model_copy(
                 update={"settings": settings.model_copy(update=changes)}
