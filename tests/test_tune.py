@@ -11,6 +11,14 @@ import pytest
 from support import HARNESS, Done, eventually, harness, onnx_model, require, run_script, tiny_onnx
 
 import harness as api
+from harness.matrix.reading import load_matrix
+from harness.orchestrator.preparing.describe import describe_model
+from harness.orchestrator.preparing.exporter import Exporter
+from harness.orchestrator.preparing.prepare import prepare_column
+from harness.orchestrator.probe import unprobed
+from harness.orchestrator.resolve import resolve
+from harness.system.cache import Cache
+from harness.system.progress import Progress
 
 WIDTH, CLASSES = 768, 4
 
@@ -174,3 +182,25 @@ def test_a_candidate_that_crashes_or_hangs_costs_only_itself(tmp_path):
     assert reasons["torch-cpu-t3"].startswith("crashed")
     assert reasons["torch-cpu-t5"].startswith("timeout")
     assert results.recommendations[0].target == "torch-cpu-t1"
+
+
+@pytest.mark.slow
+def test_a_reference_that_nothing_needed_yet_is_computed_for_the_next_candidate(tmp_path):
+    """The first column ends at once, and with it the reference that had begun beside it."""
+    (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.nn.ReLU()\n")
+    model = {"python": f"{tmp_path}/net.py:build", "inputs": {"x": ["batch", "n"]}}
+    matrix = load_matrix(
+        {
+            "models": [model | {"data_shapes": [{"n": 2}, {"n": 3}]}],
+            "targets": [{"runtime": "torch", "options": {"aot": [True, False]}}],
+        }
+    )
+    exporter = Exporter(Cache(), Progress(), 600)
+    described = describe_model(matrix, matrix.models[0], exporter)
+    columns = [
+        prepare_column(
+            exporter, matrix.settings, described, 1, [resolve(each, described, matrix.settings)]
+        )
+        for each in map(unprobed, matrix.targets)
+    ]
+    assert [bool(column.stopped) for column in columns] == [True, False]

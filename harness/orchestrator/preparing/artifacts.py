@@ -131,7 +131,9 @@ class Artifacts:
         dims, *others = self._model.shapes.dims(batch_size)
         if others:
             remedy = "fix the sizes with `dims`, to which texts are padded"
-            raise StoppedError("unsupported", f"a {name} export has one fixed shape", remedy=remedy)
+            raise StoppedError(
+                "unsupported", f"the {name} export has one fixed shape", remedy=remedy
+            )
         return dims
 
     def _dynamic_export(self, name: str, batch_size: int | None) -> Artifact:

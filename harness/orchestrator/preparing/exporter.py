@@ -125,6 +125,8 @@ class Exporter:
             try:
                 return self.cache.entry(kind, [key, _installed(), _code("harness")], checked)
             except StoppedError as error:
+                if error.failure.status == "crashed" and error.failure.external:
+                    raise  # it may have been ended only because nothing needed it then
                 self._failures[name] = error
             except OSError as error:
                 self._failures[name] = disk_error(error, self.cache.root, kind)

@@ -139,7 +139,11 @@ class Standings:
         """The best first."""
         first = next((cell.quality for cell in self.cells.values() if cell.quality), None)
         records = []
-        for each in sorted(self.cells, key=lambda each: self.costs.get(each, math.inf)):
+        order = {
+            c: (self.costs.get(c, math.inf), cell.status == "unsupported")
+            for c, cell in self.cells.items()
+        }
+        for each in sorted(order, key=order.__getitem__):
             cell, quality = self.cells[each], self.quality(each)
             exact = cell.status == "ok" and not lowered(cell, self._results.workload_of(cell))
             score = quality.score if quality else first.reference_score if first and exact else None

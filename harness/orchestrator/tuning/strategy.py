@@ -10,7 +10,7 @@ from harness.orchestrator.tuning.standings import Standings
 from harness.registry import DEFAULT_TARGETS
 
 _USUAL_RUNTIMES = {name.partition("-")[0] for name in DEFAULT_TARGETS}
-_NEWCOMER_GAIN = 1.5  # of another runtime over the best, at the same precision
+_NEWCOMER_GAIN = 1.5  # of another runtime over the best
 _AT_ONCE = 6
 _WORTH_IT = 1.03
 _RACERS, _RACE_LOOKS, _IN_REACH = 4, 4, 1.2
@@ -81,8 +81,8 @@ def _hope(family: Family, standings: Standings) -> float:
     place = attrgetter("target.runtime", "target.device")
     exact = {each: cost for each, cost in standings.costs.items() if not each.family.lowers}
     own = [cost for each, cost in exact.items() if place(each) == place(family.plain)]
-    cost = min(own, default=min(exact.values(), default=0) / _NEWCOMER_GAIN)
-    return cost / family.variant.gain if family.lowers else cost
+    cost = min(own or exact.values(), default=0)
+    return cost / (family.variant.gain if family.lowers else _NEWCOMER_GAIN)
 
 
 def _hope_of_gentler(family: Family, standings: Standings) -> float:

@@ -23,7 +23,7 @@ from harness.system.processes import deadline
 
 _MOST_FOR_ONE_LOOK = 0.4  # of the time, so that a conversion which hangs costs only itself
 _MOST_TO_CONFIRM = 0.6
-_OF_REFERENCE = 0.6  # of the baseline's time for a sample, since the reference may take batches
+_OF_REFERENCE = 0.3  # of the baseline's time for a sample, since the reference may take batches
 _CLOSE = 1.6  # a candidate that is slower than this leaves the confirmation early
 _OVERRUN = 0.08  # that a round of the confirmation may take to finish
 
@@ -171,7 +171,7 @@ class Tuner:
         settings, total = self.confirming.context.settings, 0.0
         costs, best = self._standings.costs, finalists(self._standings)
         for each in filter(None, {*best, self._baseline()}):
-            rounds = MIN_ROUNDS + 1 if costs[each] < _CLOSE * costs[best[0]] else FEWEST_ROUNDS
+            rounds = MIN_ROUNDS if costs[each] < _CLOSE * costs[best[0]] else FEWEST_ROUNDS
             scenario = (cell := self._standings.cells[each]).spec.scenario
             cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
             runs = scenario.seconds(settings) or scenario.runs(settings) * cycle + 2
