@@ -109,7 +109,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["small", "resnet50", "sentiment"])
     parser.add_argument("table", nargs="?", type=Path, help="a CSV with `text` and `label`")
-    parser.add_argument("--samples", type=int, default=2000)
     parser.add_argument("--targets", default="ort-cpu,openvino-cpu")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -120,8 +119,9 @@ if __name__ == "__main__":
             entry = small_network(Path(scratch))[0]
         elif given.model == "sentiment":
             entry = {"huggingface": _SENTIMENT, "data": given.table.absolute()}
-        if "data" in entry:
-            entry["data"] = {"file": entry["data"], "samples": given.samples, "held_back": 400}
+        if "data" in entry:  # as `tune` would have them, so that the matrix has the same
+            samples = 2000 if given.model == "small" else 1000
+            entry["data"] = {"file": entry["data"], "samples": samples, "held_back": 400}
         budget: dict[str, dict[str, Any]] = {
             "small": {},
             "resnet50": {"max_error": 0.05},

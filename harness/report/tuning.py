@@ -50,7 +50,8 @@ def _winner(
     facts = [shown_as(objective.estimate(winner), objective, telling=True)]
     facts += [f"latency {wording.figure(winner.mean_ms)} ms"] if objective.name != "latency" else []
     facts += tail_of(winner)
-    yield "Deploy:", f"{_name(winner)}: {', '.join(facts)}, in {len(winner.trials)} fresh trials."
+    trials = f"{len(winner.trials)} fresh trials" if winner.trials[1:] else "one fresh trial"
+    yield "Deploy:", f"{_name(winner)}: {', '.join(facts)}, in {trials}."
     [found] = [
         r for r in results.recommendations if (r.machine, r.model) == (winner.machine, winner.model)
     ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.matrix.matrix import Exclusion, Matrix
+from harness.matrix.models import ModelSpec
 from harness.matrix.saving import as_yaml
 from harness.matrix.settings import Settings
 from harness.orchestrator.context import RunContext
@@ -26,6 +27,7 @@ from harness.system.processes import deadline
 from harness.system.progress import Progress
 
 _GUIDING_SAMPLES, _GUIDING_TEXTS = 400, 12
+_WITHIN_MAX_DROP = 30  # samples, of those that confirm
 _SHORT_LOOK = {"runs": 10, "average_last": 5, "duration": 1.0, "generation_runs": 2}
 _SHORTEST_TIMEOUT = 20
 
@@ -40,17 +42,25 @@ def tune_matrix(
     matrix: Matrix, goal: Goal, seconds: float, out: Path | None, progress: Progress, resume: bool
 ) -> Tuned:
     """Raises OutOfTimeError where the time ends before the models are even read."""
-    models = [
-        model.model_copy(update={"data": data.model_copy(update={"held_back": count})})
-        if (data := model.data) and not data.held_back
-        else model
-        for model in matrix.models
-        for count in [_GUIDING_TEXTS if model.generate else _GUIDING_SAMPLES]
-    ]
+    models = [_with_samples(model, matrix.settings.max_drop) for model in matrix.models]
     matrix = with_traffic(replace(matrix, models=models), goal, seconds)
     executor = _TuningExecutor(Cache(progress), progress, matrix=matrix, goal=goal, seconds=seconds)
     done = run_matrix(matrix, out, progress, resume=resume, executor=executor, command="tune")
     return Tuned(done, executor.models)
+
+
+def _with_samples(model: ModelSpec, max_drop: float) -> ModelSpec:
+    """Some guide the search. Scoring is slow, so a wide `max_drop` is confirmed on fewer."""
+    if not (data := model.data):
+        return model
+    sizes = {
+        "held_back": data.held_back or (_GUIDING_TEXTS if model.generate else _GUIDING_SAMPLES)
+    }
+    if "samples" not in data.model_fields_set and max_drop:
+        sizes["samples"] = min(
+            data.samples, max(_GUIDING_SAMPLES, round(_WITHIN_MAX_DROP / max_drop))
+        )
+    return model.model_copy(update={"data": data.model_copy(update=sizes)})
 
 
 @dataclass(kw_only=True)

@@ -23,7 +23,7 @@ from harness.system.processes import deadline
 
 _MOST_FOR_ONE_LOOK = 0.4  # of the time, so that a conversion which hangs costs only itself
 _MOST_TO_CONFIRM = 0.6
-_OF_REFERENCE = 0.3  # of the baseline's time for a sample, since the reference may take batches
+_OF_REFERENCE = 0.6  # of the baseline's time for a sample, since the reference may take batches
 _CLOSE = 1.6  # a candidate that is slower than this leaves the confirmation early
 _OVERRUN = 0.08  # that a round of the confirmation may take to finish
 
