@@ -18,11 +18,11 @@ import psutil
 from harness.matrix.reading import load_matrix
 from harness.orchestrator.measuring.outputs import CellOutputs
 from harness.orchestrator.measuring.trial import RunningTrial
+from harness.orchestrator.plan import plan_columns
 from harness.orchestrator.preparing.describe import describe_model
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.orchestrator.preparing.prepare import prepare_column
 from harness.orchestrator.probe import probe
-from harness.orchestrator.resolve import resolve
 from harness.orchestrator.work import ColumnWork
 from harness.results.records import Trial
 from harness.system.cache import Cache
@@ -79,8 +79,11 @@ def prepared(model: object, targets: Sequence[object], batch: int = 1, **keys: A
     matrix = load_matrix({"models": [model], "targets": list(targets), **keys})
     exporter = Exporter(Cache(), Progress(), matrix.settings.timeout)
     described = describe_model(matrix, matrix.models[0], exporter)
-    probed = probe(matrix.targets, exporter.cache, exporter.progress)
-    resolved = [resolve(each, described, matrix.settings) for each in probed]
+    survey = probe(matrix.targets, exporter.cache, exporter.progress)
+    cells = plan_columns(matrix, {described.label: described}, survey, profiled=False)[0].cells
+    if refused := [cell.failure for cell in cells if cell.failure]:
+        raise SystemExit(refused[0].reason)
+    resolved = [cell.resolved for cell in cells if cell.resolved]
     column = prepare_column(exporter, matrix.settings, described, batch, resolved)
     for error in column.stopped.values():
         raise error
