@@ -192,6 +192,8 @@ class OnnxRuntime(Backend):
         return result
 
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
+        if all(type(output) is np.ndarray for output in outputs):  # scoring calls this each batch
+            return list(zip(self._output_names, outputs, strict=True))
         values = dict(zip(self._output_names, map(_maps_as_rows, outputs), strict=True))
         return [(name, np.asarray(value)) for name, value in leaves(values)]
 
