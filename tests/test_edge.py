@@ -39,8 +39,7 @@ def grid(tmp_path_factory):
     edge = ["litert", "executorch"]
     targets = [{"runtime": edge, "precision": ["fp32", "int8"]}, AOT]
     targets += [{"runtime": edge, "concurrency": 2}]
-    model = MODEL | {"data": "data.npz", "tolerance": 0.4}  # its classes are near ties
-    return run_matrix(folder, models=[model], targets=targets, duration=0.2)
+    return run_matrix(folder, models=[MODEL | {"data": "data.npz"}], targets=targets, duration=0.2)
 
 
 @pytest.mark.slow
@@ -48,7 +47,7 @@ def grid(tmp_path_factory):
 def test_quality_int8_load_and_the_delegate(grid, runtime):
     exact, lower, loaded = (grid.cell(f"{runtime}-cpu{end}") for end in ("", "-int8", "-c2"))
     assert [each["status"] for each in (exact, lower, loaded)] == ["ok"] * 3, grid.stdout
-    assert exact["error"] < 1e-5 < lower["error"]
+    assert exact["error"] < 1e-5 < lower["error"] < 0.05
     assert (exact["quality"]["score"], exact["quality"]["samples"]) == (1, 80)
     assert lower["quality"]["score"] > 0.8
     assert loaded["items_per_s"] > 0

@@ -227,7 +227,7 @@ def test_a_problem_names_its_line_and_the_fix(read, rest, expected):
         ("{torchvision: vgg11, timm: vgg11}", "exactly one source"),
         ("{python: m.yaml}", "expected file.py:function"),
         ("{python: 'm.yaml:build'}", "a factory needs its inputs' shapes"),
-        ("model.pth", ".tflite file; for another source"),
+        ("model.pth", ".tflite, .pt2 file; for another source"),
         (
             "{name: a, inputs: {x: {shap: [1]}}}",
             "inputs.x.shap: unknown key; did you mean 'shape'?",

@@ -1,7 +1,10 @@
 """Quantise a TFLite file with AI Edge Quantizer."""
 
+from typing import Any
+
 from ai_edge_litert.interpreter import Interpreter
-from ai_edge_quantizer import Quantizer, qtyping, recipe
+from ai_edge_quantizer import Quantizer, calibrator, qtyping, recipe, recipe_manager
+from ai_edge_quantizer.utils import qsv_utils
 
 from harness.formats.tflite.describe import precision
 from harness.formats.tflite.ports import ports_of
@@ -24,9 +27,18 @@ def convert(task: Conversion) -> Converted:
             )
         names = [*ports_of(interpreter)[0]]
         batches = [dict(zip(names, batch.values(), strict=True)) for batch in task.calibration]
-        made = quantiser.quantize(quantiser.calibrate({signatures[0]: batches}))
+        made = quantiser.quantize(_ranges(task, quantiser, {signatures[0]: batches}))
         note = task.calibration.note
     made.export_model(str(file))
     if precision(Interpreter(str(file))) != "int8":
         raise UnsupportedError("AI Edge Quantizer finds nothing to quantise in this model")
     return Converted(file, [note])
+
+
+def _ranges(task: Conversion, quantiser: Any, batches: dict[str, Any]) -> Any:
+    """Over all batches. By default it takes a moving average of their ranges, and so clips."""
+    rules = recipe_manager.RecipeManager()
+    rules.load_quantization_recipe(quantiser.get_quantization_recipe())
+    observer = calibrator.Calibrator(str(task.path), qsv_update_func=qsv_utils.min_max_update)
+    observer.calibrate(batches, rules)
+    return observer.get_model_qsvs()
