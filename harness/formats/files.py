@@ -1,8 +1,11 @@
-"""The ways in which a file of any format turns out not to hold a model."""
+"""What holds for a model file of any format."""
 
 from pathlib import Path
 
+from harness import digests
+from harness.matrix.inputs import DeclaredInput
 from harness.protocol.failures import InvalidError
+from harness.tasks import Description
 
 
 def check_present(path: Path, key: str) -> bytes:
@@ -19,3 +22,20 @@ def check_present(path: Path, key: str) -> bytes:
     if start.startswith(b"version https://git-lfs"):
         raise InvalidError(f"{path.name} is a Git LFS pointer; fetch it with `git lfs pull`", key)
     return start
+
+
+def description_of(
+    files: list[Path], weights: Path, inputs: list[DeclaredInput], precision: str, notes: list[str]
+) -> Description:
+    """Of a model that is known by its bytes alone."""
+    content = digests.of_files(files)
+    return Description(
+        inputs=inputs,
+        precision=precision,
+        content=content,
+        identity=content,
+        weights=weights.name,
+        size_bytes=sum(file.stat().st_size for file in files),
+        files=files,
+        notes=notes,
+    )

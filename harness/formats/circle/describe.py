@@ -4,8 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from harness import digests
-from harness.formats.files import check_present
+from harness.formats.files import check_present, description_of
 from harness.formats.graphs import Lookups, float_precision
 from harness.inputs import declarations
 from harness.matrix.inputs import Axis, DeclaredInput
@@ -37,17 +36,7 @@ def describe(task: Describe, out: Path) -> Description:
         pairs = zip(item.shape or [], spec.shape or [] if spec else [], strict=False)
         if any(isinstance(own, int) and own != wanted for own, wanted in list(pairs)[1:]):
             notes.append(f"{item.name}: onert does not check that the graph can take this shape")
-    content = digests.of_files([path])
-    return Description(
-        inputs=declared,
-        precision=graph.precision(),
-        content=content,
-        identity=content,
-        weights=path.name,
-        size_bytes=path.stat().st_size,
-        files=[path],
-        notes=notes,
-    )
+    return description_of([path], path, declared, graph.precision(), notes)
 
 
 class _Graph:

@@ -6,8 +6,7 @@ from typing import Any
 
 import openvino as ov
 
-from harness import digests
-from harness.formats.files import check_present
+from harness.formats.files import check_present, description_of
 from harness.formats.graphs import Lookups, float_precision
 from harness.inputs import declarations
 from harness.matrix.inputs import Axis, DeclaredInput
@@ -52,17 +51,8 @@ def describe(task: Describe, out: Path) -> Description:
         ) from error
     lookups = _lookups(model)
     inputs = [_declared(port, lookups) for port in model.inputs]
-    content = digests.of_files(files)
-    return Description(
-        notes=declarations.complete(inputs, task.model),
-        inputs=inputs,
-        precision=precision(model),
-        content=content,
-        identity=content,
-        weights=files[-1].name,
-        size_bytes=sum(file.stat().st_size for file in files),
-        files=files,
-    )
+    notes = declarations.complete(inputs, task.model)
+    return description_of(files, files[-1], inputs, precision(model), notes)
 
 
 def _name(port: Any) -> str:

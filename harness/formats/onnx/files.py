@@ -7,8 +7,7 @@ from typing import Any
 
 import onnx
 
-from harness import digests
-from harness.formats.files import check_present
+from harness.formats.files import check_present, description_of
 from harness.formats.onnx import graphs as onnx_graphs
 from harness.formats.onnx.integers import mark_integers
 from harness.inputs import declarations
@@ -38,18 +37,8 @@ def describe_file(task: Describe, path: Path) -> Description:
     notes = declarations.complete(inputs, task.model)
     if any(node.op_type.endswith("NBits") for node in onnx_graphs.nodes(model)):
         notes.append("its weights are quantised in blocks, perhaps to 4 bits; it counts as int8")
-    content = digests.of_files(files)
-    return Description(
-        inputs=inputs,
-        precision=precision,
-        content=content,
-        identity=content,
-        weights=path.name,
-        size_bytes=sum(file.stat().st_size for file in files),
-        files=files,
-        training=training,
-        notes=notes,
-    )
+    described = description_of(files, path, inputs, precision, notes)
+    return described.model_copy(update={"training": training})
 
 
 def read(path: Path, key: str = "onnx") -> Any:

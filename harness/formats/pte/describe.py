@@ -3,8 +3,7 @@
 import struct
 from pathlib import Path
 
-from harness import digests
-from harness.formats.files import check_present
+from harness.formats.files import check_present, description_of
 from harness.formats.graphs import float_precision
 from harness.formats.pte.program import Program
 from harness.inputs import declarations
@@ -28,14 +27,7 @@ def describe(task: Describe, out: Path) -> Description:
         DeclaredInput(name=f"input_{number}", dtype=str(port.dtype), shape=[*port.sizes])
         for number, port in enumerate(ports)
     ]
-    content = digests.of_files([path])
-    return Description(
-        notes=declarations.complete(inputs, task.model),
-        inputs=inputs,
-        precision="int8" if quantised else float_precision((each.dtype, 1) for each in inputs),
-        content=content,
-        identity=content,
-        weights=path.name,
-        size_bytes=path.stat().st_size,
-        files=[path],
+    precision = "int8" if quantised else float_precision((each.dtype, 1) for each in inputs)
+    return description_of(
+        [path], path, inputs, precision, declarations.complete(inputs, task.model)
     )

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from harness import digests
-from harness.formats.files import check_present
+from harness.formats.files import check_present, description_of
 from harness.formats.graphs import float_precision
 from harness.formats.tflite.ports import ports_of
 from harness.inputs import declarations
@@ -26,17 +25,8 @@ def describe(task: Describe, out: Path) -> Description:
     except ValueError as error:
         raise InvalidError(f"cannot read {path.name}: {one_line(error)}", "tflite") from error
     inputs = [_declared(*each) for each in ports_of(interpreter)[0].items()]
-    content = digests.of_files([path])
-    return Description(
-        notes=declarations.complete(inputs, task.model),
-        inputs=inputs,
-        precision=precision(interpreter),
-        content=content,
-        identity=content,
-        weights=path.name,
-        size_bytes=path.stat().st_size,
-        files=[path],
-    )
+    notes = declarations.complete(inputs, task.model)
+    return description_of([path], path, inputs, precision(interpreter), notes)
 
 
 def precision(interpreter: Any) -> str:
