@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
-from harness.results.cells import Cell, Column, Results
+from harness.results.cells import Cell, Column, Results, work_of
 from harness.results.ranking import speed
 from harness.results.statistics import Comparison, Comparisons
 
@@ -128,15 +128,11 @@ def names(results: Results) -> dict[str, str]:
 
 def side_by_side(results: Results) -> list[ModelContests]:
     named, runs = names(results), {run.id: run.settings for run in results.runs}
-    workloads = {(w.machine, w.model, w.batch_size): w for w in results.workloads}
     places: dict[tuple[str, str], dict[object, list[Column]]] = {}
     for column in results.columns():
         model = column.cells[0].matrix_model
-        work = None
-        if workload := workloads.get((column.machine, column.model, column.batch_size)):
-            work = workload.identity, repr(workload.groups), runs[column.cells[0].run].mode
         place = places.setdefault((model, wording.place(column)), {})
-        place.setdefault(work, []).append(column)
+        place.setdefault(work_of(results, column.cells[0]), []).append(column)
 
     found: dict[str, ModelContests] = {}
     for (model, where), variants in places.items():

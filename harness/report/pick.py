@@ -9,8 +9,8 @@ from harness.protocol.scenario import SAMPLES_FOR
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
 from harness.report.wording import UNKNOWN, figure, megabytes
-from harness.results.cells import Cell, Results
-from harness.results.choice import Choice, Miss
+from harness.results.cells import Cell, Results, work_of
+from harness.results.choice import Choice, Miss, fixed_rate
 from harness.results.metrics import METRICS, Estimate, Metric, Unit
 from harness.results.recommendation import times
 from harness.results.statistics import Comparison
@@ -41,26 +41,30 @@ def blocks(results: Results, choices: list[Choice], objective: Metric) -> Iterat
             ruled_out.setdefault(why, []).append(cell)
         if ruled_out:
             yield Items([(f"Not {_names(cells)}:", why) for why, cells in ruled_out.items()])
-    if by_cost := _by_cost(choices, names):
+    if by_cost := _by_cost(results, choices, names):
         yield Heading("The cost of a million requests, the cheapest machine first")
         yield Items(by_cost)
 
 
-def _by_cost(choices: list[Choice], machines: dict[str, str]) -> list[tuple[str, str]]:
-    """Only requests of the same size are compared."""
-    priced: dict[str, list[Cell]] = {}
+def _by_cost(
+    results: Results, choices: list[Choice], machines: dict[str, str]
+) -> list[tuple[str, str]]:
+    """Only the same requests are compared, at the same rate or else flat out."""
+    priced: dict[tuple[str, object], list[Cell]] = {}
     for cell in (choice.winner for choice in choices):
         if cell and cell.cost_per_million:
-            priced.setdefault(f"{cell.model}, {wording.batch(cell.batch_size)}:", []).append(cell)
+            at = f", {rate:g} requests/s" if (rate := fixed_rate(cell)) else ""
+            title = f"{cell.model}, {wording.batch(cell.batch_size)}{at}:"
+            priced.setdefault((title, work_of(results, cell)), []).append(cell)
     return [
         (
-            work,
+            title,
             "; ".join(
                 f"{machines[cell.machine]} {wording.price(cell)}, with {cell.target}"
                 for cell in sorted(cells, key=attrgetter("cost_per_million"))
             ),
         )
-        for work, cells in priced.items()
+        for (title, _), cells in priced.items()
         if cells[1:]
     ]
 

@@ -295,3 +295,9 @@ def columns_of(cells: Iterable[Cell]) -> list[Column]:
         key = cell.machine, cell.model, cell.batch_size, cell.spec.scenario
         grouped.setdefault(key, []).append(cell)
     return [Column(*key, members) for key, members in grouped.items()]
+
+
+def work_of(results: Results, cell: Cell) -> object:
+    """Equal for cells that did the same work, on any machine. None if it was never prepared."""
+    workload, mode = results.workload_of(cell), results.run_of(cell).settings.mode
+    return workload and (workload.identity, repr(workload.groups), mode)

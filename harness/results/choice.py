@@ -62,9 +62,9 @@ def choose(
         sizes = ", ".join(dict.fromkeys(str(cell.batch_size or "mixed") for cell in results.cells))
         raise BadInputError(f"no cell has batch size {batch_size}; the results have {sizes}")
     if rate:
-        models = by_model(c for own in models.values() for c in own if _fixed_rate(c) == rate)
+        models = by_model(c for own in models.values() for c in own if fixed_rate(c) == rate)
     if not models:
-        rates = ", ".join(f"{each:g}" for each in sorted({*map(_fixed_rate, results.cells)} - {0}))
+        rates = ", ".join(f"{each:g}" for each in sorted({*map(fixed_rate, results.cells)} - {0}))
         raise BadInputError(f"no cell has the rate {rate:g}; the results have {rates or 'none'}")
     return [_choose(results, cells, objective, budgets) for cells in models.values()]
 
@@ -92,11 +92,11 @@ def _choose(
                 within.append(cell)
     over_budget.sort(key=lambda entry: max(miss.excess for miss in entry[1]))
     # A lighter load is always served sooner, so only the heaviest that fits is compared.
-    heaviest = max((_fixed_rate(cell) for cell in within), default=0)
+    heaviest = max((fixed_rate(cell) for cell in within), default=0)
     not_candidates += [
-        (c, "measured at a lower rate, or with none") for c in within if _fixed_rate(c) < heaviest
+        (c, "measured at a lower rate, or with none") for c in within if fixed_rate(c) < heaviest
     ]
-    within = _best_first([cell for cell in within if _fixed_rate(cell) == heaviest], costs)
+    within = _best_first([cell for cell in within if fixed_rate(cell) == heaviest], costs)
     rivals = _against_best(results, within, cells, costs) if within else []
     winner = within[0] if within else None
     why = None
@@ -111,7 +111,8 @@ def _choose(
     return Choice(machine, model, winner, why, rivals, over_budget, not_candidates)
 
 
-def _fixed_rate(cell: Cell) -> float:
+def fixed_rate(cell: Cell) -> float:
+    """0 without a `rate`, and for `rate: max`."""
     return cell.spec.rate if isinstance(cell.spec.rate, float) else 0
 
 
@@ -121,7 +122,7 @@ def _other_traffic(
     """Gives why a cell's traffic does not suit the question. `tail` is a budget for p99."""
     measured = [cell for cell in cells if cell.status == "ok"]
     unloaded = any(not cell.spec.scenario.under_load for cell in measured)
-    fixed, paced = any(map(_fixed_rate, measured)), any(cell.spec.rate for cell in measured)
+    fixed, paced = any(map(fixed_rate, measured)), any(cell.spec.rate for cell in measured)
 
     def reason(cell: Cell) -> str | None:
         scenario = cell.spec.scenario
@@ -131,7 +132,7 @@ def _other_traffic(
             return "measured without a `rate`, so its p99 has no queue in it"
         if cell.spec.rate == "max" and fixed:
             return "measured under load, which counts for capacity"
-        if _fixed_rate(cell) and objective.name == "throughput":
+        if fixed_rate(cell) and objective.name == "throughput":
             return "its throughput is the rate that it was given"
         if cell.spec.rate and not tail and unloaded:
             return "measured at a rate; give --rate or --max-p99"
