@@ -196,6 +196,29 @@ def test_machines_are_compared_by_cost(tmp_path):
     assert "small is cheapest" in (tmp_path / "both/report.html").read_text()
 
 
+def test_only_equal_work_is_compared_by_cost(tmp_path):
+    run = Synthetic()
+    for name, identity, rate in (
+        ("a", "net", 10),
+        ("b", "net", 10),
+        ("c", "net", 40),
+        ("d", "?", 10),
+    ):
+        run.machine(name, hourly_cost=0.36)
+        run.workload(identity=identity)
+        run.cell("ort-cpu", [5] * 3, spec={"rate": rate})
+    picked = " ".join(harness("pick", run.write(tmp_path / "run")).stdout.split())
+    assert picked.endswith(
+        "net, batch 1, 10 requests/s: a 10.0, with ort-cpu; b 10.0, with ort-cpu"
+    )
+
+
+def test_tune_takes_the_rates_that_a_matrix_does(tmp_path):
+    refused = harness("tune", tiny_onnx(tmp_path), "--rate", "1e-9")
+    assert refused.code == 2
+    assert "--rate: expected requests a second from" in refused.stderr
+
+
 @pytest.mark.slow
 def test_a_run_at_three_rates(tmp_path):
     target = {"runtime": "ort", "threads": 1}

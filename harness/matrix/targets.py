@@ -95,16 +95,18 @@ def parse_shorthand(text: str) -> dict[str, str]:
     raise ValueError(f"unknown target '{text}'; {suggest(text, known)}")
 
 
-def rate_of(value: Any) -> float | Literal["max"]:
-    """In requests a second."""
-    text = str(value).strip().lower()
-    if text == "max":
-        return "max"
-    found = re.fullmatch(rf"({_NUMBER})\s*(/s|rps|qps|hz)?", text)
+def requests_per_second(value: Any, expected: str = "requests a second") -> float:
+    found = re.fullmatch(rf"({_NUMBER})\s*(/s|rps|qps|hz)?", str(value).strip().lower())
     if not found or not limits.RATES[0] <= float(found[1]) <= limits.RATES[1]:
         span = "from {:g} to {:,}".format(*limits.RATES)
-        raise ValueError(f"expected max, or requests a second {span}, not '{value}'")
+        raise ValueError(f"expected {expected} {span}, not '{value}'")
     return float(found[1])
+
+
+def rate_of(value: Any) -> float | Literal["max"]:
+    if str(value).strip().lower() == "max":
+        return "max"
+    return requests_per_second(value, "max, or requests a second")
 
 
 def _milliseconds(value: Any, info: ValidationInfo) -> Any:

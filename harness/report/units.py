@@ -4,6 +4,7 @@ import math
 import re
 
 from harness.errors import BadInputError, canonical
+from harness.matrix.targets import requests_per_second
 from harness.results.metrics import METRICS, OBJECTIVES, Metric
 
 _MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1, "s": 1e3}
@@ -32,11 +33,10 @@ def seconds(text: str, option: str) -> float:
 
 def rate(text: object, option: str) -> float | None:
     """In requests a second."""
-    units = dict.fromkeys(("", "/s", "rps", "qps"), 1.0)
-    found = None if text is None else _quantity(str(text), option, units, "a rate, such as 10")
-    if found == 0:
-        raise BadInputError(f"{option} takes a rate above 0")
-    return found
+    try:
+        return None if text is None else requests_per_second(text)
+    except ValueError as error:
+        raise BadInputError(f"{option}: {error}") from None
 
 
 def price(text: object, option: str) -> float | None:
