@@ -12,7 +12,7 @@ from harness.deploy.tuned import tune_and_deploy
 from harness.errors import BadInputError
 from harness.matrix.field_types import listed
 from harness.matrix.models import as_keys
-from harness.matrix.naming import one_model, usual_targets
+from harness.matrix.naming import is_matrix_file, one_model, usual_targets
 from harness.matrix.reading import load_matrix
 from harness.orchestrator.launch import targets_at_hand
 from harness.orchestrator.run import FinishedRun, run_matrix
@@ -22,7 +22,7 @@ from harness.results import summary
 from harness.results.cells import Cell, Recommendation, Results
 from harness.results.choice import choose
 from harness.results.records import Goal
-from harness.system.progress import Progress, on_stderr
+from harness.system.progress import shown
 
 __all__ = [
     "BadInputError",
@@ -39,7 +39,6 @@ __all__ = [
 PathLike = str | os.PathLike[str]
 
 _MODEL_KEYS = ("name", "args", "weights", "inputs", "data", "generate", "dims", "tolerance")
-_MATRIX_SUFFIXES = (".yaml", ".yml", ".json")
 _FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 
 
@@ -59,10 +58,10 @@ def measure(
     """
     source = matrix if isinstance(matrix, Mapping) else Path(matrix)
     patterns = [only] if isinstance(only, str) else list(only)
-    with _naming_arguments(), _shown(progress) as shown:
+    with _naming_arguments(), shown(progress) as display:
         read = load_matrix(source, settings=keys, only=patterns)
         cost = units.price(hourly_cost, "hourly_cost")
-        return _results(run_matrix(read, _path(out), shown, resume=resume, hourly_cost=cost))
+        return _results(run_matrix(read, _path(out), display, resume=resume, hourly_cost=cost))
 
 
 def measure_model(
@@ -112,18 +111,18 @@ def tune(
     goal = Goal(objective=metric.name, budgets=limits, rate=units.rate(rate, "rate"))
     seconds, precisions = units.seconds(str(time), "time"), keys.pop("precision", None)
     source, own = model, {}
-    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in _MATRIX_SUFFIXES:
+    if isinstance(model, str | os.PathLike) and is_matrix_file(Path(model)):
         source = Path(model)
     if source is model and not (isinstance(model, Mapping) and "models" in model):
         source = {"models": [_entry(model, example_inputs, keys)]}
     elif "data" in keys:
         own = {"data": keys.pop("data")}
-    with _naming_arguments(), _shown(progress) as shown:
+    with _naming_arguments(), shown(progress) as display:
         matrix = load_matrix(
             source, settings=keys, model=own, precisions=precisions and listed(precisions),
             usual=targets_at_hand(),
         )  # fmt: skip
-        return _results(tune_and_deploy(matrix, goal, seconds, _path(out), shown, resume)[0])
+        return _results(tune_and_deploy(matrix, goal, seconds, _path(out), display, resume)[0])
 
 
 def pick(
@@ -189,15 +188,6 @@ def _entry(model: Any, example_inputs: Any, keys: dict[str, Any]) -> Any:
 
 def _path(out: PathLike | None) -> Path | None:
     return None if out is None else Path(out)
-
-
-@contextmanager
-def _shown(show: bool) -> Iterator[Progress]:
-    progress = on_stderr() if show else Progress()
-    try:
-        yield progress
-    finally:
-        progress.clear()
 
 
 def _results(done: FinishedRun) -> Results:

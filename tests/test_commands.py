@@ -82,6 +82,16 @@ def test_exported_files_stand_alone_and_a_second_export_makes_nothing(tmp_path):
         np.testing.assert_allclose(found, expected, atol=2e-3 if "fp16" in name else 1e-6)
 
 
+def test_a_target_that_cannot_have_a_file_fails_an_export_only_where_it_is_named(tmp_path):
+    (tmp_path / "matrix.yaml").write_text(f"models: [{tiny_onnx(tmp_path)}]\ntargets: [onert-cpu]")
+    done = harness("export", tmp_path / "matrix.yaml", "--out", tmp_path / "files")
+    assert done.code == 0, done.stderr
+    assert [file.suffix for file in sorted((tmp_path / "files").iterdir())] == [".bin", ".xml"]
+    assert "not written" in done.stderr
+    named = ["--targets", "onert-cpu,openvino-cpu", "--out", tmp_path / "more"]
+    assert harness("export", tmp_path / "matrix.yaml", *named).code == 1
+
+
 def test_the_python_api(tmp_path, capfd):
     matrix = {"models": [echo_model(tmp_path)], "targets": [scripted(tmp_path, "a", ms=7)]}
     results = api.measure(matrix, tmp_path / "out", trials=2, batch_sizes=(1, 2), only="*@2")

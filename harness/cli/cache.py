@@ -24,10 +24,13 @@ def cache(
 ) -> None:
     """List or clear the stored exports, inputs, environments and hosts."""
     from harness.system.lock import machine_reserved
-    from harness.system.progress import on_stderr
+    from harness.system.progress import shown
 
     # A running command uses its entries until it ends.
-    with machine_reserved(on_stderr()) if action is Action.CLEAR else nullcontext():
+    with (
+        shown() as progress,
+        machine_reserved(progress) if action is Action.CLEAR else nullcontext(),
+    ):
         _perform(action, kinds)
 
 

@@ -60,13 +60,14 @@ def compare(
     """
     from rich.console import Console
 
-    from harness.cli.measuring import conclude, shown_progress
+    from harness.cli.measuring import conclude
     from harness.matrix.naming import is_model_file, old_and_new
     from harness.report import units
     from harness.report.blocks import markdown, print_blocks
     from harness.report.compare import blocks
     from harness.results.changes import DRIFT, changes
     from harness.results.summary import load
+    from harness.system.progress import shown
 
     limit = None if fail_above is None else units.percentage(fail_above, "--fail-above")
     selection: dict[str, Any] = {
@@ -91,7 +92,7 @@ def compare(
         from harness.orchestrator.comparing import compare_models
 
         matrix = select(old_and_new(old, new), **selection)
-        with shown_progress() as progress:
+        with shown() as progress:
             done, found = compare_models(matrix, limit, out, progress)
     else:
         allowance = DRIFT if drift is None else units.percentage(drift, "--drift")

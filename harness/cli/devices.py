@@ -1,7 +1,5 @@
 """`harness devices`"""
 
-from harness.cli.measuring import shown_progress
-
 
 def devices() -> None:
     """List the targets that this machine can run, and for the rest why not."""
@@ -9,7 +7,8 @@ def devices() -> None:
 
     from harness.orchestrator.inventory import take_inventory
     from harness.report.devices import print_devices
+    from harness.system.progress import shown
 
-    with shown_progress() as progress:
+    with shown() as progress:
         inventory = take_inventory(progress)
     print_devices(*inventory, Console())

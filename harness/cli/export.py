@@ -1,7 +1,7 @@
 """`harness export`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -30,14 +30,13 @@ def export(
     dims: Dims = None,
 ) -> None:
     """Write a model as ONNX and OpenVINO IR, or as the file that another target runs."""
+    from harness.matrix.naming import is_matrix_file
     from harness.orchestrator.exporting import export_models
     from harness.registry import EXPORT_RUNTIMES
-    from harness.system.progress import on_stderr
+    from harness.system.progress import shown
 
-    is_matrix = Path(source).suffix.lower() in (".yaml", ".yml", ".json")
-    given: Path | dict[str, Any] = Path(source) if is_matrix else {"models": [source]}
     matrix = select(
-        given,
+        Path(source) if is_matrix_file(Path(source)) else {"models": [source]},
         batch_sizes=batch_sizes,
         shapes=shapes,
         dims=dims,
@@ -45,17 +44,16 @@ def export(
         precision=precision,
         targets=targets or ([f"{name}-cpu" for name in EXPORT_RUNTIMES] if precision else None),
     )
-    progress, failed = on_stderr(), False
-    for written in export_models(matrix, out, progress):
-        progress.clear()
-        if written.error:
-            failed = True
-            remedy = written.error.failure.remedy
-            progress.notice(
-                f"error: {written.what}: {written.error}" + (f"; {remedy}" if remedy else "")
-            )
-        else:
-            print(written.file)
-        for note in written.notes:
-            progress.notice(f"note: {written.what}: {note}")
+    failed = False
+    with shown() as progress:
+        for written in export_models(matrix, out, progress, targets_named=bool(targets)):
+            progress.clear()
+            if written.file:
+                print(written.file)
+            if error := written.error:
+                failed = True
+                remedy = f"; {error.failure.remedy}" if error.failure.remedy else ""
+                progress.notice(f"error: {written.what}: {error}{remedy}")
+            for note in written.notes:
+                progress.notice(f"note: {written.what}: {note}")
     raise typer.Exit(1 if failed else 0)

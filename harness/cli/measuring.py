@@ -1,8 +1,6 @@
 """What the commands that measure share: progress, the summary on stdout, and the exit code."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +11,6 @@ if TYPE_CHECKING:
     from harness.orchestrator.run import FinishedRun
     from harness.results.cells import Results
     from harness.results.profiles.records import Profile
-    from harness.system.progress import Progress
 
 
 def measure_and_exit(
@@ -21,22 +18,12 @@ def measure_and_exit(
 ) -> None:
     """`how` goes to `run_matrix`."""
     from harness.orchestrator.run import run_matrix
+    from harness.system.progress import shown
 
-    with shown_progress() as progress:
+    with shown() as progress:
         done = run_matrix(matrix, out, progress, **how)
     print_summary(done.summary, verbose, _command_as_typed())
     raise typer.Exit(conclude(done, done.summary.exit_code(strict)))
-
-
-@contextmanager
-def shown_progress() -> Iterator["Progress"]:
-    from harness.system.progress import on_stderr
-
-    progress = on_stderr()
-    try:
-        yield progress
-    finally:
-        progress.clear()
 
 
 def conclude(done: "FinishedRun", code: int, resumable: bool = True) -> int:

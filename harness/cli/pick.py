@@ -48,9 +48,10 @@ def pick(
     winners = [choice.winner for choice in choices if choice.winner]
     if out and winners:
         from harness.deploy.winners import deploy_winners
-        from harness.system.progress import on_stderr
+        from harness.system.progress import shown
 
-        deploy_winners(folders, results, winners, out, len(choices) > 1, on_stderr())
+        with shown() as progress:
+            deploy_winners(folders, results, winners, out, len(choices) > 1, progress)
     if as_json:
         print(json.dumps(document(results, choices, objective), indent=2))
     else:

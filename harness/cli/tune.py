@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.measuring import conclude, print_summary, shown_progress
+from harness.cli.measuring import conclude, print_summary
 from harness.cli.selection import (
     BatchSizes,
     Data,
@@ -56,6 +56,7 @@ def tune(
     from harness.orchestrator.launch import targets_at_hand
     from harness.report import units
     from harness.results.records import Goal
+    from harness.system.progress import shown
 
     seconds, objective = units.seconds(time, "--time"), units.objective(goal, "--for")
     budgets = units.budgets(
@@ -67,7 +68,7 @@ def tune(
         usual=targets_at_hand(),
     )  # fmt: skip
     wanted = Goal(objective=objective.name, budgets=budgets, rate=units.rate(rate, "--rate"))
-    with shown_progress() as progress:
+    with shown() as progress:
         done, results = tune_and_deploy(matrix, wanted, seconds, out, progress, resume)
     print_summary(results, verbose)
     raise typer.Exit(conclude(done, int(len(results.recommendations) < len(matrix.models))))

@@ -13,6 +13,10 @@ from harness.matrix.targets import parse_shorthand
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 
 
+def is_matrix_file(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml", ".json")
+
+
 def is_model_file(path: Path) -> bool:
     return path.suffix.lower() in (*SUFFIXES, *_CHECKPOINTS) and not path.is_dir()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from harness import registry
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
+from harness.matrix.models import ModelSpec
 from harness.matrix.targets import Target
 from harness.orchestrator.plan import PlannedCell, plan_columns
 from harness.orchestrator.preparing.artifacts import Artifacts
@@ -39,15 +40,21 @@ class Written:
     error: StoppedError | None = None
 
 
-def export_models(matrix: Matrix, out: Path, progress: Progress) -> Iterator[Written]:
-    """Every model in fp32, and in each lower precision that the matrix's targets ask for."""
+def export_models(
+    matrix: Matrix, out: Path, progress: Progress, targets_named: bool
+) -> Iterator[Written]:
+    """Every model in fp32, and in each lower precision that the matrix's targets ask for.
+
+    A matrix is written for `run`, so unless the targets were named for this export, the usual files
+    are always written, and a target that cannot have its own file is no error.
+    """
     check_usable(out)
     usual = [registry.runtime(name) for name in registry.EXPORT_RUNTIMES]
     others = [target for target in matrix.targets if _has_own_file(target)]
-    if others and all(target.runtime not in registry.EXPORT_RUNTIMES for target in matrix.targets):
+    if targets_named and len(others) == len(matrix.targets):
         usual = []
     for spec in matrix.models:
-        if not any(spec.format_for(each) for each in (*usual, *(t.runtime_spec for t in others))):
+        if not (any(map(spec.format_for, usual)) or any(_converts(t, spec) for t in others)):
             title = registry.formats()[spec.format].title
             raise BadInputError(f"{spec.label}: a {title} file cannot be converted")
     exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
@@ -77,7 +84,7 @@ def export_models(matrix: Matrix, out: Path, progress: Progress) -> Iterator[Wri
             ):
                 for cell in column.cells:
                     stem = stem_for(f"{label}-{cell.target.label}", f"-batch{column.batch_size}")
-                    yield from _own_file(artifacts, cell, column.batch_size, stem)
+                    yield from _own_file(artifacts, cell, column.batch_size, stem, targets_named)
             if not (name := next(filter(None, map(model.spec.format_for, usual)), None)):
                 continue
             try:
@@ -105,8 +112,14 @@ def _has_own_file(target: Target) -> bool:
     return False
 
 
+def _converts(target: Target, model: ModelSpec) -> bool:
+    """Whether the target runs another file than the user's own."""
+    given = model.format_for(target.runtime_spec)
+    return bool(given) and (model.format == MODULE or target.precision in _LOWER)
+
+
 def _own_file(
-    artifacts: Artifacts, cell: PlannedCell, size: int | None, stem: Path
+    artifacts: Artifacts, cell: PlannedCell, size: int | None, stem: Path, required: bool
 ) -> Iterator[Written]:
     try:
         if cell.resolved:
@@ -114,7 +127,10 @@ def _own_file(
         elif cell.failure and cell.failure.status != "skipped":
             raise StoppedError(cell.failure.status, cell.failure.reason, remedy=cell.failure.remedy)
     except StoppedError as error:
-        yield Written(stem.name, error=error)
+        if required or error.failure.status not in ("unavailable", "unsupported"):
+            yield Written(stem.name, error=error)
+        else:
+            yield Written(stem.name, notes=(f"not written: {error}",))
 
 
 def _write_all(

@@ -92,8 +92,8 @@ class Runtime:
 
     def search_space(self, facts: SearchFacts) -> SearchSpace:
         """What `tune` may try: by default each lower precision, and other counts of threads."""
-        lower = [name for name in self.precisions if name != "fp32" and facts.computes_in(name)]
-        lower = [name for name in lower if name != "tf32" or not facts.on_cpu]
+        exact = ("fp32", "tf32") if facts.on_cpu else ("fp32",)
+        lower = [name for name in self.precisions if name not in exact and facts.computes_in(name)]
         return SearchSpace(
             [Variant(name, gain=4) for name in lower], [facts.threads] if self.sets_threads else []
         )

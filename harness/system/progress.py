@@ -1,8 +1,8 @@
 """What is happening and what is left, on stderr. Nothing here runs by itself: no spinner."""
 
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 Board = Callable[[int], list[str]]  # lines, for a width
 
@@ -46,7 +46,17 @@ class _OnTerminal(Progress):
         self._drawn = len(self._lines)
 
 
-def on_stderr() -> Progress:
+@contextmanager
+def shown(show: bool = True) -> Iterator[Progress]:
+    """On stderr. Only the notices stay afterwards."""
+    progress = _on_stderr() if show else Progress()
+    try:
+        yield progress
+    finally:
+        progress.clear()
+
+
+def _on_stderr() -> Progress:
     from rich.console import Console
 
     console = Console(stderr=True)
