@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.failures import RefusalError, UnsupportedError, one_line
 from harness.protocol.tensors import Array, Inputs
 
+_PROBE_MODEL = Path(__file__).with_name("probe.tflite")  # one addition
+
 
 class LiteRt(Backend):
     @staticmethod
@@ -21,7 +24,9 @@ class LiteRt(Backend):
 
     @classmethod
     def try_kernel(cls, kind: str, device: Device) -> None:
-        """It runs on whatever CPU its library loads on."""
+        interpreter = Interpreter(str(_PROBE_MODEL))
+        interpreter.allocate_tensors()
+        interpreter.invoke()
 
     def load(self) -> None:
         settings = self.job.settings
