@@ -89,12 +89,11 @@ def families_of(matrix: Matrix, model: Described, survey: Survey, objective: str
 
 
 def _facts(probed: Probed, model: Described, survey: Survey, throughput: bool) -> SearchFacts:
-    cpus = probed.thread_limit or survey.machine.usable_cpus
     return SearchFacts(
         device=probed.target.kind,
         on_cpu=probed.target.on_cpu,
-        cpus=cpus,
-        cores=min(cpus, survey.machine.cores or cpus),
+        cpus=probed.thread_limit or survey.machine.usable_cpus,
+        cores=probed.cores,
         architecture=probed.architecture,
         device_precisions=probed.device_precisions,
         images=any(len(each.axes) > 3 for each in model.shapes.inputs),
