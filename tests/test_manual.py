@@ -16,11 +16,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.slow
 def test_the_main_job_in_brief(tmp_path):
     [command] = re.findall(r"^python3 .* && \.venv/bin/harness (.*)", README, re.MULTILINE)
-    brief = ["--only", "*@1", "--trials", 1, "--runs", 2, "--average-last", 1, "--out", tmp_path]
+    brief = ["--trials", 1, "--runs", 2, "--average-last", 1, "--out", tmp_path]
     assert harness(*shlex.split(command), *brief, cwd=ROOT).code == 0
     results = api.load(tmp_path)
     for target in ("torch-cpu", "ort-cpu", "openvino-cpu"):
-        assert results.cell(batch_size=1, target=target).error < 1e-4
+        for batch_size in (1, 4):
+            assert results.cell(batch_size=batch_size, target=target).error < 1e-4
 
 
 @pytest.mark.slow
