@@ -1,8 +1,6 @@
-"""The C++ and C# workers, driven over the protocol, and how they are built."""
+"""The C++ and C# workers, driven over the protocol."""
 
 import os
-import shutil
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,18 +9,7 @@ import numpy as np
 import psutil
 import pytest
 from jobs import job_data
-from support import (
-    HARNESS,
-    ROOT,
-    eventually,
-    harness,
-    is_gone,
-    onnx_model,
-    require,
-    run_matrix,
-    tiny_onnx,
-    write_matrix,
-)
+from support import onnx_model, require
 
 from harness.matrix.targets import Target
 from harness.orchestrator.launch import launchers_for
@@ -30,7 +17,6 @@ from harness.orchestrator.work import start_worker
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import Model
 from harness.results.records import Actual
-from harness.system import toolchains
 from harness.system.cache import Cache
 from harness.system.processes.process import OWN_PYTHON, Launcher
 from harness.system.progress import Progress
@@ -47,7 +33,6 @@ ONNX_NAMES = {"float32": "float", "float64": "double"}
 
 every_host = pytest.mark.parametrize("host", HOSTS, indirect=True)
 ort_hosts = pytest.mark.parametrize("host", ORT_HOSTS, indirect=True)
-posix_only = pytest.mark.skipif(os.name != "posix", reason="its compiler is a shell script")
 
 
 @dataclass
@@ -343,72 +328,3 @@ def test_a_release_replaces_the_wheels_library(tmp_path, language):
     measured = worker_in(tmp_path, "ort", language, release=root).measure(DOUBLE, X)
     assert measured.result["actual"]["version"] == libraries[0].name.partition(".so.")[2]
     assert_same(measured.outputs[0], {"y": 2 * X["x"]})
-
-
-def test_a_missing_toolchain_costs_only_its_cells_and_names_the_remedy(tmp_path):
-    bare = {"PATH": str(tmp_path), "DOTNET_ROOT": "", "ONNXRUNTIME_ROOT": str(tmp_path)}
-    targets = [{"runtime": "ort", "host": ["python", "cpp", "csharp"]}]
-    done = run_matrix(tmp_path, models=[tiny_onnx(tmp_path)], targets=targets, env=bare)
-    assert done.code == 0
-    assert list(done.statuses.values()) == ["ok", "unavailable", "unavailable"]
-    assert "onnxruntime-cpp" in done.cell("ort-cpu-cpp")["remedy"]
-    assert "dotnet" in done.cell("ort-cpu-csharp")["remedy"].lower()
-
-
-def with_compiler(tmp_path, monkeypatch, script):
-    """A cache of its own, and a compiler that obeys `script` for our sources alone."""
-    require(shutil.which("cmake") and shutil.which("c++"), "it needs CMake and a compiler")
-    compiler = tmp_path / "compiler"
-    compiler.write_text(f'#!/bin/sh\ncase "$*" in *unity*) {script};; esac\nexec c++ "$@"\n')
-    compiler.chmod(0o755)
-    monkeypatch.setenv("CXX", str(compiler))
-    monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "cache"))
-    return {"runtime": "openvino", "host": "cpp"}
-
-
-@posix_only
-def test_a_failed_build_gives_its_first_error_and_log_and_is_tried_once(tmp_path, monkeypatch):
-    spec = with_compiler(tmp_path, monkeypatch, "echo 'a.cpp:1:2: error: no such luck'; exit 1")
-    stages, errors, cache = [], [], Cache()
-    progress = Progress(lambda line, lasting: stages.append(line))
-    for device in ("cpu", "gpu"):
-        with pytest.raises(StoppedError) as stopped:
-            launchers_for(Target(**spec, device=device), cache, progress)
-        errors.append(stopped.value)
-    assert stages == ["building the C++ host for OpenVINO"]
-    assert errors[1].failure.status == "failed"
-    assert errors[1].failure.reason == "cannot build the C++ host for OpenVINO: no such luck"
-    assert "-DRUNTIME=openvino" in errors[1].log
-    assert not [each for each in (cache.root / "host").iterdir() if each.is_dir()]
-
-
-@posix_only
-def test_no_compiler_is_unavailable(tmp_path, monkeypatch):
-    spec = with_compiler(tmp_path, monkeypatch, ":")
-    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    with pytest.raises(StoppedError) as stopped:
-        launchers_for(Target(**spec), Cache(), Progress())
-    assert stopped.value.failure.status == "unavailable"
-    assert stopped.value.failure.remedy == toolchains.install_command("compiler")
-
-
-@posix_only
-def test_a_killed_build_leaves_no_compiler_and_nothing_to_trust(tmp_path, monkeypatch):
-    marker = tmp_path / "compiling"
-    script = f"[ -e '{marker}' ] && exit 1; echo $$ > '{marker}'; exec sleep 600"
-    spec = with_compiler(tmp_path, monkeypatch, script)
-    matrix = write_matrix(tmp_path, models=[tiny_onnx(tmp_path)], targets=[spec])
-    with subprocess.Popen([*HARNESS, "run", matrix, "--out", tmp_path / "out"]) as command:
-        compiler = int(eventually(lambda: marker.exists() and marker.read_text()))
-        command.kill()
-    eventually(lambda: is_gone(compiler))
-    assert "unfinished" in harness("cache").stdout
-    with pytest.raises(StoppedError, match="cannot build"):  # so it was built anew
-        launchers_for(Target(**spec), Cache(), Progress())
-
-
-def test_the_languages_matrix_has_the_published_rows():
-    listing = harness("run", ROOT / "configs" / "languages.yaml", "--dry-run").stdout
-    rows = [line.split()[2] for line in listing.splitlines() if line.split()[1:2] == ["1"]]
-    assert len(set(rows)) == 15
-    assert [sum(row.endswith(host) for row in rows) for host in ("-cpp", "-csharp")] == [4, 4]

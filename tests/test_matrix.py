@@ -9,7 +9,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT
+from support import ROOT, harness
 
 from harness.errors import BadInputError
 from harness.matrix import limits
@@ -321,6 +321,13 @@ def test_the_main_matrix():
     assert labels(matrix) == list(DEFAULT_TARGETS)
     skipped = [(n, t.label) for m, n, t in matrix.cells() if matrix.why_skipped(m.label, n, t)]
     assert skipped == [(128, "torch-cpu"), (128, "ort-cpu"), (128, "openvino-cpu")]
+
+
+def test_the_languages_matrix_has_the_published_rows():
+    listing = harness("run", ROOT / "configs" / "languages.yaml", "--dry-run").stdout
+    rows = [line.split()[2] for line in listing.splitlines() if line.split()[1:2] == ["1"]]
+    assert len(set(rows)) == 15
+    assert [sum(row.endswith(host) for row in rows) for host in ("-cpp", "-csharp")] == [4, 4]
 
 
 @pytest.mark.parametrize(
