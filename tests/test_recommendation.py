@@ -15,6 +15,7 @@ from harness.matrix.naming import one_model
 from harness.matrix.reading import load_matrix
 from harness.orchestrator.measuring import extra_runs
 from harness.report import page
+from harness.report.advice import advice_of
 from harness.results.race import FEWEST_ROUNDS, MAX_ROUNDS, lead_of, still_open
 from harness.results.statistics import Series
 
@@ -111,6 +112,23 @@ def test_the_reason(cells, settled, words):
 def test_a_huge_gap_is_never_undecided():
     _, results = recommended(("a-cpu", [10]), ("b-cpu", [1000]))
     assert results.cell(target="b-cpu").standing == "slower"
+
+
+@pytest.mark.parametrize(
+    ("others", "words"),
+    [
+        ("bcd", "b-cpu, c-cpu and d-cpu are as good: memory 200/300/400 MB"),
+        ("bcde", "b-cpu, c-cpu, d-cpu and e-cpu are as good: memory 200/300/400/500 MB"),
+        ("bcdef", "b-cpu, c-cpu, d-cpu and 2 more are as good: memory 200/300/400 MB"),
+    ],
+)
+def test_each_target_that_is_named_as_good_has_its_figures(others, words):
+    cells = [
+        (f"{name}-cpu", 10 + at / 15, {"rss_bytes": rss(100 * at)})
+        for at, name in enumerate("a" + others, 1)
+    ]
+    [advice] = advice_of(recommended(*cells)[1])
+    assert advice.what_separates.startswith(f"{words} against 100")
 
 
 def test_every_output_gives_one_answer(tmp_path):

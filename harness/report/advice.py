@@ -10,7 +10,7 @@ from harness.results.cells import Cell, Column, Recommendation, Results
 from harness.results.metrics import METRICS
 from harness.results.recommendation import lowered
 
-_MOST_EQUALS = 3
+_MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,14 @@ class Advice:
     @property
     def what_separates(self) -> str:
         """A sentence on the targets that are as good, or nothing."""
-        if not (equals := self.equals[:_MOST_EQUALS]):
+        if not (equals := self.equals):
             return ""
-        names = wording.listing([cell.target for cell in self.equals], _MOST_EQUALS + 1)
+        names = wording.listing([cell.target for cell in equals], _MOST_NAMED)
+        named = equals[: _MOST_NAMED - 1] if equals[_MOST_NAMED:] else equals  # the rest are "more"
         compared = [
             f"{name} {'/'.join(theirs)} {unit} against {own}"
             for name, (unit, shown) in _SEPARATING.items()
-            for own, *theirs in [[shown(cell) for cell in (self.cell, *equals)]]
+            for own, *theirs in [[shown(cell) for cell in (self.cell, *named)]]
             if wording.UNKNOWN not in (own, *theirs)
         ]
         verb = ("are" if equals[1:] else "is") if self.recommendation.settled else "may be"
