@@ -10,8 +10,6 @@ from harness.results.cells import Cell, Column, Recommendation, Results
 from harness.results.metrics import METRICS
 from harness.results.recommendation import lowered
 
-_MOST_NAMED = 4
-
 
 @dataclass(frozen=True)
 class Advice:
@@ -24,20 +22,16 @@ class Advice:
     def cell(self) -> Cell:
         return self.named(self.recommendation.target)
 
-    @property
-    def equals(self) -> list[Cell]:
-        return [self.named(target) for target in self.recommendation.as_good]
-
     def named(self, target: str) -> Cell:
         return next(cell for cell in self.column.cells if cell.target == target)
 
     @property
     def what_separates(self) -> str:
         """A sentence on the targets that are as good, or nothing."""
-        if not (equals := self.equals):
+        if not (equals := self.recommendation.as_good):
             return ""
-        names = wording.listing([cell.target for cell in equals], _MOST_NAMED)
-        named = equals[: _MOST_NAMED - 1] if equals[_MOST_NAMED:] else equals  # the rest are "more"
+        names = wording.listing(equals)
+        named = [self.named(target) for target in wording.listed(equals)]
         compared = [
             f"{name} {'/'.join(theirs)} {unit} against {own}"
             for name, (unit, shown) in _SEPARATING.items()

@@ -12,6 +12,7 @@ from harness.results.metrics import METRICS, Metric
 from harness.results.records import Machine, TargetInfo
 
 UNKNOWN = "-"
+_MOST_LISTED = 4
 _WIDEST = 2.5  # as the ratio of an interval's ends
 _BIDI_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
@@ -66,9 +67,15 @@ def error(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:.1e}" if value else "0"
 
 
-def listing(names: Sequence[str], most: int = 4) -> str:
-    if len(names) > most:
-        names = [*names[: most - 1], f"{len(names) - most + 1} more"]
+def listed(names: Sequence[str], most: int = _MOST_LISTED) -> Sequence[str]:
+    """The names that a listing spells out. It only counts the rest."""
+    return names[: most - 1] if len(names) > most else names
+
+
+def listing(names: Sequence[str], most: int = _MOST_LISTED) -> str:
+    shown = listed(names, most)
+    if rest := len(names) - len(shown):
+        names = [*shown, f"{rest} more"]
     return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
