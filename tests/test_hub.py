@@ -18,23 +18,22 @@ EXTERNAL = {"save_as_external_data": True, "size_threshold": 0, "location": "wei
 OLD, NEW = "a" * 40, "b" * 40
 
 
+def extra(module):
+    package = module.partition(".")[0]
+    require(importlib.util.find_spec(package), f"{package} is not installed")
+    return importlib.import_module(module)
+
+
 def in_hub_cache(folder, repository, monkeypatch):
     """Put a folder where the hub's client keeps a download, and forbid any new one."""
-    import huggingface_hub.constants
-
     entry = folder.parent / "hub" / f"models--{repository.replace('/', '--')}"
     shutil.copytree(folder, entry / "snapshots" / "abc")
     (entry / "refs").mkdir()
     (entry / "refs" / "main").write_text("abc")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(entry.parent))
+    monkeypatch.setattr(extra("huggingface_hub.constants"), "HF_HUB_CACHE", str(entry.parent))
     monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda *_, **__: pytest.fail("downloaded")
+        "huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("downloaded")
     )
-
-
-def extra(name):
-    require(importlib.util.find_spec(name), f"{name} is not installed")
-    return importlib.import_module(name)
 
 
 def test_a_timm_model_runs_with_its_published_weights(tmp_path, monkeypatch):
@@ -141,7 +140,7 @@ class StandIn(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Two commits, whose external data have the same name and size."""
-    constants = extra("huggingface_hub").constants
+    constants = extra("huggingface_hub.constants")
     for commit in (OLD, NEW):
         (tmp_path / commit).mkdir()
         linear(tmp_path / commit / "m.onnx", **EXTERNAL)
