@@ -1,4 +1,4 @@
-"""What the first release stored and offered. Those files are never rewritten, and must hold."""
+"""What earlier releases stored and offered. Those files are never rewritten, and must hold."""
 
 import json
 from pathlib import Path
@@ -16,10 +16,16 @@ from harness.system.progress import Progress
 STORED = Path(__file__).with_name("format1")
 WIDE = Path(__file__).with_name("format1_wide")  # with its models, so that it can be deployed
 WEIGHTS = ((np.arange(32).reshape(4, 8) % 5 - 2) / 8).T  # of those models
-each_folder = pytest.mark.parametrize("folder", [STORED, WIDE / "run"], ids=["first", "wide"])
+LATER = Path(__file__).with_name("format1_later")  # what 0.2.0 wrote, with its models
+FOLDERS = [
+    STORED,
+    WIDE / "run",
+    *(LATER / each for each in ("data", "paced", "generated", "tuned")),
+]
+each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 # What a later release may compute better. The rest is as measured.
 JUDGED = {"rank", "standing", "ratio_interval", "interval_ms", "items_per_s_interval"}
-WORDED = {"warnings", "notes"}
+WORDED = {"warnings", "notes", "recommendations"}
 
 
 def assert_holds(found, stored, free=()):
@@ -38,7 +44,7 @@ def assert_holds(found, stored, free=()):
 @each_folder
 def test_every_record_is_read_whole(folder):
     stored = list(map(json.loads, (folder / journal.NAME).read_bytes().splitlines()))
-    assert len({record["type"] for record in stored}) == 6
+    assert len({record["type"] for record in stored}) == (5 if LATER in folder.parents else 6)
     assert_holds([record.model_dump(mode="json") for record in journal.read(folder)], stored)
 
 
@@ -49,7 +55,8 @@ def test_its_results_keep_every_field_and_figure(folder, tmp_path):
         json.loads((each / "results.json").read_bytes()) for each in (tmp_path, folder)
     )
     assert_holds(found, stored, JUDGED | WORDED | {"log"})  # a report's folder files logs anew
-    assert {cell["status"] for cell in found["cells"]} >= {"ok", "mismatch", "failed", "skipped"}
+    statuses = {"ok"} if LATER in folder.parents else {"ok", "mismatch", "failed", "skipped"}
+    assert {cell["status"] for cell in found["cells"]} >= statuses
 
 
 def test_it_can_be_picked_from_and_compared():
@@ -59,8 +66,8 @@ def test_it_can_be_picked_from_and_compared():
 
 
 def test_every_flag_key_field_and_name_is_still_there(tmp_path):
-    released = set((WIDE / "surface.txt").read_text(encoding="utf-8").splitlines())
-    assert not released - surface(tmp_path)
+    texts = ((each / "surface.txt").read_text(encoding="utf-8") for each in (WIDE, LATER))
+    assert not {line for text in texts for line in text.splitlines()} - surface(tmp_path)
 
 
 def test_every_status_opens_with_a_profile_beside_it(tmp_path):
@@ -71,10 +78,10 @@ def test_every_status_opens_with_a_profile_beside_it(tmp_path):
     assert_holds(json.loads(found.read_bytes()), json.loads(stored.read_bytes()))
 
 
-def deployed(out, model, target):
-    results = load(WIDE / "run")
+def deployed(out, model, target, folder=WIDE / "run"):
+    results = load(folder)
     cell = results.cell(model=model, batch_size=1, target=target)
-    deploy_winners([WIDE / "run"], results, [cell], out, False, Progress())
+    deploy_winners([folder], results, [cell], out, False, Progress())
     return run_script(out)
 
 
@@ -123,3 +130,16 @@ def test_its_settings_are_rebuilt_from_what_was_asked_and_what_ran():
         "INFERENCE_NUM_THREADS": "2",
         "INFERENCE_PRECISION_HINT": "f32",
     }
+
+
+@pytest.mark.parametrize(
+    ("folder", "model", "target"),
+    [
+        ("data", "repeated", "static"),
+        ("data", "own", "ort-cpu"),
+        ("tuned", "net", "ort-cpu-int8-t1-quantization=weights"),
+        pytest.param("generated", "llama", "ort-cpu", marks=pytest.mark.slow),
+    ],
+)
+def test_cells_with_data_can_be_deployed(tmp_path, folder, model, target):
+    assert deployed(tmp_path / "out", model, target, LATER / folder)[0] == "ms"
