@@ -18,7 +18,7 @@ from common import lone_trial, prepared, ratio, save_onnx
 from harness.orchestrator.work import ColumnWork
 from harness.results import journal
 from harness.results.changes import changes
-from harness.results.records import CellRecord, Planned, Record, Trial, Workload
+from harness.results.records import CellRecord, Gate, Planned, Record, Trial, Workload
 from harness.results.summary import load
 
 QUICK = "--quick" in sys.argv
@@ -87,11 +87,11 @@ def gate(folder: Path) -> None:
         models, targets = [product(folder, layers)], ["ort-cpu", "openvino-cpu"]
         runs.append(measure(folder / f"run{number}", models=models, targets=targets, trials=5))
     old, new = [load(run) for run in usual], [load(run) for run in doubled]
-    alarms = [changes(a, b, 0.1).failed for a, b in itertools.permutations(old, 2)]
+    alarms = [changes(a, b, Gate(fail_above=0.1)).failed for a, b in itertools.permutations(old, 2)]
     caught = [
         cell.verdict == "regression"
         for a, b in itertools.product(old, new)
-        for cell in changes(a, b, 0.1).cells
+        for cell in changes(a, b, Gate(fail_above=0.1)).cells
     ]
     print(f"false alarms: {sum(alarms)} of {len(alarms)} pairs of runs (goal: at most 1 in 20)")
     print(f"cells caught at twice the work: {sum(caught)} of {len(caught)} (goal: 9 in 10)")

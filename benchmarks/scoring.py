@@ -18,10 +18,9 @@ import torch
 import transformers
 from common import ROOT, prepared, ratio
 
-from harness.orchestrator.scoring import run_scoring
+from harness.orchestrator.scoring import collect_answers
 from harness.orchestrator.work import job_for, start_worker
 from harness.system.processes.process import OWN_PYTHON
-from harness.worker import tensors
 
 _FASHION = Path("/usr/share/datasets/fashion-mnist")
 _SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -78,7 +77,7 @@ def compare(model: dict[str, Any], truth: _Truth, repeats: int) -> None:
     work = prepared(model, ["ort-cpu"])
     [cell], scoring = work.cells, work.scoring
     assert scoring
-    parts = [{t.name: tensors.read(t.model_dump()) for t in part.inputs} for part in scoring.parts]
+    parts = [{t.name: t.rows(0, part.count) for t in part.inputs} for part in scoring.split.parts]
     feeds = [
         {name: array[row : row + 1] for name, array in part.items()}
         for part in parts
@@ -91,7 +90,8 @@ def compare(model: dict[str, Any], truth: _Truth, repeats: int) -> None:
         process.wait_for("result")
         for _ in range(repeats):
             start = time.perf_counter()
-            table = run_scoring(process, scoring)
+            stored = collect_answers(process, scoring, process.folder)
+            scores = scoring.scores(stored)
             ours.append(time.perf_counter() - start)
             process.suspend()
             start = time.perf_counter()
@@ -100,11 +100,13 @@ def compare(model: dict[str, Any], truth: _Truth, repeats: int) -> None:
             bare.append(time.perf_counter() - start)
             time.sleep(0.5)  # until our own threads have stopped spinning
             process.resume()
-        answers = np.fromfile(process.folder / "answers.bin", np.int32)
+        answers = np.concatenate([tensor.read().ravel() for tensor in stored])
+    assert scores.by_sample
+    right = np.array(scores.by_sample.score)
     theirs, labels = np.array([truth[next(iter(feed.values())).tobytes()] for feed in feeds]).T
-    print(f"{work.model}: {len(feeds)} samples, accuracy {table[:, 0].mean():.2%}")
+    print(f"{work.model}: {len(feeds)} samples, accuracy {right.mean():.2%}")
     print(f"  answers that differ from the script's: {(answers != theirs).sum()} (goal: 0)")
-    print(f"  scores that differ: {(table[:, 0] != (theirs == labels)).sum()} (goal: 0)")
+    print(f"  scores that differ: {(right != (theirs == labels)).sum()} (goal: 0)")
     print(f"  {np.mean(ours):.2f} s, over a bare loop: {ratio(ours, bare)} (goal: 1.3)")
 
 

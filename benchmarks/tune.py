@@ -30,7 +30,6 @@ from harness.results.metrics import METRICS
 from harness.system.cache import Cache
 from harness.system.hardware.machine import describe_machine
 from harness.system.progress import Progress
-from harness.worker import tensors
 
 _SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _SECONDS, _BEST_CELLS = 300, 3
@@ -61,10 +60,10 @@ def script_of(
     print(f"the script over a trial: {ratio(*zip(*pairs, strict=True))} (goal: within 5%)")
     if work.scoring and score is not None:
         infer, right = runpy.run_path(command[1])["load"]()(), []
-        for part in work.scoring.parts:
+        for part in work.scoring.split.parts:
             assert part.labels
-            inputs = tensors.read_group([each.model_dump() for each in part.inputs])
-            for row, label in enumerate(tensors.read(part.labels.model_dump())):
+            inputs = {tensor.name: tensor.rows(0, part.count) for tensor in part.inputs}
+            for row, label in enumerate(part.labels.rows(0, part.count)):
                 output = infer({name: array[row : row + 1] for name, array in inputs.items()})[0]
                 right.append(output.argmax() == label)
         print(f"the script's score: {np.mean(right):.2%}, and the reported one: {score:.2%}")

@@ -6,19 +6,11 @@ The names in `__all__` are the public API. Everything else may change between re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.api import (
-        BadInputError,
-        Cell,
-        Recommendation,
-        Results,
-        load,
-        measure,
-        measure_model,
-        pick,
-        tune,
-    )
+    from harness.api import load, measure, measure_model, pick, tune
+    from harness.errors import BadInputError
+    from harness.results.cells import Cell, Recommendation, Results
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BadInputError",
     "Cell",

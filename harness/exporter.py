@@ -10,11 +10,11 @@ from pkgutil import resolve_name
 
 from pydantic import BaseModel
 
-from harness.checking.ties import rankings
 from harness.inputs.calibration import calibration_for
 from harness.protocol.channel import Channel
 from harness.protocol.generation import encoder_of
 from harness.protocol.runtime import Conversion, Converted
+from harness.quality.ties import rankings
 from harness.registry import formats
 from harness.tasks import Convert, Exported, ExporterJob, FindRankings, Rankings, Task
 from harness.worker.tensors import read_group
@@ -54,7 +54,9 @@ def convert(task: Convert, out: Path) -> Exported:
     if task.generates and encoder_of(path).exists():
         (place := encoder_of(made.file).parent).mkdir()
         resolve_name(task.converter)(replace(conversion, path=encoder_of(path), out=place))
-    return Exported(file=made.file.relative_to(out), notes=list(made.notes))
+    return Exported(
+        file=made.file.relative_to(out), calibrated=calibration.was_read, notes=list(made.notes)
+    )
 
 
 def find_rankings(task: FindRankings, out: Path) -> Rankings:

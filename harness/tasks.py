@@ -17,6 +17,7 @@ from harness.protocol.generation import GenerationPlan
 from harness.protocol.job import Recipe
 from harness.protocol.runtime import Option
 from harness.registry import formats
+from harness.tensors import Batch, Part, Ranking, Split, Tensor
 
 _RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a process
 
@@ -50,38 +51,6 @@ class Description(BaseModel):
     generation: GenerationPlan | None = None
     prompting: Preprocessing | None = None  # of a model that generates, where it has a tokenizer
     notes: list[str] = []
-
-
-class Tensor(BaseModel):
-    """A tensor on disk: see worker/tensors.py."""
-
-    name: str
-    dtype: str
-    shape: list[int]
-    file: Path
-
-    def within(self, folder: Path) -> "Tensor":
-        """With its file, which is relative to that folder, made absolute."""
-        return self.model_copy(update={"file": folder / self.file})
-
-
-class Ranking(BaseModel):
-    """An output that holds the indices of a top-k or a sort: see checking/ties.py."""
-
-    indices: int  # its position among the outputs
-    unordered: list[int]  # the outputs whose order the model leaves open
-    scores: Tensor  # that the indices select from
-    shape: list[int]  # of the indices
-    axis: int
-
-
-class Batch(BaseModel):
-    """The inputs of one run, and the outputs that they should give."""
-
-    inputs: list[Tensor]
-    rows: list[int] = []  # which of the user's rows it holds
-    reference: list[Tensor] = []
-    rankings: list[Ranking] = []
 
 
 class Task(BaseModel, ABC):
@@ -133,7 +102,8 @@ class ReadData(Task):
     task: Literal["data"] = "data"
     model: ModelSpec
     description: Description
-    calibrate: bool  # hold some samples back
+    calibrate: bool  # a target may need samples to calibrate on
+    as_in_0_2: bool = False  # choose and identify the samples as that release did
     scored: bool = True  # not so for an input's `images`
 
     @property
@@ -142,27 +112,24 @@ class ReadData(Task):
 
     @property
     def can_share(self) -> bool:
-        return not (self.model.data and isinstance(self.model.data.preprocessor, tuple))
-
-
-class Part(BaseModel):
-    """Preprocessed samples of one shape. The first axis of each tensor counts them."""
-
-    dims: dict[str, int]
-    inputs: list[Tensor]
-    labels: Tensor | None = None
+        data = self.model.data
+        return not (data and (data.metric or isinstance(data.preprocessor, tuple)))
 
 
 class Dataset(BaseModel):
+    """A model's data, preprocessed. Its files are relative to the task's folder."""
+
     identity: str
     origin: str  # in words
     preprocessing: Preprocessing
     shapes: dict[str, list[int | str]]  # by input, with a name where the samples differ
     groups: list[tuple[dict[str, int], float]]  # the sizes that are timed, and their weights
-    parts: list[Part]  # that are scored
+    scored: Split
+    scored_if_calibrated: Split  # the first rows of the same parts, without those that calibrate
+    guiding: Split  # the search of `tune`
     calibration: list[Part]
-    held_back: list[Part] = []  # with their labels, where the model's `data` asks for that
-    distinct: int  # of the samples that are scored
+    metric_files: list[Path] = []  # that the user's metric reads, besides its own
+    preprocessor_files: list[Path] = []  # likewise
     classes_by_order: bool = False  # of their folders
     highest_label: tuple[int, str] | None = None  # and where it stands
     notes: list[str] = []
@@ -235,6 +202,7 @@ class Export(Task):
 class Exported(BaseModel):
     file: Path | None  # None where no export with these axes free agrees with PyTorch
     problem: str | None = None  # why not
+    calibrated: bool = False  # the converter read its calibration samples
     notes: list[str] = []
 
 

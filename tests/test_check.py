@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from harness.checking.check import OutputCheck, unrepeatable
-from harness.checking.ties import Selection, rankings
 from harness.orchestrator.work import tensors_in
+from harness.quality.outputs import OutputCheck, unrepeatable
+from harness.quality.ties import Selection, rankings
 from harness.worker.tensors import write
 
 RAMP = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
@@ -28,7 +28,7 @@ def stored(tmp_path):
 @pytest.fixture
 def check(stored):
     def check(found, expected, tolerance=1e-3, exact=True, random=None):
-        return OutputCheck(random).add(stored(found), stored(expected)).verdict(tolerance, exact)
+        return OutputCheck(random).add(stored(found), stored(expected)).result(tolerance, exact)
 
     return check
 
@@ -176,7 +176,7 @@ def test_top_k_may_break_a_tie_either_way(stored, tmp_path, indices, says):
     expected = stored(order[:, :2].astype(np.int32))
     ties = rankings([Selection(scores, order, -1, True)], expected, tmp_path)
     check = OutputCheck().add(stored(np.int32([indices, [0, 1]])), expected, ties)
-    mismatch = check.verdict(1e-3, True).mismatch
+    mismatch = check.result(1e-3, True).mismatch
     assert says in mismatch if says else mismatch is None
 
 
@@ -188,3 +188,13 @@ def test_a_random_output_is_left_out_and_the_others_are_checked(check, stored):
     assert (partly.error < 1e-6, partly.unchecked) == (True, "output y is random")
     assert check([RAMP, RAMP * 2, RAMP], first, random=random).mismatch
     assert "NaN" in check([RAMP * np.nan, RAMP, RAMP], first, random=random).mismatch
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_boxes_in_pixels_do_not_hide_the_scores_beside_them(check, transposed):
+    scales = np.float32([640] * 4 + [1] * 3)
+    expected = np.random.default_rng(0).random((1, 50, 7), np.float32) * scales
+    pair = [expected * (scales > 1), expected]
+    found, expected = (array.transpose(0, 2, 1).copy() if transposed else array for array in pair)
+    assert check(found, expected, tolerance=0.4, exact=False).error == 1
+    assert check(expected * 1.1, expected, tolerance=0.4, exact=False).mismatch is None

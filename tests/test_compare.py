@@ -5,10 +5,11 @@ import pytest
 from journals import Synthetic, rss
 from support import harness, onnx_model, tiny_onnx
 
+from harness.quality.records import Check
 from harness.results.changes import changes
 from harness.results.gate import interleaved, is_within
 from harness.results.race import MAX_ROUNDS, MIN_ROUNDS
-from harness.results.records import Check
+from harness.results.records import Gate
 from harness.results.statistics import Series
 
 
@@ -54,13 +55,13 @@ def not_reached():
     ],
 )
 def test_only_a_clear_regression_or_a_break_fails(new, drift, verdict, failed):
-    found = changes(run_of().results(), new.results(), 0.1, drift)
+    found = changes(run_of().results(), new.results(), Gate(fail_above=0.1), drift)
     assert (found.cells[0].verdict, found.failed) == (verdict, failed)
 
 
 def test_under_load_it_is_throughput_that_regresses():
     old, new = (run_of(spec={"concurrency": 2}, requests_per_s=rate) for rate in (200, 100))
-    [cell] = changes(old.results(), new.results(), 0.1).cells
+    [cell] = changes(old.results(), new.results(), Gate(fail_above=0.1)).cells
     assert (cell.verdict, cell.time.ratio) == ("regression", pytest.approx(2))
 
 
@@ -74,8 +75,10 @@ def test_on_a_drifting_machine_the_gate_is_quiet_and_still_catches_a_doubling():
         return run.results()
 
     runs, slower = [measured() for _ in range(40)], [measured(2) for _ in range(10)]
-    alarms = [changes(old, new, 0.1).failed for old in runs[:20] for new in runs[20:]]
-    caught = [changes(old, new, 0.1).failed for old in runs for new in slower]
+    alarms = [
+        changes(old, new, Gate(fail_above=0.1)).failed for old in runs[:20] for new in runs[20:]
+    ]
+    caught = [changes(old, new, Gate(fail_above=0.1)).failed for old in runs for new in slower]
     assert np.mean(alarms) <= 0.05
     assert np.mean(caught) >= 0.9
 
@@ -140,7 +143,11 @@ def test_fleets_are_matched_by_the_kind_of_machine():
             run.cell("ort-cpu", ms)
         return run.results()
 
-    found = changes(fleet("a", {"big": 4, "small": 40}), fleet("b", {"small": 400, "big": 4}), 0.1)
+    found = changes(
+        fleet("a", {"big": 4, "small": 40}),
+        fleet("b", {"small": 400, "big": 4}),
+        Gate(fail_above=0.1),
+    )
     assert [(round(cell.time.ratio), cell.verdict) for cell in found.cells] == [
         (1, "inconclusive"), (10, "regression"),
     ]  # fmt: skip

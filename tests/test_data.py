@@ -8,15 +8,13 @@ import numpy as np
 import pytest
 from journals import Synthetic
 from PIL import Image
-from scipy import stats
 from support import ROOT, harness, onnx_model, require, run_matrix
 
 from harness.inputs.labels import Labels
 from harness.inputs.samples import samples_of
 from harness.matrix.data import DataSpec
 from harness.protocol.failures import InvalidError
-from harness.results.quality import paired_interval
-from harness.results.records import Check, Scores
+from harness.quality.records import Check, Scores
 
 CLEAN = 'text,label\n"good, very\ngood",positive\nbad; é,negative\n'
 EXPECTED = [(("good, very\ngood",), 1), (("bad; é",), 0)]
@@ -77,23 +75,6 @@ def test_what_is_wrong_is_named_with_its_row(tmp_path, content, keys, message):
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(InvalidError, match=message):
         read(tmp_path / "a.csv", **keys)
-
-
-@pytest.mark.parametrize("count", [50, 300, 2000])
-@pytest.mark.parametrize(("worse", "better"), [(0.5, 0), (1, 0), (3, 0), (5, 0), (2, 2), (1, 4)])
-def test_the_interval_covers_the_truth_when_few_answers_change(count, worse, better):
-    """`worse` and `better` are the expected numbers of changes."""
-    chances = [worse / count, better / count, 1 - (worse + better) / count]
-    covered = 0
-    for lost, gained in np.ndindex(20, 20):
-        low, high = paired_interval(lost, gained, count)
-        if low <= (worse - better) / count <= high:
-            covered += stats.multinomial.pmf([lost, gained, count - lost - gained], count, chances)
-    assert covered >= 0.9  # counts are discrete; Wald's covers 39% at 0.5 changes
-
-
-def test_with_no_change_the_interval_is_not_empty():
-    assert paired_interval(0, 0, 300) == pytest.approx((-0.01264, 0.01264), abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -182,6 +163,7 @@ def test_int8_is_calibrated_on_samples_that_are_not_scored(classifier, tmp_path)
     cell = done.cell("ort-cpu-int8")
     assert (cell["status"], cell["tolerance"], cell["quality"]["samples"]) == ("ok", None, 163)
     assert "int8 was calibrated on 40 of the given samples" in cell["notes"]
+    assert cell["quality"]["verdict"] == "unproven"
     assert done.results["recommendations"][0]["target"] == "ort-cpu"  # too few to prove more
 
 
@@ -292,7 +274,7 @@ def test_the_sentiment_model_from_its_sentences_to_a_new_environment(tmp_path):
     done.out = tmp_path / "out"
     require("cannot download" not in done.stdout, "needs the Hugging Face hub")
     assert done.code == 0, done.stdout + done.stderr
-    assert done.cell("ort-cpu-int8")["quality"]["samples"] == 52
+    assert done.cell("ort-cpu-int8")["quality"]["samples"] == 64  # dynamic int8 needs none
 
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     with (ROOT / "configs/reviews.csv").open() as file:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import harness, require, run_matrix
 
-from harness.orchestrator.texts import words
+from harness.quality.scorers import words
 from harness.scenarios.generation.greedy import generate
 
 CPU = ["torch-cpu", "ort-cpu", "openvino-cpu"]

@@ -5,10 +5,10 @@ from journals import MB, Synthetic, rss
 from support import harness
 
 from harness.errors import BadInputError
+from harness.quality.records import Check
 from harness.report import units
 from harness.results.choice import choose
 from harness.results.metrics import METRICS
-from harness.results.records import Check
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,9 @@ import pytest
 from journals import Synthetic, example
 from support import harness
 
+from harness.quality.records import Check
 from harness.report import machines
-from harness.results.records import Check, Failure, Stopped
+from harness.results.records import Failure, Stopped
 from harness.results.summary import load, summarise
 
 OUTPUTS = {"results.json", "grid.md", "grid.csv", "report.html"}

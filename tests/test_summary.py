@@ -5,8 +5,9 @@ import pytest
 from journals import MB, Synthetic, example, rss
 
 from harness.errors import BadInputError
+from harness.quality.records import Check
 from harness.results.cells import Results
-from harness.results.records import Actual, Check, Failure, GroupInfo, Stopped, Trial
+from harness.results.records import Actual, Failure, GroupInfo, Stopped, Trial
 from harness.results.summary import summarise
 
 

@@ -31,6 +31,12 @@ def compare(
             metavar="10%", help="Exit 1 for a clear regression above this, or a cell that broke."
         ),
     ] = None,
+    max_drop: Annotated[
+        str | None,
+        typer.Option(
+            metavar="1%", help="Exit 1 for a proven drop in quality above this; 1% by default."
+        ),
+    ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit 1 for inconclusive and missing cells too.")
     ] = False,
@@ -65,11 +71,16 @@ def compare(
     from harness.report import units
     from harness.report.blocks import markdown, print_blocks
     from harness.report.compare import blocks
-    from harness.results.changes import DRIFT, changes
+    from harness.results.cells import Results
+    from harness.results.changes import DRIFT, changes, model_changes
+    from harness.results.records import Gate
     from harness.results.summary import load
     from harness.system.progress import shown
 
-    limit = None if fail_above is None else units.percentage(fail_above, "--fail-above")
+    gate = Gate(
+        fail_above=None if fail_above is None else units.percentage(fail_above, "--fail-above"),
+        max_drop=units.budgets("--max-{}", drop=max_drop).get("drop"),
+    )
     selection: dict[str, Any] = {
         "trials": trials, "only": only, "batch_sizes": batch_sizes, "targets": targets,
         "shapes": shapes, "dims": dims, "runs": runs, "average_last": average_last, "mode": mode,
@@ -79,7 +90,10 @@ def compare(
     _refuse(
         {
             "give two results folders, or two model files": models[0] != models[1],
-            "--strict needs a limit, such as --fail-above 5%": strict and limit is None,
+            "--strict needs a limit, such as --fail-above 5%": strict and not gate.has_limit,
+            "--max-drop needs --data, on which quality is measured": all(models)
+            and bool(max_drop)
+            and not data,
             "give one of --json and --markdown": as_json and as_markdown,
             "--drift is for folders: two models are interleaved": all(models) and bool(drift),
             "--out and the flags that select cells are for two model files, which are measured": (
@@ -91,12 +105,14 @@ def compare(
     if all(models):
         from harness.orchestrator.comparing import compare_models
 
-        matrix = select(old_and_new(old, new), **selection)
+        matrix = select(old_and_new(old, new), **selection, max_drop=max_drop)
         with shown() as progress:
-            done, found = compare_models(matrix, limit, out, progress)
+            done = compare_models(matrix, gate, out, progress)
+        assert isinstance(done.summary, Results)
+        found = model_changes(done.summary)
     else:
         allowance = DRIFT if drift is None else units.percentage(drift, "--drift")
-        found = changes(load(old), load(new), limit, allowance)
+        found = changes(load(old), load(new), gate, allowance)
 
     if as_json:
         Console().print_json(found.model_dump_json(), ensure_ascii=True, highlight=False)
@@ -104,7 +120,7 @@ def compare(
         print(markdown(blocks(found, interleaved=bool(done))), end="")
     else:
         print_blocks(blocks(found, interleaved=bool(done)), Console())
-    code = int(found.failed or (strict and not found.passed))
+    code = found.exit_code(strict)
     if done:
         measured = any(cell.time for cell in found.cells)
         code = conclude(done, code if measured else 1, resumable=False)

@@ -62,7 +62,7 @@ def rebuild(
     try:
         first = run.header.harness == FIRST_RELEASE
         model = model or describe_model(
-            matrix, matrix.models[0].at_commit(workload.commit), exporter, first
+            matrix, matrix.models[0].at_commit(workload.commit), exporter, run.header.harness
         )
         identity, seed = model.identity, matrix.settings.seed
         if first:

@@ -1,16 +1,35 @@
 """The batches on which a quantiser is calibrated."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import numpy as np
 
 from harness.inputs.generate import Feed, stored_rows
-from harness.protocol.tensors import Array
+from harness.protocol.tensors import Array, Inputs
 from harness.tasks import Convert
 
 _RANDOM_SAMPLES = 8
 _MOST_SAMPLES = 128
+
+
+class _Batches(ABC):
+    was_read = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _make(self) -> Iterator[Inputs]: ...
+
+    def __iter__(self) -> Iterator[Inputs]:
+        for batch in self._make():
+            self.was_read = True
+            yield batch
+
+    def example(self) -> Inputs:
+        return next(self._make())
 
 
 def calibration_for(task: Convert) -> "CalibrationBatches | HeldBack":
@@ -28,7 +47,7 @@ def calibration_for(task: Convert) -> "CalibrationBatches | HeldBack":
     return CalibrationBatches(task.model_copy(update={"inputs": inputs}))
 
 
-class HeldBack:
+class HeldBack(_Batches):
     """The samples of a model's `data` that are set aside for this, each at its own shape."""
 
     def __init__(self, task: Convert) -> None:
@@ -43,7 +62,7 @@ class HeldBack:
     def __len__(self) -> int:
         return len(self._batches)
 
-    def __iter__(self) -> Iterator[dict[str, Array]]:
+    def _make(self) -> Iterator[Inputs]:
         for number, rows in self._batches:
             filled = np.resize(rows, self._size)
             yield {
@@ -56,7 +75,7 @@ class HeldBack:
         return f"int8 was calibrated on {_MOST_SAMPLES - self._left} of the given samples"
 
 
-class CalibrationBatches:
+class CalibrationBatches(_Batches):
     """The user's own rows, chosen by content, where there are any, and otherwise random ones."""
 
     def __init__(self, task: Convert) -> None:
@@ -70,7 +89,7 @@ class CalibrationBatches:
     def __len__(self) -> int:
         return math.ceil((self._given or _RANDOM_SAMPLES) / self._step)
 
-    def __iter__(self) -> Iterator[dict[str, Array]]:
+    def _make(self) -> Iterator[Inputs]:
         first = 0 if self._given else 1  # random values other than those that will be checked
         for number in range(len(self)):
             rows = self._rows[number * self._step :][: self._step]

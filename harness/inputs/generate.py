@@ -14,7 +14,8 @@ from harness.matrix import limits
 from harness.matrix.batch_axis import BATCH
 from harness.matrix.inputs import Input, StoredRows
 from harness.protocol.tensors import Array, Inputs
-from harness.tasks import Batch, MadeInputs, MakeInputs, Tensor
+from harness.tasks import MadeInputs, MakeInputs
+from harness.tensors import Batch, Tensor
 from harness.worker import tensors
 
 _CHUNK = 2**20  # elements made at a time, so that memory does not grow with the tensor

@@ -9,7 +9,7 @@ from harness.errors import suggest
 from harness.inputs.samples import Sample
 from harness.protocol.failures import InvalidError
 from harness.protocol.tensors import Array
-from harness.worker.scoring import VOID
+from harness.quality.scorers import VOID
 
 
 class Labels:

@@ -21,20 +21,51 @@ class RowSource:
     read: Callable[[Array], Array]  # from the numbers of some rows to those rows, along axis 0
 
 
+@dataclass(frozen=True)
+class Choice:
+    """Distinct rows, in the order in which a sample of any size takes them."""
+
+    rows: list[int]  # the number of each one's first copy
+    counts: list[int]  # of its copies
+    priorities: list[float]  # with one more, for the first row that is left out
+
+    def frequencies(self, size: int) -> list[float]:
+        """Say how many rows each of the first `size` stands for, in proportion."""
+        least = max(1, self.priorities[min(size, len(self.rows))])
+        return [max(1, count / least) for count in self.counts[:size]]
+
+
+def choose(hashes: Array, most: int) -> Choice:
+    """Take a priority sample (Duffield, Lund and Thorup) of rows, given a 64-bit hash of each.
+
+    It is as good as random and unbiased, and a row that has many copies is always in it.
+    """
+    distinct, rows, counts = np.unique(hashes, return_index=True, return_counts=True)
+    priorities = counts * 2.0**64 / (distinct + 1.0)
+    order = np.argsort(-priorities, kind="stable")[: most + 1]
+    return Choice(
+        rows[order[:most]].tolist(), counts[order[:most]].tolist(), [*priorities[order].tolist(), 0]
+    )
+
+
+def hashes_with_labels(inputs: Array, labels: Array) -> Array:
+    """Tell apart the rows that give one input several labels. Others keep their input's hash."""
+    both = _mixed(inputs + labels)
+    first_copies = np.unique(both, return_index=True)[1]
+    distinct, counts = np.unique(inputs[first_copies], return_counts=True)
+    return np.where(np.isin(inputs, distinct[counts > 1]), both, inputs)
+
+
 def by_content(sources: list[RowSource]) -> list[int]:
-    """The rows with the smallest hashes, in that order: more than are checked, as spares."""
-    total, most = max(each.count for each in sources), 2 * limits.CHECKED_ROWS
-    step = max(1, _PIECE // max(1, *(each.row_size for each in sources)))
-    best, hashes = np.empty(0, np.int64), np.empty(0, np.uint64)
+    """Choose the rows whose outputs are checked, and as many again as spares."""
+    total = max(source.count for source in sources)
+    step = max(1, _PIECE // max(1, *(source.row_size for source in sources)))
+    hashes = np.zeros(total, np.uint64)
     for start in range(0, total, step):
         numbers = np.arange(start, min(start + step, total))
-        new = np.zeros(len(numbers), np.uint64)
         for source in sources:
-            new = _mixed(new + _hashes(source.read(numbers % source.count)))
-        best, hashes = np.append(best, numbers), np.append(hashes, new)
-        smallest = np.argsort(hashes, kind="stable")[:most]
-        best, hashes = best[smallest], hashes[smallest]
-    return list(map(int, best))
+            hashes[numbers] = _mixed(hashes[numbers] + _hashes(source.read(numbers % source.count)))
+    return choose(hashes, 2 * limits.CHECKED_ROWS).rows
 
 
 def _hashes(rows: Array) -> Array:

@@ -39,8 +39,9 @@ class DataSpec(BaseModel):
     ) = None
     metric: Function | None = None
     samples: Annotated[Count, Field(le=limits.SCORED_SAMPLES)] = 2000  # the most that are scored
-    # The most that are set aside to calibrate int8 and to guide `tune`; else as int8 needs.
+    # The most that are never scored, and may calibrate int8. Left out, it is as int8 needs.
     held_back: Annotated[Count, Field(le=limits.SCORED_SAMPLES)] | None = None
+    guide: bool = False  # at most half of those calibrate, and the rest guide `tune`
 
     @model_validator(mode="before")
     @classmethod

@@ -1,11 +1,9 @@
 """`harness compare` on two models: one run, in which old and new are interleaved on each target."""
 
 import math
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
-from harness.checking.check import OutputCheck, worst
 from harness.digests import file_digest
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
@@ -16,40 +14,25 @@ from harness.orchestrator.measuring.interleaving import Entrant, Rounds
 from harness.orchestrator.plan import PlannedColumn, Survey
 from harness.orchestrator.run import FinishedRun, run_matrix
 from harness.orchestrator.work import ColumnWork
-from harness.results.cells import Results
-from harness.results.changes import interrupted
-from harness.results.gate import Changes, OutputChange, cell_change, interleaved, is_within
+from harness.quality.outputs import OutputCheck, worst
+from harness.results.gate import interleaved, is_within
 from harness.results.race import MIN_ROUNDS
+from harness.results.records import Gate, OutputChange, Workload
 from harness.results.statistics import Series
 from harness.system.cache import Cache
 from harness.system.progress import Progress
 
 
-def compare_models(
-    matrix: Matrix, limit: float | None, out: Path | None, progress: Progress
-) -> tuple[FinishedRun, Changes]:
+def compare_models(matrix: Matrix, gate: Gate, out: Path | None, progress: Progress) -> FinishedRun:
     """The matrix has two models: the old, and then the new."""
-    executor = _PairExecutor(Cache(progress), progress, limit=limit)
-    done = run_matrix(matrix, out, progress, executor=executor)
-    results, (old, new) = done.summary, (model.label for model in matrix.models)
-    assert isinstance(results, Results)
-    cells = {(cell.model, cell.batch_size, cell.target): cell for cell in results.cells}
-    names, cut_short = {each.id: each.name for each in results.machines}, interrupted(results)
-    sequential = matrix.settings.trials == "auto"
-    judge = partial(interleaved, limit=limit, sequential=sequential, pairs=executor.pairs)
-    found = [
-        cell_change(before, after, names, limit, judge, id(after) in cut_short)
-        for place in dict.fromkeys(key[1:] for key in cells)
-        for before, after in [(cells.get((old, *place)), cells.get((new, *place)))]
-    ]
-    return done, Changes.of(found, limit, drift=0, outputs=executor.outputs)
+    executor = _PairExecutor(Cache(progress), progress, limit=gate.fail_above)
+    return run_matrix(matrix, out, progress, executor=executor, gate=gate)
 
 
 @dataclass
 class _PairExecutor(LocalExecutor):
     limit: float | None = None
     pairs: int = 1
-    outputs: list[OutputChange] = field(default_factory=list)
 
     def measure(self, grids: list[tuple[Survey, list[PlannedColumn]]], context: RunContext) -> None:
         [(survey, columns)] = grids
@@ -64,10 +47,16 @@ class _PairExecutor(LocalExecutor):
         for size, both in by_size.items():
             works = [left[0] for column in both if (left := context.prepare(column, machine))]
             if len(works) == 2:
-                self.outputs.append(_output_change(*works))
+                workloads = (r for r in context.recorder.records if isinstance(r, Workload))
+                change = {"change_from_old": _output_change(*works)}
+                context.recorder.add([*workloads][-1].model_copy(update=change))
             entrants = [Entrant(work, cell) for work in works for cell in work.cells]
             for label in dict.fromkeys(each.cell.target.label for each in entrants):
                 pair = [each for each in entrants if each.cell.target.label == label]
+                for entrant in pair:
+                    entrant.outputs.keeps_answers = True
+                if len(pair) == 2:
+                    pair[1].outputs.old = pair[0].outputs
                 rounds, emit = (
                     Rounds(machine, self.cache, self.progress),
                     context.recorder.add_with_logs,
@@ -95,7 +84,7 @@ def _output_change(old: ColumnWork, new: ColumnWork) -> OutputChange:
     random = dict.fromkeys([*old.random, *new.random], "is random")
     check = worst(
         [
-            OutputCheck(random).add(after.reference, before.reference).verdict(math.inf, False)
+            OutputCheck(random).add(after.reference, before.reference).result(math.inf, False)
             for before, after in zip(old.groups, new.groups, strict=True)
         ]
     )

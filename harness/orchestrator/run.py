@@ -32,7 +32,7 @@ from harness.report.write import write_summary
 from harness.results.cells import Results
 from harness.results.profiles.records import Profile
 from harness.results.profiles.summary import summarise_any
-from harness.results.records import Header, MachineRecord, StoredSettings
+from harness.results.records import Gate, Header, MachineRecord, StoredSettings
 from harness.system.cache import Cache
 from harness.system.processes import signals
 from harness.system.progress import Progress
@@ -58,6 +58,7 @@ def run_matrix(
     scheduler: str | None = None,
     executor: Executor | None = None,
     command: str | None = None,
+    gate: Gate | None = None,
 ) -> FinishedRun:
     """Measure a matrix or, if `profiled`, profile it. Ctrl-C ends it with the results so far.
 
@@ -90,6 +91,7 @@ def run_matrix(
         fingerprint = _fingerprint(matrix, models, surveys, fleet=bool(scheduler))
         fingerprint |= {"the command": command} if command else {}
         header = _header(matrix, folder, fingerprint, "profile" if profiled else "run")
+        header = header.model_copy(update={"gate": gate})
         earlier = earlier_records(folder, header)
         recorder = Recorder(folder, earlier, Scrubber.of(matrix, cache.root))
         interrupted, trouble = False, None

@@ -12,11 +12,12 @@ from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
 from harness.protocol.generation import FORCED, GenerationPlan
 from harness.protocol.job import Model, Recipe, RuntimeSettings
+from harness.quality.scoring import Scoring
 from harness.results.records import GroupInfo
 from harness.system.processes.process import Launcher, Process
 from harness.system.stamps import Stamps
 from harness.system.stopped import StoppedError
-from harness.tasks import Batch, Part, Tensor
+from harness.tensors import Batch, Tensor
 
 
 class Artifact(BaseModel):
@@ -29,6 +30,7 @@ class Artifact(BaseModel):
     dims: dict[str, int] = {}  # the file's free axes that are fixed before compiling
     fixed_batch: bool = False  # exported for this batch size alone
     content: str  # a digest of what it was made from
+    calibrated: bool = False
     generation: GenerationPlan | None = None
     notes: list[str] = []
 
@@ -53,26 +55,6 @@ class CellWork(ResolvedTarget):
     own_precision: bool = False  # the model came in that precision
     tolerance: float | None = None  # None: the default of the precision that ran
     inputs: list[list[Tensor]] | None = None  # by group, for a single operator in a half type
-
-
-class Scoring(BaseModel):
-    """What worker/scoring.py needs to score a model's data."""
-
-    parts: list[Part]
-    batch_size: int
-    any_batch: bool = False  # so that a part's last batch need not be filled
-    distinct: int  # samples
-    function: tuple[Path, str] | None = None  # the user's metric
-    generates: bool = False
-    tokenizer: Path | None = None  # that spells out what is generated
-    # Known once the reference has run.
-    metric: str = ""
-    output: int = 0  # the position of the one that is judged
-    class_axis: int | None = None  # None where that output is the answer already
-    threshold: float | None = None  # for a binary classifier's one output
-    classes: int | None = None
-    answers: Tensor | None = None  # the reference's
-    scores: Tensor | None = None
 
 
 class ColumnWork(BaseModel):
@@ -155,9 +137,7 @@ def infer(process: Process, inputs: list[Tensor]) -> list[Tensor]:
     """One untimed run in a worker that has sent its result. The next overwrites these outputs."""
     described = [each.model_dump(mode="json") for each in inputs]
     (process.folder / "batch.json").write_text(json.dumps(described), encoding="ascii")
-    process.worked = 0  # each has the whole timeout
-    process.send("infer")
-    return tensors_in(process.folder, process.wait_for("outputs")["outputs"])
+    return tensors_in(process.folder, process.ask("infer", "outputs")["outputs"])
 
 
 def _shapes(groups: list[list[Tensor]]) -> dict[str, list[int]]:

@@ -8,6 +8,7 @@ from harness.protocol.failures import InvalidError
 from harness.protocol.tensors import Array
 
 FORCED = "reference_tokens"  # an input: the tokens to feed in place of the model's own
+NO_TOKEN = -1  # after a sequence's end
 SILENT_FRAMES = 3  # that follow a clip in its features
 
 

@@ -129,7 +129,11 @@ class Calibration(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __iter__(self) -> Iterator[Inputs]: ...
+    def __iter__(self) -> Iterator[Inputs]:
+        """Once a converter has read them, these samples are no longer scored."""
+
+    def example(self) -> Inputs:
+        """Return one batch, for a converter that needs only its shapes and types."""
 
     @property
     def note(self) -> str:

@@ -8,7 +8,6 @@ from harness.report import wording
 from harness.report.blocks import Items
 from harness.results.cells import Cell, Column, Recommendation, Results
 from harness.results.metrics import METRICS
-from harness.results.recommendation import lowered
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def items(results: Results, command: list[str] | None = None) -> Items:
 def not_tried(results: Results, command: list[str] | None = None) -> str | None:
     """Lower precisions usually gain more than the choice of a runtime does."""
     leaders = [advice.cell for advice in advice_of(results)]
-    tried = any(lowered(cell, results.workload_of(cell)) for cell in results.cells)
+    tried = any(cell.lower_precision for cell in results.cells)
     if tried or results.searches or not any(cell.spec.precision == "fp32" for cell in leaders):
         return None
     half = "bf16" if all(cell.spec.device == "cpu" for cell in leaders) else "fp16"

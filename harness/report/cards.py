@@ -56,9 +56,9 @@ def card(advice: Advice, titles: dict[str, str]) -> Card:
 
 def _fidelity(cell: Cell) -> Fact:
     if found := cell.quality:
-        detail = (
-            f"the reference has {found.reference_score:.1%}; {found.changed:.1%} of answers changed"
-        )
+        misfit = "" if found.labels_fit else ", so the labels prove nothing"
+        detail = f"the reference has {found.reference_score:.1%}{misfit}"
+        detail += f"; {found.changed:.1%} of answers changed"
         return Fact("Quality", wording.quality(cell), detail)
     if cell.error is None:
         return Fact("Fidelity", "not checked", "")
@@ -75,4 +75,6 @@ def _doubts(advice: Advice, titles: dict[str, str]) -> list[str]:
         for code in [cell.status] if broken else [warning.code for warning in cell.warnings]:
             targets.setdefault(titles.get(code, code), []).append(cell.target)
     doubts = [f"{title} ({wording.listing(names)})" for title, names in targets.items()]
+    if advice.cell.lower_precision and not advice.cell.quality:
+        doubts.append(f"The quality of {advice.cell.lower_precision} was not measured on data")
     return doubts + ([] if advice.recommendation.settled else ["The lead is not settled"])

@@ -11,13 +11,13 @@ import numpy as np
 from markupsafe import Markup
 
 from harness import registry
+from harness.quality.records import WER
 from harness.report import drawing, tuning, wording
 from harness.report.advice import memory_of
 from harness.report.drawing import Bar, Line, Row, Strip
 from harness.results.cells import Cell, Column, TrialResult
 from harness.results.metrics import METRICS
 from harness.results.profiles.records import ProfiledCell
-from harness.results.quality import WER
 from harness.results.records import Search
 from harness.results.samples import Floats
 
@@ -71,7 +71,9 @@ def _shown(column: Column) -> tuple[list[Cell], str]:
 
 
 def _label(cell: Cell) -> str:
-    return cell.target if cell.status == "ok" else f"{cell.target} (WRONG)"
+    if cell.status != "ok":
+        return f"{cell.target} (WRONG)"
+    return f"{cell.target} ({wording.state(cell)})" if cell.ruled_out else cell.target
 
 
 def _row(cell: Cell, value: str, bars: list[Bar]) -> Row:
@@ -240,7 +242,7 @@ def _memory(cells: list[Cell]) -> Chart | None:
     if not rows:
         return None
     key = list(_MEMORY.items())[: 3 if any(cell.device_memory_bytes for cell in cells) else 2]
-    note = "The whole process at its peak: what a deployment must provide."
+    note = "The whole process at its peak."
     return Chart("Memory", note, partial(drawing.bars, rows, "MB"), key)
 
 

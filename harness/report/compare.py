@@ -3,14 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from harness.quality.verdict import EXACT
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
 from harness.report.wording import figure, megabytes
-from harness.results.gate import CellChange, Change, Changes, OutputChange
-from harness.results.quality import EXACT
+from harness.results.gate import CellChange, Change, Changes
+from harness.results.records import Gate, OutputChange
 
 _WIDEST = 10  # as the ratio of an interval's ends
 _STYLES = {"regression": "bold red", "worse": "red", "better": "green"}
+_QUALITY_STATES = {
+    "kept": "keeps the quality",
+    "lost": "loses quality",
+    "unproven": "is not shown to keep the quality",
+}
 _APART = (
     "Separate runs are not interleaved, so the intervals allow for {:.0%} of drift; on a quiet "
     "machine lower that with --drift. To settle a small difference between two models, run "
@@ -22,6 +28,8 @@ _INTERLEAVED = "More rounds would settle it, as with --trials 30, or a quieter m
 
 def blocks(changes: Changes, interleaved: bool = False) -> Iterator[Block]:
     """With `interleaved`, the changes are between two models in one run."""
+    yield Heading("Verdict")
+    yield verdict(changes, interleaved)
     if not interleaved:
         differences = [(f"{d.what}:", f"{d.old} -> {d.new}") for d in changes.differences]
         yield Heading("What differed between the runs")
@@ -42,16 +50,13 @@ def blocks(changes: Changes, interleaved: bool = False) -> Iterator[Block]:
         if sized := [(cell, cell.memory) for cell in cells if cell.memory]:
             yield _table("Peak memory (MB)", sized, "memory")
         if scored := [row for cell in cells if (row := _quality(cell))]:
-            yield Table(
-                "Quality on the data", ["target", "batch", "metric", "old", "new"], scored, 3
-            )
+            header = ["target", "batch", "metric", "old", "new", "changed", "verdict"]
+            yield Table("Quality on the data", header, scored, 3).without_unknown_columns()
         if statuses := [_status(cell) for cell in cells if cell.old_status != cell.new_status]:
             yield Items(statuses)
 
     if changes.outputs:
         yield Items(list(map(_outputs, changes.outputs)))
-    yield Heading("Verdict")
-    yield Items(_summary(changes, _INTERLEAVED if interleaved else _APART.format(changes.drift)))
 
 
 def _table(caption: str, entries: list[tuple[CellChange, Change]], quantity: str) -> Table:
@@ -92,8 +97,10 @@ def _quality(cell: CellChange) -> list[str] | None:
         cell.target,
         str(cell.batch_size or "mixed"),
         new.metric,
-        f"{old.score:.1%}",
-        f"{new.score:.1%}",
+        f"{cell.quality.reference_score if cell.quality else old.score:.1%}",
+        f"{cell.quality.score if cell.quality else new.score:.1%}",
+        f"{cell.quality.changed:.1%}" if cell.quality else wording.UNKNOWN,
+        cell.quality_verdict or wording.UNKNOWN,
     ]
 
 
@@ -114,31 +121,63 @@ def _status(cell: CellChange) -> tuple[str, str]:
     return label, change + (f" ({cell.reason})" if cell.reason else "")
 
 
-def _summary(changes: Changes, advice: str) -> list[tuple[str, str]]:
-    counts = Counter(cell.verdict for cell in changes.cells)
-    lines = [("Cells:", ", ".join(f"{count} {verdict}" for verdict, count in counts.items()))]
-    if changes.fail_above is None:
-        return lines + ([("To settle it:", advice)] if counts["inconclusive"] else [])
-    limit = f"{100 * changes.fail_above:g}%"
-    if changes.passed:
-        lines.append(("Passed:", f"every cell's time and memory are shown to be within {limit}"))
-        differ = any(each.error is None or each.error > EXACT for each in changes.outputs)
-        return lines + ([("But:", "the outputs differ, which the gate does not judge")] * differ)
+def verdict(changes: Changes, interleaved: bool) -> Items:
+    """What failed comes first."""
     several = len({cell.machine for cell in changes.cells}) > 1
-    unsettled = False
-    for cell in changes.cells:
-        name = f"{cell.model} on {cell.target} at {wording.batch(cell.batch_size)}"
-        name += f" on {cell.machine}" if several else ""
-        if cell.verdict == "broken":
-            lines.append(("Failed:", f"{name} is broken: {cell.reason or cell.new_status}"))
-        elif cell.verdict == "regression":
-            lines.append(("Failed:", f"{name} is more than {limit} worse"))
-        elif cell.is_open and cell.old_status == cell.new_status:
-            lines.append(("Inconclusive:", f"{name} may or may not be within {limit}"))
-            unsettled = True
+    lines = [
+        line
+        for cell in changes.cells
+        for line in _findings(
+            f"{cell.model} on {cell.target} at {wording.batch(cell.batch_size)}"
+            + (f" on {cell.machine}" if several else ""),
+            cell,
+            changes.gate,
+        )
+    ]
+    lines.sort(key=lambda line: line[0] != "Failed:")
+    if changes.passed:
+        lines = list(_passed(changes)) + lines
+    elif changes.gate.has_limit and not any(label != "Quality:" for label, _ in lines):
+        what = "score" if any(cell.time for cell in changes.cells) else "figure"
+        lines.append(("Missing:", f"no cell has both an old and a new {what}"))
+    counts = Counter(cell.verdict for cell in changes.cells)
+    lines.append(("Cells:", ", ".join(f"{count} {name}" for name, count in counts.items())))
+    if any(_time_is_open(cell, changes.gate) for cell in changes.cells):
+        advice = _INTERLEAVED if interleaved else _APART.format(changes.drift)
+        lines.append(("To settle it:", advice))
+    return Items(lines)
+
+
+def _time_is_open(cell: CellChange, gate: Gate) -> bool:
+    if gate.fail_above is None:
+        return not gate.has_limit and cell.verdict == "inconclusive"
+    return cell.is_open and cell.old_status == cell.new_status
+
+
+def _findings(name: str, cell: CellChange, gate: Gate) -> Iterator[tuple[str, str]]:
+    if cell.quality_verdict and cell.verdict != "broken":
+        labels = {"lost": "Failed:", "unproven": "Inconclusive:"} if gate.has_limit else {}
+        state = _QUALITY_STATES[cell.quality_verdict]
+        yield labels.get(cell.quality_verdict, "Quality:"), f"{name} {state}: {cell.quality_reason}"
+    if gate.has_limit and cell.verdict == "broken":
+        yield "Failed:", f"{name} is broken: {cell.reason or cell.new_status}"
+    elif gate.fail_above is not None:
+        limit = f"{100 * gate.fail_above:g}%"
+        if any(change and change.verdict == "regression" for change in (cell.time, cell.memory)):
+            yield "Failed:", f"{name} is more than {limit} worse"
+        elif _time_is_open(cell, gate):
+            yield "Inconclusive:", f"{name} may or may not be within {limit}"
         elif cell.is_open:
             side = "new" if cell.old_status == "ok" else "old"
-            lines.append(("Missing:", f"{name} has no {side} figure; measure it there too"))
-    if not lines[1:]:
-        lines.append(("Missing:", "no cell has both an old and a new figure"))
-    return lines + ([("To settle it:", advice)] if unsettled else [])
+            yield "Missing:", f"{name} has no {side} figure; measure it there too"
+
+
+def _passed(changes: Changes) -> Iterator[tuple[str, str]]:
+    shown, scored = [], any(cell.quality_verdict for cell in changes.cells)
+    if changes.fail_above is not None:
+        shown.append(f"time and memory are shown to be within {100 * changes.fail_above:g}%")
+    if scored:
+        shown.append(f"quality is shown to be within {100 * changes.gate.allowed_drop:g}%")
+    yield "Passed:", f"every cell's {', and its '.join(shown)}"
+    if not scored and any(found.error is None or found.error > EXACT for found in changes.outputs):
+        yield "But:", "the outputs differ, and only --data lets the gate judge that"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from harness.quality.records import Quality
 from harness.report import wording
 from harness.report.blocks import Block, Items, Table
 from harness.report.wording import UNKNOWN, figure, megabytes
@@ -46,7 +47,7 @@ def traffic(cells: list[Cell]) -> Iterator[Table]:
         yield _table("The cost of a million requests", priced, {"cost": wording.price})
 
 
-def quality(cells: list[Cell]) -> Iterator[Table]:
+def quality(cells: list[Cell]) -> Iterator[Block]:
     """Beside speed, and fastest first. Nothing where no cell was scored."""
     scored = sorted((c for c in cells if c.quality), key=lambda c: (c.batch_size or 0, c.mean_ms))
     if not scored or not (first := scored[0].quality):
@@ -60,13 +61,26 @@ def quality(cells: list[Cell]) -> Iterator[Table]:
                 *(100 * x for x in (found.drop, *found.drop_interval))
             ),
             f"{found.changed:.1%}",
+            found.verdict,
         ]
         for cell in scored
         if (found := cell.quality)
     ]
     caption = f"Quality on {first.samples:,} samples; the reference has {first.reference_score:.1%}"
-    header = ["target", "batch", "ms", first.metric, "drop in points", "changed"]
+    caption += "" if first.labels_fit else ", so the labels prove nothing and `changed` decides"
+    header = ["target", "batch", "ms", first.metric, "drop in points", "changed", "verdict"]
     yield Table(caption, header, rows, keys=2)
+    worst = [
+        (f"{cell.target}:", f"its worst sample is {found.worst_sample}, {_points(found)} worse")
+        for cell in scored
+        if (found := cell.quality) and found.worst_sample and cell.lower_precision
+    ]
+    if worst:
+        yield Items(list(dict.fromkeys(worst)))
+
+
+def _points(quality: Quality) -> str:
+    return f"{100 * (quality.worst_sample_drop or 0):.1f} points"
 
 
 def _mix_versions(cells: list[Cell]) -> bool:

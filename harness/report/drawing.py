@@ -22,8 +22,8 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from harness.quality.records import Interval
 from harness.report.wording import figure, plain
-from harness.results.cells import Interval
 from harness.results.samples import Floats
 
 _WIDTH, _MARGIN, _LINE = 340, 14, 14  # in points

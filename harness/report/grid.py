@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from harness.report import advice, details, machines, tuning, wording
+from harness.report import advice, compare, details, machines, tuning, wording
 from harness.report.blocks import Block, Heading, Items, Table, markdown
 from harness.report.footnotes import Footnotes
 from harness.results.cells import Cell, Results, by_model
+from harness.results.changes import model_changes
 from harness.results.records import Workload
 
 MARKS = {
@@ -27,13 +28,16 @@ def grid_markdown(results: Results) -> str:
 
 def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block]:
     workloads = by_model(results.workloads)
+    if results.gate:
+        yield from compare.blocks(model_changes(results), interleaved=True)
     yield _preamble(results)
     for key, cells in by_model(results.cells).items():
         yield Heading(title(results, cells[0]))
         yield from _model(cells, workloads.get(key, []))
     yield from machines.blocks(results)
     yield from map(tuning.candidates, results.searches)
-    yield from conclusion(results, command)
+    if not results.gate:
+        yield from conclusion(results, command)
 
 
 def conclusion(results: Results, command: list[str] | None) -> Iterator[Block]:
@@ -131,12 +135,13 @@ def _grid(cells: list[Cell], footnotes: Footnotes) -> Table:
 def _figure_parts(cell: Cell) -> tuple[str, str, str]:
     if cell.mean_ms is None:
         return "", "", ""
-    return *wording.headline(cell), wording.standing(cell)
+    marks = wording.standing(cell), wording.choice_mark(cell)
+    return *wording.headline(cell), ", ".join(filter(None, marks))
 
 
 def _style(cell: Cell) -> str:
     if cell.is_valid:
-        return "bold green" if cell.standing == "fastest" else ""
+        return "bold green" if cell.recommended else "yellow" if cell.ruled_out else ""
     return "dim" if cell.status in HARMLESS else "red"
 
 
@@ -149,6 +154,8 @@ def _marks(cell: Cell, footnotes: Footnotes) -> Iterator[str]:
             + (f"; {cell.remedy}" if cell.remedy else "")
             + (f" (see {cell.log})" if cell.log and cell.status not in HARMLESS else "")
         )
+    elif cell.ruled_out:
+        yield footnotes.mark(f"{wording.state(cell)}: {cell.ruled_out}")
     yield from map(footnotes.mark_warning, cell.warnings)
 
 

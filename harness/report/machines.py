@@ -38,7 +38,7 @@ class Contest:
     def conclusion(self) -> str | None:
         first, *others = self.entries
         rivals = [entry for entry in others if entry.against_best]
-        if not rivals or not (best := first.column.fastest):
+        if not rivals or not (best := first.column.best):
             return None
         verdicts = [entry.against_best.verdict for entry in rivals if entry.against_best]
         close = [e.machine for e, v in zip(rivals, verdicts, strict=True) if v != "different"]
@@ -61,14 +61,14 @@ class Contest:
         if self._priced:
             header.append("cost of a million")
             for row, entry in zip(rows, self.entries, strict=True):
-                best = entry.column.fastest
+                best = entry.column.best
                 row.append(wording.price(best) if best else wording.UNKNOWN)
         return Table(self.where, header, rows, keys=2, styles=styles)
 
     @property
     def _priced(self) -> list[tuple[float, str]]:
         """The cost of a million requests on each machine that has one, the cheapest first."""
-        best = ((entry.column.fastest, entry.machine) for entry in self.entries)
+        best = ((entry.column.best, entry.machine) for entry in self.entries)
         return sorted((c.cost_per_million, name) for c, name in best if c and c.cost_per_million)
 
     @property
@@ -107,7 +107,7 @@ class ModelContests:
             first = contest.entries[0]
             if contest.conclusion:
                 found.setdefault(contest.conclusion, []).append(contest.where)
-            elif best := first.column.fastest:  # as where twins share a matrix
+            elif best := first.column.best:  # as where twins share a matrix
                 found.setdefault(f"{best.target} leads", []).append(
                     f"{contest.where}, on {first.machine}"
                 )
@@ -159,13 +159,13 @@ def _entries(columns: list[Column], named: dict[str, str]) -> list[Entry]:
         return Entry(named[column.machine] + variant, column, against_best)
 
     # Machines are not interleaved, so their trials are compared unpaired.
-    timed = [(replace(speed(c.fastest), by_block={}), c) for c in columns if c.fastest]
+    timed = [(replace(speed(c.best), by_block={}), c) for c in columns if c.best]
     timed.sort(key=lambda each: each[0].shown)
     comparisons = Comparisons([series for series, _ in timed])
     return [
         *(entry(column) for _, column in timed[:1]),
         *(entry(column, comparisons.between(own, timed[0][0])) for own, column in timed[1:]),
-        *(entry(column) for column in columns if not column.fastest),
+        *(entry(column) for column in columns if not column.best),
     ]
 
 
@@ -174,12 +174,18 @@ def _figure(cell: Cell | None) -> str:
 
 
 def _best(entry: Entry, compared: bool) -> list[str]:
-    if (cell := entry.column.fastest) is None:
-        statuses = dict.fromkeys(cell.status for cell in entry.column.cells)
+    if (cell := entry.column.best) is None:
+        statuses = dict.fromkeys(wording.state(cell) for cell in entry.column.cells)
         return [f"none: {', '.join(statuses)}", wording.UNKNOWN, wording.UNKNOWN]
     precision = cell.actual.precision or cell.spec.precision
     cells = entry.column.cells
-    close = [other.target for other in cells if other.standing in ("tied", "undecided")]
+    close = [
+        other.target
+        for other in cells
+        if other.standing in ("tied", "undecided")
+        and cell.standing == "fastest"
+        and not other.ruled_out
+    ]
     broken = sum(other.status not in _EXPECTED for other in cells)
     remarks = [
         *([precision] if precision != "fp32" and precision not in cell.target else []),

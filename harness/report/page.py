@@ -8,12 +8,24 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from harness.protocol.scenario import Scenario
-from harness.report import advice, charts, details, drawing, grid, machines, screen, tuning, wording
+from harness.report import (
+    advice,
+    charts,
+    compare,
+    details,
+    drawing,
+    grid,
+    machines,
+    screen,
+    tuning,
+    wording,
+)
 from harness.report.blocks import Block, Heading, Items
 from harness.report.cards import Card, card
 from harness.report.charts import Chart
 from harness.report.profile import column_blocks
 from harness.results.cells import Cell, Results, by_model, columns_of
+from harness.results.changes import model_changes
 from harness.results.metrics import METRICS
 from harness.results.profiles.records import Profile
 
@@ -106,10 +118,16 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
             colour=charts.colour,
             legend=machines.LEGEND,
             harmless=grid.HARMLESS,
-            not_tried=advice.not_tried(results),
+            not_tried=None if results.gate else advice.not_tried(results),
+            comparison=_comparison(results),
             wording=wording,
         )
     )
+
+
+def _comparison(results: Results) -> list[Block]:
+    shown = compare.blocks(model_changes(results), interleaved=True) if results.gate else []
+    return [block for block in shown if not isinstance(block, Heading)]
 
 
 def fragment(results: Results) -> str:
@@ -175,7 +193,8 @@ def _grids(cells: list[Cell]) -> list[Grid]:
 def _remarks(cell: Cell) -> list[Remark]:
     found = [Remark(_TITLES.get(w.code, w.code), w.message, w.remedy) for w in cell.warnings]
     if cell.status == "ok":
-        return found
+        verdict = wording.state(cell).capitalize()
+        return [Remark(verdict, cell.ruled_out, grave=True), *found] if cell.ruled_out else found
     title, reason = _TITLES[cell.status], cell.reason or ""
     if cell.status in grid.HARMLESS:
         return [Remark(title, reason, cell.remedy)]

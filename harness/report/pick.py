@@ -122,7 +122,7 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
         if not choice.over_budget:
             return [("Nothing fits:", "no target has a valid figure")]
         nearest, misses = choice.over_budget[0]
-        return [("Nothing fits.", f"The nearest is {_names([nearest])}: {missed(misses)}")]
+        return [("Nothing fits.", f"The nearest is {_names([nearest])}: {missed(nearest, misses)}")]
     facts = [f"{_names([winner])}: {shown_as(objective.estimate(winner), objective)}"]
     if objective != _LATENCY:
         facts.append(f"latency {figure(winner.mean_ms)} ms")
@@ -185,7 +185,7 @@ def _ruled_out(choice: Choice, objective: Metric) -> Iterator[tuple[Cell, str]]:
         if comparison.verdict == "different":
             yield cell, _worse(comparison, objective)
     for cell, misses in choice.over_budget:
-        yield cell, missed(misses)
+        yield cell, missed(cell, misses)
     yield from choice.not_candidates
 
 
@@ -212,8 +212,10 @@ def shown_as(measured: Estimate | None, metric: Metric, telling: bool = False) -
     return shown(measured.value) + unit + ends
 
 
-def missed(misses: list[Miss]) -> str:
+def missed(cell: Cell, misses: list[Miss]) -> str:
     def sentence(miss: Miss) -> str:
+        if miss.metric.name == "drop":
+            return str(cell.ruled_out)
         if miss.measured is None:
             needs = SAMPLES_FOR.get(miss.metric.name)
             why = f": it needs {needs:,} requests" if needs else ""

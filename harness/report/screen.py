@@ -6,11 +6,11 @@ from io import StringIO
 
 from rich.console import Console
 
-from harness.report import advice, details, grid, machines, tuning, wording
+from harness.report import advice, compare, details, grid, machines, tuning, wording
 from harness.report.blocks import Block, Items, print_blocks
 from harness.report.footnotes import Footnotes
 from harness.results.cells import Cell, Results, by_model
-from harness.results.recommendation import lowered
+from harness.results.changes import model_changes
 
 _FOLDED = ("unavailable", "skipped")
 
@@ -21,11 +21,14 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
     shown = [cell for cells in models for cell in _worth_a_place(cells)]
     if len(results.machines) == 1:
         yield Items([("Machine:", wording.system_in(results, results.machines[0]))])
+    if results.gate:
+        yield from compare.blocks(model_changes(results), interleaved=True)
+        return
     if results.searches and set(by_model(results.cells)) <= advice.tuned(results):
         yield from tuning.blocks(results)
         return
     yield from _grids(results, shown, footnotes)
-    noted = [cell for cell in shown if _needs_its_notes(results, cell)]
+    noted = [cell for cell in shown if _needs_its_notes(cell)]
     on_models = dict.fromkeys((f"{w.model}:", note) for w in results.workloads for note in w.notes)
     if below := footnotes.items() + grid.notes(noted) + [*on_models] + _left_out(results, shown):
         yield Items(below)
@@ -58,10 +61,10 @@ def _grids(results: Results, cells: list[Cell], footnotes: Footnotes) -> Iterato
         yield from details.quality(own)
 
 
-def _needs_its_notes(results: Results, cell: Cell) -> bool:
+def _needs_its_notes(cell: Cell) -> bool:
     """Those on the device, the traffic or a lower precision change what a figure means."""
     unusual = cell.spec.device != "cpu" or cell.spec.rate or cell.actual.undelegated
-    return bool(unusual or lowered(cell, results.workload_of(cell)))
+    return bool(unusual or cell.lower_precision)
 
 
 def _worth_a_place(cells: list[Cell]) -> list[Cell]:

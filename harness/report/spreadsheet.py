@@ -3,8 +3,9 @@
 import csv
 import io
 
+from harness.quality.records import Interval
 from harness.report import wording
-from harness.results.cells import Cell, Interval, Results
+from harness.results.cells import Cell, Results
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -69,4 +70,6 @@ def _row(cell: Cell) -> dict[str, object]:
             name: getattr(cell.generation, name, None)
             for name in ("ttft_ms", "tpot_ms", "tokens_per_s", "agreement", "real_time_factor")
         },
+        "quality_verdict": cell.quality and cell.quality.verdict,
+        **fields("ruled_out recommended"),
     }

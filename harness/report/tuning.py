@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from harness.quality.verdict import samples_without_a_change
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
 from harness.report.pick import missed, shown_as, tail_of
@@ -9,10 +10,9 @@ from harness.report.wording import UNKNOWN
 from harness.results.cells import Cell, Results
 from harness.results.choice import Choice
 from harness.results.metrics import METRICS
-from harness.results.quality import samples_without_a_change
-from harness.results.recommendation import ENGINES, loss, lowered, times
+from harness.results.recommendation import ENGINES, times
 from harness.results.records import Outcome, Search, Tried
-from harness.results.tuned import baseline_of, choice_of, confirmed
+from harness.results.tuned import baseline_of, choice_of, confirmed, is_same
 
 _RULED_OUT: dict[Outcome, str] = {
     "inaccurate": "Not accurate enough:",
@@ -56,14 +56,14 @@ def _winner(
         r for r in results.recommendations if (r.machine, r.model) == (winner.machine, winner.model)
     ]
     baseline = baseline_of(results, search)
-    if baseline is winner:
+    if is_same(baseline, winner):
         yield "Gain:", "none: this is the model as given, and nothing confirmed is better."
     elif baseline and found.gain:
         figure = shown_as(objective.estimate(baseline), objective, telling=True)
         gain = f"{times(found.gain)} {_GAINS.get(objective.name, 'faster than')}"
         yield "Gain:", f"{gain} the model as given, on {baseline.target}: {figure}."
     yield "Accuracy:", _accuracy(results, winner)
-    for rival, comparison in [each for each in choice.rivals if each[0] is not baseline][:1]:
+    for rival, comparison in [each for each in choice.rivals if not is_same(baseline, each[0])][:1]:
         unproven = "" if comparison.verdict == "different" else f" ({comparison.verdict})"
         yield (
             "Runner-up:",
@@ -71,9 +71,7 @@ def _winner(
         )
     yield from (("Warning:", f"{each.message}; {each.remedy}.") for each in winner.warnings)
     workload = results.workload_of(winner)
-    notes = (winner.notes if lowered(winner, workload) else []) + (
-        workload.notes if workload else []
-    )
+    notes = (winner.notes if winner.lower_precision else []) + (workload.notes if workload else [])
     notes += [ENGINES] if winner.generation else []
     yield from (("Note:", f"{note}.") for note in notes)
 
@@ -84,13 +82,15 @@ def _accuracy(results: Results, cell: Cell) -> str:
         return f"its outputs are {error}{'' if cell.error is None else ' of the reference'}."
     text = f"{wording.quality(cell)}, against the reference's {found.reference_score:.1%}, on "
     text += f"{found.samples:,} samples that did not guide the search"
-    return f"{text}; {loss(found)}." if lowered(cell, results.workload_of(cell)) else f"{text}."
+    return (
+        f"{text}; {found.reason}." if cell.lower_precision or not found.labels_fit else f"{text}."
+    )
 
 
 def _none(choice: Choice | None) -> Iterator[tuple[str, str]]:
     if choice and choice.over_budget:
         nearest, misses = choice.over_budget[0]
-        yield "Nothing fits.", f"The nearest is {_name(nearest)}: {missed(misses)}."
+        yield "Nothing fits.", f"The nearest is {_name(nearest)}: {missed(nearest, misses)}."
     else:
         yield "Nothing to deploy:", "no candidate is confirmed."
 

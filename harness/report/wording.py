@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from harness.matrix.settings import Settings
 from harness.protocol.scenario import Scenario
+from harness.quality.records import Interval
 from harness.results import metrics, recommendation
-from harness.results.cells import Cell, Column, Interval, Results
+from harness.results.cells import Cell, Column, Results
 from harness.results.metrics import METRICS, Metric
 from harness.results.records import Machine, TargetInfo
 
@@ -177,3 +178,19 @@ def standing(cell: Cell) -> str:
     if cell.standing in ("fastest", "tied"):
         return cell.standing
     return recommendation.slower(cell.ratio) + ("?" if cell.standing == "undecided" else "")
+
+
+def choice_mark(cell: Cell) -> str:
+    """Say that a cell is recommended or ruled out, unless being the fastest says it all."""
+    if cell.status == "ok" and cell.ruled_out:
+        return state(cell)
+    return (
+        "recommended" if cell.recommended and (cell.quality or cell.standing != "fastest") else ""
+    )
+
+
+def state(cell: Cell) -> str:
+    """Its status, or what is wrong with its quality."""
+    if cell.status != "ok" or not cell.ruled_out:
+        return cell.status
+    return f"quality {cell.quality.verdict if cell.quality else 'unproven'}"

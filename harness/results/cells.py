@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from harness.protocol.job import RuntimeSettings
 from harness.protocol.scenario import Scenario
+from harness.quality.records import TOLERANCES, Interval, Quality, Scores, Verdict
+from harness.quality.verdict import is_exact, judge
 from harness.results.records import (
     FORMAT,
     Actual,
     CellWarning,
+    Gate,
     Machine,
     Search,
     Status,
@@ -21,7 +24,6 @@ from harness.results.records import (
     Workload,
 )
 
-Interval = tuple[float, float]
 # Against the fastest cell of the column. "fastest" alone does not say that the lead is proven.
 Standing = Literal["fastest", "tied", "undecided", "slower"]
 
@@ -65,19 +67,6 @@ class Shape(BaseModel, frozen=True):
     weight: float
     mean_ms: float
     interval_ms: Interval | None
-
-
-class Quality(BaseModel, frozen=True):
-    """On the model's data. All but `samples` are fractions."""
-
-    samples: int
-    metric: str  # accuracy, agreement, cosine, or the name of the user's function
-    score: float
-    reference_score: float
-    drop: float
-    drop_interval: Interval  # 95%, paired
-    changed: float  # the share of answers that differ from the reference's
-    worse: float  # the share that was lost, before what was gained is set against it
 
 
 class Generation(BaseModel, frozen=True):
@@ -144,8 +133,15 @@ class Cell(BaseModel, frozen=True):
     tolerance: float | None = None
     checked_rows: int | None = None  # of the user's own data
     worst_batch_error: float | None = None
+    unscored_error: float | None = None  # of the outputs that `quality` does not speak for
     output_shapes: list[list[int]] | None = None
     quality: Quality | None = None
+    lower_precision: str | None = None  # its precision, where that is below the model's own
+    ruled_out: str | None = None  # why its quality keeps it from being recommended
+    recommended: bool = False
+    # As the journal has them, for `compare`.
+    scores: Scores | None = Field(None, exclude=True, repr=False)
+    scores_against_old: Scores | None = Field(None, exclude=True, repr=False)
     generation: Generation | None = None
 
     # Means over the trials.
@@ -174,6 +170,35 @@ class Cell(BaseModel, frozen=True):
         """Whether it can be ranked and recommended."""
         return self.status == "ok" and not self.overloaded
 
+    @property
+    def is_exact(self) -> bool:
+        return is_exact(self.error, self.tolerance, self.spec.precision, self.lower_precision)
+
+    def verdict(self, max_drop: float) -> Verdict:
+        """Say whether it keeps the model's quality."""
+        if self.status == "mismatch":
+            return Verdict("lost", str(self.reason))
+        unscored = self.quality and self.quality.unscored_error  # release 0.2 left it unchecked
+        if unscored and self.tolerance is None and unscored > _tolerance_of(self):
+            reason = f"its error is {unscored:.2g}, and these results do not say in which output"
+            return Verdict("unproven", reason)
+        return judge(self.quality, self.is_exact, max_drop)
+
+    def judged(self, max_drop: float, required: bool) -> "Cell":
+        """Return it with its verdict. Unless `required`, a cell with no scores is not ruled out."""
+        name, reason = self.verdict(max_drop)
+        quality = self.quality and self.quality.model_copy(
+            update={"verdict": name, "reason": reason}
+        )
+        ruled_out = self.trials and name != "kept" and (required or quality)
+        return self.model_copy(
+            update={"quality": quality, "ruled_out": reason if ruled_out else None}
+        )
+
+
+def _tolerance_of(cell: Cell) -> float:
+    return TOLERANCES.get(cell.lower_precision or cell.spec.precision, TOLERANCES["fp16"])
+
 
 @dataclass(frozen=True)
 class Column:
@@ -188,6 +213,12 @@ class Column:
     @property
     def fastest(self) -> Cell | None:
         return next((cell for cell in self.cells if cell.standing == "fastest"), None)
+
+    @property
+    def best(self) -> Cell | None:
+        """The recommended cell, or else the fastest that keeps the quality."""
+        kept = (cell for cell in self.cells if cell.ratio and not cell.ruled_out)
+        return min(kept, key=lambda cell: (not cell.recommended, cell.ratio), default=None)
 
 
 class Recommendation(BaseModel, frozen=True):
@@ -217,6 +248,7 @@ class Results(BaseModel, frozen=True):
     cells: list[Cell]
     recommendations: list[Recommendation] = []
     searches: list[Search] = []  # one for each model that `tune` worked on
+    gate: Gate | None = None  # set where `compare` measured an old and a new model
 
     def cell(
         self,

@@ -1,4 +1,4 @@
-"""What changed between two runs. They were not interleaved, so drift is allowed for."""
+"""What changed between two runs, which may have drifted apart, or between two models of one run."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,19 +7,18 @@ from typing import Any
 
 from harness import registry
 from harness.errors import BadInputError
-from harness.results.cells import Cell, Results
-from harness.results.gate import Changes, Difference, apart, cell_change
+from harness.quality.verdict import EXACT
+from harness.results.cells import Cell, Results, work_of
+from harness.results.gate import Changes, Difference, apart, cell_change, interleaved
 from harness.results.race import FEWEST_ROUNDS, MIN_ROUNDS
-from harness.results.records import Machine
+from harness.results.records import Gate, Machine
 from harness.results.summary import NOT_REACHED
 
 # How far two runs of one matrix may lie apart on a shared machine, beyond what their trials show.
 DRIFT = 0.35
 
 
-def changes(
-    old: Results, new: Results, fail_above: float | None = None, drift: float = DRIFT
-) -> Changes:
+def changes(old: Results, new: Results, gate: Gate, drift: float = DRIFT) -> Changes:
     """Cells are matched by name; between two fleets, by the kind of machine too."""
     pairs = _matched(old, new)
     common = [(before, after) for before, after in pairs if before and after]
@@ -31,10 +30,20 @@ def changes(
         )
     names = {machine.id: machine.name for machine in (*old.machines, *new.machines)}
     cut_short = interrupted(new)
-    judge = partial(apart, limit=fail_above, drift=drift)
+    times = partial(apart, limit=gate.fail_above, drift=drift)
+
+    def same_work(before: Cell | None, after: Cell | None) -> bool:
+        return bool(before and after and work_of(old, before) == work_of(new, after))
+
     cells = [
         cell_change(
-            before, after, names, fail_above, judge, id(after) in cut_short or not new.cells
+            before,
+            after,
+            names,
+            gate,
+            times,
+            id(after) in cut_short or not new.cells,
+            same_work(before, after),
         )
         for before, after in pairs
     ]
@@ -46,7 +55,37 @@ def changes(
         if what in facts and facts[what] != value
     }
     found = [Difference(what=what, old=a, new=b) for what, a, b in differences]
-    return Changes.of(cells, fail_above, drift=drift, differences=found)
+    return Changes.of(cells, gate, drift=drift, differences=found)
+
+
+def model_changes(results: Results) -> Changes:
+    """Compare the two models that `compare` interleaved. The old one comes first."""
+    assert results.gate
+    names, cut_short = (
+        {machine.id: machine.name for machine in results.machines},
+        interrupted(results),
+    )
+    models = list(dict.fromkeys(cell.model for cell in results.cells))
+    pairs: dict[tuple[str, int | None, str], dict[int, Cell]] = {}
+    for cell in results.cells:
+        pair = pairs.setdefault((cell.machine, cell.batch_size, cell.target), {})
+        pair[models.index(cell.model)] = cell
+    outputs = {w.batch_size: w.change_from_old for w in results.workloads if w.change_from_old}
+    same = {
+        size for size, found in outputs.items() if found.error is not None and found.error <= EXACT
+    }
+    times = partial(
+        interleaved,
+        limit=results.gate.fail_above,
+        sequential=results.runs[0].settings.trials == "auto",
+        pairs=max(1, sum(bool(0 in pair and pair[0].trials) for pair in pairs.values())),
+    )
+    cells = [
+        cell_change(old, new, names, results.gate, times, id(new) in cut_short, size in same)
+        for (_, size, _), pair in pairs.items()
+        for old, new in [(pair.get(0), pair.get(1))]
+    ]
+    return Changes.of(cells, results.gate, drift=0, outputs=list(outputs.values()))
 
 
 def interrupted(results: Results) -> set[int]:
@@ -56,7 +95,7 @@ def interrupted(results: Results) -> set[int]:
         rounds = max(len(cell.trials) for cell in column.cells)
         for cell in column.cells:
             planned, made = results.run_of(cell).settings.trials, len(cell.trials)
-            of_auto = made < FEWEST_ROUNDS or (rounds < MIN_ROUNDS and not cell.quality)
+            of_auto = made < FEWEST_ROUNDS or (rounds < MIN_ROUNDS and not cell.scores)
             short = of_auto if planned == "auto" else made < planned
             if (cell.status == "ok" and short) or cell.reason == NOT_REACHED.reason:
                 found.add(id(cell))

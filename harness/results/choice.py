@@ -53,8 +53,13 @@ def choose(
     budgets: dict[str, float],
     batch_size: int | None = None,
     rate: float | None = None,
+    needs_evidence: bool = False,
 ) -> list[Choice]:
-    """One choice for each machine and model. Budgets are by metric, each in its unit."""
+    """One choice for each machine and model. Budgets are by metric, each in its unit.
+
+    With `needs_evidence`, a lower precision must be judged by data or by a budget for its error,
+    even where the model has no data.
+    """
     models = by_model(cell for cell in results.cells if batch_size in (None, cell.batch_size))
     if not results.cells:
         raise BadInputError("the results hold no cells")
@@ -66,7 +71,16 @@ def choose(
     if not models:
         rates = ", ".join(f"{each:g}" for each in sorted({*map(fixed_rate, results.cells)} - {0}))
         raise BadInputError(f"no cell has the rate {rate:g}; the results have {rates or 'none'}")
-    return [_choose(results, cells, objective, budgets) for cells in models.values()]
+    judged = (
+        [_judged(results, c, budgets, needs_evidence) for c in own] for own in models.values()
+    )
+    return [_choose(results, cells, objective, budgets) for cells in judged]
+
+
+def _judged(results: Results, cell: Cell, budgets: dict[str, float], needs_evidence: bool) -> Cell:
+    max_drop = budgets.get("drop", results.run_of(cell).settings.max_drop)
+    unproven = cell.ruled_out or (needs_evidence and cell.lower_precision)
+    return cell.judged(max_drop, "drop" in budgets or bool(unproven and "error" not in budgets))
 
 
 def _choose(
@@ -85,7 +99,7 @@ def _choose(
             not_candidates.append((cell, f"its {objective.name} was not measured"))
         else:
             costs[id(cell)] = cost_series(results, cell, objective)
-            usual = {"drop": results.run_of(cell).settings.max_drop} if cell.quality else {}
+            usual = {"drop": results.run_of(cell).settings.max_drop}
             if misses := list(_misses(cell, usual | budgets)):
                 over_budget.append((cell, misses))
             else:
@@ -104,9 +118,9 @@ def _choose(
         lossy = [
             cell for cell, misses in over_budget if {m.metric.name for m in misses} == {"drop"}
         ]
-        column = columns_of(within + [cell for cell in lossy if cell.quality])[0].cells
+        column = columns_of(within + lossy)[0].cells
         methods = [results.run_of(cell).settings for cell in column]
-        why = recommend(column, methods, results.workload_of(winner), budgets.get("drop"))
+        why = recommend(column, methods)
     machine, model = cells[0].machine, cells[0].model
     return Choice(machine, model, winner, why, rivals, over_budget, not_candidates)
 
@@ -189,6 +203,11 @@ def _misses(cell: Cell, budgets: dict[str, float]) -> Iterator[Miss]:
     for name, limit in budgets.items():
         metric = METRICS[name]
         measured = metric.estimate(cell)
+        if name == "drop":
+            if cell.ruled_out:
+                loss = cell.quality and cell.quality.loss
+                yield Miss(metric, limit, measured, 1 + (loss.value if loss else 1) / (limit or 1))
+            continue
         if measured is None:
             worst = math.inf
         elif name == "p99" and (cell.spec.max_p99 or math.inf) <= limit:

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from harness.protocol.scenario import Scenario
+from harness.quality.records import lower_precision_of
 from harness.results import generation
 from harness.results.cells import Cell, Shape, TrialResult
 from harness.results.percentiles import percentile, percentiles
-from harness.results.quality import quality_of
 from harness.results.records import GroupInfo, TargetInfo, Trial, Workload
 from harness.results.samples import ONE_GROUP, MeasuredRuns
 from harness.results.statistics import interval
+from harness.results.verdicts import stored_scores
 
 Fields = dict[str, Any]  # of a Cell
 
@@ -30,6 +31,10 @@ def figures(
         **_latency(measured),
         **_throughput(measured, items_per_run(groups, spec.scenario), *_costs(spec, workload)),
         **_accuracy(trials),
+        "scores": stored_scores(trials, workload),
+        "lower_precision": lower_precision_of(
+            spec.precision, trials[-1].actual.precision, workload.precision if workload else "fp32"
+        ),
         **_phases(measured),
         **_memory(trials),
         **_pacing(trials),
@@ -119,9 +124,10 @@ def _accuracy(trials: Sequence[Trial]) -> Fields:
     """The worst of all trials."""
     checks = [trial.check for trial in trials]
     mismatch = next((check.mismatch for check in checks if check.mismatch), None)
-    scores = next((trial.scores for trial in reversed(trials) if trial.scores), None)
+    against_old = [trial.scores_against_old for trial in trials if trial.scores_against_old]
     return {
-        "quality": scores and quality_of(scores),
+        "scores_against_old": against_old[-1] if against_old else None,
+        "unscored_error": max(_known(check.unscored_error for check in checks), default=None),
         "status": "mismatch" if mismatch else "ok",
         "reason": mismatch,
         "error": max(_known(check.error for check in checks), default=None),

@@ -7,12 +7,15 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from harness.results.cells import Cell, Interval, Quality
+from harness.quality.records import Interval, Quality, Verdict, VerdictName
+from harness.quality.scoring import between
+from harness.quality.verdict import judge, quality_of
+from harness.results.cells import Cell
 from harness.results.metrics import METRICS
 from harness.results.quantiles import student
 from harness.results.race import alpha_at
 from harness.results.ranking import speed
-from harness.results.records import Status
+from harness.results.records import Gate, OutputChange, Status
 from harness.results.statistics import (
     ALPHA,
     Comparison,
@@ -32,6 +35,7 @@ ChangeVerdict = Literal[
     "unmeasured", "added", "removed",
 ]  # fmt: skip
 FAILING = ("regression", "broken")
+_BY_QUALITY: dict[str, ChangeVerdict] = {"lost": "regression", "unproven": "inconclusive"}
 
 
 class Change(BaseModel, frozen=True):
@@ -55,6 +59,9 @@ class CellChange(BaseModel, frozen=True):
     memory: Change | None = None  # bytes
     old_quality: Quality | None = None
     new_quality: Quality | None = None
+    quality: Quality | None = None  # of the new cell, with the old one as its reference
+    quality_verdict: VerdictName | None = None  # None where neither has data
+    quality_reason: str | None = None
     within_limit: bool = False  # shown to be, in time and in memory
 
     @property
@@ -70,48 +77,56 @@ class Difference(BaseModel, frozen=True):
     new: str
 
 
-class OutputChange(BaseModel, frozen=True):
-    """The new model's outputs against the old one's, on the same inputs."""
-
-    batch_size: int | None
-    error: float | None = None
-    cosine: float | None = None
-    top1_agreement: float | None = None
-    problem: str | None = None  # why they cannot be compared
-
-
 class Changes(BaseModel, frozen=True):
     fail_above: float | None
+    max_drop: float | None = None  # as given
     drift: float
     failed: bool
-    passed: bool  # every cell is shown to be within the limit; a gate may do neither
+    passed: bool  # every cell is shown to be within the limits; a gate may do neither
     differences: list[Difference] = []
     cells: list[CellChange]
     outputs: list[OutputChange] = []  # between two models
 
     @classmethod
-    def of(cls, cells: list[CellChange], limit: float | None, **fields: Any) -> Self:
-        failed = limit is not None and any(cell.verdict in FAILING for cell in cells)
-        shown = any(cell.within_limit for cell in cells) and not any(c.is_open for c in cells)
-        return cls(
-            fail_above=limit, failed=failed, passed=shown and not failed, cells=cells, **fields
-        )
+    def of(cls, cells: list[CellChange], gate: Gate, **fields: Any) -> Self:
+        failed = gate.has_limit and any(cell.verdict in FAILING for cell in cells)
+        shown = gate.has_limit and not failed and not _open_limits(cells, gate, True)
+        return cls(**dict(gate), failed=failed, passed=shown, cells=cells, **fields)
+
+    @property
+    def gate(self) -> Gate:
+        return Gate(fail_above=self.fail_above, max_drop=self.max_drop)
+
+    def exit_code(self, strict: bool) -> int:
+        """With `strict`, unproven quality fails only where `max_drop` was given."""
+        with_quality = self.max_drop is not None
+        return int(self.failed or (strict and _open_limits(self.cells, self.gate, with_quality)))
+
+
+def _open_limits(cells: list[CellChange], gate: Gate, with_quality: bool) -> bool:
+    """Say whether something is not shown to be within its limit."""
+    timed = any(cell.within_limit for cell in cells) and not any(cell.is_open for cell in cells)
+    verdicts = {cell.quality_verdict for cell in cells} - {None}
+    kept = verdicts == {"kept"} or (not verdicts and gate.max_drop is None)
+    return (gate.fail_above is not None and not timed) or (with_quality and not kept)
 
 
 def cell_change(
     old: Cell | None,
     new: Cell | None,
     machines: dict[str, str],
-    limit: float | None,
-    judge: Callable[[Series, Series], Change],
+    gate: Gate,
+    compare_times: Callable[[Series, Series], Change],
     interrupted: bool,
+    same_outputs: bool,
 ) -> CellChange:
-    """`judge` compares their times. `machines` has the names by id."""
+    """`machines` has the names by id. With `same_outputs`, the two references agree."""
     time = memory = None
+    limit = gate.fail_above
     if old and new and old.trials and new.trials:
         same_metric = old.spec.scenario.metric == new.spec.scenario.metric
         if same_metric and not (old.overloaded or new.overloaded):
-            time = judge(speed(old), speed(new))
+            time = compare_times(speed(old), speed(new))
         before, after = (METRICS["memory"].trial_values(cell) for cell in (old, new))
         if before and after:
             memory = apart(Series.of(before), Series.of(after), limit, _MEMORY_DRIFT, _MEMORY_NOISE)
@@ -120,6 +135,9 @@ def cell_change(
     verdict = _outcome(old, new, time, memory)
     verdict = "broken" if damage and verdict != "regression" else verdict
     measured = time is not None and verdict not in (*FAILING, "fixed", "unmeasured")
+    quality, kept = _quality_change(old, new, gate.allowed_drop, same_outputs)
+    if kept and verdict not in FAILING:
+        verdict = _BY_QUALITY.get(kept.name, verdict) if gate.has_limit else verdict
     return CellChange(
         machine=machines[cell.machine],
         model=cell.model,
@@ -133,8 +151,28 @@ def cell_change(
         memory=memory,
         old_quality=old.quality if old else None,
         new_quality=new.quality if new else None,
+        quality=quality,
+        quality_verdict=kept.name if kept else None,
+        quality_reason=kept.reason if kept else None,
         within_limit=measured and all(is_within(each, limit) for each in (time, memory) if each),
     )
+
+
+def _quality_change(
+    old: Cell | None, new: Cell | None, max_drop: float, same_outputs: bool
+) -> tuple[Quality | None, Verdict | None]:
+    if not (old and old.is_valid and (old.scores or (new and new.scores))):
+        return None, None
+    scores = new and new.scores_against_old
+    # Without labels, two stored scores can be compared only if they have the same reference.
+    if not scores and old.scores and new and new.scores and (same_outputs or old.scores.has_labels):
+        scores = between(old.scores, new.scores)
+    if not (new and scores):
+        return None, Verdict("unproven", "the two did not answer the same samples in the same way")
+    exact = same_outputs and old.spec.precision == new.spec.precision and not scores.changed
+    quality = quality_of(scores, max_drop)
+    verdict = judge(quality, exact, max_drop, "the old model")
+    return quality.model_copy(update={"verdict": verdict.name, "reason": verdict.reason}), verdict
 
 
 def is_within(change: Change, limit: float | None) -> bool:

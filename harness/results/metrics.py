@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from harness.results.cells import Cell, Interval, TrialResult
-from harness.results.quality import EXACT
+from harness.quality.records import Interval
+from harness.results.cells import Cell, TrialResult
 from harness.results.statistics import interval
 
 Unit = Literal["ms", "items/s", "requests/s", "bytes", "%", ""]
@@ -51,8 +51,6 @@ def _memory(trial: TrialResult) -> int | None:
 
 
 def _drop(cell: Cell) -> tuple[float | None, Interval | None]:
-    if cell.error is not None and cell.error <= EXACT:
-        return 0, None
     return (cell.quality.drop, cell.quality.drop_interval) if cell.quality else (None, None)
 
 

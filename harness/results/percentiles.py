@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.protocol.scenario import SAMPLES_FOR
-from harness.results.cells import Interval
+from harness.quality.records import Interval
 from harness.results.quantiles import student
 from harness.results.samples import Floats
 from harness.results.statistics import ALPHA, around

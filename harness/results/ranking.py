@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from harness.matrix.settings import Settings
-from harness.results.cells import Cell, Interval, Standing, TrialResult
+from harness.quality.records import Interval
+from harness.results.cells import Cell, Standing, TrialResult
 from harness.results.records import Trial
 from harness.results.samples import MeasuredRuns
 from harness.results.statistics import ALPHA, Comparisons, Series, Verdict, levelled

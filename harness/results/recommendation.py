@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 from harness import registry
 from harness.matrix.settings import Settings
-from harness.results.cells import Cell, Quality, Recommendation
-from harness.results.quality import WER, meets, samples_to_prove, worse_by
+from harness.results.cells import Cell, Recommendation
 from harness.results.race import lead_of
 from harness.results.ranking import speed
-from harness.results.records import BITS, Workload
 from harness.results.statistics import levelled, ratio_of
 
 ENGINES = (
@@ -19,15 +17,9 @@ ENGINES = (
 _WIDEST = 1  # a larger bound tells nothing
 
 
-def recommend(
-    ranked: Sequence[Cell],
-    settings: Sequence[Settings],
-    workload: Workload | None,
-    max_drop: float | None = None,
-) -> Recommendation | None:
+def recommend(ranked: Sequence[Cell], settings: Sequence[Settings]) -> Recommendation | None:
     """Among cells of one column, or None where all lose too much. `settings` are their runs'."""
-    max_drop = min(each.max_drop for each in settings) if max_drop is None else max_drop
-    if not (cells := [cell for cell in ranked if meets(cell.quality, cell.error, max_drop)]):
+    if not (cells := [cell for cell in ranked if not cell.ruled_out]):
         return None
     costs = {speed(cell): cell for cell in cells}
     close_enough = min(each.close_enough for each in settings)
@@ -39,7 +31,7 @@ def recommend(
     disturbed = bool(rivals) and any(w.code == "busy_machine" for c in cells for w in c.warnings)
     settled = lead.within is not None and lead.within <= close_enough and not disturbed
 
-    others = [cell for cell in ranked if not meets(cell.quality, cell.error, max_drop)]
+    others = [cell for cell in ranked if cell.ruled_out]
     reason = _standing(leader, rivals, ratios, lead.within, close_enough)
     if others and not rivals:
         reason = f"{leader.target} is the only target that is shown to keep the quality"
@@ -48,11 +40,11 @@ def recommend(
     if others and rivals and not disturbed:
         reason = f"Of those that keep the quality, {reason}"
     exact = None
-    if precision := lowered(leader, workload):
-        exact_ones = [cost for cost, cell in costs.items() if not lowered(cell, workload)]
+    if precision := leader.lower_precision:
+        exact_ones = [cost for cost, cell in costs.items() if not cell.lower_precision]
         exact = costs[levelled(exact_ones)[0]].target if exact_ones else None
     if precision and leader.quality:
-        reason += f"; in {precision} {loss(leader.quality)}"
+        reason += f"; in {precision} {leader.quality.reason}"
     elif precision:
         reason += f"; it computes in {precision}, whose accuracy has not been judged on data"
         reason += (
@@ -60,15 +52,16 @@ def recommend(
         )
     gains = {ratio_of(lead.leader, speed(cell)): cell for cell in others}
     tempting = gains[max(gains)] if max(gains, default=0) > 1 + close_enough else None
-    if tempting and tempting.quality:
-        reason += f"; {tempting.target} is {times(max(gains))} faster, but "
-        reason += _unproven(tempting.quality, max_drop)
+    if tempting:
+        reason += f"; {tempting.target} is {times(max(gains))} faster, but {tempting.ruled_out}"
     if precision and leader.generation and leader.generation.agreement is not None:
         reason += (
             f"; it chooses the reference's token at {leader.generation.agreement:.0%} of steps"
         )
     if leader.generation:
         reason += f"; {ENGINES}"
+    if leader.quality and not leader.quality.labels_fit:
+        reason = f"The labels prove nothing, so agreement with the reference decides. {reason}"
     baseline = next((cell.target for cell in rivals if _is_plain(cell)), None)
     baseline = None if _is_plain(leader) else baseline
     return Recommendation(
@@ -85,13 +78,6 @@ def recommend(
     )
 
 
-def lowered(cell: Cell, workload: Workload | None) -> str | None:
-    """The cell's precision, where that is below the model's own."""
-    own = BITS[workload.precision if workload else "fp32"]
-    precisions = cell.spec.precision, cell.actual.precision
-    return next((each for each in precisions if each and BITS.get(each, own) < own), None)
-
-
 def times(ratio: float) -> str:
     """With as many digits as matter: 1.03x, 2.6x, 168x."""
     return f"{ratio:.{2 if ratio < 1.5 else 1 if ratio < 10 else 0}f}x"
@@ -99,23 +85,6 @@ def times(ratio: float) -> str:
 
 def slower(ratio: float) -> str:
     return f"{times(ratio)} slower"
-
-
-def loss(quality: Quality) -> str:
-    worst = f"{max(0, 100 * quality.drop_interval[1]):.1f}"
-    if quality.metric == "agreement":
-        return f"it may change up to {worst}% of the answers"
-    if quality.metric == WER:
-        return f"its word error rate may rise by up to {worst} points"
-    return f"it may lose up to {worst} points of {quality.metric}"
-
-
-def _unproven(quality: Quality, max_drop: float) -> str:
-    limit = f"{100 * max_drop:g}%"
-    if needed := samples_to_prove(quality, max_drop):
-        return f"{loss(quality)}; about {needed:,} samples could prove it within {limit}"
-    seen = f"{worse_by(quality)} on the data"
-    return f"{seen}, and `max_drop` is {limit}"
 
 
 def _standing(

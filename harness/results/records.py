@@ -8,18 +8,10 @@ from harness import registry
 from harness.matrix.settings import Settings
 from harness.protocol.job import RuntimeSettings
 from harness.protocol.scenario import Scenario
+from harness.quality.records import Check, Scores
 from harness.results.recording import Recording
 
 FORMAT = 1
-BITS = {
-    "int4": 4,
-    "int8": 8,
-    "fp16": 16,
-    "bf16": 16,
-    "tf32": 19,
-    "fp32": 32,
-    "fp64": 64,
-}  # by precision
 
 Status = Literal[
     "ok", "mismatch", "unavailable", "unsupported", "skipped",
@@ -154,32 +146,6 @@ class GroupInfo(Frozen):
     items: int = 1  # its batch size
 
 
-class Check(Frozen):
-    """A trial's outputs against the reference: the worst of all outputs and groups."""
-
-    error: float | None = None  # relative L2; None where unchecked or not comparable
-    cosine: float | None = None
-    top1_agreement: float | None = None
-    tolerance: float | None = None
-    mismatch: str | None = None  # what is wrong, in one line
-    unchecked: str | None = None  # why the reference proves nothing, of all outputs or of some
-    remedy: str | None = None  # for that, where it is not better inputs
-    rows: int | None = None  # how many of the user's rows were checked
-    worst_batch_error: float | None = None  # among those
-
-
-class Scores(Frozen):
-    """A cell's answers on the model's data, as sums over samples that each score from 0 to 1."""
-
-    metric: str
-    samples: int
-    distinct: int | None = None  # a repeated sample is no further evidence
-    reference: float
-    lost: float  # where it scored below the reference
-    gained: float
-    changed: float
-
-
 class Pacing(Frozen):
     """What a trial of paced requests has besides their latencies."""
 
@@ -246,6 +212,31 @@ class Search(Frozen):
     candidates: list[Tried]
 
 
+class Gate(Frozen):
+    """What `compare` holds a change to. It judges nothing where both limits are None."""
+
+    fail_above: float | None = None  # of time and memory
+    max_drop: float | None = None  # of quality, as given
+
+    @property
+    def has_limit(self) -> bool:
+        return self.fail_above is not None or self.max_drop is not None
+
+    @property
+    def allowed_drop(self) -> float:
+        return Settings().max_drop if self.max_drop is None else self.max_drop
+
+
+class OutputChange(Frozen):
+    """The new model's outputs against the old one's, on the same inputs."""
+
+    batch_size: int | None
+    error: float | None = None
+    cosine: float | None = None
+    top1_agreement: float | None = None
+    problem: str | None = None  # why they cannot be compared
+
+
 class Header(Frozen):
     """The first line. It is repeated where a run has more to say in it."""
 
@@ -260,6 +251,7 @@ class Header(Frozen):
     task: Literal["run", "profile"] = "run"  # the command
     fingerprint: dict[str, str]  # what must not change before `--resume`, by name
     searches: list[Search] = []
+    gate: Gate | None = None  # of `compare`
 
 
 class MachineRecord(Frozen):
@@ -296,6 +288,8 @@ class Workload(Frozen):
     half_moved_bytes: int | None = None  # the same in fp16 or bf16
     commit: str | None = None  # of a hub model
     supplied_rows: int | None = None  # of the user's own data
+    change_from_old: OutputChange | None = None  # of the new model in `compare`
+    has_data: bool = False  # its cells are to be scored on real samples
     warnings: list[CellWarning] = []  # for each of its cells
     notes: list[str] = []
 
@@ -325,7 +319,8 @@ class Trial(CellRecord):
     power_saving: str | None = None  # "on battery", or the low-power mode's name
     actual: Actual
     check: Check
-    scores: Scores | None = None
+    scores: Scores | None = None  # in a cell's first trial
+    scores_against_old: Scores | None = None  # in `compare`: against the old model's answers
     output_shapes: list[list[int]] | None = None  # at the first group's shape
     notes: list[str] = []
     seconds: float = 0  # of wall time that it cost, which `budget` counts

@@ -7,7 +7,7 @@ from itertools import combinations
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from harness.results.cells import Interval
+from harness.quality.records import Interval
 from harness.results.quantiles import student, tukey
 
 ALPHA = 0.05

@@ -20,6 +20,7 @@ from harness.results.records import Failure, Machine, Record, TargetInfo, Worklo
 from harness.results.replay import CellKey, CellState, RunState, replay
 from harness.results.samples import MeasuredRuns
 from harness.results.tuned import with_searches
+from harness.results.verdicts import with_verdicts
 from harness.results.warnings import notes_of, warnings_of
 
 NOT_REACHED = Failure(status="skipped", reason="not reached")
@@ -50,11 +51,7 @@ def summarise(records: Iterable[Record]) -> Results:
         recommendations += [
             found
             for column in columns_of(cell for cell in own if cell.is_valid)
-            if (
-                found := recommend(
-                    column.cells, study.methods, study.workloads.get(column.batch_size)
-                )
-            )
+            if (found := recommend(column.cells, study.methods))
         ]
     results = results.model_copy(update={"cells": cells, "recommendations": recommendations})
     # Pooled with another run's, a model's cells are no longer what its search confirmed.
@@ -62,19 +59,35 @@ def summarise(records: Iterable[Record]) -> Results:
     searches = [
         s for run in runs for s in run.header.searches if (s.machine, s.model) not in shared
     ]
-    return with_searches(results, searches)
+    return _marked(with_searches(results, searches))
 
 
-def unranked(records: Iterable[Record]) -> Results:
-    """Each cell's own figures, which cost far less than comparing every pair."""
-    return _measured(replay(records))[0]
+def _marked(results: Results) -> Results:
+    """A comparison of two models recommends nothing to people, whatever its JSON holds."""
+    keys = {(r.machine, r.model, r.batch_size, r.target) for r in results.recommendations}
+    cells = [
+        cell.model_copy(update={"recommended": True})
+        if (cell.machine, cell.model, cell.batch_size, cell.target) in keys and not results.gate
+        else cell
+        for cell in results.cells
+    ]
+    return results.model_copy(update={"cells": cells})
 
 
-def _measured(runs: list[RunState]) -> tuple[Results, list[tuple["_Study", list[Cell]]]]:
+def unranked(records: Iterable[Record], each_alone: bool = False) -> Results:
+    """Each cell's own figures, which cost far less than comparing every pair.
+
+    With `each_alone`, no cell's quality allows for the other candidates.
+    """
+    return _measured(replay(records), each_alone)[0]
+
+
+def _measured(
+    runs: list[RunState], each_alone: bool = False
+) -> tuple[Results, list[tuple["_Study", list[Cell]]]]:
     machines = _machines(runs)
     studies = [
-        (study, [_cell(study, *each, machines[study.machine]) for each in study.cells.items()])
-        for study in _studies(runs)
+        (study, _cells(study, machines[study.machine], each_alone)) for study in _studies(runs)
     ]
     results = Results(
         runs=[Run(id=run.header.run, **dict(run.header)) for run in runs],
@@ -85,6 +98,7 @@ def _measured(runs: list[RunState]) -> tuple[Results, list[tuple["_Study", list[
             for workload in study.workloads.values()
         ],
         cells=[cell for _, own in studies for cell in own],
+        gate=runs[0].header.gate if len(runs) == 1 else None,
     )
     return results, studies
 
@@ -119,6 +133,7 @@ class _Study:
     model: str
     name: str  # the model's, numbered where an earlier run meant something else by it
     settings: Settings
+    tuned: bool = False
     methods: list[Settings] = field(default_factory=list)  # of each of its runs
     workloads: dict[int | None, Workload] = field(default_factory=dict)
     cells: dict[tuple[int | None, str], list[tuple[str, CellState]]] = field(default_factory=dict)
@@ -138,6 +153,7 @@ class _Study:
 
     def add(self, run: RunState, keys: list[CellKey]) -> None:
         self.methods.append(run.header.settings)
+        self.tuned |= any(search.model == self.model for search in run.header.searches)
         for key in keys:
             _, _, batch_size, target = key
             if workload := run.workloads.get(key[:3]):
@@ -177,6 +193,15 @@ def _studies(runs: list[RunState]) -> list[_Study]:
                 namesakes.append(study := _Study(machine, model, name, run.header.settings))
             study.add(run, keys)
     return [study for namesakes in studies.values() for study in namesakes]
+
+
+def _cells(study: _Study, machine: Machine, each_alone: bool) -> list[Cell]:
+    cells = [_cell(study, key, attempts, machine) for key, attempts in study.cells.items()]
+    max_drop = min(settings.max_drop for settings in study.methods)
+    has_data = any(workload.has_data for workload in study.workloads.values())
+    if each_alone:
+        return [with_verdicts([cell], max_drop, has_data)[0] for cell in cells]
+    return with_verdicts(cells, max_drop, has_data, in_turn=study.tuned)
 
 
 def _cell(

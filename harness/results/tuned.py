@@ -5,33 +5,26 @@ from dataclasses import replace
 from harness.results.cells import Cell, Recommendation, Results
 from harness.results.choice import Choice, choose, cost_series
 from harness.results.metrics import METRICS
-from harness.results.recommendation import lowered
 from harness.results.records import Goal, Search
 from harness.results.statistics import ratio_of
 
 
 def choice_of(results: Results, goal: Goal) -> Choice | None:
     """Among one model's cells. Unlike `pick`, it never takes a lower precision on trust."""
-
-    def is_lowered(cell: Cell) -> bool:
-        return bool(lowered(cell, results.workload_of(cell)))
-
-    def is_unjudged(cell: Cell) -> bool:
-        judged = cell.quality or "error" in goal.budgets or cell.status != "ok"
-        return not judged and is_lowered(cell)
-
-    if not (cells := [cell for cell in results.cells if not is_unjudged(cell)]):
+    if not results.cells:
         return None
-    judged = results.model_copy(update={"cells": cells})
-    [choice] = choose(judged, METRICS[goal.objective], goal.budgets)
-    if choice.winner and is_lowered(choice.winner):
+    objective = METRICS[goal.objective]
+    [choice] = choose(results, objective, goal.budgets, needs_evidence=True)
+    if choice.winner and choice.winner.lower_precision:
         near = 1 + results.run_of(choice.winner).settings.close_enough
         # A lower precision must gain something for what it may lose.
-        if any(gap.ratio <= near and not is_lowered(cell) for cell, gap in choice.rivals):
-            exact = judged.model_copy(update={"cells": [c for c in cells if not is_lowered(c)]})
-            [choice] = choose(exact, METRICS[goal.objective], goal.budgets)
-    unjudged = [(c, "its quality was not measured") for c in results.cells if is_unjudged(c)]
-    return replace(choice, not_candidates=choice.not_candidates + unjudged)
+        if any(gap.ratio <= near and not cell.lower_precision for cell, gap in choice.rivals):
+            cells = [cell for cell in results.cells if not cell.lower_precision]
+            [exact] = choose(results.model_copy(update={"cells": cells}), objective, goal.budgets)
+            return replace(
+                exact, over_budget=choice.over_budget, not_candidates=choice.not_candidates
+            )
+    return choice
 
 
 def confirmed(results: Results, search: Search) -> Results:
@@ -59,7 +52,11 @@ def _recommendation(results: Results, search: Search) -> Recommendation | None:
     choice = choice_of(confirmed(results, search), search.goal)
     if not (choice and choice.winner and (found := choice.as_recommendation(objective))):
         return None
-    if baseline is None or baseline is choice.winner or not objective.estimate(baseline):
+    if baseline is None or is_same(baseline, choice.winner) or not objective.estimate(baseline):
         return found.model_copy(update={"baseline": None, "gain": None})
     gain = ratio_of(*(cost_series(results, each, objective) for each in (baseline, choice.winner)))
     return found.model_copy(update={"baseline": baseline.target, "gain": gain})
+
+
+def is_same(a: Cell | None, b: Cell) -> bool:
+    return a is not None and (a.batch_size, a.target) == (b.batch_size, b.target)

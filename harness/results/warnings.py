@@ -8,7 +8,8 @@ from statistics import fmean, median
 import numpy as np
 
 from harness.protocol.scenario import SAMPLES_FOR
-from harness.results.records import BITS, CellWarning, Machine, TargetInfo, Trial, Workload
+from harness.quality.records import BITS
+from harness.results.records import CellWarning, Machine, TargetInfo, Trial, Workload
 from harness.results.samples import Floats, MeasuredRuns
 
 _SLICES = 10  # a long trial is judged by the medians of this many stretches
@@ -149,7 +150,7 @@ def _power_saving(trials: Sequence[Trial]) -> CellWarning | None:
         return CellWarning(
             code="power_saving",
             message=f"the machine was saving power ({state})",
-            remedy="plug it in and choose the power mode that the deployment will have",
+            remedy="plug it in and choose the power mode that it will have in production",
         )
     return None
 

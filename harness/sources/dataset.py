@@ -2,10 +2,13 @@
 
 import heapq
 import io
+import shutil
+import sys
 import tempfile
-from collections import Counter
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +18,19 @@ from harness import digests
 from harness.errors import suggest
 from harness.inputs import data, preprocessing
 from harness.inputs.labels import Labels
-from harness.inputs.parts import PartWriter, Sizes, timed_shapes
-from harness.inputs.samples import Sample, samples_of
+from harness.inputs.parts import PartWriter, Sizes, StoredSample, timed_shapes
+from harness.inputs.samples import Sample, Samples, samples_of
+from harness.inputs.sampling import Choice, choose, hashes_with_labels
 from harness.matrix import limits
 from harness.matrix.batch_axis import BATCH, find_batch
 from harness.matrix.models import InputSpec
-from harness.protocol.failures import InvalidError, in_words
-from harness.protocol.tensors import Array
+from harness.protocol.failures import InvalidError, RefusalError, in_words
+from harness.protocol.tensors import Array, Inputs
+from harness.quality import user_metric
 from harness.sources import preprocessors
+from harness.system.reads import Reads, imported_beside, in_view
 from harness.tasks import Dataset, ReadData
+from harness.tensors import Split
 
 _MOST_CALIBRATED = 128
 _FEWEST_TO_SPLIT, _SHARE_HELD_BACK = 40, 5  # one in five
@@ -43,9 +50,7 @@ class _Reader:
         self._axes = _axes(task)
         self._generation = task.description.generation
         self._speech = bool(self._generation and self._generation.frames)
-        self._samples = samples_of(
-            self._spec, [*self._declared], scratch, task.scored, self._speech
-        )
+        self._scratch, self._samples = scratch, self._open(scratch)
         (folder := out / "preprocessor").mkdir()
         sides = [size for size in next(iter(self._axes.values()))[1:] if isinstance(size, int)]
         if self._samples.kind == "image":
@@ -55,85 +60,134 @@ class _Reader:
         self._plan = plan.model_copy(update={"classes": self._labels.classes})
         # The user's function stays where it is, beside whatever it imports.
         home = given[0].parent if isinstance(given := self._spec.preprocessor, tuple) else folder
+        self._reads, sys.dont_write_bytecode = Reads(), isinstance(given, tuple)
+        self._watching = self._reads.watching if isinstance(given, tuple) else nullcontext
         try:
-            self._preprocess = preprocessing.preprocessor(
-                plan.kind, plan.takes, plan.settings, home
-            )
+            with self._watching():
+                self._preprocess = preprocessing.preprocessor(
+                    plan.kind, plan.takes, plan.settings, home
+                )
         except Exception as error:
             problem = f"cannot load the preprocessor: {in_words(error)}"
             raise InvalidError(problem, "data", "preprocessor") from error
         # A generation has no classes, and of its labels only a clip's transcript is of use.
         self._numbered = self._samples.labelled and not (self._spec.metric or self._generation)
         self._total, self._notes = 0, list[str]()
-        self._splits = (task.calibrate and not self._generation) or bool(self._spec.held_back)
         self._most_held = self._spec.held_back or _MOST_CALIBRATED
+
+    def _open(self, scratch: Path) -> Samples:
+        return samples_of(self._spec, [*self._declared], scratch, self._task.scored, self._speech)
 
     def dataset(self) -> Dataset:
         task, spec = self._task, self._spec
-        chosen = heapq.nsmallest(spec.samples + self._most_held, self._checked(), key=_order)
-        count = self._scored_of(len(chosen))
-        dtypes = {name: each.dtype for name, each in self._declared.items()}
-        scored, held, guide = (
-            PartWriter(self._out, n, dtypes) for n in ("scored", "held", "guide")
+        metric_files = _files_of_metric(*spec.metric) if spec.metric else []
+        choice, chosen = self._choose()
+        most = min(len(chosen), spec.samples)
+        splits = task.scored and bool(spec.held_back or (task.calibrate and not self._generation))
+        held = min(self._most_held, len(chosen) // _SHARE_HELD_BACK)
+        held = held if splits and len(chosen) >= _FEWEST_TO_SPLIT else 0
+        first_held = min(most, len(chosen) - held)
+        spare = 0 if self._generation else len(chosen) - first_held  # it is never calibrated
+        first_guiding = first_held + min(_MOST_CALIBRATED, spare // 2 if spec.guide else spare)
+        scored_count = first_held if spec.held_back else most
+
+        dtypes = {name: declared.dtype for name, declared in self._declared.items()}
+        scored, calibrating, guiding = (
+            PartWriter(self._out, stem, dtypes) for stem in ("scored", "calibration", "guiding")
         )
-        counts, seen, contents = Counter[Sizes](), set[str](), []
-        for number, sample in enumerate(chosen):
-            if number >= spec.samples and not self._splits:
-                break
+        shapes, frequencies = defaultdict[Sizes, float](float), choice.frequencies(most)
+        used: dict[str, PartWriter] = {}  # by the digest of a sample's inputs
+        read: list[tuple[Sample, int]] = []
+        for rank, sample in enumerate(chosen if splits else chosen[:most]):
             if (made := self._inputs(sample)) is None:
                 continue
             sizes, inputs = made
-            content = digests.of_bytes(*(array.tobytes() for array in inputs.values()))
-            if number < spec.samples:  # whatever is held back, the identity and the shapes stay
-                counts[sizes] += 1
-                contents.append(_content(sample))
-            if number < count:
-                seen.add(content)
-                self._store(scored, sample, sizes, inputs)
-            elif content not in seen:
-                if number < count + _MOST_CALIBRATED:
-                    held.add(sizes, inputs, None)
-                if spec.held_back:
-                    self._store(guide, sample, sizes, inputs)
-        if not counts:
+            content = digests.of_bytes(*(values.tobytes() for values in inputs.values()))
+            if rank < most:  # whatever is held back, the identity and the shapes stay
+                shapes[sizes] += frequencies[rank]
+                read.append((sample, choice.counts[rank]))
+            if rank < scored_count:
+                self._store(scored, rank, sample, made, content)
+            # A copy of a sample that serves one purpose serves no other.
+            purpose = (
+                scored if rank < first_held else calibrating if rank < first_guiding else guiding
+            )
+            if used.setdefault(content, purpose) is not purpose:
+                continue
+            if purpose is calibrating:
+                calibrating.add(sizes, inputs, None, key=rank)
+            elif purpose is guiding and spec.guide:
+                self._store(guiding, rank, sample, made, content)
+        if not shapes:
             raise InvalidError(f"{spec.file.name} holds no samples that can be read", "data")
-        parts, groups = scored.finish(), timed_shapes(counts)
-        self._add_notes(count, len(seen), len(chosen) > count and not held.finish())
-        metric = spec.metric and (digests.file_digest(spec.metric[0]), spec.metric[1])
+
+        every = scored.split(choice, scored_count)
+        uncalibrated = scored.split(choice, first_held)
+        self._add_notes(every, uncalibrated, len(chosen), bool(calibrating.finish()))
+        preprocessor_files = self._files_of_preprocessor()
         return Dataset(
-            identity=digests.of_values(contents, self._preprocessor_digest(), metric),
+            identity=self._identity(read, metric_files + preprocessor_files),
             origin=f"from {spec.file.name}",
             preprocessing=self._plan,
             shapes=self._axes,
-            groups=[(dict(sizes), weight) for sizes, weight in groups.items()],
-            parts=parts,
-            calibration=held.finish() if task.scored else parts,
-            held_back=guide.finish(),
-            distinct=len(seen),
+            groups=[(dict(sizes), weight) for sizes, weight in timed_shapes(shapes).items()],
+            scored=every,
+            scored_if_calibrated=uncalibrated,
+            guiding=guiding.split(choice, len(chosen)),
+            calibration=calibrating.finish() if task.scored else every.parts,
+            metric_files=metric_files,
+            preprocessor_files=preprocessor_files,
             classes_by_order=self._labels.by_order,
             highest_label=self._labels.highest,
             notes=self._notes,
         )
 
-    def _checked(self) -> Iterator[Sample]:
+    def _choose(self) -> tuple[Choice, list[Sample]]:
         """Every label is checked, also of the samples that are not chosen."""
-        for self._total, sample in enumerate(self._samples.stream, 1):  # noqa: B020
-            if self._total > limits.DATA_ROWS:
-                raise InvalidError(f"the limit is {limits.DATA_ROWS:,} samples", "data")
-            if self._numbered:
-                self._labels.number(sample)
-            yield sample
+        most, inputs, labels = self._spec.samples + self._most_held, array("Q"), array("Q")
 
-    def _scored_of(self, chosen: int) -> int:
-        if not (self._splits and self._task.scored):
-            return min(chosen, self._spec.samples)
-        if chosen < _FEWEST_TO_SPLIT:
-            self._notes.append(
-                f"{chosen} samples are too few to split, so all are scored and none calibrates "
-                f"int8; give at least {_FEWEST_TO_SPLIT}"
-            )
-            return min(chosen, self._spec.samples)
-        return min(self._spec.samples, chosen - min(self._most_held, chosen // _SHARE_HELD_BACK))
+        def checked() -> Iterator[tuple[tuple[str, str], int, Sample]]:
+            for row, sample in enumerate(self._samples.stream):
+                if row >= limits.DATA_ROWS:
+                    raise InvalidError(f"the limit is {limits.DATA_ROWS:,} samples", "data")
+                label = self._labels.number(sample) if self._numbered else sample.label
+                order = _order(sample)
+                inputs.append(int(order[0][:16], 16))
+                labels.append(int(_label_digest(label)[:16], 16))
+                yield order, row, sample
+
+        # Unless rows repeat, these are the chosen ones, which spares reading the data twice.
+        kept = {row: sample for _, row, sample in heapq.nsmallest(most, checked())}
+        self._total = len(inputs)
+        if self._task.as_in_0_2:
+            return Choice([*kept], [1] * len(kept), [0] * (len(kept) + 1)), [*kept.values()]
+        choice = choose(hashes_with_labels(np.array(inputs), np.array(labels)), most)
+        if missing := set(choice.rows) - kept.keys():
+            again = self._open(Path(tempfile.mkdtemp(dir=self._scratch))).stream
+            kept |= {row: sample for row, sample in enumerate(again) if row in missing}
+        return choice, [kept[row] for row in choice.rows]
+
+    def _identity(self, read: list[tuple[Sample, int]], files: list[Path]) -> str:
+        """It equals that of release 0.2 wherever that scored the same rows with the same code."""
+        whole, contents = self._total <= self._spec.samples, list[str]()
+        for sample, count in sorted(read, key=lambda pair: _order(pair[0])):
+            contents += [_content(sample)] * (count if whole else 1)
+            contents += [] if whole or count == 1 else [str(count)]
+        metric = self._spec.metric
+        code = [self._preprocessor_digest(), metric and (digests.file_digest(metric[0]), metric[1])]
+        code += [digests.of_files(files)] if files and not self._task.as_in_0_2 else []
+        return digests.of_values(contents, *code)
+
+    def _files_of_preprocessor(self) -> list[Path]:
+        """Those in its own folder are copied beside it, for a deployment."""
+        if not isinstance(given := self._spec.preprocessor, tuple):
+            return []
+        files, home = _files_read(self._reads, given[0]), given[0].parent
+        for file in (file for file in files if in_view(file, home)):
+            copy = self._out / "preprocessor" / file.relative_to(home)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        return files
 
     def _inputs(self, sample: Sample) -> tuple[Sizes, dict[str, Array]] | None:
         values, takes = sample.values(), self._plan.takes
@@ -149,7 +203,8 @@ class _Reader:
                 self._notes.append(f"passed over what cannot be read as an image: {sample.place}")
                 return None
         try:
-            made = self._preprocess(*values)
+            with self._watching():
+                made = self._preprocess(*values)
             ranks = {name: len(axes) for name, axes in self._axes.items()}
             return self._fitted(preprocessing.by_input(made, ranks), made)
         except Exception as error:
@@ -158,14 +213,14 @@ class _Reader:
 
     def _fitted(self, arrays: dict[str, Array], made: Any) -> tuple[Sizes, dict[str, Array]]:
         sizes: dict[str, int] = {}
-        for name, array in arrays.items():
+        for name, values in arrays.items():
             axes = self._axes[name][1:]
-            fits = len(axes) == array.ndim and all(
+            fits = len(axes) == values.ndim and all(
                 size == (sizes.setdefault(axis, size) if isinstance(axis, str) else axis)
-                for axis, size in zip(axes, array.shape, strict=True)
+                for axis, size in zip(axes, values.shape, strict=True)
             )
             if not fits:
-                shapes = data.spell(array.shape), data.spell(axes)
+                shapes = data.spell(values.shape), data.spell(axes)
                 raise InvalidError(
                     "{} has the shape {}, and the model takes {}".format(name, *shapes)
                 )
@@ -186,9 +241,9 @@ class _Reader:
         return tuple(sizes.items()), inputs
 
     def _store(
-        self, parts: PartWriter, sample: Sample, sizes: Sizes, inputs: dict[str, Array]
+        self, parts: PartWriter, rank: int, sample: Sample, made: tuple[Sizes, Inputs], content: str
     ) -> None:
-        label = sample.label
+        label, (sizes, inputs) = sample.label, made
         if self._numbered:
             label = self._labels.number(sample)
         elif self._generation and not self._spec.metric:
@@ -198,29 +253,36 @@ class _Reader:
                 label = int(label) if label.strip().isdecimal() else float(label)
         elif hasattr(label, "dtype") and label.dtype.kind in "US":
             label = label.astype(str).tolist()
+        key = (sizes, content, _label_digest(label)) if self._task.scored else rank
         try:
-            parts.add(sizes, inputs, label)
+            row = parts.add(sizes, inputs, label, key)
         except ValueError as error:
             raise InvalidError(f"{sample.place}: {error}", "data") from error
+        identity = sample.key + _label_digest(label)
+        parts.samples.append(StoredSample(rank, sizes, row, sample.place, content, identity))
 
-    def _add_notes(self, count: int, distinct: int, none_held: bool) -> None:
-        task, folders = self._task, self._samples.folders or []
-        if not task.scored:
+    def _add_notes(self, every: Split, uncalibrated: Split, chosen: int, calibrates: bool) -> None:
+        folders = self._samples.folders or []
+        if not self._task.scored:
             return
-        why = (
-            "`samples` in `data` sets that"
-            if count == self._spec.samples
-            else "others are held back"
-            if self._spec.held_back
-            else "others calibrate int8"
-        )
+        others = "others are held back" if self._spec.held_back else "others calibrate int8"
+        for split in (every, uncalibrated):
+            at_limit = split.rows >= self._spec.samples
+            why = "`samples` in `data` sets that" if at_limit else others
+            if split.rows < self._total:
+                split.notes.append(f"{split.rows:,} of {self._total:,} samples are scored; {why}")
+            if split.distinct < 0.9 * split.rows:
+                differ = f"only {split.distinct:,} of the scored samples differ"
+                split.notes.append(f"{differ}, and intervals count those")
+        if not (calibrates or self._generation):
+            uncalibrated.notes.append(
+                f"{chosen} distinct samples are too few to split, so all are scored and none "
+                f"calibrates int8; give at least {_FEWEST_TO_SPLIT}"
+                if chosen < _FEWEST_TO_SPLIT
+                else "every other sample repeats one that is scored, so none calibrates int8"
+            )
         numbers = [int(name) for name in folders if name.isdecimal()]
         notes = {
-            f"{count:,} of {self._total:,} samples are scored; {why}": count < self._total,
-            f"only {distinct:,} of them differ, and intervals count those": distinct < 0.9 * count,
-            "every other sample repeats one that is scored, so none calibrates int8": (
-                task.calibrate and none_held
-            ),
             "no `label` was found, so cells are scored against the reference": not (
                 self._samples.labelled
                 or self._spec.metric
@@ -243,6 +305,26 @@ class _Reader:
 def _order(sample: Sample) -> tuple[str, str]:
     """By content, so that the choice is as good as random and the rows' order never matters."""
     return digests.of_values(sample.key), str(sample.label)[:100]
+
+
+def _label_digest(label: Any) -> str:
+    is_array = isinstance(label, np.ndarray | np.generic)
+    return digests.of_bytes(label.tobytes() if is_array else ascii(label).encode())
+
+
+def _files_of_metric(file: Path, name: str) -> list[Path]:
+    reads = Reads()
+    try:
+        with reads.watching():
+            user_metric.load(file, name)
+    except Exception as error:
+        problem = str(error) if isinstance(error, RefusalError) else in_words(error)
+        raise InvalidError(f"cannot load the metric: {problem}", "data", "metric") from error
+    return _files_read(reads, file)
+
+
+def _files_read(reads: Reads, script: Path) -> list[Path]:
+    return sorted({*reads.modules(), *reads.data(), *imported_beside(script)} - {script})
 
 
 def _content(sample: Sample) -> str:

@@ -14,9 +14,9 @@ import torch
 
 from harness import digests
 from harness.errors import BadInputError
-from harness.formats.torch.reads import not_installed
 from harness.protocol.failures import in_words
 from harness.system.cache import Cache
+from harness.system.reads import not_installed
 
 _FACTORY = """from pathlib import Path
 

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 
 import platformdirs
@@ -68,6 +69,11 @@ class Cache:
                         _fill(folder, build, fingerprint)
             self._verified[name] = folder
         return self._verified[name]
+
+    @cached_property
+    def temporary(self) -> "Cache":
+        """A cache that no other command sees."""
+        return Cache(self._progress, scratch.until_exit("cache"))
 
     def has(self, kind: str, key: object) -> bool:
         """Whether the entry was ever made. It may be damaged."""

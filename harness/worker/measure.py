@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from harness.worker.backends import load, load_backend
 from harness.worker.driver import Driver
 from harness.worker.loop import Loop, infer
 from harness.worker.memory import resident
-from harness.worker.scoring import score
 from harness.worker.tensors import read_group, write
 
 
@@ -62,14 +60,28 @@ def perform(job: Job, channel: Channel) -> None:
         )
         channel.announce("check")
         for command, *_ in channel.commands():
-            if command == "score":
-                plan = json.loads((job.folder / "scoring.json").read_bytes())
-                for _step in score(plan, partial(infer, backend), job.folder):
-                    channel.send("scored", all=False)
-                channel.send("scored", all=True)
-                continue
-            inputs = read_group(json.loads((job.folder / "batch.json").read_bytes()))
-            channel.send("outputs", outputs=_write(infer(backend, inputs), job.folder, "batch"))
+            request = json.loads((job.folder / "batch.json").read_bytes())
+            if command == "infer_many":
+                channel.send("outputs", batches=_infer_many(backend, request, job.folder))
+            else:
+                outputs = infer(backend, read_group(request))
+                channel.send("outputs", outputs=_write(outputs, job.folder, "batch"))
+
+
+def _infer_many(backend: Backend, request: dict[str, Any], folder: Path) -> list[list[Any]]:
+    """Run one batch after another into `outputs.bin`, and return its arrays' types and shapes."""
+    inputs, size, wanted = read_group(request["inputs"]), request["batch_size"], request["output"]
+    batches: list[list[Any]] = []
+    with (folder / "outputs.bin").open("wb") as file:
+        for start in range(0, request["inputs"][0]["shape"][0], size):
+            batch = {name: array[start : start + size] for name, array in inputs.items()}
+            outputs = [array for _, array in infer(backend, batch)]
+            batches.append([])
+            for output in outputs if wanted is None else [outputs[wanted]]:
+                array = output.astype(str) if output.dtype == object else output
+                file.write(array.tobytes())
+                batches[-1].append([array.dtype.str, array.shape])
+    return batches
 
 
 def _write_outputs(loop: Loop, folder: Path) -> list[list[dict[str, Any]]]:

@@ -13,9 +13,6 @@ import onnx
 import onnxruntime as ort
 import torch
 
-from harness.checking.check import OutputCheck, unrepeatable
-from harness.checking.ties import rankings
-from harness.checking.tolerances import TOLERANCES
 from harness.formats.onnx import files as onnx_files
 from harness.formats.torch.flattened import Flattened, as_tensors
 from harness.formats.torch.selections import selections
@@ -23,7 +20,11 @@ from harness.inputs import data, generate
 from harness.matrix.inputs import Input
 from harness.protocol.failures import UnsupportedError, in_words, is_out_of_memory, one_line
 from harness.protocol.tensors import Array
-from harness.tasks import Export, Exported, Ranking, Tensor
+from harness.quality.outputs import OutputCheck, unrepeatable
+from harness.quality.records import TOLERANCES
+from harness.quality.ties import rankings
+from harness.tasks import Export, Exported
+from harness.tensors import Ranking, Tensor
 from harness.worker import tensors
 
 OPSET = 18
@@ -219,7 +220,7 @@ def _disagreement(path: Path, cases: list[_Case], scratch: Path) -> str | None:
             half = any(each.dtype == "float16" for each in found)
             check = OutputCheck(dict.fromkeys(case.random, "is random"))
             check.add(found, case.outputs, case.rankings)
-            if wrong := check.verdict(TOLERANCES["fp16" if half else "fp32"], not half).mismatch:
+            if wrong := check.result(TOLERANCES["fp16" if half else "fp32"], not half).mismatch:
                 return f"it differs from PyTorch{where}: {wrong}"
     except Exception as error:
         if is_out_of_memory(error):

@@ -7,10 +7,10 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
-from harness.checking.ties import Selection
 from harness.formats.onnx import files
 from harness.formats.onnx.graphs import attribute
 from harness.protocol.tensors import Inputs
+from harness.quality.ties import Selection
 from harness.tasks import FindRankings
 
 

@@ -15,13 +15,13 @@ from harness.errors import suggest
 from harness.formats.graphs import float_precision
 from harness.formats.torch import modules, tracing, weights
 from harness.formats.torch.checkpoints import some
-from harness.formats.torch.reads import Reads, in_view
 from harness.inputs import data, declarations
 from harness.matrix.inputs import DeclaredInput
 from harness.matrix.models import InputSpec, ModelSpec
 from harness.protocol.containers import leaves
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
+from harness.system.reads import Reads, in_view
 from harness.tasks import Describe, Description
 
 _FLOATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -47,7 +47,7 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
         recipe = replace(recipe, weights=str(model.weights))
         found = replace(found, weights=model.weights.name, files=[*found.files, model.weights])
     seeded = recipe.calibration_shape is not None
-    reads = Reads()
+    reads = Reads(with_torch=True)
     watching = reads.watching if model.python else nullcontext
     with watching():
         build = modules.builder(recipe)

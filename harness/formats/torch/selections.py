@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from harness.checking.ties import Selection
 from harness.formats.torch.flattened import Flattened
 from harness.protocol.tensors import Inputs
+from harness.quality.ties import Selection
 from harness.tasks import FindRankings
 
 _PARAMETERS = {

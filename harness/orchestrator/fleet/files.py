@@ -13,7 +13,8 @@ from harness.orchestrator.fleet.agent import Listing
 from harness.orchestrator.fleet.cluster import Member, RemoteError
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.work import ColumnWork
-from harness.tasks import Tensor
+from harness.quality.scorers import FunctionScorer, TranscriptScorer
+from harness.tensors import Tensor
 
 _CHUNK_BYTES = 8 * 2**20  # it passes through the scheduler's memory
 
@@ -49,10 +50,16 @@ class FileSender:
 
         data = work.model_dump(mode="json", exclude={"sources"})  # its copies never change
         relocate([data["groups"], data["scoring"], [cell["inputs"] for cell in data["cells"]]])
-        if function := (data["scoring"] or {}).get("function"):
-            function[0] = there(function[0])
-        if tokenizer := (data["scoring"] or {}).get("tokenizer"):
-            data["scoring"]["tokenizer"] = there(tokenizer)
+        scorer = work.scoring and work.scoring.scorer
+        if isinstance(scorer, FunctionScorer):  # it travels with the files that it reads
+            files = [
+                scorer.file,
+                *(f for f in scorer.reads if f.is_relative_to(scorer.file.parent)),
+            ]
+            folder = self._send(scorer.file.parent, files, member)
+            data["scoring"]["scorer"]["file"] = f"{folder}/{scorer.file.name}"
+        elif isinstance(scorer, TranscriptScorer):
+            data["scoring"]["scorer"]["tokenizer"] = there(str(scorer.tokenizer))
         for cell, original in zip(data["cells"], work.cells, strict=True):
             cell["target"] = original.target  # its paths are that machine's own
             artifact, recipe = cell["artifact"], cell["artifact"]["recipe"] or {}

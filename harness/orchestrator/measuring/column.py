@@ -6,7 +6,8 @@ from harness.matrix.settings import Settings
 from harness.orchestrator.measuring.interleaving import Entrant, Outcome, Rounds
 from harness.orchestrator.work import ColumnWork
 from harness.protocol.scenario import Scenario
-from harness.results.quality import meets, quality_of
+from harness.quality.records import lower_precision_of
+from harness.quality.verdict import is_exact, judge, quality_of
 from harness.results.race import FEWEST_ROUNDS, MAX_ROUNDS, MIN_ROUNDS, still_open
 from harness.results.ranking import speed_so_far
 from harness.results.records import Stopped, Trial
@@ -94,7 +95,7 @@ def _due(
     costs = {}
     for entrant in live:
         own = [trial for trial in before if trial.key[1:] == entrant.key]
-        if all(_may_be_recommended(trial, settings) for trial in own):
+        if _may_be_recommended(entrant, own):
             groups, scenario = [g.info for g in entrant.work.groups], entrant.cell.target.scenario
             measured = [MeasuredRuns.of(trial, groups, settings, scenario) for trial in own]
             costs[speed_so_far(measured)] = entrant
@@ -102,7 +103,14 @@ def _due(
     return [entrant for cost, entrant in costs.items() if cost in chosen]
 
 
-def _may_be_recommended(trial: Trial, settings: Settings) -> bool:
-    quality = quality_of(trial.scores) if trial.scores else None
-    valid = not (trial.check.mismatch or trial.overloaded)
-    return valid and meets(quality, trial.check.error, settings.max_drop)
+def _may_be_recommended(entrant: Entrant, trials: list[Trial]) -> bool:
+    if any(trial.check.mismatch or trial.overloaded for trial in trials):
+        return False
+    scored = next((trial for trial in reversed(trials) if trial.scores), None)
+    if entrant.outputs.keeps_answers or not (scored and scored.scores):
+        return True
+    check, max_drop, cell = scored.check, entrant.work.settings.max_drop, entrant.cell
+    own = cell.precision if cell.own_precision else "fp32"
+    lower = lower_precision_of(cell.precision, scored.actual.precision, own)
+    exact = is_exact(check.error, check.tolerance, cell.precision, lower)
+    return judge(quality_of(scored.scores, max_drop), exact, max_drop).name == "kept"

@@ -1,16 +1,21 @@
 """Check a trial's outputs: those that were timed and, once a cell, those of the user's rows."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from harness.checking.check import OutputCheck, worst
+from harness import scratch
 from harness.orchestrator.measuring.generations import check_generation
-from harness.orchestrator.scoring import run_scoring, tally
+from harness.orchestrator.scoring import collect_answers
 from harness.orchestrator.work import ColumnWork, Group, infer
-from harness.results.records import Check, Scores
+from harness.protocol.failures import RefusalError, describe
+from harness.quality.outputs import OutputCheck, worst
+from harness.quality.records import Check, Scores
 from harness.system.processes.process import Process
 from harness.system.stopped import StoppedError
-from harness.tasks import Tensor
+from harness.tensors import Tensor
 
 _RANDOM = (
     "is random: two runs of the reference on the same inputs differ",
@@ -22,33 +27,71 @@ _TRAINING = (
 )
 
 
+Limits = tuple[float, bool, list[int]]  # as `OutputCheck.result` takes them
+
+
 @dataclass
 class CellOutputs:
     """What one cell's trials share of their checks."""
 
     work: ColumnWork
+    keeps_answers: bool = False  # on the model's data, so that another cell can be held to them
+    old: "CellOutputs | None" = None  # in `compare`, those of the old model on the same target
     _pooled: list[OutputCheck | None] | None = None  # by group; None where it has no other rows
     _rows: set[int] = field(default_factory=set)
     _worst_batch: float | None = None
     _scored: bool = False
-    _scores: Scores | None = None
+    _folder: TemporaryDirectory[str] | None = None  # of its answers
+    answers: list[Tensor] = field(default_factory=list)
 
     def scores(self, process: Process, host: str) -> Scores | None:
-        """On the model's data, which only a cell's first trial runs."""
-        if self.work.scoring and not self._scored:
-            try:
-                table = run_scoring(process, self.work.scoring, host)
-                self._scores = tally(table, self.work.scoring)
-            except StoppedError as error:
-                if error.failure.status != "unsupported":  # a runtime that is tied to its inputs
-                    raise
-            self._scored = True
-        return self._scores
+        """Score the model's data, unless an earlier trial of the cell has."""
+        if self._scored or not (scoring := self.work.scoring):
+            return None
+        self._folder = TemporaryDirectory(prefix=scratch.prefix("task"))
+        try:
+            self.answers = collect_answers(process, scoring, Path(self._folder.name), host)
+            scores = scoring.scores(self.answers)
+        except RefusalError as error:
+            raise StoppedError(**describe(error), phase="score") from error
+        except StoppedError as error:
+            if error.failure.status != "unsupported":  # a runtime that is tied to its inputs
+                raise
+            scores = None
+        finally:
+            if not self.keeps_answers:
+                self._folder.cleanup()
+        self._scored = True
+        return scores
+
+    def scores_against_old(self) -> Scores | None:
+        """Score its answers against the old model's, once both have answered the same samples."""
+        old, ours = self.old, self.work.scoring
+        if not (old and old.answers and old.work.scoring and ours and self.answers):
+            return None
+        self.old, theirs = None, old.work.scoring
+        if (theirs.split.identity, theirs.scorer.metric) != (
+            ours.split.identity,
+            ours.scorer.metric,
+        ):
+            return None
+        with suppress(RefusalError):  # the two give answers of different shapes
+            return ours.scores(self.answers, old.answers)
+        return None
+
+    def judged_by_quality(self, count: int) -> list[int]:
+        """List the positions of the outputs, of `count` in all, that its scores speak for."""
+        if not (self.answers and self.work.scoring and self.work.scoring.scorer.replaces_tolerance):
+            return []
+        position = 0 if self.work.generates else self.work.scoring.scorer.output
+        if position is None:  # the user's function may ignore any of several
+            return [0] if count == 1 else []
+        return [position]
 
     def check(
-        self, process: Process, timed: list[list[Tensor]], limits: tuple[float, bool], rows: bool
+        self, process: Process, timed: list[list[Tensor]], limits: Limits, rows: bool
     ) -> Check:
-        """`limits` are as for `OutputCheck.verdict`. Without `rows`, only `timed` is checked."""
+        """Without `rows`, only `timed` is checked."""
         work = self.work
         if work.unchecked:
             return Check(unchecked=work.unchecked)
@@ -78,7 +121,7 @@ class CellOutputs:
     def _new_check(self) -> OutputCheck:
         return OutputCheck(dict.fromkeys(self.work.random, self._cause[0]))
 
-    def _check_rows(self, process: Process, limits: tuple[float, bool]) -> list[OutputCheck | None]:
+    def _check_rows(self, process: Process, limits: Limits) -> list[OutputCheck | None]:
         pooled = [self._new_check() if group.others else None for group in self.work.groups]
         errors, rows = [], set[int]()
         try:
@@ -87,7 +130,7 @@ class CellOutputs:
                     assert check
                     compared = infer(process, batch.inputs), batch.reference, batch.rankings
                     check.add(*compared)
-                    errors.append(self._new_check().add(*compared).verdict(*limits).error)
+                    errors.append(self._new_check().add(*compared).result(*limits).error)
                     rows.update(batch.rows)
         except StoppedError as error:
             if error.failure.status != "unsupported":
@@ -102,13 +145,13 @@ class CellOutputs:
         group: Group,
         timed: list[Tensor],
         rows: OutputCheck | None,
-        limits: tuple[float, bool],
+        limits: Limits,
     ) -> Check:
         both = copy.deepcopy(rows) or self._new_check()
         both.add(timed, group.reference, group.rankings)
         if rows is None:
-            return both.verdict(*limits)
+            return both.result(*limits)
         # The verdict is that of all rows, whichever were timed. Counting those twice at most
         # doubles the error, so more than that is a fault of the timed runs themselves.
-        verdict, confirmed = rows.verdict(*limits), both.verdict(2 * limits[0], limits[1])
-        return both.verdict(*limits) if confirmed.mismatch and not verdict.mismatch else verdict
+        verdict, confirmed = rows.result(*limits), both.result(2 * limits[0], *limits[1:])
+        return both.result(*limits) if confirmed.mismatch and not verdict.mismatch else verdict

@@ -2,9 +2,9 @@
 
 import re
 
-from harness.checking.tolerances import TOLERANCES
 from harness.orchestrator.work import CellWork, ColumnWork
-from harness.results.records import BITS, Actual
+from harness.quality.records import BITS, TOLERANCES
+from harness.results.records import Actual
 from harness.system.stopped import StoppedError
 
 _NO_KERNEL = re.compile(r"float16|Half|Could not find an implementation", re.IGNORECASE)

@@ -1,6 +1,5 @@
 """One trial: a worker process, from its start to the record of what it measured."""
 
-import math
 import time
 import uuid
 from typing import Any, Self
@@ -11,7 +10,7 @@ from harness.orchestrator.measuring.outputs import CellOutputs
 from harness.orchestrator.measuring.readback import accepted, tolerance_of
 from harness.orchestrator.work import CellWork, job_for, start_worker, tensors_in
 from harness.protocol.scenario import Turn
-from harness.results.quality import ruinous
+from harness.quality.verdict import large_drop_reason
 from harness.results.records import Actual, Trial
 from harness.system.hardware import gpus
 from harness.system.processes.process import Launcher
@@ -95,14 +94,16 @@ class RunningTrial:
         seconds = process.worked
         actual = accepted(self.cell, Actual.model_validate(result["actual"]))
         timed = [tensors_in(process.folder, group) for group in result["outputs"]]
-        limits = tolerance_of(self.cell, actual)
-        check = self._outputs.check(process, timed, limits, rows=not self.cell.inputs)
+        tolerance, in_fp32 = tolerance_of(self.cell, actual)
         scores = self._outputs.scores(process, target.host)
-        if scores and not limits[1] and self.cell.tolerance is None:
-            # Quality judges a lower precision. A NaN or a wrong shape is still a mismatch.
-            check = self._outputs.check(process, timed, (math.inf, False), rows=True)
-            mismatch = check.mismatch or ruinous(scores)
-            check = check.model_copy(update={"tolerance": None, "mismatch": mismatch})
+        # Quality judges a lower precision. A NaN or a wrong shape is still a mismatch.
+        by_quality = not in_fp32 and self.cell.tolerance is None
+        scored = self._outputs.judged_by_quality(len(timed[0])) if by_quality else []
+        limits = tolerance, in_fp32, scored
+        check = self._outputs.check(process, timed, limits, rows=not self.cell.inputs)
+        if scores and by_quality and not check.mismatch:
+            mismatch = large_drop_reason(scores, self._work.settings.max_drop)
+            check = check.model_copy(update={"mismatch": mismatch})
         log = process.end()
         combined = result.get("combined") or []
         phases = {name: result["phases_ns"].get(name) for name in _PHASES}
@@ -130,6 +131,7 @@ class RunningTrial:
             actual=actual,
             check=check,
             scores=scores,
+            scores_against_old=self._outputs.scores_against_old(),
             output_shapes=[each.shape for each in timed[0]],
             notes=self.cell.artifact.notes,
             seconds=round(seconds, 3),

@@ -92,7 +92,7 @@ class Artifacts:
             runtime.converted_format or artifact.format, folder, answer.file,
             precision=artifact.precision if precision == "fp32" else precision,
             dims=artifact.dims, fixed_batch=artifact.fixed_batch,
-            notes=artifact.notes + answer.notes,
+            calibrated=answer.calibrated, notes=artifact.notes + answer.notes,
         )  # fmt: skip
 
     def _own_file(self, name: str, batch_size: int | None) -> Artifact:

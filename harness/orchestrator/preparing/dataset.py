@@ -10,7 +10,8 @@ from harness.matrix.models import InputSpec, ModelSpec, ShapeGroup
 from harness.matrix.shapes import Shapes, resolve_shapes
 from harness.orchestrator.preparing.exporter import Exporter
 from harness.protocol.format import MODULE
-from harness.tasks import Dataset, Description, Part, ReadData
+from harness.tasks import Dataset, Description, ReadData
+from harness.tensors import Part
 
 _CHECKED_ROWS = 16  # of each timed shape, by their outputs' error; scoring covers the rest
 
@@ -34,10 +35,8 @@ def own_pictures(model: ModelSpec) -> ModelSpec | None:
     return model.model_copy(update={"data": data, "inputs": {name: InputSpec(shape=spec.shape)}})
 
 
-def read_data(
-    exporter: Exporter, model: ModelSpec, description: Description, calibrate: bool, scored: bool
-) -> tuple[ModelData, Shapes]:
-    task = ReadData(model=model, description=description, calibrate=calibrate, scored=scored)
+def read_data(exporter: Exporter, task: ReadData) -> tuple[ModelData, Shapes]:
+    model, description = task.model, task.description
     dataset, folder = exporter.fresh(task, Dataset, f"preprocessing the data of {model.label}")
     first = dataset.groups[0][0]
     same = {n: size for n, size in first.items() if all(g[n] == size for g, _ in dataset.groups)}
@@ -56,7 +55,7 @@ def read_data(
             "data_shapes": groups if groups[1:] else None,
         }
     )
-    data = ModelData(dataset, folder, scored)
+    data = ModelData(dataset, folder, task.scored)
     inputs = [_supplied(each, data, shapes[each.name], description) for each in description.inputs]
     return data, resolve_shapes(sized, inputs)
 
@@ -70,14 +69,15 @@ def _supplied(
 
     dataset = data.dataset
     # A timed shape may occur only among the samples that are held back.
-    every = [*dataset.parts, *dataset.calibration, *dataset.held_back]
+    every = [*dataset.scored_if_calibrated.parts, *dataset.calibration]
+    every += [*dataset.scored.parts, *dataset.guiding.parts]
     timed = [next(part for part in every if part.dims == dims) for dims, _ in dataset.groups]
     return declared.model_copy(
         update={
             "shape": shape if description.recipe else declared.shape,
             "origin": dataset.origin,
             "row_axis": 0,
-            "supplied": sum(part.inputs[0].shape[0] for part in dataset.parts),
+            "supplied": dataset.scored.rows,
             "rows": list(range(_CHECKED_ROWS if data.scored else limits.CHECKED_ROWS)),
             "timed": list(map(stored, timed)),
             "calibration": list(map(stored, dataset.calibration)),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from harness import __version__
 from harness.digests import digest
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
@@ -12,12 +13,12 @@ from harness.matrix.models import ModelSpec
 from harness.matrix.shapes import ShapeError, Shapes, resolve_shapes
 from harness.orchestrator.preparing.dataset import ModelData, own_pictures, read_data
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.identity import identity_of
+from harness.orchestrator.preparing.identity import FIRST_RELEASE, identity_of
 from harness.registry import formats
 from harness.sources.operators.facts import fed_part
 from harness.system.stamps import Stamps, stamps_of
 from harness.system.stopped import InvalidModelError, StoppedError
-from harness.tasks import Describe, Description
+from harness.tasks import Describe, Description, ReadData
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,12 @@ def describe_models(matrix: Matrix, exporter: Exporter) -> dict[str, Described |
 
 
 def describe_model(
-    matrix: Matrix, model: ModelSpec, exporter: Exporter, raw_pixels: bool = False
+    matrix: Matrix, model: ModelSpec, exporter: Exporter, release: str = __version__
 ) -> Described:
-    """With `raw_pixels`, `images` never go through a model's own preprocessor."""
+    """For a stored cell, `release` is the one that measured it, and reads it as it did then."""
     locate = partial(matrix.locate, "models", model.label)
     try:
-        return _describe(matrix, model, exporter, raw_pixels)
+        return _describe(matrix, model, exporter, release)
     except InvalidModelError as error:
         raise BadInputError(locate(error.key or [model.source], str(error))) from None
     except ShapeError as error:
@@ -78,8 +79,9 @@ def batch_sizes(matrix: Matrix, model: ModelSpec, found: object) -> list[int | N
     return matrix.batch_sizes_of(model) or [own or 1]
 
 
-def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, raw_pixels: bool) -> Described:
-    model = given if raw_pixels else own_pictures(given) or given
+def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str) -> Described:
+    # In the first release, `images` never went through a model's own preprocessor.
+    model = given if release == FIRST_RELEASE else own_pictures(given) or given
     smallest = min(size or 1 for size in matrix.batch_sizes_of(model) or [1])
     stage, started, seed = f"reading {model.label}", time.time_ns(), matrix.settings.seed
     # Only these depend on nothing but the matrix: a file or a factory may read other files.
@@ -99,7 +101,15 @@ def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, raw_pixels: 
     sources, data = stamps_of(files, started), None
     if model.data:
         calibrate = any(target.precision == "int8" for target in matrix.targets)
-        data, shapes = read_data(exporter, model, description, calibrate, scored=model is given)
+        reading = ReadData(
+            model=model,
+            description=description,
+            calibrate=calibrate,
+            as_in_0_2=release.startswith("0.2."),
+            scored=model is given,
+        )
+        data, shapes = read_data(exporter, reading)
+        sources |= stamps_of(data.dataset.metric_files, started)
     else:
         fed = fed_part(model, description.inputs) if model.op else model
         shapes = resolve_shapes(fed, description.inputs)

@@ -110,8 +110,13 @@ class Exporter:
         self._perform(task, folder, stage, packages)
         return answer.model_validate_json((folder / "answer.json").read_bytes()), folder
 
-    def entry(self, kind: str, key: object, build: Callable[[Path], None]) -> Path:
-        """A cache entry. What fails once is not tried again by this command."""
+    def entry(
+        self, kind: str, key: object, build: Callable[[Path], None], kept: bool = True
+    ) -> Path:
+        """Return a cache entry's folder. Unless `kept`, it serves this command alone.
+
+        What fails once is not tried again by this command.
+        """
 
         def checked(out: Path) -> None:
             try:
@@ -123,7 +128,8 @@ class Exporter:
         name = digest([kind, key])
         if name not in self._failures:
             try:
-                return self.cache.entry(kind, [key, _installed(), _code("harness")], checked)
+                store = self.cache if kept else self.cache.temporary
+                return store.entry(kind, [key, _installed(), _code("harness")], checked)
             except StoppedError as error:
                 if error.failure.status == "crashed" and error.failure.external:
                     raise  # it may have been ended only because nothing needed it then

@@ -14,7 +14,7 @@ from harness.results.profiles.costs import cost_of
 from harness.results.recording import Node, Operand
 from harness.sources.operators import facts as operator
 from harness.system.stopped import StoppedError
-from harness.tasks import Tensor
+from harness.tensors import Tensor
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _PIECE = 2**20  # elements

@@ -15,15 +15,16 @@ from harness.orchestrator.preparing import operators
 from harness.orchestrator.preparing.artifacts import Artifacts
 from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.metric import notes_on
 from harness.orchestrator.preparing.reference import add_reference
-from harness.orchestrator.work import CellWork, ColumnWork, Group, ResolvedTarget, Scoring
+from harness.orchestrator.work import CellWork, ColumnWork, Group, ResolvedTarget
 from harness.protocol.format import MODULE
+from harness.quality.scoring import Scoring
+from harness.quality.verdict import LABELS_MISFIT, labels_fit
 from harness.results.records import CellWarning, GroupInfo, InputInfo, Workload
 from harness.system.hardware.machine import available_memory
 from harness.system.processes.background import in_background
 from harness.system.stopped import ExternalError, InvalidModelError, StoppedError
-from harness.tasks import MadeInputs, MakeInputs, Part
+from harness.tasks import MadeInputs, MakeInputs
 
 _ITEM_BYTES = {"bfloat16": 2, "string": 64}
 _SHARE_OF_MEMORY = 0.5  # a runtime needs at least as much again as the inputs
@@ -69,7 +70,6 @@ def prepare_column(
         work.groups, origins = _make_inputs(exporter, model, work, checked)
     except StoppedError as error:
         return Prepared(work, None, {each.target.label: error for each in targets})
-    work.scoring = _scoring(model, work) if checked else None
     artifacts, stopped = Artifacts(exporter, model, settings.seed), {}
     with _reference(exporter, artifacts, model, work, checked) as await_reference:
         for each in targets:
@@ -84,6 +84,8 @@ def prepare_column(
             reference = await_reference()
         except (ExternalError, InvalidModelError) as error:
             return Prepared(work, None, {each.target.label: error for each in targets} | stopped)
+    if work.scoring and model.data and any(cell.artifact.calibrated for cell in work.cells):
+        work.scoring.split = model.data.dataset.scored_if_calibrated.within(model.data.folder)
     return Prepared(work, _workload(model, work, origins, reference), stopped)
 
 
@@ -129,31 +131,6 @@ def _make_inputs(
     return groups, origins
 
 
-def _scoring(model: Described, work: ColumnWork) -> Scoring | None:
-    if not (model.data and model.data.scored and model.spec.data):
-        return None
-    folder = model.data.folder
-    parts = [
-        Part(
-            dims=part.dims,
-            inputs=[each.within(folder) for each in part.inputs],
-            labels=part.labels and part.labels.within(folder),
-        )
-        for part in model.data.dataset.parts
-    ]
-    size = work.groups[0].inputs[0].shape[0]
-    return Scoring(
-        parts=parts,
-        batch_size=size,
-        distinct=model.data.dataset.distinct,
-        function=model.spec.data.metric,
-        generates=work.generates,
-        tokenizer=model.folder / "preprocessor/tokenizer.json"
-        if work.generates and parts[0].labels
-        else None,
-    )
-
-
 def _cell(
     artifacts: Artifacts, model: Described, cell: ResolvedTarget, size: int | None
 ) -> CellWork:
@@ -187,7 +164,7 @@ def _add_reference(
 ) -> str | None:
     try:
         original = artifacts.in_format(model.spec.format, work.batch_size)
-        return add_reference(exporter, original, work, model.data)
+        return add_reference(exporter, original, work, model)
     except (ExternalError, InvalidModelError):
         raise  # no cell is measured until the disk, or the data, is mended
     except StoppedError as error:
@@ -216,7 +193,8 @@ def _workload(
     by_row = [] if work.scoring else by_row  # its quality tells of all rows
     notes = model.description.notes + model.shapes.notes
     if model.data:
-        notes += model.data.dataset.notes + (notes_on(work.scoring) if model.data.scored else [])
+        notes += model.data.dataset.notes
+        notes = _notes_on(work.scoring) + notes if model.data.scored else notes
     described = {"weights", "random_weights", "precision", "size_bytes", "commit"}
     return Workload(
         machine="",
@@ -228,6 +206,7 @@ def _workload(
         groups=[group.info for group in work.groups],
         reference=reference,
         supplied_rows=max((each.declared.supplied for each in by_row), default=None),
+        has_data=bool(model.data and model.data.scored),
         notes=notes,
         warnings=[
             CellWarning(code="guessed_axis", message=message, remedy=remedy)
@@ -236,3 +215,12 @@ def _workload(
         **model.description.model_dump(include=described),
         **operators.costs(model, work),
     )
+
+
+def _notes_on(scoring: Scoring | None) -> list[str]:
+    """With None, the data could not be scored."""
+    if scoring is None:
+        return ["quality was not measured; give `data` labels, or a `metric` of your own"]
+    if labels_fit(scoring.scores(scoring.expected[: len(scoring.split.parts)])):
+        return scoring.split.notes
+    return [LABELS_MISFIT, *scoring.split.notes]

@@ -3,40 +3,52 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
-from harness.checking.check import unrepeatable
 from harness.matrix import limits
 from harness.matrix.settings import Settings
 from harness.matrix.targets import Target
 from harness.orchestrator.launch import launchers_for
-from harness.orchestrator.preparing.dataset import ModelData
+from harness.orchestrator.preparing.describe import Described
 from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.metric import with_metric
-from harness.orchestrator.scoring import run_scoring
+from harness.orchestrator.scoring import collect_answers, first_batch
 from harness.orchestrator.work import (
     Artifact,
     CellWork,
     ColumnWork,
-    Scoring,
     infer,
     job_for,
     start_worker,
     tensors_in,
 )
+from harness.protocol.failures import InvalidError
 from harness.protocol.format import Reference
 from harness.protocol.runtime import CellSpec
+from harness.quality.outputs import unrepeatable
+from harness.quality.scorers import (
+    AnyScorer,
+    FunctionScorer,
+    TokenScorer,
+    TranscriptScorer,
+    output_to_score,
+    scorer_for_labels,
+    scorer_without_labels,
+    unscorable,
+)
+from harness.quality.scoring import Scoring
 from harness.registry import formats, resolve
 from harness.system.hardware.machine import thread_limit, usable_cores
 from harness.system.processes.process import Process
 from harness.system.stopped import ExternalError, InvalidModelError, StoppedError
-from harness.tasks import FindRankings, Rankings, Tensor
+from harness.tasks import Dataset, FindRankings, Rankings
+from harness.tensors import Split, Tensor
 
 # Chance may repeat a small random output, so a quick model is run again several times.
 _MOST_REPEATS = 16
 _REPEATING_NS = 200_000_000
 _TEXTS_AT_ONCE = 16
-_SCORED = ("answers", "scores")
+_SAMPLED = 2**22  # values of an output, by which its metric is chosen
 
 
 class _Answers(BaseModel):
@@ -44,21 +56,22 @@ class _Answers(BaseModel):
 
     outputs: list[list[list[Tensor]]]
     random: list[int]
-    scoring: Scoring | None = None  # without its parts, which lie elsewhere in each run
+    scorer: AnyScorer | None = None  # None where no metric fits the data
+    scored: list[Tensor] = []  # its answers on the data, by part
 
 
 def add_reference(
-    exporter: Exporter, artifact: Artifact, work: ColumnWork, data: ModelData | None
+    exporter: Exporter, artifact: Artifact, work: ColumnWork, model: Described
 ) -> str:
     """Give each batch its outputs. Returns who computed them: the first that loads the model."""
     *preferred, last = formats()[artifact.format].references
     for reference in preferred:
         try:
-            return _add(reference, exporter, artifact, work, data)
+            return _add(reference, exporter, artifact, work, model)
         except StoppedError as error:
             if error.failure.status not in ("unavailable", "unsupported"):
                 raise
-    return _add(last, exporter, artifact, work, data)
+    return _add(last, exporter, artifact, work, model)
 
 
 def _add(
@@ -66,8 +79,12 @@ def _add(
     exporter: Exporter,
     artifact: Artifact,
     work: ColumnWork,
-    data: ModelData | None,
+    model: Described,
 ) -> str:
+    data = model.data if model.data and model.data.scored else None
+    split = data.dataset.scored.within(data.folder) if data else Split()
+    scorer, size = _given_scorer(model, split), work.groups[0].inputs[0].shape[0]
+
     def build(out: Path) -> None:
         exporter.progress.stage(f"computing the reference for {work.title}")
         spec = CellSpec(threads=thread_limit(), cores=usable_cores(), options=reference.options)
@@ -78,33 +95,38 @@ def _add(
         launcher = launchers_for(target, exporter.cache, exporter.progress).trial
         with start_worker(launcher, job, work.settings.timeout) as process:
             answers = _computed(process, work, out)
-            if data and work.scoring:
+            if data:
                 exporter.progress.stage(f"scoring the reference for {work.title}")
+                answers.scorer = scorer or _fitting_scorer(
+                    process, data.dataset, split, size, answers, out
+                )
+            if data and answers.scorer:
                 # A transformer reads all its weights for each batch, however few its tokens.
-                batched = artifact.recipe and artifact.recipe.kind == "huggingface"
-                batched = batched and data.dataset.preprocessing.takes == "text"
-                answers.scoring = _scored(process, work, data, answers, out, bool(batched))
+                batched = bool(artifact.recipe and artifact.recipe.kind == "huggingface")
+                batched &= data.dataset.preprocessing.takes == "text" and not scorer
+                at_once = max(size, _TEXTS_AT_ONCE) if batched else size
+                scoring = Scoring(split=split, batch_size=at_once, scorer=answers.scorer)
+                answers.scored = _scored(process, scoring, out, batched)
         (out / "outputs.json").write_text(answers.model_dump_json(), encoding="utf-8")
 
     weights = artifact.recipe and artifact.recipe.weights
     given = [[b.model_dump(include={"inputs"}) for b in (g, *g.others)] for g in work.groups]
-    scored = work.scoring and work.scoring.model_dump()
+    scored = [part.model_dump(include={"inputs", "labels"}) for part in split.parts]
     content = exporter.by_content([artifact.content, weights and Path(weights), given, scored])
     plan = artifact.model_dump(include={"generation"})
-    folder = exporter.entry("reference", [reference.name, content, plan], build)
+    key = [reference.name, content, plan, scorer and scorer.metric]
+    # Nobody can know all that a user's metric depends on, so its scores are never kept.
+    folder = exporter.entry("reference", key, build, kept=not isinstance(scorer, FunctionScorer))
     answers = _Answers.model_validate_json((folder / "outputs.json").read_bytes())
     work.random = answers.random
-    if work.scoring and answers.scoring:
-        kept = {
-            name: Tensor(name=name, dtype="uint8", shape=[], file=folder / f"{name}.bin")
-            for name in _SCORED
-        }
-        given_now = work.scoring.model_dump(include={"function", "tokenizer"}) | {
-            "parts": work.scoring.parts
-        }
-        work.scoring = answers.scoring.model_copy(update=kept | given_now)
-    else:
-        work.scoring = None
+    if data and answers.scorer:
+        work.scoring = Scoring(
+            split=split,
+            batch_size=size,
+            scorer=scorer or answers.scorer,
+            class_names=[names[0] for names in data.dataset.preprocessing.classes],
+            expected=[tensor.within(folder) for tensor in answers.scored],
+        )
     for group, outputs in zip(work.groups, answers.outputs, strict=True):
         del group.others[len(outputs) - 1 :]
         for batch, tensors in zip([group, *group.others], outputs, strict=True):
@@ -131,37 +153,66 @@ def _computed(process: Process, work: ColumnWork, out: Path) -> _Answers:
     return _Answers(outputs=outputs, random=sorted(random))
 
 
-def _scored(
-    process: Process, work: ColumnWork, data: ModelData, answers: _Answers, out: Path, batched: bool
-) -> Scoring | None:
-    """Its answers and scores stay in the cache, for the cells to be held against."""
-    assert work.scoring
-    parts, size = work.scoring.parts, work.scoring.batch_size
-    first = [_first_rows(each, size, process.folder) for each in parts[0].inputs]
-    more = [[t.within(out) for t in batch] for group in answers.outputs for batch in group]
-    if not (scoring := with_metric(work.scoring, data.dataset, infer(process, first), more)):
+def _given_scorer(model: Described, split: Split) -> AnyScorer | None:
+    """Return the scorer that is known before the model has run, if there is one."""
+    if not (model.spec.data and model.data and split.parts):
         return None
+    if metric := model.spec.data.metric:
+        reads = model.data.dataset.metric_files
+        return FunctionScorer(metric=metric[1], file=metric[0], reads=reads)
+    if model.spec.generate and split.parts[0].labels:
+        return TranscriptScorer(tokenizer=model.folder / "preprocessor/tokenizer.json")
+    return TokenScorer() if model.spec.generate else None
+
+
+def _fitting_scorer(
+    process: Process, dataset: Dataset, split: Split, size: int, answers: _Answers, out: Path
+) -> AnyScorer | None:
+    """Choose by the labels and the reference's outputs. None where no metric fits."""
+    part = split.parts[0]
+    outputs = first_batch(process, part.inputs, size)
+    position = output_to_score([output.name for output in outputs])
+    first, name = outputs[position], outputs[position].name
+    seen = [batch[position].within(out) for group in answers.outputs for batch in group]
+    by_sample = first.shape[:1] == [size] and first.dtype != "string"
     try:
-        larger = {"batch_size": max(size, _TEXTS_AT_ONCE), "any_batch": True}
-        run_scoring(
-            process, scoring.model_copy(update=larger if batched and not work.generates else {})
+        if part.labels and not by_sample:
+            raise unscorable(name, first.shape, "has no row of numbers for each sample")
+        if not by_sample:
+            return None
+        alike = [first, *(tensor for tensor in seen if tensor.shape == first.shape)]
+        rows = np.concatenate([t.read() for t in alike[: 1 + _SAMPLED // max(1, first.row_size)]])
+        if not part.labels:
+            return scorer_without_labels(position, name, rows)
+        scorer = scorer_for_labels(position, name, rows, part.labels.shape[1:])
+    except InvalidError as error:
+        raise InvalidModelError(str(error)) from error
+    if scorer.classes:
+        _check_labels(dataset, scorer.classes)
+    return scorer
+
+
+def _check_labels(dataset: Dataset, classes: int) -> None:
+    folders = len(dataset.preprocessing.classes)
+    if dataset.classes_by_order and folders != classes:
+        raise InvalidModelError(
+            f"the model has {classes} classes and no names for them, so {folders} folders cannot "
+            "be matched by their order; add the missing ones, or name each by its class's number"
         )
+    if (highest := dataset.highest_label) and highest[0] >= classes:
+        known = f"the model's go from 0 to {classes - 1}"
+        raise InvalidModelError(f"{highest[1]}: unknown label {highest[0]}; {known}")
+
+
+def _scored(process: Process, scoring: Scoring, out: Path, any_batch: bool) -> list[Tensor]:
+    try:
+        answers = collect_answers(process, scoring, out, any_batch=any_batch)
     except StoppedError as error:
-        if scoring.function and error.failure.status == "failed" and error.failure.is_final:
+        own = isinstance(scoring.scorer, FunctionScorer)
+        if own and error.failure.status == "failed" and error.failure.is_final:
             raise InvalidModelError(f"cannot score the data: {error}", "data", "metric") from error
         raise
-    for name in _SCORED:
-        shutil.move(process.folder / f"{name}.bin", out)
-    return scoring.model_copy(update={"parts": [], "function": None, "tokenizer": None})
-
-
-def _first_rows(tensor: Tensor, count: int, folder: Path) -> Tensor:
-    """A batch that repeats the first sample."""
-    with tensor.file.open("rb") as file:
-        row = file.read(tensor.file.stat().st_size // tensor.shape[0])
-    (folder / tensor.file.name).write_bytes(row * count)
-    changes = {"shape": [count, *tensor.shape[1:]], "file": folder / tensor.file.name}
-    return tensor.model_copy(update=changes)
+    return [tensor.model_copy(update={"file": Path(tensor.file.name)}) for tensor in answers]
 
 
 def _moved(tensors: list[Tensor], out: Path, stem: str) -> list[Tensor]:

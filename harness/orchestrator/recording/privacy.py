@@ -41,7 +41,7 @@ class Scrubber:
     def data(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self.data(item) for key, item in value.items()}
-        if isinstance(value, list) and not (value and isinstance(value[0], int)):
+        if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
             return [self.data(item) for item in value]
         return self.text(value) if isinstance(value, str) else value
 

@@ -22,6 +22,7 @@ class Course:
     model: Described
     machine: str
     context: RunContext
+    guides: bool = False  # its scores only guide the search, and prove nothing
     _entrants: dict[Candidate, Entrant] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -37,7 +38,7 @@ class Course:
             own = getattr(record, "model", self.model.label) == self.model.label
             return own and id(record) not in self._stale
 
-        return unranked(filter(is_ours, self.context.recorder.records))
+        return unranked(filter(is_ours, self.context.recorder.records), self.guides)
 
     def entrants(
         self, candidates: Iterable[Candidate], scored: Callable[[Candidate], bool]

@@ -53,9 +53,8 @@ def _with_samples(model: ModelSpec, max_drop: float) -> ModelSpec:
     """Some guide the search. Scoring is slow, so a wide `max_drop` is confirmed on fewer."""
     if not (data := model.data):
         return model
-    sizes = {
-        "held_back": data.held_back or (_GUIDING_TEXTS if model.generate else _GUIDING_SAMPLES)
-    }
+    held_back = data.held_back or (_GUIDING_TEXTS if model.generate else _GUIDING_SAMPLES)
+    sizes = {"held_back": held_back, "guide": True}
     if "samples" not in data.model_fields_set and max_drop:
         sizes["samples"] = min(
             data.samples, max(_GUIDING_SAMPLES, round(_WITHIN_MAX_DROP / max_drop))
@@ -128,17 +127,17 @@ class _TuningExecutor(LocalExecutor):
     ) -> Tuner:
         machine, guided, counts = survey.machine.id, model, (0, 0)
         if (data := model.data) and data.scored:
-            guiding = sum(part.inputs[0].shape[0] for part in data.dataset.held_back)
+            guiding = data.dataset.guiding
             held = data.dataset.model_copy(
-                update={"parts": data.dataset.held_back, "distinct": guiding}
+                update={"scored": guiding, "scored_if_calibrated": guiding}
             )
-            guided = replace(model, data=replace(data, dataset=held, scored=bool(guiding)))
-            counts = guiding, data.dataset.distinct
+            guided = replace(model, data=replace(data, dataset=held, scored=bool(guiding.rows)))
+            counts = guiding.distinct, data.dataset.scored.distinct
         return Tuner(
             families_of(self.matrix, model, survey, self.goal.objective),
             self.goal,
             Evidence(*counts, self.matrix.settings.max_drop),
-            Course(self.matrix, guided, machine, searching),
+            Course(self.matrix, guided, machine, searching, guides=True),
             Course(self.matrix, model, machine, confirming),
             Rounds(machine, self.cache, self.progress),
             seconds,

@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 
 from harness.orchestrator.tuning.space import Candidate, Family
-from harness.results.cells import Cell, Quality, Results
+from harness.quality.intervals import tango
+from harness.quality.records import WER, Quality
+from harness.quality.verdict import (
+    FEWEST_SMOOTH_SAMPLES,
+    observed_loss,
+    predicted_bound,
+    samples_to_prove,
+)
+from harness.results.cells import Cell, Results
 from harness.results.choice import Choice, cost_series
 from harness.results.metrics import METRICS, Estimate
-from harness.results.quality import (
-    EXACT,
-    WER,
-    likely_to_meet,
-    paired_interval,
-    samples_to_prove,
-    worse_by,
-)
 from harness.results.race import MIN_ROUNDS
-from harness.results.recommendation import lowered
 from harness.results.records import Goal, Outcome, Tried
 from harness.results.statistics import Series
 
@@ -73,7 +72,10 @@ class Standings:
     def can_prove_anything(self) -> bool:
         """Whether a lower precision that changed no answer could be recommended."""
         if count := self.evidence.confirming:
-            return paired_interval(0, 0, count)[1] <= self.evidence.max_drop
+            losses = (cell.quality.loss for cell in self.cells.values() if cell.quality)
+            if any(loss and not loss.binary for loss in losses):
+                return count >= FEWEST_SMOOTH_SAMPLES
+            return tango(0, 0, count)[1] <= self.evidence.max_drop
         return "error" in self.goal.budgets
 
     def having(self, *outcomes: Outcome) -> list[Candidate]:
@@ -114,26 +116,26 @@ class Standings:
         over = [name for name, share in self._shares(cell).items() if share > 1]
         if "error" in over:
             return "inaccurate", f"its error is {'unknown' if cell.error is None else 'too large'}"
-        if lowered(cell, self._results.workload_of(cell)) and (doubt := self._doubt(candidate)):
+        if cell.lower_precision and (doubt := self._doubt(candidate)):
             return doubt
         return ("over_budget", f"its {over[0]} is over budget") if over else ("eligible", None)
 
     def _doubt(self, candidate: Candidate) -> tuple[Outcome, str] | None:
         """Why a lower precision is unlikely to be confirmed."""
-        quality, error, (guiding, confirming, limit) = (
-            self.quality(candidate), self.cells[candidate].error, vars(self.evidence).values()
-        )  # fmt: skip
-        if not confirming or (guiding and not quality):
-            return (
-                None if "error" in self.goal.budgets else ("unproven", "nothing judges its quality")
-            )
-        if error is not None and error <= EXACT:
+        quality, evidence = self.quality(candidate), self.evidence
+        if not evidence.confirming or (evidence.guiding and not quality):
+            by_error = "error" in self.goal.budgets
+            return None if by_error else ("unproven", "nothing judges its quality")
+        too_few = f"{evidence.confirming:,} samples are too few to prove its quality"
+        if not (quality and quality.loss):
+            return None if self.can_prove_anything else ("unproven", too_few)
+        if quality.verdict == "lost":
+            return "inaccurate", quality.reason
+        if predicted_bound(quality.loss, evidence.confirming, benefit=1) <= evidence.max_drop:
             return None
-        if likely_to_meet(quality, limit, confirming) if quality else self.can_prove_anything:
-            return None
-        if quality and not samples_to_prove(quality, limit):
-            return "inaccurate", worse_by(quality)
-        return "unproven", f"{confirming:,} samples are too few to prove its quality"
+        if not samples_to_prove(quality.loss, evidence.max_drop):
+            return "inaccurate", observed_loss(quality.loss)
+        return "unproven", too_few
 
     def as_records(self) -> list[Tried]:
         """The best first."""
@@ -145,7 +147,7 @@ class Standings:
         }
         for each in sorted(order, key=order.__getitem__):
             cell, quality = self.cells[each], self.quality(each)
-            exact = cell.status == "ok" and not lowered(cell, self._results.workload_of(cell))
+            exact = cell.status == "ok" and not cell.lower_precision
             score = quality.score if quality else first.reference_score if first and exact else None
             records.append(
                 Tried(
@@ -178,7 +180,9 @@ def _refuted(
             continue
         for miss in misses:
             name, clear = miss.metric.name, not miss.measured or miss.measured.value > miss.limit
-            if name in ("drop", "error"):
+            if name == "drop":
+                found[each.family] = "inaccurate", f"on fresh samples {cell.ruled_out}"
+            elif name == "error":
                 how = "was over budget" if clear else "may be over budget"
                 found[each.family] = "inaccurate", f"on fresh samples its {name} {how}"
             elif clear or len(cell.trials) >= MIN_ROUNDS:

@@ -12,9 +12,9 @@ from harness.orchestrator.tuning.space import Candidate, Family
 from harness.orchestrator.tuning.standings import Evidence, Standings
 from harness.orchestrator.tuning.strategy import finalists, first_look, next_look
 from harness.protocol.scenario import SAMPLES_FOR
+from harness.quality.verdict import EXACT
 from harness.report import wording
 from harness.results.metrics import METRICS
-from harness.results.quality import EXACT
 from harness.results.race import FEWEST_ROUNDS, MIN_ROUNDS
 from harness.results.records import Failure, Goal, Search
 from harness.results.statistics import Series, interval

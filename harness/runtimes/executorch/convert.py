@@ -18,7 +18,7 @@ def convert(task: Conversion) -> Converted:
         is_per_channel=True, is_dynamic=dynamic
     )
     quantiser = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
-    example = as_tensors(next(iter(task.calibration)))
+    example = as_tensors(task.calibration.example())
     with converting("ExecuTorch's int8"), torch.no_grad():
         observed = prepare_pt2e(
             torch.export.export(Flattened(task.recipe), example).module(), quantiser

@@ -8,11 +8,11 @@ import openvino as ov
 import openvino.passes
 from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
-from harness.checking.calibrated import judged_batches, relative_error
 from harness.formats.ir import files as ir_files
 from harness.formats.ir.ports import input_names
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.runtime import Conversion
+from harness.quality.calibrated import judged_batches, relative_error
 
 _COMPRESSIONS = {
     "int8": {"mode": nncf.CompressWeightsMode.INT8_ASYM},

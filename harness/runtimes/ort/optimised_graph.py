@@ -12,7 +12,8 @@ from onnx import helper
 
 from harness.inputs.data import numpy_type
 from harness.results.recording import Node, Operand, Recording
-from harness.tasks import CompleteRecording, Tensor
+from harness.tasks import CompleteRecording
+from harness.tensors import Tensor
 
 _PLAIN_ATTRIBUTES = (onnx.AttributeProto.INT, onnx.AttributeProto.INTS)
 _FUSIONS = {

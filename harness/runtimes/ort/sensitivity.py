@@ -13,8 +13,8 @@ import onnx
 import onnxruntime as ort
 from onnx.helper import make_node, make_tensor_value_info
 
-from harness.checking.calibrated import judged_batches, relative_error
 from harness.protocol.runtime import Calibration
+from harness.quality.calibrated import judged_batches, relative_error
 
 _SWITCH = "harness.rounded_layer"
 

@@ -32,7 +32,7 @@ def convert(task: Conversion) -> Converted:
     module, file = Flattened(task.recipe).to(device, dtype=floats), task.out / "model.pt2"
     if options["channels_last"]:
         module.to(memory_format=layout)
-    example = tuple(map(placed, as_tensors(next(iter(task.calibration)))))
+    example = tuple(map(placed, as_tensors(task.calibration.example())))
     with converting("an AOTInductor package"), torch.no_grad():
         exported = torch.export.export(module, example)
         try:

@@ -81,7 +81,7 @@ class Process:
         self.thread = threading.current_thread()
         self.writes_to: Path | None = None  # a folder of the cache, besides its own
         self.worked = 0.0  # seconds that we have waited for it
-        self._timeout = timeout
+        self.timeout = timeout
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._head, self._tail, self._log_bytes = b"", b"", 0
         self._oom_kills = _oom_kills()
@@ -138,6 +138,12 @@ class Process:
         assert self._popen.stdin
         with suppress(OSError):  # it has died, which `wait_for` will tell
             os.write(self._popen.stdin.fileno(), f"{command}\n".encode())
+
+    def ask(self, command: str, event: str) -> Event:
+        """Send a command, which gets the whole timeout, and wait for its answer."""
+        self.worked = 0
+        self.send(command)
+        return self.wait_for(event)
 
     def go_on(self, job: Mapping[str, Any]) -> None:
         """Give an exporter its next job, with the whole timeout."""
@@ -209,14 +215,14 @@ class Process:
         while deadline.left():
             start, pauses, event = time.perf_counter(), signals.pauses(), None
             with suppress(queue.Empty):
-                left = max(0.0, self._timeout - self.worked)
+                left = max(0.0, self.timeout - self.worked)
                 event = self._events.get(timeout=min(left, deadline.left(), _LONGEST_WAIT))
             if signals.pauses() == pauses:
                 self.worked += time.perf_counter() - start
             if event:
                 return event
-            if self.worked >= self._timeout:
-                reason = f"still not finished after {self._timeout:g} s"
+            if self.worked >= self.timeout:
+                reason = f"still not finished after {self.timeout:g} s"
                 raise self.stopped("timeout", reason, "raise `timeout` if it is only slow")
         raise deadline.OutOfTimeError
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.protocol.tensors import Array
-from harness.tasks import Ranking, Tensor
+from harness.tensors import Ranking, Tensor
 
 
 class Selection(NamedTuple):

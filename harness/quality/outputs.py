@@ -3,21 +3,22 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from harness import scratch
-from harness.checking.floats import Finding, FloatTally
-from harness.checking.integers import IntegerTally
-from harness.checking.ties import BadIndicesError, by_score
 from harness.protocol.tensors import Array
-from harness.results.records import Check
-from harness.tasks import Ranking, Tensor
+from harness.quality.errors import Finding, FloatTally, IntegerTally, channels_by_scale
+from harness.quality.records import Check
+from harness.quality.ties import BadIndicesError, by_score
+from harness.tensors import Ranking, Tensor
 
 _PIECE = 2**18  # elements
+_MOST_FOR_SCALES = 2**22  # the elements of an output in which its channels' scales are sought
 _NOT_SCORES = re.compile(r"embed|hidden|pool|feature", re.IGNORECASE)
 _REPEATS_WITHIN = 1e-4  # threads may sum in another order
 
@@ -52,13 +53,20 @@ class OutputCheck:
                 self._outputs[place].add(*pair)
         return self
 
-    def verdict(self, tolerance: float, exact: bool) -> Check:
-        """The worst of all outputs. `exact` is for fp32, which must also get huge values right."""
+    def result(self, tolerance: float, exact: bool, scored: Collection[int] = ()) -> Check:
+        """Report the worst of all outputs. With `exact`, for fp32, huge values must be right too.
+
+        The outputs at the positions `scored` are judged by their quality, and have no tolerance.
+        """
         outputs = list(self._outputs.values())
         if self._miscount or not outputs:
             unchecked = None if outputs else "there is no output"
             return Check(tolerance=tolerance, mismatch=self._miscount, unchecked=unchecked)
-        findings = [(each, each.finding(tolerance, exact)) for each in outputs]
+        findings = [
+            (output, output.finding(math.inf if position in scored else tolerance, exact))
+            for position, output in enumerate(outputs)
+        ]
+        unscored = [found.error for at, (_, found) in enumerate(findings) if at not in scored]
         wrong = [(each, found) for each, found in findings if found.mismatch]
         judged = wrong + [(each, found) for each, found in findings if not each.proves_nothing]
         # Beside a NaN or a wrong shape, the error of the other outputs would mislead.
@@ -73,7 +81,8 @@ class OutputCheck:
             error=max((f.error for _, f in judged if f.error is not None), default=None),
             cosine=min((f.cosine for _, f in judged if f.cosine is not None), default=None),
             top1_agreement=min((each for each in agreements if each is not None), default=None),
-            tolerance=tolerance,
+            tolerance=tolerance if unscored else None,
+            unscored_error=max(filter(None, unscored), default=None) if scored else None,
             mismatch=next((f"{each.title} {found.mismatch}" for each, found in wrong), None),
             unchecked=None if wrong else next(filter(None, reasons), None),
         )
@@ -86,7 +95,7 @@ def unrepeatable(first: list[Tensor], again: list[Tensor]) -> set[int]:
     return {
         place
         for place, (a, b) in enumerate(zip(first, again, strict=True))
-        if OutputCheck().add([b], [a]).verdict(_REPEATS_WITHIN, exact=True).mismatch
+        if OutputCheck().add([b], [a]).result(_REPEATS_WITHIN, exact=True).mismatch
     }
 
 
@@ -103,6 +112,7 @@ def worst(checks: Sequence[Check]) -> Check:
         cosine=min(known("cosine"), default=None) if measurable else None,
         top1_agreement=min(known("top1_agreement"), default=None),
         tolerance=checks[0].tolerance,
+        unscored_error=max(known("unscored_error"), default=None),
         mismatch=wrong[0].mismatch if wrong else None,
         unchecked=None if wrong else next((c.unchecked for c in checks if c.unchecked), None),
     )
@@ -115,6 +125,7 @@ class _Output:
         self.title, self._random = name if name == "output" else f"output {name}", random
         self.fault: str | None = None
         self._tally: FloatTally | IntegerTally | None = None
+        self._small_channels: dict[int, FloatTally] = {}  # by their place in the order of scales
         self._size = self._nans = self._rows = self._agreeing = 0
         self._low, self._high = math.inf, -math.inf
 
@@ -134,6 +145,8 @@ class _Output:
             return
         for ours, theirs in zip(_pieces(found), _pieces(expected), strict=True):
             self._add_piece(ours, theirs, expected)
+        if "float" in expected.dtype:
+            self._add_small_channels(found, expected)
         if _are_class_scores(expected):
             self._rows += expected.shape[0]
             self._agreeing += _agreeing_rows(found, expected)
@@ -151,10 +164,28 @@ class _Output:
             )
             self._tally.add(found, expected)
 
+    def _add_small_channels(self, found: Tensor, expected: Tensor) -> None:
+        if len(expected.shape) < 2 or not 0 < expected.row_size <= _MOST_FOR_SCALES:
+            return
+        count = min(expected.shape[0], _MOST_FOR_SCALES // expected.row_size)
+        reference = expected.rows(0, count)
+        axis, groups = channels_by_scale(reference) or (0, [])
+        for place, channels in enumerate(groups[1:]):
+            ours, theirs = (a.take(channels, axis) for a in (found.rows(0, count), reference))
+            known = ~np.isnan(theirs)
+            self._small_channels.setdefault(place, FloatTally()).add(ours[known], theirs[known])
+
     def finding(self, tolerance: float, exact: bool) -> Finding:
         if self.fault:
             return Finding(mismatch=self.fault)
-        return self._tally.finding(tolerance, exact) if self._tally else Finding(error=0.0)
+        whole = self._tally.finding(tolerance, exact) if self._tally else Finding(error=0.0)
+        if whole.error is None:
+            return whole
+        small = [tally.finding(tolerance, exact) for tally in self._small_channels.values()]
+        worst = max([whole, *small], key=lambda finding: finding.error or 0)
+        if worst is whole or not worst.mismatch:
+            return worst
+        return replace(worst, mismatch=f"{worst.mismatch}, in its channels of a smaller scale")
 
     @property
     def agreement(self) -> float | None:

@@ -1,11 +1,12 @@
-"""Find the files that a factory reads: its own modules, and its data."""
+"""Find the files that a user's code reads: its own modules, and its data."""
 
 import importlib
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,18 +21,21 @@ _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share")
 class Reads:
     """What is imported and opened while `watching`, apart from installed libraries."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_torch: bool = False) -> None:
+        self._native_readers = _NATIVE_READERS if with_torch else ()
         self._read: set[Path] = set()
         self._written: set[Path] = set()
         self._imported: set[str] = set()
-        self._watching = False
+        self._watching = self._hooked = False
         self.by_relative_path: set[Path] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        sys.addaudithook(self._audit)  # which cannot be removed
+        if not self._hooked:
+            sys.addaudithook(self._audit)  # which cannot be removed
+            self._hooked = True
         with ExitStack() as patches:
-            for name, function in _NATIVE_READERS:
+            for name, function in self._native_readers:
                 if not hasattr(module := importlib.import_module(name), function):
                     continue  # PyTorch 2.16 has no TorchScript
                 patches.enter_context(
@@ -42,14 +46,14 @@ class Reads:
                 yield
             finally:
                 self._watching = False
-                self._imported |= set(sys.modules) - before
+                self._imported |= sys.modules.keys() - before
 
     def modules(self) -> list[Path]:
         named = (getattr(sys.modules.get(name), "__dict__", {}) for name in self._imported)
         return not_installed({Path(each.get("__file__") or "") for each in named})
 
     def data(self) -> list[Path]:
-        """A file that the factory wrote itself is no input of it."""
+        """A file that the code wrote itself is no input of it."""
         compiled = {path for path in self._read if path.suffix == ".pyc"}
         return not_installed(self._read - self._written - compiled - set(self.modules()))
 
@@ -76,6 +80,14 @@ class Reads:
                 self.by_relative_path.add(path)
 
 
+def imported_beside(script: Path) -> list[Path]:
+    """List the modules of a script's own folder that it imports, also inside its functions."""
+    finder = ModuleFinder([str(script.parent)])
+    with suppress(SyntaxError):  # running it tells the same, with its place
+        finder.run_script(str(script))
+    return not_installed({Path(vars(found)["__file__"] or "") for found in finder.modules.values()})
+
+
 def in_view(file: Path, folder: Path) -> bool:
     """Whether the file lies under the folder, and neither it nor what it links to is hidden."""
     if not file.is_relative_to(folder):
@@ -87,7 +99,7 @@ def in_view(file: Path, folder: Path) -> bool:
 
 def not_installed(paths: set[Path]) -> list[Path]:
     libraries = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-    libraries += [Path(__file__).parents[2], *map(Path, _SYSTEM)]
+    libraries += [Path(__file__).parents[1], *map(Path, _SYSTEM)]
     return sorted(
         path
         for path in paths

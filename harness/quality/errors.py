@@ -1,4 +1,4 @@
-"""The error of a floating-point output, which a mask or a few huge entries must not hide."""
+"""The error of one output against its reference. Large entries must not hide the small ones."""
 
 import math
 from collections.abc import Iterator
@@ -14,6 +14,11 @@ _INFINITE = 1e38  # runtimes write the largest float32 for infinity
 _SATURATED = 1e4  # what converters to fp16 make of a mask
 _OCTAVES = math.frexp(_INFINITE / _HUGE)[1] + 1
 _GAP = 32  # between the typical sizes of two tiers
+_SCALE_GAP = 8  # between the peaks of two groups of channels, and the least peak of the upper one
+_LEAST_SCALE = 0.01  # channels that stay below this may be rounding noise
+_FEWEST_IN_CHANNEL, _MOST_CHANNELS = 8, 2048
+_LARGEST_LABEL = 2**24  # a larger number that differs was computed wrongly, and did not flip
+_FEWEST_LEVELS = 64  # that a picture or a sound spans
 
 
 @dataclass(frozen=True)
@@ -116,3 +121,56 @@ def _is_mask(tier: _Sums) -> bool:
 def _are_alike(count: float, total: float, squares: float) -> bool:
     """Whether the values deviate by less than about 3% of their mean."""
     return total**2 >= 0.999 * count * squares
+
+
+def channels_by_scale(values: Array) -> tuple[int, list[list[int]]] | None:
+    """Find an axis whose channels have very different scales, as boxes in pixels and scores do.
+
+    Returns the axis and its channels in groups, the largest first. The first axis is the batch.
+    """
+    magnitudes = np.abs(np.nan_to_num(values.astype(np.float32)))
+    for axis, size in enumerate(values.shape):
+        if not axis or not 2 <= size <= _MOST_CHANNELS or values.size < size * _FEWEST_IN_CHANNEL:
+            continue
+        peaks = np.moveaxis(magnitudes, axis, 0).reshape(size, -1).max(axis=1)
+        order = np.argsort(-peaks, kind="stable")
+        upper, lower = peaks[order[:-1]], peaks[order[1:]]
+        gaps = (upper / _SCALE_GAP >= np.maximum(lower, 1)) & (lower >= _LEAST_SCALE)
+        if gaps.any():
+            groups = np.split(order, np.flatnonzero(gaps) + 1)
+            return axis, [sorted(group.tolist()) for group in groups]
+    return None
+
+
+class IntegerTally:
+    """The error of labels, indices or pixels, which rounding alone may change."""
+
+    def __init__(self, dtype: str, rank: int) -> None:
+        self._narrow, self._rank = np.dtype(dtype).itemsize <= 2, rank
+        self._size = self._differing = self._large = 0
+        self._low, self._high = math.inf, -math.inf
+        self._squares = self._excess = 0.0
+
+    def add(self, found: Array, expected: Array) -> None:
+        differs, wanted = found != expected, expected.astype(np.float64)
+        f, r = found[differs].astype(np.float64), wanted[differs]
+        self._size += expected.size
+        self._differing += f.size
+        self._large += int(np.sum(~(np.maximum(np.abs(f), np.abs(r)) < _LARGEST_LABEL)))
+        self._low, self._high = min(self._low, wanted.min()), max(self._high, wanted.max())
+        self._squares += np.sum(wanted**2)
+        self._excess += np.sum((np.abs(f - r) - 1).clip(0) ** 2)
+
+    def finding(self, tolerance: float, exact: bool) -> Finding:
+        """The share that differs or, for pixels, the L2 error beyond one level if that is less."""
+        error = self._differing / self._size
+        if self._are_pixels():
+            error = min(error, math.sqrt(self._excess / self._squares))
+        if error > tolerance or (exact and self._large):
+            counts = f"{self._differing:,} of {self._size:,}"
+            return Finding(error, mismatch=f"differs in {counts} integers")
+        return Finding(error)
+
+    def _are_pixels(self) -> bool:
+        fit_a_byte = self._rank >= 3 and self._low >= 0 and self._high <= 255
+        return self._high - self._low >= _FEWEST_LEVELS and (self._narrow or fit_a_byte)
