@@ -15,15 +15,15 @@ import numpy as np
 import onnx
 import psutil
 
+from harness.build.exporter import Exporter
+from harness.build.models import describe_model
+from harness.build.prepare import prepare_column
+from harness.build.work import ColumnWork
+from harness.engine.checks import CellOutputs
+from harness.engine.plan import plan_columns
+from harness.engine.probe import probe
+from harness.engine.trial import RunningTrial
 from harness.matrix.reading import load_matrix
-from harness.orchestrator.measuring.outputs import CellOutputs
-from harness.orchestrator.measuring.trial import RunningTrial
-from harness.orchestrator.plan import plan_columns
-from harness.orchestrator.preparing.describe import describe_model
-from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.prepare import prepare_column
-from harness.orchestrator.probe import probe
-from harness.orchestrator.work import ColumnWork
 from harness.results.records import Trial
 from harness.system.cache import Cache
 from harness.system.processes.process import OWN_PYTHON

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from common import lone_trial, prepared, ratio, save_onnx
 
-from harness.orchestrator.work import ColumnWork
+from harness.build.work import ColumnWork
 from harness.results import journal
 from harness.results.changes import changes
 from harness.results.records import CellRecord, Gate, Planned, Record, Trial, Workload
@@ -53,7 +53,7 @@ def answer(folder: Path) -> None:
     records: list[Record] = []
     for record in journal.read(real):
         if isinstance(record, Workload):
-            records += [record.model_copy(update={"model": f"net{n}"}) for n in range(10)]
+            records += [record.replace(model=f"net{n}") for n in range(10)]
         elif isinstance(record, Planned | Trial):
             records += [_copied(record, *names) for names in itertools.product(range(10), repeat=2)]
         elif not isinstance(record, CellRecord):
@@ -75,7 +75,7 @@ def _copied(record: Planned | Trial, model: int, target: int) -> Record:
         factor = random.lognormvariate(target / 20, 0.03)
         update["id"] = f"{record.id}-{model}-{target}"
         update["samples_ns"] = [round(sample * factor) for sample in record.samples_ns]
-    return record.model_copy(update=update)
+    return record.replace(**update)
 
 
 def gate(folder: Path) -> None:

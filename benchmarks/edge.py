@@ -31,8 +31,8 @@ def bare_call(backend: Any, array: Any) -> Callable[[], object]:
 
 def alternate(fields: dict[str, Any]) -> list[tuple[int, int]]:
     from harness.protocol.job import Job
-    from harness.worker.backends import load_backend
     from harness.worker.loop import Loop
+    from harness.worker.main import load_backend
     from harness.worker.tensors import read_group
 
     job = Job.from_data(Path(), {**fields, "runs": _PAIRS})
@@ -52,8 +52,8 @@ def alternate(fields: dict[str, Any]) -> list[tuple[int, int]]:
 def main() -> None:
     from common import ROOT, prepared, ratio
 
-    from harness.orchestrator.launch import launchers_for
-    from harness.orchestrator.work import job_for
+    from harness.build.launch import launchers_for
+    from harness.build.work import job_for
     from harness.system.cache import Cache
     from harness.system.processes.process import child_environment
     from harness.system.progress import Progress

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from common import CPU_TARGETS, prepared, ratio
 
-from harness.orchestrator.work import job_for
+from harness.build.work import job_for
 from harness.protocol.job import Job
-from harness.scenarios.generation.driver import Generator
-from harness.worker.backends import load_backend
 from harness.worker.loop import infer
+from harness.worker.main import load_backend
 from harness.worker.tensors import read_group
+from harness.workloads.generation.client import Generator
 
 _CLIP = "/usr/share/pocketsphinx/test/data/librivox/sense_and_sensibility_01_austen_64kb-0870.wav"
 _MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"]

@@ -13,8 +13,8 @@ from typing import Any
 from common import one_node, ratio
 
 import harness
+from harness.build.launch import launchers_for
 from harness.matrix.targets import Target
-from harness.orchestrator.launch import launchers_for
 from harness.system.cache import Cache
 from harness.system.progress import Progress
 

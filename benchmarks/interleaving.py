@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from common import CPU_TARGETS, prepared, ratio, save_onnx
 
-from harness.orchestrator.measuring.outputs import CellOutputs
-from harness.orchestrator.measuring.trial import RunningTrial
-from harness.protocol.scenario import Turn
-from harness.scenarios.single_stream.spec import warmup_ns
+from harness.engine.checks import CellOutputs
+from harness.engine.trial import RunningTrial
+from harness.loads.single_stream.spec import warmup_ns
+from harness.protocol.load import Turn
 from harness.system.processes.process import OWN_PYTHON
 
 TURNS = 300

@@ -19,12 +19,12 @@ from typing import Any
 
 from common import CPU_TARGETS, lone_trial, one_node, prepared, ratio
 
-from harness.orchestrator.work import job_for
+from harness.build.work import job_for
 from harness.protocol.job import Job
 from harness.protocol.tensors import Inputs
 from harness.system.processes.process import child_environment
-from harness.worker.backends import load_backend
 from harness.worker.loop import Loop
+from harness.worker.main import load_backend
 from harness.worker.tensors import read_group
 
 PAIRS = 60

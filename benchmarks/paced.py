@@ -16,11 +16,11 @@ import mlperf_loadgen as loadgen
 import numpy as np
 from common import prepared, ratio
 
-from harness.orchestrator.work import job_for
+from harness.build.work import job_for
+from harness.loads.poisson.driver import PacedDriver
 from harness.protocol.job import Job
-from harness.scenarios.paced.driver import PacedDriver
-from harness.worker.backends import load_backend
 from harness.worker.loop import Loop
+from harness.worker.main import load_backend
 from harness.worker.tensors import read_group
 
 _REQUESTS, _REPEATS = 2000, 6

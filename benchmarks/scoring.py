@@ -18,8 +18,8 @@ import torch
 import transformers
 from common import ROOT, prepared, ratio
 
-from harness.orchestrator.scoring import collect_answers
-from harness.orchestrator.work import job_for, start_worker
+from harness.build.answers import collect_answers
+from harness.build.work import job_for, start_worker
 from harness.system.processes.process import OWN_PYTHON
 
 _FASHION = Path("/usr/share/datasets/fashion-mnist")

@@ -19,12 +19,12 @@ import numpy as np
 from common import lone_trial, prepared, ratio
 
 import harness
+from harness.build.exporter import Exporter
+from harness.build.models import describe_model
+from harness.commands.tune.space import families_of
+from harness.engine.plan import Survey
+from harness.engine.probe import probe
 from harness.matrix.reading import load_matrix
-from harness.orchestrator.plan import Survey
-from harness.orchestrator.preparing.describe import describe_model
-from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.probe import probe
-from harness.orchestrator.tuning.space import families_of
 from harness.results.choice import choose
 from harness.results.metrics import METRICS
 from harness.system.cache import Cache

@@ -35,7 +35,7 @@ def share_different(
     """The share of drawn columns that rank `rival`, scaled, apart from ort-cpu."""
     rounds = sorted({each.round for each in records if isinstance(each, Trial)})
     ours = [
-        each.model_copy(update={"samples_ns": [round(n * scale) for n in each.samples_ns]})
+        each.replace(samples_ns=[round(n * scale) for n in each.samples_ns])
         if isinstance(each, Trial) and each.target == rival
         else each
         for each in records

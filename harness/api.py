@@ -8,14 +8,14 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from harness.deploy.tuned import tune_and_deploy
+from harness.build.launch import targets_at_hand
+from harness.commands.tune.command import tune_and_deploy
+from harness.engine.session import FinishedRun, run_matrix
 from harness.errors import BadInputError
 from harness.matrix.field_types import listed
 from harness.matrix.models import as_keys
 from harness.matrix.naming import is_matrix_file, one_model, usual_targets
 from harness.matrix.reading import load_matrix
-from harness.orchestrator.launch import targets_at_hand
-from harness.orchestrator.run import FinishedRun, run_matrix
 from harness.registry import DEFAULT_TARGETS
 from harness.report import units
 from harness.results import summary

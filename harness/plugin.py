@@ -6,8 +6,15 @@ These names are public, and need only the standard library.
 from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.failures import UnavailableError, UnsupportedError
 from harness.protocol.job import Job
-from harness.protocol.runtime import CellSpec, Conversion, Converted, Runtime
-from harness.protocol.search import SearchFacts, SearchSpace, Variant
+from harness.protocol.runtime import (
+    CellSpec,
+    Conversion,
+    Converted,
+    Runtime,
+    SearchFacts,
+    SearchSpace,
+    Variant,
+)
 
 __all__ = [
     "Backend", "CellSpec", "Conversion", "Converted", "Device", "Job", "ReadBack", "Runtime",

@@ -14,8 +14,8 @@ from typing import Any
 from harness.protocol.failures import describe
 from harness.protocol.format import Format
 from harness.protocol.job import RuntimeSettings
+from harness.protocol.load import Scenario
 from harness.protocol.runtime import CellSpec, Option, Runtime
-from harness.protocol.scenario import Scenario
 
 GROUP = "harness.runtimes"
 DEFAULT_TARGETS = (
@@ -110,7 +110,13 @@ def formats() -> dict[str, Format]:
 @cache
 def scenarios() -> list[type[Scenario]]:
     """Every scenario, those with the most keys first."""
-    return sorted(_specs("scenarios", "SCENARIO").values(), key=lambda kind: -len(fields(kind)))
+    return sorted(
+        [
+            *_specs("loads", "SCENARIO").values(),
+            resolve_name("harness.workloads.generation.spec:SCENARIO"),
+        ],
+        key=lambda kind: -len(fields(kind)),
+    )
 
 
 def scenario_of(target: object) -> Scenario:

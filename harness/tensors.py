@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
 
+from harness.datamodel import DataModel
 from harness.protocol.tensors import Array
 from harness.worker import tensors
 
 
-class Tensor(BaseModel):
+class Tensor(DataModel):
     """A tensor's file is as worker/tensors.py describes."""
 
     name: str
@@ -39,7 +39,7 @@ class Tensor(BaseModel):
         return values.reshape(count, *self.shape[1:])
 
 
-class Ranking(BaseModel):
+class Ranking(DataModel):
     """An output that holds the indices of a top-k or a sort: see quality/ties.py."""
 
     indices: int  # its position among the outputs
@@ -49,7 +49,7 @@ class Ranking(BaseModel):
     axis: int
 
 
-class Batch(BaseModel):
+class Batch(DataModel):
     """The inputs of one run, and the outputs that they should give."""
 
     inputs: list[Tensor]
@@ -58,7 +58,7 @@ class Batch(BaseModel):
     rankings: list[Ranking] = []
 
 
-class Part(BaseModel):
+class Part(DataModel):
     """Distinct, preprocessed samples of one shape. The first axis of each tensor counts them."""
 
     dims: dict[str, int]
@@ -72,7 +72,7 @@ class Part(BaseModel):
         return self.inputs[0].shape[0]
 
 
-class Split(BaseModel):
+class Split(DataModel):
     """The samples of a model's data that serve one purpose."""
 
     parts: list[Part] = []

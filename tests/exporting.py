@@ -7,12 +7,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from harness.exporter import perform
-from harness.matrix.batch_axis import find_batch
-from harness.matrix.inputs import Input
+from harness.build.exporter_process import perform
+from harness.build.requests import Describe, ExporterJob, MakeInputs, MakeWeights
+from harness.matrix.axes import Input, find_batch
 from harness.matrix.models import InputSpec, ModelSpec
 from harness.matrix.shapes import resolve_shapes
-from harness.tasks import Describe, ExporterJob, MakeInputs, MakeWeights
 from harness.worker import tensors
 
 node = helper.make_node

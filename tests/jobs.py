@@ -4,11 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from harness import registry
+from harness.build.work import backend_fields
 from harness.matrix.targets import Target
-from harness.orchestrator.work import backend_fields
 from harness.protocol.job import Job, Model
 from harness.protocol.runtime import CellSpec
-from harness.worker.backends import load_backend
+from harness.worker.main import load_backend
 
 
 def job_data(

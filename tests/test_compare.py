@@ -8,9 +8,9 @@ from support import harness, onnx_model, tiny_onnx
 from harness.quality.records import Check
 from harness.results.changes import changes
 from harness.results.gate import interleaved, is_within
-from harness.results.race import MAX_ROUNDS, MIN_ROUNDS
 from harness.results.records import Gate
-from harness.results.statistics import Series
+from harness.stats.comparisons import Series
+from harness.stats.stopping import MAX_ROUNDS, MIN_ROUNDS
 
 
 def run_of(ms=10, machine="m1", trials=3, **fields):

@@ -10,9 +10,9 @@ from journals import Synthetic
 from PIL import Image
 from support import ROOT, harness, onnx_model, require, run_matrix
 
-from harness.inputs.labels import Labels
-from harness.inputs.samples import samples_of
-from harness.matrix.data import DataSpec
+from harness.data.labels import Labels
+from harness.data.samples import samples_of
+from harness.matrix.models import DataSpec
 from harness.protocol.failures import InvalidError
 from harness.quality.records import Check, Scores
 
@@ -244,7 +244,7 @@ def test_an_unreadable_picture_is_named_before_anything_is_measured(classifier, 
 def test_pictures_are_transformed_as_the_models_library_does(name):
     import torchvision
 
-    from harness.inputs.preprocessing import preprocessor
+    from harness.data.preprocessing import preprocessor
     from harness.sources import preprocessors
 
     if name.startswith("timm:"):

@@ -11,9 +11,9 @@ from jobs import backend_of
 from journals import example
 from support import harness, onnx_model, require, run_matrix, run_script, tiny_onnx, write_matrix
 
+from harness.deploy.folder import deploy_winners
 from harness.deploy.rebuild import Deployment
 from harness.deploy.script import script
-from harness.deploy.winners import deploy_winners
 from harness.protocol.job import Model, Recipe
 from harness.results.summary import load
 from harness.system.progress import Progress

@@ -59,7 +59,7 @@ def test_quality_int8_load_and_the_delegate(grid, runtime):
 @pytest.mark.parametrize("target", ["litert-cpu-int8", "executorch-cpu", "aot"])
 def test_the_script_is_right_whatever_the_inputs_layout(grid, target):
     """ExecuTorch itself gives wrong outputs for a channels-last input, and no error."""
-    from harness.deploy.winners import deploy_winners
+    from harness.deploy.folder import deploy_winners
     from harness.results.summary import load
 
     results, out = load(grid.out), grid.out / target
@@ -116,7 +116,7 @@ def test_a_failed_build_or_a_missing_compiler_costs_only_its_cells(tmp_path):
 
 
 def test_nothing_is_downloaded_unless_it_is_named(tmp_path, monkeypatch):
-    from harness.orchestrator.launch import targets_at_hand
+    from harness.build.launch import targets_at_hand
 
     monkeypatch.setenv("HARNESS_CACHE", str(tmp_path))
     assert not {"litert-cpu", "executorch-cpu"} & {*targets_at_hand()}

@@ -11,14 +11,14 @@ import pytest
 from filelock import FileLock
 from support import harness, require, run_matrix, tiny_onnx, wheel
 
+from harness.build.launch import launchers_for
 from harness.matrix.targets import Target
-from harness.orchestrator.launch import launchers_for
+from harness.protocol.failures import CellError
 from harness.results.records import Gpu
 from harness.runtimes.ort import wheels
 from harness.system.cache import Cache
 from harness.system.processes.process import OWN_PYTHON
 from harness.system.progress import Progress
-from harness.system.stopped import StoppedError
 
 OLD = "1.20.1" if sys.version_info < (3, 14) else "1.24.1"
 WINDOWS, LINUX, MAC = ("Windows", "AMD64"), ("Linux", "x86_64"), ("Darwin", "arm64")
@@ -57,8 +57,8 @@ def test_two_releases_and_a_users_interpreter_share_a_grid(tmp_path):
     packages = [f"onnxruntime=={OLD}"]
     try:
         python, _ = launch(packages=packages)
-    except StoppedError as error:
-        require(False, error.failure.reason)
+    except CellError as error:
+        require(False, error.reason)
     targets = [
         {"name": "installed", "runtime": "ort"},
         {"name": "old", "runtime": "ort", "packages": packages},
@@ -104,7 +104,7 @@ def test_no_network_is_told_in_one_line_and_leaves_nothing(index, monkeypatch):
     monkeypatch.delenv("UV_OFFLINE")
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with socket.socket() as deaf, pytest.raises(StoppedError) as stopped:
+    with socket.socket() as deaf, pytest.raises(CellError) as stopped:
         deaf.bind(("127.0.0.1", 0))
         launch(packages=["gadget"], index=f"http://127.0.0.1:{deaf.getsockname()[1]}/simple")
     failure = stopped.value.failure

@@ -10,8 +10,8 @@ from onnx.numpy_helper import to_array
 from support import require
 
 from harness import registry
+from harness.build.requests import Convert, Reshape
 from harness.protocol.failures import UnavailableError, UnsupportedError
-from harness.tasks import Convert, Reshape
 
 EXTERNAL = {"save_as_external_data": True, "size_threshold": 0, "location": "weights.bin"}
 

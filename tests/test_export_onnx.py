@@ -6,10 +6,10 @@ import pytest
 import torch
 from exporting import Model, ask, error, run_onnx
 
+from harness.build.requests import Export
 from harness.formats.onnx import export as to_onnx
 from harness.formats.torch import modules
 from harness.protocol.failures import UnsupportedError
-from harness.tasks import Export
 
 FACTORIES = """
 import numpy, torch

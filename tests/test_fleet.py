@@ -200,7 +200,7 @@ def test_a_frozen_or_paused_worker_is_lost_in_time(tmp_path, how):
     target = scripted(tmp_path, "t", sleep=0.5)
     matrix = write_matrix(tmp_path, models=[echo_model(tmp_path)], targets=[target], trials=50)
     impatient = (
-        "import harness.cli.main, harness.orchestrator.fleet.cluster as cluster; "
+        "import harness.cli.main, harness.executors.fleet.cluster as cluster; "
         "cluster._SILENT_SECONDS = 8; harness.cli.main.main()"
     )
     pausing = {"DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE": "0.00001"}

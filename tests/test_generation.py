@@ -10,7 +10,7 @@ import pytest
 from support import harness, require, run_matrix
 
 from harness.quality.scorers import words
-from harness.scenarios.generation.greedy import generate
+from harness.workloads.generation.greedy import generate
 
 CPU = ["torch-cpu", "ort-cpu", "openvino-cpu"]
 WORDS = [f"w{number}" for number in range(64)]
@@ -56,7 +56,7 @@ def by_transformers(model, prompt, count):
 
 def deployed(done, target, *sample):
     """What the script of one target prints."""
-    from harness.deploy.winners import deploy_winners
+    from harness.deploy.folder import deploy_winners
     from harness.results.summary import load
     from harness.system.progress import Progress
 

@@ -10,9 +10,9 @@ from rich.console import Console
 
 from harness.report import wording
 from harness.report.blocks import print_blocks
+from harness.report.folder import write_outputs, write_whole
 from harness.report.grid import blocks, grid_markdown
 from harness.report.spreadsheet import grid_csv
-from harness.report.write import write_outputs, write_whole
 
 
 def printed(results, encoding="utf-8"):

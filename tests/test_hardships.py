@@ -10,11 +10,11 @@ import pytest
 from scripted import echo_model, scripted
 from support import HARNESS, Done, eventually, harness, require, run_matrix, write_matrix
 
+from harness.protocol.failures import CellError
 from harness.system.cache import Cache
 from harness.system.lock import machine_reserved
 from harness.system.processes.process import OWN_PYTHON, Process
 from harness.system.progress import Progress
-from harness.system.stopped import StoppedError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="signals, mounts and /dev/full")
 NOBODY = 65534
@@ -135,7 +135,7 @@ def test_the_next_run_clears_what_a_killed_one_left(tmp_path):
 def test_too_little_memory_for_a_thread_costs_only_the_cell():
     earlier = threading.stack_size(2**46)
     try:
-        with pytest.raises(StoppedError, match="too little memory to start a thread") as raised:
+        with pytest.raises(CellError, match="too little memory to start a thread") as raised:
             Process(OWN_PYTHON, {}, 10)
     finally:
         threading.stack_size(earlier)

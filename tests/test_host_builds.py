@@ -16,12 +16,12 @@ from support import (
     write_matrix,
 )
 
+from harness.build.launch import launchers_for
 from harness.matrix.targets import Target
-from harness.orchestrator.launch import launchers_for
+from harness.protocol.failures import CellError
 from harness.system import toolchains
 from harness.system.cache import Cache
 from harness.system.progress import Progress
-from harness.system.stopped import StoppedError
 
 pytestmark = pytest.mark.slow  # they start real builds
 
@@ -55,7 +55,7 @@ def test_a_failed_build_gives_its_first_error_and_log_and_is_tried_once(tmp_path
     stages, errors, cache = [], [], Cache()
     progress = Progress(lambda line, lasting: stages.append(line))
     for device in ("cpu", "gpu"):
-        with pytest.raises(StoppedError) as stopped:
+        with pytest.raises(CellError) as stopped:
             launchers_for(Target(**spec, device=device), cache, progress)
         errors.append(stopped.value)
     assert stages == ["building the C++ host for OpenVINO"]
@@ -69,7 +69,7 @@ def test_a_failed_build_gives_its_first_error_and_log_and_is_tried_once(tmp_path
 def test_no_compiler_is_unavailable(tmp_path, monkeypatch):
     spec = with_compiler(tmp_path, monkeypatch, ":")
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    with pytest.raises(StoppedError) as stopped:
+    with pytest.raises(CellError) as stopped:
         launchers_for(Target(**spec), Cache(), Progress())
     assert stopped.value.failure.status == "unavailable"
     assert stopped.value.failure.remedy == toolchains.install_command("compiler")
@@ -86,5 +86,5 @@ def test_a_killed_build_leaves_no_compiler_and_nothing_to_trust(tmp_path, monkey
         command.kill()
     eventually(lambda: is_gone(compiler))
     assert "unfinished" in harness("cache").stdout
-    with pytest.raises(StoppedError, match="cannot build"):  # so it was built anew
+    with pytest.raises(CellError, match="cannot build"):  # so it was built anew
         launchers_for(Target(**spec), Cache(), Progress())

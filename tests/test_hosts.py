@@ -11,16 +11,15 @@ import pytest
 from jobs import job_data
 from support import onnx_model, require
 
+from harness.build.launch import launchers_for
+from harness.build.work import start_worker
 from harness.matrix.targets import Target
-from harness.orchestrator.launch import launchers_for
-from harness.orchestrator.work import start_worker
-from harness.protocol.failures import UnsupportedError
+from harness.protocol.failures import CellError, UnsupportedError
 from harness.protocol.job import Model
 from harness.results.records import Actual
 from harness.system.cache import Cache
 from harness.system.processes.process import OWN_PYTHON, Launcher
 from harness.system.progress import Progress
-from harness.system.stopped import StoppedError
 from harness.worker import tensors
 
 pytestmark = pytest.mark.slow  # each host is compiled
@@ -83,7 +82,7 @@ class Worker:
             )
 
     def failure(self, *arguments, **settings):
-        with pytest.raises(StoppedError) as stopped:
+        with pytest.raises(CellError) as stopped:
             self.measure(*arguments, **settings)
         return stopped.value.failure
 
@@ -99,9 +98,9 @@ class Worker:
 def launcher_of(**keys):
     try:
         return launchers_for(Target(**keys), Cache(), Progress()).trial
-    except StoppedError as error:
-        no_download = error.failure.reason.startswith("cannot build the environment")
-        require(error.failure.status != "unavailable" and not no_download, error.failure.reason)
+    except CellError as error:
+        no_download = error.reason.startswith("cannot build the environment")
+        require(error.status != "unavailable" and not no_download, error.reason)
         raise
 
 

@@ -10,10 +10,10 @@ from onnx import TensorProto as T
 from PIL import Image
 from support import onnx_model
 
-from harness.inputs import generate as inputs
-from harness.inputs.calibration import CalibrationBatches
+from harness.build.requests import Convert
+from harness.data import generate as inputs
+from harness.data.calibration import CalibrationBatches
 from harness.protocol.failures import InvalidError, UnsupportedError
-from harness.tasks import Convert
 from harness.worker.tensors import widen_bfloat16
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from jobs import backend_of
 
+from harness.loads.closed_loop import driver
 from harness.protocol.job import Job, Model, Recipe
-from harness.scenarios.closed_loop import driver
 from harness.worker import loop
 
 

@@ -7,11 +7,11 @@ import pytest
 from jobs import backend_of
 from support import ROOT, require, run_matrix
 
-from harness.exporter import perform
+from harness.build.exporter_process import perform
+from harness.build.requests import Describe
 from harness.matrix.models import ModelSpec
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Model
-from harness.tasks import Describe
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*TICO"), pytest.mark.slow]
 LINEAR = ROOT / "harness" / "runtimes" / "onert" / "probe.circle"  # [1, 4] to [1, 4]

@@ -9,12 +9,12 @@ import pytest
 import torch
 from support import ROOT, harness, run_matrix, write_matrix
 
+from harness.build.requests import Describe
 from harness.formats.torch import modules
 from harness.matrix.models import ModelSpec
 from harness.matrix.reading import load_matrix
 from harness.protocol.failures import InvalidError
 from harness.sources.operators.describe import describe
-from harness.tasks import Describe
 
 QKV = {"Q": [1, 4, 5, 8], "K": [1, 2, 5, 8], "V": [1, 2, 5, 8]}
 IMAGE = {"X": [1, 4, 7, 8], "W": [6, 2, 3, 2]}

@@ -7,7 +7,7 @@ from scripted import echo_model, scripted, steps
 from support import is_gone, run_matrix
 
 import harness
-from harness.orchestrator.measuring import interleaving as turns
+from harness.engine import rounds as turns
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -14,12 +14,12 @@ from support import harness, run_matrix, tiny_onnx
 
 import harness as api
 from harness.errors import BadInputError
+from harness.loads.poisson.capacity import find_capacity, p99, replay
+from harness.loads.poisson.serving import Served, arrivals, is_overloaded, request_count, serve
 from harness.matrix.reading import load_matrix
 from harness.matrix.saving import as_yaml
-from harness.results.percentiles import percentiles
 from harness.results.records import Pacing
-from harness.scenarios.paced.capacity import find_capacity, p99, replay
-from harness.scenarios.paced.serving import Served, arrivals, is_overloaded, request_count, serve
+from harness.stats.percentiles import percentiles
 
 MS = 10**6
 

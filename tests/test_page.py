@@ -125,7 +125,7 @@ def test_it_is_legible_in_both_schemes(visit, html, scheme):
 @pytest.mark.parametrize("machines", [1, 2])
 def test_text_stays_text(visit, machines):
     run = Synthetic()
-    run.records[0] = run.records[0].model_copy(update={"matrix": HOSTILE, "command": HOSTILE})
+    run.records[0] = run.records[0].replace(matrix=HOSTILE, command=HOSTILE)
     for number in range(machines):
         run.machine(f"m{number + 1}", name=HOSTILE, cpu=HOSTILE)
         groups = [GroupInfo(dims={HOSTILE: size}) for size in (1, 2)]

@@ -12,10 +12,10 @@ from scipy import stats
 from support import harness, onnx_model
 
 import harness as api
-from harness.inputs.sampling import choose, hashes_with_labels
+from harness.build.exporter import Exporter
+from harness.build.models import describe_model
+from harness.data.sampling import choose, hashes_with_labels
 from harness.matrix.reading import load_matrix
-from harness.orchestrator.preparing.describe import describe_model
-from harness.orchestrator.preparing.exporter import Exporter
 from harness.quality.intervals import tango
 from harness.quality.records import Check
 from harness.quality.scorers import ClassScorer, CosineScorer, Scored, scorer_without_labels
@@ -229,7 +229,7 @@ def test_an_absurd_word_error_rate_proves_nothing_and_a_users_metric_is_exempt()
     for custom, verdict in ((False, "lost"), (True, "kept")):
         scores = scores_of(np.zeros(100), 0, metric="wer", custom=custom)
         scores.by_sample.changed[:] = [1] * 100
-        assert verdict_on(scores.model_copy(update=changed)).name == verdict
+        assert verdict_on(scores.replace(**changed)).name == verdict
 
 
 @pytest.mark.parametrize("labelled", [True, False])
@@ -330,7 +330,7 @@ def test_two_runs_are_compared_by_quality(stored_by_sample, lost, count, verdict
     def results(identity, scores):
         run = Synthetic()
         run.workload(identity=identity)
-        own = scores.model_copy(update={} if stored_by_sample else {"by_sample": None})
+        own = scores.replace(**{} if stored_by_sample else {"by_sample": None})
         run.cell("ort-cpu", 10, scores=own)
         return run.results()
 

@@ -10,14 +10,14 @@ from scripted import echo_model, scripted
 from support import harness, run_matrix, tiny_onnx
 
 from harness import measure_model
+from harness.engine import rounds as extra_runs
 from harness.errors import BadInputError
 from harness.matrix.naming import one_model
 from harness.matrix.reading import load_matrix
-from harness.orchestrator.measuring import extra_runs
 from harness.report import page
 from harness.report.advice import advice_of
-from harness.results.race import FEWEST_ROUNDS, MAX_ROUNDS, lead_of, still_open
-from harness.results.statistics import Series
+from harness.stats.comparisons import Series
+from harness.stats.stopping import FEWEST_ROUNDS, MAX_ROUNDS, lead_of, still_open
 
 
 def raced(rng, truth, noise):

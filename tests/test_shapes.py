@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.matrix.inputs import DeclaredInput
+from harness.matrix.axes import DeclaredInput
 from harness.matrix.models import ModelSpec
 from harness.matrix.shapes import ShapeError, guessed_axes, resolve_shapes
 

@@ -12,10 +12,10 @@ import torch
 from exporting import Model, error, linear, node, outputs, save, value, weight
 from onnx import TensorProto as T
 
+from harness.build.requests import Describe, ExporterJob
 from harness.formats.torch import modules, weights
 from harness.formats.torch.flattened import Flattened
 from harness.protocol.failures import InvalidError
-from harness.tasks import Describe, ExporterJob
 from harness.worker import boot
 
 EXTERNAL = {"save_as_external_data": True, "size_threshold": 0, "location": "weights.bin"}
@@ -35,7 +35,14 @@ def test_an_onnx_file_is_described_without_pytorch(tmp_path):
     model = Model(tmp_path, onnx=linear(tmp_path / "m.onnx"))
     job = ExporterJob(task=Describe(model=model.spec, seed=0, batch_size=1), out=tmp_path)
     (tmp_path / "job.json").write_text(job.model_dump_json())
-    command = [sys.executable, "-I", "-v", boot.__file__, tmp_path, "harness.exporter"]
+    command = [
+        sys.executable,
+        "-I",
+        "-v",
+        boot.__file__,
+        tmp_path,
+        "harness.build.exporter_process",
+    ]
     log = subprocess.run(command, input="", capture_output=True, text=True, check=True).stderr
     assert json.loads((tmp_path / "answer.json").read_text())["inputs"][0]["shape"] == ["batch", 64]
     assert "import 'onnx'" in log

@@ -13,11 +13,11 @@ from journals import MB, Synthetic
 from scripted import echo_model, scripted
 from support import harness, run_matrix, run_script, tiny_onnx, wheel, write_matrix
 
+from harness.build.exporter import Exporter
+from harness.build.models import describe_model
+from harness.build.prepare import prepare_column
 from harness.matrix.reading import load_matrix
 from harness.matrix.saving import as_yaml
-from harness.orchestrator.preparing.describe import describe_model
-from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.prepare import prepare_column
 from harness.results.summary import summarise
 from harness.system.cache import Cache
 from harness.system.progress import Progress

@@ -11,10 +11,9 @@ from scipy import stats
 
 from harness.matrix.settings import Settings
 from harness.quality.records import Check
-from harness.results.quantiles import student, tukey
-from harness.results.race import MAX_ROUNDS, MIN_ROUNDS, still_open
 from harness.results.ranking import alpha_for, places, speed
-from harness.results.statistics import ALPHA, Comparisons, Series, interval
+from harness.stats.comparisons import ALPHA, Comparisons, Series, interval, student, tukey
+from harness.stats.stopping import MAX_ROUNDS, MIN_ROUNDS, still_open
 
 NOISE = 0.03 / math.sqrt(2)  # a cell's own: the ratio of two has a deviation of 3%
 AUTO = alpha_for(Settings())

@@ -23,8 +23,8 @@ def test_the_core_names_runtimes_only_as_defaults_and_examples():
     assert core_files_that_name(r"openvino|onnx ?runtime|\bort\b") <= {
         "registry.py",
         "protocol/failures.py",  # the prefix that is cut from its messages
-        "cli/export.py",
-        "cli/selection.py",
+        "cli/tools.py",
+        "cli/options.py",
         "matrix/targets.py",
         "matrix/reading.py",
     }

@@ -11,12 +11,12 @@ import pytest
 from support import HARNESS, Done, eventually, harness, onnx_model, require, run_script, tiny_onnx
 
 import harness as api
+from harness.build.exporter import Exporter
+from harness.build.models import describe_model
+from harness.build.prepare import prepare_column
+from harness.engine.plan import resolve
+from harness.engine.probe import unprobed
 from harness.matrix.reading import load_matrix
-from harness.orchestrator.preparing.describe import describe_model
-from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.prepare import prepare_column
-from harness.orchestrator.probe import unprobed
-from harness.orchestrator.resolve import resolve
 from harness.system.cache import Cache
 from harness.system.progress import Progress
 

@@ -12,9 +12,9 @@ from jobs import job_data
 from scripted import echo_model, scripted, steps
 from support import eventually, is_gone, run_matrix, tiny_onnx
 
+from harness.protocol.failures import CellError
 from harness.protocol.job import Model
 from harness.system.processes.process import OWN_PYTHON, Launcher, Process
-from harness.system.stopped import StoppedError
 
 AWKWARD = "mes modèles à 模型"
 # A worker in a few lines: it starts a child, says who they are, and then counts without end.
@@ -81,7 +81,7 @@ class TestOnWindows:
     def test_directml_never_falls_back_to_the_cpu(self, tmp_path):
         """Left to itself, ONNX Runtime gives a working CPU session for an absent adapter."""
         job = job_data("ort", "directml", index=30, model=Model(str(tiny_onnx(tmp_path))))
-        with Process(OWN_PYTHON, job, 300) as process, pytest.raises(StoppedError) as caught:
+        with Process(OWN_PYTHON, job, 300) as process, pytest.raises(CellError) as caught:
             process.wait_for("ready")
         assert caught.value.failure.phase == "load"
         assert "dml" in caught.value.failure.reason.lower()
@@ -98,7 +98,7 @@ class TestOnWindows:
 
     def test_names_an_access_violation(self):
         launcher = python("import faulthandler; faulthandler._read_null()")
-        with Process(launcher, {}, 300) as process, pytest.raises(StoppedError) as caught:
+        with Process(launcher, {}, 300) as process, pytest.raises(CellError) as caught:
             process.wait_for("ready")
         assert caught.value.failure.status == "crashed"
         assert "an access violation" in caught.value.failure.reason

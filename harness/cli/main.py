@@ -1,39 +1,24 @@
 """The `harness` command. Each module imports what it needs when it runs, to keep start-up short."""
 
+import errno
+import io
+import os
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn, TextIO
 
 import typer
 
 from harness import __version__
-from harness.cli import (
-    cache,
-    compare,
-    devices,
-    export,
-    init,
-    pick,
-    profile,
-    report,
-    run,
-    streams,
-    tune,
-)
+from harness.cli import measure, stored, tools
 from harness.errors import BadInputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+
+
 for command in (
-    run.run,
-    tune.tune,
-    devices.devices,
-    export.export,
-    profile.profile,
-    report.report,
-    pick.pick,
-    compare.compare,
-    cache.cache,
-    init.init,
-):
+    measure.run, measure.tune, tools.devices, tools.export, measure.profile, stored.report,
+    stored.pick, measure.compare, tools.cache, tools.init,
+):  # fmt: skip
     app.command()(command)
 
 
@@ -54,7 +39,7 @@ def harness(
 
 
 def main() -> NoReturn:
-    streams.make_forgiving()
+    make_forgiving()
     try:
         app(prog_name="harness")
     except BadInputError as error:
@@ -64,7 +49,7 @@ def main() -> NoReturn:
     except MemoryError:
         _fail(1, "memory ran out; what was measured is in the journal, and --resume goes on")
     except SystemExit as ended:
-        if cause := streams.lost_output():
+        if cause := lost_output():
             _fail(ended.code or 1, f"cannot write to stdout: {cause}")
         raise
     sys.exit(0)
@@ -74,3 +59,43 @@ def _fail(code: int | str, *problems: str) -> NoReturn:
     for problem in problems:
         print("error:", "".join(c if c.isprintable() else " " for c in problem), file=sys.stderr)
     sys.exit(code)
+
+
+class _Forgiving(io.FileIO):
+    """Drops what cannot be written."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.error = error
+            return len(data)
+
+
+def make_forgiving() -> None:
+    sys.stdout, sys.stderr = _wrapped(sys.stdout), _wrapped(sys.stderr)
+
+
+def lost_output() -> str | None:
+    """Why stdout is incomplete, unless its reader had merely seen enough."""
+    sys.stdout.flush()
+    raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
+    error = raw.error if isinstance(raw, _Forgiving) else None
+    left = (errno.EPIPE, errno.EIO, errno.EINVAL)  # a pipe, a terminal, and a pipe on Windows
+    return error.strerror if error and error.errno not in left else None
+
+
+def _wrapped(stream: TextIO | None) -> TextIO:
+    if stream is None:  # closed before we started
+        return _wrapped(open(os.devnull, "w", encoding="utf-8"))  # noqa: PTH123
+    if type(getattr(stream.buffer, "raw", stream.buffer)) is not io.FileIO:
+        return stream  # a Windows console, which takes text
+    return io.TextIOWrapper(
+        io.BufferedWriter(_Forgiving(os.dup(stream.fileno()), "w")),
+        # The C locale says ASCII, but what it means is that nobody chose.
+        encoding="utf-8" if stream.encoding == "ascii" else stream.encoding,
+        errors="backslashreplace",
+        line_buffering=True,
+    )

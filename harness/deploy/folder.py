@@ -1,22 +1,83 @@
-"""Write a picked cell out: its model, pinned requirements, inputs and a script."""
+"""Write each winner's deployment: its model, pinned requirements, inputs and a script."""
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from harness.deploy.rebuild import Deployment
-from harness.deploy.requirements import write_requirements
+from harness import registry
+from harness.build.exporter import made_files
+from harness.build.models import Described
+from harness.deploy.rebuild import Deployment, rebuild
 from harness.deploy.script import inputs_file, script
-from harness.orchestrator.preparing.exporter import made_files
+from harness.errors import BadInputError
 from harness.protocol.tensors import Array
+from harness.results import journal
 from harness.results.cells import Cell, Results
+from harness.results.journal import replay
+from harness.system.lock import machine_reserved
+from harness.system.progress import Progress
 from harness.worker import tensors
+
+_LIBRARIES = {"torchvision": "torchvision", "timm": "timm", "huggingface": "transformers"}
+
+
+def deploy_winners(
+    folders: list[Path],
+    results: Results,
+    winners: list[Cell],
+    out: Path,
+    one_each: bool,
+    progress: Progress,
+    models: Mapping[str, Described] | None = None,
+) -> None:
+    """With `one_each`, every winner gets a folder of its own inside `out`.
+
+    `models` are those that this command has read already.
+    """
+    existed = out.exists()
+    if existed and (not out.is_dir() or any(out.iterdir())):
+        raise BadInputError(f"{out}: is not empty; give --out a new folder")
+    # The journal has a cell's names as its matrix had them; results may have numbered them.
+    origins = {
+        trial.id: (folder, run, trial)
+        for folder in folders
+        for run in replay(journal.read(folder))
+        for cell in run.cells.values()
+        for trial in cell.trials.values()
+    }
+    try:
+        for cell in winners:
+            place = _new_folder(out, results, cell) if one_each else out
+            with machine_reserved(progress):  # an export would disturb another command's timing
+                deployment = rebuild(
+                    *origins[cell.trials[-1].id], progress, (models or {}).get(cell.model)
+                )
+                cautions = write_deployment(place, results, cell, deployment)
+            for line in (f"wrote {place / 'run.py'}, with its model and requirements", *cautions):
+                progress.notice(line)
+    except BaseException as error:
+        shutil.rmtree(out, ignore_errors=True)
+        if existed:
+            out.mkdir(exist_ok=True)
+        if isinstance(error, OSError):
+            raise BadInputError(f"{out}: cannot write there: {error.strerror}") from None
+        raise
+
+
+def _new_folder(out: Path, results: Results, cell: Cell) -> Path:
+    machine = f"-{results.machine_of(cell).name}" if len(results.machines) > 1 else ""
+    name = re.sub(r"[^\w-]+", "_", cell.model + machine)[:60]
+    while (out / name).exists():
+        name += "_"
+    return out / name
 
 
 def write_deployment(out: Path, results: Results, cell: Cell, deployment: Deployment) -> list[str]:
@@ -74,3 +135,54 @@ def _array(tensor: dict[str, Any]) -> Array:
     """Strings get a type of their own, since `np.load` reads no objects."""
     array = tensors.read(tensor)
     return array.astype(str) if tensor["dtype"] == "string" else array
+
+
+def write_requirements(out: Path, cell: Cell, deployment: Deployment) -> None:
+    spec, recipe = cell.spec, deployment.job.model.recipe
+    version = cell.actual.version or spec.version or ""
+    version = version if deployment.index else version.partition("+")[0]  # PyPI has no such builds
+    named = {_name(each): _carried(each, out) for each in deployment.packages}
+    kind = spec.device.partition(":")[0]
+    requirement = registry.runtime(spec.runtime).requirement(kind, version, list(named))
+    runtime, libraries = requirement.partition("[")[0], ["numpy"]
+    if recipe and recipe.kind in _LIBRARIES:
+        libraries.append(_LIBRARIES[recipe.kind])
+    if recipe and str(recipe.weights).lower().endswith(".safetensors"):
+        libraries.append("safetensors")
+    if any(file.name == "module.pickle" for file in deployment.model_files):
+        libraries += ["cloudpickle"] if recipe else []
+    libraries += deployment.data.dataset.preprocessing.libraries if deployment.data else []
+    libraries += ["tokenizers", *deployment.prompting[0].libraries] if deployment.prompting else []
+    # Other libraries' versions are not on record, but are known where this environment measured.
+    here = not named and _installed(runtime) == version
+    lines = {name: f"{name}=={_installed(name)}" if here else name for name in libraries} | named
+    lines = {_name(each): each for each in registry.runtime(spec.runtime).deploy_packages} | lines
+    archives = {_name(each) for each in deployment.packages if isinstance(each, Path)}
+    if runtime not in archives and "://" not in named.get(runtime, ""):
+        lines[runtime] = f"{requirement}=={version}"
+    options = ["# Install from this folder, which the paths are relative to."] if archives else []
+    options += [f"--extra-index-url {deployment.index}"] if deployment.index else []
+    (out / "requirements.txt").write_text("\n".join([*options, *lines.values(), ""]), "utf-8")
+
+
+def _name(package: str | Path) -> str:
+    if isinstance(package, Path) or re.match(r"[\w+]+://", package):
+        package = re.split(r"-\d", Path(package).name)[0]
+    return re.split(r"[^\w.-]", package)[0].lower().replace("_", "-")
+
+
+def _carried(package: str | Path, out: Path) -> str:
+    if isinstance(package, str):
+        return package
+    if not package.is_file():
+        raise BadInputError(f"{package}: the target's package is gone; put it back")
+    (out / "wheels").mkdir(exist_ok=True)
+    shutil.copyfile(package, out / "wheels" / package.name)
+    return f"./wheels/{package.name}"
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return metadata.version(name).partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return None

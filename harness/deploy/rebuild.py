@@ -5,27 +5,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness import registry
+from harness.build.exporter import Exporter
+from harness.build.models import (
+    FIRST_RELEASE,
+    Described,
+    ModelData,
+    describe_model,
+    first_release_identity,
+)
+from harness.build.prepare import prepare_column
+from harness.build.requests import Preprocessing
+from harness.build.work import ResolvedTarget, job_for
+from harness.engine.probe import indexed_label
 from harness.errors import BadInputError
 from harness.matrix.reading import load_saved_matrix, saved_packages
 from harness.matrix.targets import Target
-from harness.orchestrator.preparing.dataset import ModelData
-from harness.orchestrator.preparing.describe import Described, describe_model
-from harness.orchestrator.preparing.exporter import Exporter
-from harness.orchestrator.preparing.identity import (
-    FIRST_RELEASE,
-    first_release_identity,
-)
-from harness.orchestrator.preparing.prepare import prepare_column
-from harness.orchestrator.probe import indexed_label
-from harness.orchestrator.work import ResolvedTarget, job_for
+from harness.protocol.failures import CellError
 from harness.protocol.job import Job
 from harness.results.cell_settings import rebuilt, with_paths
+from harness.results.journal import RunState
 from harness.results.records import Trial
-from harness.results.replay import RunState
 from harness.system.cache import Cache
 from harness.system.progress import Progress
-from harness.system.stopped import StoppedError
-from harness.tasks import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def rebuild(
     matrix = load_saved_matrix(run.header.matrix, folder, trial.model, cell.spec.runtime)
     target = _asked(matrix.targets, trial.target, cell.spec.device)
     # A model that was lowered already lends the cell its precision, which hides an `auto`.
-    spec = cell.spec.model_copy(update={"precision": "auto"} if target.precision == "auto" else {})
+    spec = cell.spec.replace(**{"precision": "auto"} if target.precision == "auto" else {})
     stored = cell.settings or rebuilt(spec, trial.actual, workload, matrix.settings.mode)
     settings = with_paths(stored, target.options)
     resolved = ResolvedTarget(target=target, settings=settings, precision=cell.spec.precision)
@@ -75,7 +76,7 @@ def rebuild(
         )
         for error in prepared.stopped.values():
             raise error
-    except StoppedError as error:
+    except CellError as error:
         problem = f"cannot make {trial.model} for {trial.target} on this machine: {error}"
         raise BadInputError(problem) from None
     job = job_for(prepared.work.cells[0], prepared.work.groups, matrix.settings)

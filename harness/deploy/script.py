@@ -32,7 +32,9 @@ def script(deployment: Deployment, cell: Cell, method: Settings, groups: list[Gr
     if "bfloat16" in dtypes:
         _refuse("bfloat16 inputs")
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([_HERE, _HERE.with_name("scenarios")]),
+        loader=jinja2.FileSystemLoader(
+            [_HERE, _HERE.with_name("loads"), _HERE.with_name("workloads")]
+        ),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from harness import digests
-from harness.matrix.inputs import DeclaredInput
+from harness.build.requests import Description
+from harness.matrix.axes import DeclaredInput
 from harness.protocol.failures import InvalidError
-from harness.tasks import Description
 
 
 def check_present(path: Path, key: str) -> bytes:

@@ -5,8 +5,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
+from pydantic import AfterValidator, ConfigDict, model_validator
 
+from harness.datamodel import DataModel
 from harness.matrix.document import Document, Key
 from harness.matrix.field_types import Listed, Text
 from harness.matrix.models import ModelSpec
@@ -38,7 +39,7 @@ def matches(value: object, patterns: list[str]) -> bool:
     return any(text == each.lower() or fnmatchcase(text, each.lower()) for each in patterns)
 
 
-class Exclusion(BaseModel):
+class Exclusion(DataModel):
     """A cell is left out when every key here matches it."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -119,3 +120,21 @@ class Matrix:
 
     def locate(self, section: str, label: str, key: Key, message: str) -> str:
         return self.document.locate([*self.keys[section, label], *key], message)
+
+
+def list_cells(matrix: Matrix) -> str:
+    rows = [("model", "batch", "target", "")]
+    for model, size, target in matrix.cells():
+        skipped = matrix.why_skipped(model.label, size, target)
+        rows.append((model.label, str(size or "mixed"), target.label, skipped or ""))
+    widths = [max(len(row[column]) for row in rows) for column in range(3)]
+    lines = [
+        f"{model:{widths[0]}}  {size:>{widths[1]}}  {target:{widths[2]}}  {note}".rstrip()
+        for model, size, target, note in rows
+    ]
+    settings, wanted = matrix.settings, sum(not note for *_, note in rows[1:])
+    summary = (
+        f"{wanted} of {len(rows) - 1} cells to measure, where this machine can; trials: "
+        f"{settings.trials}; the last {settings.average_last} of {settings.runs} runs"
+    )
+    return "\n".join([*lines, "", summary])

@@ -1,4 +1,4 @@
-"""A model entry of the matrix, and the settings of its inputs."""
+"""A model entry of the matrix, with the settings of its inputs, its data and its generation."""
 
 import math
 import re
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -17,8 +16,8 @@ from pydantic import (
 )
 
 from harness import registry
+from harness.datamodel import DataModel
 from harness.matrix import limits
-from harness.matrix.data import DataSpec
 from harness.matrix.field_types import (
     Count,
     Counts,
@@ -34,10 +33,67 @@ from harness.matrix.field_types import (
     choice,
     existing,
     folder_of,
+    function_in,
 )
-from harness.matrix.generation import GenerateSpec
 from harness.protocol.format import MODULE
 from harness.protocol.runtime import Runtime
+
+
+class GenerateSpec(DataModel):
+    """Its lists are axes. After expansion, each holds one size."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    prompt_tokens: Counts | None = None
+    new_tokens: Counts | None = None  # left out, a text ends where the model ends it
+
+    @model_validator(mode="before")
+    @classmethod
+    def _just_on(cls, value: Any) -> Any:
+        return {} if value is True else value
+
+    @property
+    def axes(self) -> dict[str, list[int]]:
+        return self.model_dump(exclude_none=True)
+
+    def at(self, sizes: dict[str, int]) -> Self:
+        return self.replace(**{name: [sizes[name]] for name in self.axes})
+
+
+def _name_folder_or_function(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, tuple | list) or ".py:" in str(value):
+        return function_in(value, info)
+    is_folder = isinstance(value, Path) or re.match(r"[.~/\\]|\w:", str(value))
+    return existing(value, folder_of(info)) if is_folder else value
+
+
+class DataSpec(DataModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    file: ExistingPath  # a table, a folder of images, or an .npz
+    text: Annotated[Listed[Text], Field(max_length=2)] | None = None  # a column, or a pair
+    image: Text | None = None
+    audio: Text | None = None
+    label: Text | None = None
+    preprocessor: (
+        Annotated[Text | Path | tuple[Path, str], BeforeValidator(_name_folder_or_function)] | None
+    ) = None
+    metric: Function | None = None
+    samples: Annotated[Count, Field(le=limits.SCORED_SAMPLES)] = 2000  # the most that are scored
+    # The most that are never scored, and may calibrate int8. Left out, it is as int8 needs.
+    held_back: Annotated[Count, Field(le=limits.SCORED_SAMPLES)] | None = None
+    guide: bool = False  # at most half of those calibrate, and the rest guide `tune`
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, value: Any) -> Any:
+        return {"file": value} if isinstance(value, str | Path) else value
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(given := [key for key in ("text", "image", "audio") if getattr(self, key)]) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}")
+        return self
 
 
 class Source(NamedTuple):
@@ -63,7 +119,7 @@ _GENERATED_SAMPLES = 50  # are scored by default, since each takes seconds
 Layout = Literal["nchw", "nhwc"]
 
 
-class InputSpec(BaseModel):
+class InputSpec(DataModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     shape: Shape | None = None
@@ -106,7 +162,7 @@ class InputSpec(BaseModel):
         return self
 
 
-class ShapeGroup(BaseModel):
+class ShapeGroup(DataModel):
     """One entry of `data_shapes`: sizes by axis name, and its share of the traffic."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
@@ -153,10 +209,11 @@ def as_keys(value: Any) -> Any:
 
 
 if TYPE_CHECKING:
-    _ModelFile = BaseModel
+    _ModelFile = DataModel
 else:  # each format brings the key that names its files
     _ModelFile = create_model(
         "_ModelFile",
+        __base__=DataModel,
         name=(Text | None, None),
         **dict.fromkeys(SUFFIXES.values(), (ExistingPath | None, None)),
     )
@@ -254,7 +311,7 @@ class ModelSpec(_ModelFile):
         if self.data and generate.prompt_tokens:
             raise ValueError("`data` supplies the prompts, so leave out `prompt_tokens`")
         if self.data and "samples" not in self.data.model_fields_set:
-            self.__dict__["data"] = self.data.model_copy(update={"samples": _GENERATED_SAMPLES})
+            self.__dict__["data"] = self.data.replace(samples=_GENERATED_SAMPLES)
 
     @property
     def source(self) -> str:
@@ -284,7 +341,7 @@ class ModelSpec(_ModelFile):
         if commit is None:
             return self
         name = split_revision(str(getattr(self, self.source)))[0]
-        return self.model_copy(update={"name": self.label, self.source: f"{name}@{commit}"})
+        return self.replace(**{"name": self.label, self.source: f"{name}@{commit}"})
 
     @property
     def file(self) -> Path:

@@ -46,7 +46,7 @@ def usual_targets(entry: object) -> dict[str, list[str]]:
     keys = [key for key in SUFFIXES.values() if isinstance(entry, Mapping) and key in entry]
     if not keys:
         return {}
-    model = ModelSpec.model_construct(None, **{keys[0]: Path()})
+    model: Any = ModelSpec.model_construct(None, **{keys[0]: Path()})
     able = {name: each for name, each in registry.runtimes().items() if model.format_for(each)}
     targets = [
         name for name in registry.DEFAULT_TARGETS if parse_shorthand(name)["runtime"] in able

@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from harness import registry
+from harness.datamodel import DataModel
 from harness.errors import BadInputError, suggest
 from harness.matrix import limits
-from harness.matrix.data import DataSpec
 from harness.matrix.document import Document, Key, parse_document, read_document
 from harness.matrix.field_types import Counts, listed, locate
-from harness.matrix.generation import GenerateSpec
 from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
-from harness.matrix.models import InputSpec, ModelSpec, as_keys
+from harness.matrix.models import DataSpec, GenerateSpec, InputSpec, ModelSpec, as_keys
 from harness.matrix.naming import one_model, usual_targets
 from harness.matrix.settings import Settings
 from harness.matrix.targets import AXES, Target, is_archive, parse_shorthand, precision_name
@@ -31,7 +30,7 @@ _MOST_PROBLEMS = 50
 _NESTED: dict[Any, type[BaseModel]] = {("data",): DataSpec, ("generate",): GenerateSpec}
 
 
-class _Batches(BaseModel):
+class _Batches(DataModel):
     model_config = ConfigDict(extra="ignore")
     batch_sizes: Counts | None = None
 
@@ -137,7 +136,7 @@ class _Reader:
         self._raise_problems()
         assert settings and batches
         rules = [
-            rule.model_copy(update={"target": rule.target and self._in_each_precision(rule.target)})
+            rule.replace(target=rule.target and self._in_each_precision(rule.target))
             for rule in exclude
             if rule
         ]
@@ -233,7 +232,7 @@ class _Reader:
                     "dims": {name: [chosen[name]] for name in model.dims},
                     "generate": model.generate and model.generate.at(chosen),
                 }
-                yield key, model.model_copy(update=changes)
+                yield key, model.replace(**changes)
 
     def _targets(self) -> Iterator[tuple[Key, Target]]:
         self._data.setdefault("targets", list(DEFAULT_TARGETS))
@@ -323,12 +322,8 @@ def _told_apart(targets: list[Target]) -> list[Target]:
     parts = [{"runtime": t.runtime, "device": t.device, **t.differences()} for t in targets]
     shared = set.intersection(*(set(each.items()) for each in parts))
     return [
-        target.model_copy(
-            update={
-                "name": "-".join(
-                    [target.label, *(v for k, v in own.items() if (k, v) not in shared)]
-                )
-            }
+        target.replace(
+            name=("-".join([target.label, *(v for k, v in own.items() if (k, v) not in shared)]))
         )
         for target, own in zip(targets, parts, strict=True)
     ]

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from harness.datamodel import DataModel
 from harness.matrix import limits
 from harness.matrix.field_types import Count, Real, Seconds, Share, choice
 
@@ -25,7 +26,7 @@ def _percentile(value: Any) -> Any:
     return int(text) if text.isdecimal() else value
 
 
-class Settings(BaseModel):
+class Settings(DataModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     runs: Annotated[Count, Field(le=limits.RUNS)] = 20

@@ -9,11 +9,19 @@ from typing import NoReturn
 
 from harness.errors import suggest
 from harness.matrix import limits
-from harness.matrix.batch_axis import BATCH, BatchAxis, find_batch, written_shape
+from harness.matrix.axes import (
+    BATCH,
+    Axis,
+    BatchAxis,
+    DeclaredInput,
+    Input,
+    evaluate,
+    find_batch,
+    measured_axis,
+    names_in,
+    written_shape,
+)
 from harness.matrix.document import Key
-from harness.matrix.expressions import evaluate, names_in
-from harness.matrix.inputs import Axis, DeclaredInput, Input
-from harness.matrix.lengths import measured_axis
 from harness.matrix.models import InputSpec, ModelSpec
 
 
@@ -103,7 +111,7 @@ def _resolve_integers(item: Input, inputs: list[Input]) -> str | None:
         return None
     if declared.fill == "length":
         length, guess = measured_axis(item, inputs)
-        item.declared = declared.model_copy(update={"length": length})
+        item.declared = declared.replace(length=length)
         if length is not None:
             return guess and f"{declared.name}: guessed to hold the length of {guess}; {advice}"
     if declared.index_bound or declared.fill in ("ones", "zeros"):

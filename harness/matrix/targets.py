@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -19,6 +18,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from harness import registry
+from harness.datamodel import DataModel
 from harness.errors import canonical, suggest
 from harness.matrix import limits
 from harness.matrix.field_types import (
@@ -30,8 +30,8 @@ from harness.matrix.field_types import (
     existing,
     folder_of,
 )
+from harness.protocol.load import Scenario
 from harness.protocol.runtime import Option, Runtime
-from harness.protocol.scenario import Scenario
 
 AXES = (
     "runtime",
@@ -138,7 +138,7 @@ def _in_a_name(value: Option) -> Option:
     return f"{Path(str(spelt)).name}.{hashlib.sha256(str(spelt).encode()).hexdigest()[:4]}"
 
 
-class Target(BaseModel):
+class Target(DataModel):
     """One point of a `targets` entry, whose lists are axes."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
-from harness.protocol.failures import RefusalError, UnsupportedError, is_out_of_memory
-from harness.protocol.generation import Decoder
+from harness.protocol.failures import CellError, UnsupportedError, is_out_of_memory
 from harness.protocol.job import Job
 from harness.protocol.tensors import Array, Inputs
 
@@ -40,6 +40,26 @@ class ReadBack:
     cpu_operators: dict[str, int] = field(default_factory=dict)  # left behind by an accelerator
     undelegated: dict[str, int] | None = None  # by type: the operators outside its delegate
     cache_precision: str | None = None  # of a generation's keys and values
+
+
+class Decoder(Protocol):
+    """A model with its key-value cache, which stays on the device from one step to the next."""
+
+    route: str  # what runs, in words
+
+    def client(self) -> "Decoder":
+        """Return a decoder that shares this model and has a cache of its own."""
+
+    def start(self, batch: int, source: Array | None) -> None:
+        """Empty the cache. `source` is the input of the encoder, if the model has one."""
+
+    def step(self, tokens: Array) -> Array:
+        """Add these tokens to each sequence, and return the float32 logits of the next one."""
+
+
+def encoder_of(decoder: Path) -> Path:
+    """Where a model's encoder lies, if it has one."""
+    return decoder.parent / "encoder" / decoder.name
 
 
 class Backend(ABC):
@@ -118,7 +138,7 @@ class Backend(ABC):
         """Entered once by every thread that runs the model."""
         return nullcontext()
 
-    def explain(self, error: Exception) -> RefusalError | None:
+    def explain(self, error: Exception) -> CellError | None:
         """Recognise one of the runtime's own errors."""
         return None
 
@@ -127,7 +147,7 @@ class Backend(ABC):
         """Replace the errors that `explain` recognises."""
         try:
             yield
-        except RefusalError:
+        except CellError:
             raise
         except Exception as error:
             refusal = None if is_out_of_memory(error) else self.explain(error)

@@ -19,35 +19,50 @@ _NOISE = re.compile(
 _LONGEST_REASON = 400
 
 
-class RefusalError(Exception):
-    """A cause that we understand, in words meant for the user."""
+class CellError(Exception):
+    """A cause that we understand, in words for the user. It fails cells, and not the whole run."""
 
     status = "failed"
+    external = False
 
-    def __init__(self, reason: str, remedy: str | None = None) -> None:
+    def __init__(
+        self,
+        reason: str,
+        remedy: str | None = None,
+        *,
+        status: str | None = None,
+        phase: str | None = None,
+        log: str = "",
+    ) -> None:
         super().__init__(reason)
-        self.remedy = remedy
+        self.reason, self.remedy, self.phase = reason, remedy, phase
+        self.status = status or self.status
+        self.log = log  # the text itself, which the recorder files under logs/
 
 
-class UnavailableError(RefusalError):
+class UnavailableError(CellError):
     """This machine lacks the device, library or precision."""
 
     status = "unavailable"
 
 
-class UnsupportedError(RefusalError):
+class UnsupportedError(CellError):
     """This target cannot take this model, on any machine."""
 
     status = "unsupported"
 
 
-class InvalidError(RefusalError):
+class ExternalError(CellError):
+    """The machine's state is at fault, such as a full disk, so `--resume` tries the cell again."""
+
+    external = True
+
+
+class InvalidError(CellError):
     """The user's input is wrong. `key` leads from the model's entry to the setting at fault."""
 
-    status = "invalid"
-
     def __init__(self, reason: str, *key: str) -> None:
-        super().__init__(reason)
+        super().__init__(reason, phase="describe")
         self.key = key
 
 
@@ -67,8 +82,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def describe(error: BaseException) -> dict[str, Any]:
     """The fields of an `error` event."""
     if isinstance(error, InvalidError):
-        return {"status": error.status, "reason": str(error), "key": error.key}
-    if isinstance(error, RefusalError):
+        return {"status": "invalid", "reason": str(error), "key": error.key}
+    if isinstance(error, CellError):
         return {"status": error.status, "reason": str(error), "remedy": error.remedy}
     status = "out_of_memory" if is_out_of_memory(error) else "failed"
     return {"status": status, "reason": in_words(error)}

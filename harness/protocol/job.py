@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.protocol.generation import GenerationPlan
+from harness.protocol.failures import InvalidError
 
 RuntimeSettings = dict[str, Any]  # what `Runtime.resolve` gave: plain JSON data
+FORCED = "reference_tokens"  # an input: the tokens to feed in place of the model's own
+NO_TOKEN = -1  # after a sequence's end
+SILENT_FRAMES = 3  # that follow a clip in its features
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,29 @@ class Recipe:
     calibration_shape: tuple[int, ...] | None = None  # set where its weights are random
     in_own_folder: bool = False  # a factory that opens its files by relative paths
     traced: bool = False  # it is exported by tracing
+
+
+@dataclass(frozen=True)
+class GenerationPlan:
+    new_tokens: int  # the most
+    context: int | None  # the longest sequence that the decoder takes
+    end: list[int]  # the tokens that end a text
+    stop: list[int]  # the same, unless exactly `new_tokens` are to be made
+    banned: list[int] = field(default_factory=list)
+    banned_first: list[int] = field(default_factory=list)
+    # With an encoder: the tokens that are allowed at each of the decoder's first positions.
+    prefix: list[list[int]] = field(default_factory=list)
+    frames: int | None = None  # that an encoder of sound takes
+    frame_seconds: float | None = None  # where its inputs are real clips
+
+    def check_prompt(self, tokens: int, *key: str) -> None:
+        """A text that may end by itself needs room for only one new token."""
+        new = 0 if self.prefix else 1 if self.stop else self.new_tokens
+        if not tokens:
+            raise InvalidError("the prompt has no tokens", *key)
+        if self.context and tokens + new > self.context:
+            problem = f"a prompt of {tokens:,} tokens" + (f", with {new:,} new," if new else "")
+            raise InvalidError(f"{problem} is past the context length of {self.context:,}", *key)
 
 
 @dataclass(frozen=True)

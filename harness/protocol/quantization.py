@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from harness.protocol.failures import UnsupportedError
-from harness.protocol.runtime import CellSpec, Option
-from harness.protocol.search import SearchFacts, Variant
+from harness.protocol.runtime import CellSpec, Option, SearchFacts, Variant
 
 KEYS = ("quantization", "calibration", "int8_error")
 _ERRORS = (0.1, 0.03, 0.01, 0.003)  # that a search tries as `int8_error`

@@ -6,8 +6,8 @@ from statistics import NormalDist
 
 import numpy as np
 
+from harness.datamodel import Interval
 from harness.protocol.tensors import Array
-from harness.quality.records import Interval
 
 ALPHA = 0.025
 

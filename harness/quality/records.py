@@ -2,9 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel
+from harness.datamodel import DataModel, Interval
 
-Interval = tuple[float, float]
 VerdictName = Literal["kept", "lost", "unproven"]
 
 # The largest relative L2 error that a correct runtime shows at each precision. Each lies above the
@@ -21,7 +20,7 @@ BITS = {"int4": 4, "int8": 8, "fp16": 16, "bf16": 16, "tf32": 19, "fp32": 32, "f
 WER = "wer"  # the one metric that is better when lower; a sample scores 1 less its rate
 
 
-class Check(BaseModel, frozen=True):
+class Check(DataModel, frozen=True):
     """A trial's outputs against the reference: the worst of all outputs and groups."""
 
     error: float | None = None  # relative L2; None where unchecked or not comparable
@@ -36,7 +35,7 @@ class Check(BaseModel, frozen=True):
     worst_batch_error: float | None = None  # among those
 
 
-class SampleScores(BaseModel, frozen=True):
+class SampleScores(DataModel, frozen=True):
     """Each list has an entry for each distinct sample."""
 
     identity: str  # equal where two cells scored the same samples in the same order
@@ -47,7 +46,7 @@ class SampleScores(BaseModel, frozen=True):
     frequency: list[float] = []  # how many rows it stands for; empty where all are equal
 
 
-class ClassRecall(BaseModel, frozen=True):
+class ClassRecall(DataModel, frozen=True):
     """The share of one class that a cell finds, and that the reference finds."""
 
     name: str
@@ -56,12 +55,12 @@ class ClassRecall(BaseModel, frozen=True):
     reference_recall: float
 
 
-class Classes(BaseModel, frozen=True):
+class Classes(DataModel, frozen=True):
     count: int = 0  # that occur in the samples
     recalls: list[ClassRecall] = []  # of those with enough samples to prove anything
 
 
-class Scores(BaseModel, frozen=True):
+class Scores(DataModel, frozen=True):
     """A cell's answers on the model's data. The sums are over samples that score at most 1."""
 
     metric: str
@@ -86,7 +85,7 @@ class Scores(BaseModel, frozen=True):
         return self.custom or self.metric not in ("agreement", "cosine")
 
 
-class Loss(BaseModel, frozen=True):
+class Loss(DataModel, frozen=True):
     """What `max_drop` bounds: the drop or, where the labels prove nothing, the share changed."""
 
     metric: str
@@ -104,7 +103,7 @@ class ClassLoss(ClassRecall, frozen=True):
     least_drop: float  # in its recall, as proven
 
 
-class Quality(BaseModel, frozen=True):
+class Quality(DataModel, frozen=True):
     """A cell's quality on the model's data. Scores and drops are fractions."""
 
     samples: int

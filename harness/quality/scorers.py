@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from harness.datamodel import DataModel
 from harness.protocol.failures import InvalidError
-from harness.protocol.generation import NO_TOKEN
+from harness.protocol.job import NO_TOKEN
 from harness.protocol.tensors import Array
 from harness.quality.errors import channels_by_scale
 from harness.quality.records import WER
@@ -36,7 +37,7 @@ class Scored(NamedTuple):
     length: Array
 
 
-class Scorer(BaseModel, ABC):
+class Scorer(DataModel, ABC):
     metric: str
     output: int | None = 0  # the position of the output that it reads; None for all
     # Whether that output means nothing besides its answer, so that it needs no tolerance.

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-from pydantic import BaseModel
 
-from harness.protocol.failures import RefusalError
+from harness.datamodel import DataModel
+from harness.protocol.failures import CellError
 from harness.protocol.tensors import Array
 from harness.quality.records import Classes, ClassRecall, SampleScores, Scores
 from harness.quality.scorers import AnyScorer, ClassScorer, FunctionScorer, Scored
@@ -16,7 +16,7 @@ _MOST_UNKNOWN_CLASSES = 4096  # that are told apart where an output is the class
 _FEWEST_IN_CLASS = 2.5
 
 
-class Scoring(BaseModel):
+class Scoring(DataModel):
     """All that it takes to score a cell on a model's data."""
 
     split: Split
@@ -64,8 +64,8 @@ class Scoring(BaseModel):
         # The reference may have answered more samples, in further parts too.
         for part, ours, theirs in zip(self.split.parts, answers, expected, strict=False):
             if ours.row_size != theirs.row_size:
-                raise RefusalError(
-                    "on the data, its outputs have other shapes than the reference's"
+                raise CellError(
+                    "on the data, its outputs have other shapes than the reference's", phase="score"
                 )
             step = max(1, _CHUNK // max(ours.row_size, _class_count(self)))
             for start in range(0, part.count, step):
@@ -113,7 +113,7 @@ def between(old: Scores, new: Scores) -> Scores | None:
     score, reference, ones = np.array(after.score), np.array(before.score), [1.0] * len(after.score)
     earlier = {found.name: found.recall for found in old.by_label.recalls}
     recalls = [
-        found.model_copy(update={"reference_recall": earlier[found.name]})
+        found.replace(reference_recall=earlier[found.name])
         for found in new.by_label.recalls
         if found.name in earlier
     ]
@@ -136,7 +136,7 @@ def _unpaired(old: Scores, new: Scores) -> Scores:
     if (old.reference, old.changed, new.changed) == (new.reference, 0, 0):
         lost = gained = 0
     sums = {"reference": count * before, "lost": lost, "gained": gained, "changed": lost + gained}
-    return old.model_copy(update=sums | {"by_sample": None, "by_label": Classes()})
+    return old.replace(**sums | {"by_sample": None, "by_label": Classes()})
 
 
 def _class_count(scoring: Scoring) -> int:

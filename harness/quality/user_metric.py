@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.protocol.channel import Channel
-from harness.protocol.failures import RefusalError
+from harness.protocol.failures import CellError
 
 SAMPLES = "samples.pickle"  # pairs of a sample's outputs and its label
 
@@ -23,7 +23,7 @@ def main(folder: Path) -> None:
             samples = pickle.loads((folder / SAMPLES).read_bytes())
             scores = [float(metric(outputs, label)) for outputs, label in samples]
             for score in (score for score in scores if not 0 <= score <= 1):
-                raise RefusalError(f"the metric gave {score:g}, and must give a score from 0 to 1")
+                raise CellError(f"the metric gave {score:g}, and must give a score from 0 to 1")
             channel.send("scores", scores=scores)
 
 
@@ -32,5 +32,5 @@ def load(file: Path, name: str) -> Callable[..., Any]:
     sys.dont_write_bytecode = True  # Python would trust it after an edit within the same second
     function: Callable[..., Any] | None = runpy.run_path(str(file)).get(name)
     if function is None:
-        raise RefusalError(f"{file.name} has no {name}")
+        raise CellError(f"{file.name} has no {name}")
     return function

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harness.datamodel import Interval
 from harness.quality.intervals import ALPHA, least_share, resampled, tango, z_score
 from harness.quality.records import (
     TOLERANCES,
     WER,
     Classes,
     ClassLoss,
-    Interval,
     Loss,
     Quality,
     Scores,

@@ -19,7 +19,7 @@ from harness.results.cells import Cell, Column, TrialResult
 from harness.results.metrics import METRICS
 from harness.results.profiles.records import ProfiledCell
 from harness.results.records import Search
-from harness.results.samples import Floats
+from harness.stats.percentiles import Floats
 
 _MOST_ROWS = 12
 _MOST_TRACES = 8

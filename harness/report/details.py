@@ -8,7 +8,7 @@ from harness.report import wording
 from harness.report.blocks import Block, Items, Table
 from harness.report.wording import UNKNOWN, figure, megabytes
 from harness.results.cells import Cell
-from harness.results.generation import INTERVALS
+from harness.workloads.generation.figures import INTERVALS
 
 _Columns = dict[str, Callable[[Cell], str]]
 

@@ -22,9 +22,9 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from harness.quality.records import Interval
+from harness.datamodel import Interval
 from harness.report.wording import figure, plain
-from harness.results.samples import Floats
+from harness.stats.percentiles import Floats
 
 _WIDTH, _MARGIN, _LINE = 340, 14, 14  # in points
 _LETTERS = 54  # that fit on a line

@@ -6,10 +6,9 @@ from statistics import fmean
 
 from harness.report import advice, compare, details, machines, tuning, wording
 from harness.report.blocks import Block, Heading, Items, Table, markdown
-from harness.report.footnotes import Footnotes
 from harness.results.cells import Cell, Results, by_model
 from harness.results.changes import model_changes
-from harness.results.records import Workload
+from harness.results.records import CellWarning, Workload
 
 MARKS = {
     "unavailable": "n/a", "unsupported": "unsup.", "skipped": "skip", "failed": "FAIL",
@@ -20,6 +19,28 @@ _LEGEND = (
     "(95% interval), then the ratio to the fastest, with ? where that is undecided. Ratios come "
     "from shared rounds, so they are surer than the figures and may differ from theirs."
 )
+
+
+class Footnotes:
+    def __init__(self) -> None:
+        self._notes: dict[str, tuple[str, set[str]]] = {}  # by text: its mark, and the figures seen
+
+    def mark(self, text: str, figure: str | None = None) -> str:
+        """The mark of a footnote, which is added if it is new. A figure goes where {} stands."""
+        mark, figures = self._notes.setdefault(text, (f"[{len(self._notes) + 1}]", set()))
+        if figure:
+            figures.add(figure)
+        return mark
+
+    def mark_warning(self, warning: CellWarning) -> str:
+        text = f"{warning.code}: {warning.template or warning.message}; {warning.remedy}"
+        return self.mark(text, warning.figure)
+
+    def items(self) -> list[tuple[str, str]]:
+        return [
+            (mark, text.format(_span(figures)) if figures else text)
+            for text, (mark, figures) in self._notes.items()
+        ]
 
 
 def grid_markdown(results: Results) -> str:
@@ -168,3 +189,8 @@ def notes(cells: list[Cell]) -> list[tuple[str, str]]:
         for note in named + cell.notes:
             targets.setdefault(note, {})[cell.target] = None
     return [(f"{', '.join(names)}:", note) for note, names in targets.items()]
+
+
+def _span(figures: set[str]) -> str:
+    ordered = sorted(figures, key=float)
+    return "-".join(dict.fromkeys(ordered[:1] + ordered[-1:]))

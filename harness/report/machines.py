@@ -8,7 +8,7 @@ from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
 from harness.results.cells import Cell, Column, Results, work_of
 from harness.results.ranking import speed
-from harness.results.statistics import Comparison, Comparisons
+from harness.stats.comparisons import Comparison, Comparisons
 
 LEGEND = (
     "Each machine's best valid target (or those that it did not beat) with its 95% interval, then "

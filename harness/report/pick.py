@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from harness import registry
-from harness.protocol.scenario import SAMPLES_FOR
+from harness.protocol.load import SAMPLES_FOR
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
 from harness.report.wording import UNKNOWN, figure, megabytes
@@ -13,7 +13,7 @@ from harness.results.cells import Cell, Results, work_of
 from harness.results.choice import Choice, Miss, fixed_rate
 from harness.results.metrics import METRICS, Estimate, Metric, Unit
 from harness.results.recommendation import times
-from harness.results.statistics import Comparison
+from harness.stats.comparisons import Comparison
 
 _UNITS: dict[Unit, tuple[str, Callable[[float], str]]] = {
     "ms": (" ms", figure),

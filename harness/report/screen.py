@@ -8,7 +8,7 @@ from rich.console import Console
 
 from harness.report import advice, compare, details, grid, machines, tuning, wording
 from harness.report.blocks import Block, Items, print_blocks
-from harness.report.footnotes import Footnotes
+from harness.report.grid import Footnotes
 from harness.results.cells import Cell, Results, by_model
 from harness.results.changes import model_changes
 
@@ -38,7 +38,7 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
 
 def interim_lines(results: Results, width: int) -> list[str]:
     """The figures so far."""
-    measured = [cell.model_copy(update={"warnings": []}) for cell in results.cells if cell.trials]
+    measured = [cell.replace(warnings=[]) for cell in results.cells if cell.trials]
     text = _printed(_grids(results, measured, Footnotes()), width)
     return [*text.splitlines(), ""] if measured else []
 

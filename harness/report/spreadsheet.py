@@ -3,7 +3,7 @@
 import csv
 import io
 
-from harness.quality.records import Interval
+from harness.datamodel import Interval
 from harness.report import wording
 from harness.results.cells import Cell, Results
 

@@ -4,9 +4,9 @@ import math
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from harness.datamodel import Interval
 from harness.matrix.settings import Settings
-from harness.protocol.scenario import Scenario
-from harness.quality.records import Interval
+from harness.protocol.load import Scenario
 from harness.results import metrics, recommendation
 from harness.results.cells import Cell, Column, Results
 from harness.results.metrics import METRICS, Metric

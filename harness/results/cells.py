@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from harness.datamodel import DataModel, Interval
 from harness.protocol.job import RuntimeSettings
-from harness.protocol.scenario import Scenario
-from harness.quality.records import TOLERANCES, Interval, Quality, Scores, Verdict
+from harness.protocol.load import Scenario
+from harness.quality.records import TOLERANCES, Quality, Scores, Verdict
 from harness.quality.verdict import is_exact, judge
 from harness.results.records import (
     FORMAT,
@@ -28,7 +29,7 @@ from harness.results.records import (
 Standing = Literal["fastest", "tied", "undecided", "slower"]
 
 
-class Run(BaseModel, frozen=True):
+class Run(DataModel, frozen=True):
     """One `harness run`, with its resumptions."""
 
     id: str
@@ -39,7 +40,7 @@ class Run(BaseModel, frozen=True):
     settings: StoredSettings
 
 
-class TrialResult(BaseModel, frozen=True):
+class TrialResult(DataModel, frozen=True):
     """One process. With G shapes, sample i belongs to shape i % G."""
 
     id: str
@@ -60,7 +61,7 @@ class TrialResult(BaseModel, frozen=True):
     log: str | None
 
 
-class Shape(BaseModel, frozen=True):
+class Shape(DataModel, frozen=True):
     """The figure of one group of `data_shapes`, or of one image size."""
 
     dims: dict[str, int]
@@ -69,7 +70,7 @@ class Shape(BaseModel, frozen=True):
     interval_ms: Interval | None
 
 
-class Generation(BaseModel, frozen=True):
+class Generation(DataModel, frozen=True):
     """The parts of a request that generates. Intervals are 95%."""
 
     route: str  # what was measured, in words
@@ -86,7 +87,7 @@ class Generation(BaseModel, frozen=True):
     ranks: dict[str, int | None] = {}  # in the column, by ttft_ms, tpot_ms and tokens_per_s
 
 
-class Cell(BaseModel, frozen=True):
+class Cell(DataModel, frozen=True):
     """A model, a batch size and a target, on one machine."""
 
     machine: str  # a Machine's id
@@ -187,13 +188,9 @@ class Cell(BaseModel, frozen=True):
     def judged(self, max_drop: float, required: bool) -> "Cell":
         """Return it with its verdict. Unless `required`, a cell with no scores is not ruled out."""
         name, reason = self.verdict(max_drop)
-        quality = self.quality and self.quality.model_copy(
-            update={"verdict": name, "reason": reason}
-        )
+        quality = self.quality and self.quality.replace(verdict=name, reason=reason)
         ruled_out = self.trials and name != "kept" and (required or quality)
-        return self.model_copy(
-            update={"quality": quality, "ruled_out": reason if ruled_out else None}
-        )
+        return self.replace(quality=quality, ruled_out=reason if ruled_out else None)
 
 
 def _tolerance_of(cell: Cell) -> float:
@@ -221,7 +218,7 @@ class Column:
         return min(kept, key=lambda cell: (not cell.recommended, cell.ratio), default=None)
 
 
-class Recommendation(BaseModel, frozen=True):
+class Recommendation(DataModel, frozen=True):
     """The target to deploy, for one column."""
 
     machine: str
@@ -240,7 +237,7 @@ class Recommendation(BaseModel, frozen=True):
     gain: float | None = None  # the baseline's cost over the target's
 
 
-class Results(BaseModel, frozen=True):
+class Results(DataModel, frozen=True):
     format: int = FORMAT
     runs: list[Run]
     machines: list[Machine]

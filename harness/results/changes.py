@@ -10,9 +10,9 @@ from harness.errors import BadInputError
 from harness.quality.verdict import EXACT
 from harness.results.cells import Cell, Results, work_of
 from harness.results.gate import Changes, Difference, apart, cell_change, interleaved
-from harness.results.race import FEWEST_ROUNDS, MIN_ROUNDS
 from harness.results.records import Gate, Machine
 from harness.results.summary import NOT_REACHED
+from harness.stats.stopping import FEWEST_ROUNDS, MIN_ROUNDS
 
 # How far two runs of one matrix may lie apart on a shared machine, beyond what their trials show.
 DRIFT = 0.35

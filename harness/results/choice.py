@@ -11,7 +11,7 @@ from harness.results.figures import items_per_run
 from harness.results.metrics import METRICS, Estimate, Metric
 from harness.results.ranking import alpha_for, speed
 from harness.results.recommendation import recommend
-from harness.results.statistics import Comparison, Comparisons, Series, levelled
+from harness.stats.comparisons import Comparison, Comparisons, Series, levelled
 
 
 @dataclass(frozen=True)

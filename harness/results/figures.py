@@ -1,25 +1,75 @@
-"""A measured cell's figures, from its trials."""
+"""Compute a measured cell's figures from the samples of its trials."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from harness.protocol.scenario import Scenario
+from harness.matrix.settings import Settings
+from harness.protocol.load import Scenario
 from harness.quality.records import lower_precision_of
-from harness.results import generation
 from harness.results.cells import Cell, Shape, TrialResult
-from harness.results.percentiles import percentile, percentiles
 from harness.results.records import GroupInfo, TargetInfo, Trial, Workload
-from harness.results.samples import ONE_GROUP, MeasuredRuns
-from harness.results.statistics import interval
 from harness.results.verdicts import stored_scores
+from harness.stats.comparisons import interval
+from harness.stats.percentiles import Floats, percentile, percentiles
+from harness.workloads.generation import figures as generation
 
+ONE_GROUP = (GroupInfo(dims={}),)
 Fields = dict[str, Any]  # of a Cell
 
 _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_PHASES = ("load", "prepare", "execute", "peak")
+
+
+@dataclass(frozen=True)
+class MeasuredRuns:
+    """The runs of one trial that count, in milliseconds: a row a cycle and a column a group."""
+
+    trial: Trial
+    total: Floats
+    execute: Floats | None
+    shares: Floats  # of the traffic, by group
+
+    @classmethod
+    def of(
+        cls, trial: Trial, groups: Sequence[GroupInfo], settings: Settings, scenario: Scenario
+    ) -> "MeasuredRuns":
+        groups = groups if groups and not scenario.mixes_shapes else ONE_GROUP
+
+        def keep(samples_ns: list[int]) -> Floats:
+            cycles = len(samples_ns) // len(groups)
+            table = np.array(samples_ns[: cycles * len(groups)], float).reshape(cycles, len(groups))
+            table /= 1e6
+            return table[scenario.measured(settings)]
+
+        weights = np.array([group.weight for group in groups])
+        execute = keep(trial.execute_ns) if trial.execute_ns else None
+        return cls(trial, keep(trial.samples_ns), execute, weights / weights.sum())
+
+    @property
+    def cycles_ms(self) -> Floats:
+        cycles: Floats = self.total @ self.shares
+        return cycles
+
+    @property
+    def mean_ms(self) -> float:
+        # A run may be shorter than a tick of the clock, and zero has no logarithm.
+        return max(float(self.cycles_ms.mean()), 1e-6)
+
+    @property
+    def extended_ms(self) -> float | None:
+        """The mean with the extra runs, which serves comparisons only."""
+        if not self.trial.extra_ns:
+            return None
+        extra = np.reshape(self.trial.extra_ns, (-1, len(self.shares))) / 1e6 @ self.shares
+        return max(float(np.concatenate([self.cycles_ms, extra]).mean()), 1e-6)
+
+    @property
+    def execute_ms(self) -> float | None:
+        return None if self.execute is None else float((self.execute @ self.shares).mean())
 
 
 def figures(

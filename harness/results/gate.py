@@ -5,26 +5,25 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
-
-from harness.quality.records import Interval, Quality, Verdict, VerdictName
+from harness.datamodel import DataModel, Interval
+from harness.quality.records import Quality, Verdict, VerdictName
 from harness.quality.scoring import between
 from harness.quality.verdict import judge, quality_of
 from harness.results.cells import Cell
 from harness.results.metrics import METRICS
-from harness.results.quantiles import student
-from harness.results.race import alpha_at
 from harness.results.ranking import speed
 from harness.results.records import Gate, OutputChange, Status
-from harness.results.statistics import (
+from harness.stats.comparisons import (
     ALPHA,
     Comparison,
     Comparisons,
     Series,
     around,
     ratio_of,
+    student,
     welch,
 )
+from harness.stats.stopping import alpha_at
 
 _MEMORY_DRIFT = 0.02
 # What a single trial may be off by, besides drift. A gap beyond both needs no interval.
@@ -38,7 +37,7 @@ FAILING = ("regression", "broken")
 _BY_QUALITY: dict[str, ChangeVerdict] = {"lost": "regression", "unproven": "inconclusive"}
 
 
-class Change(BaseModel, frozen=True):
+class Change(DataModel, frozen=True):
     old: float
     new: float
     ratio: float  # above 1 is worse
@@ -46,7 +45,7 @@ class Change(BaseModel, frozen=True):
     verdict: ChangeVerdict
 
 
-class CellChange(BaseModel, frozen=True):
+class CellChange(DataModel, frozen=True):
     machine: str  # its name
     model: str
     batch_size: int | None
@@ -71,13 +70,13 @@ class CellChange(BaseModel, frozen=True):
         return works and not self.within_limit and self.verdict not in FAILING
 
 
-class Difference(BaseModel, frozen=True):
+class Difference(DataModel, frozen=True):
     what: str
     old: str
     new: str
 
 
-class Changes(BaseModel, frozen=True):
+class Changes(DataModel, frozen=True):
     fail_above: float | None
     max_drop: float | None = None  # as given
     drift: float
@@ -172,7 +171,7 @@ def _quality_change(
     exact = same_outputs and old.spec.precision == new.spec.precision and not scores.changed
     quality = quality_of(scores, max_drop)
     verdict = judge(quality, exact, max_drop, "the old model")
-    return quality.model_copy(update={"verdict": verdict.name, "reason": verdict.reason}), verdict
+    return quality.replace(verdict=verdict.name, reason=verdict.reason), verdict
 
 
 def is_within(change: Change, limit: float | None) -> bool:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from harness.quality.records import Interval
+from harness.datamodel import Interval
 from harness.results.cells import Cell, TrialResult
-from harness.results.statistics import interval
+from harness.stats.comparisons import interval
 
 Unit = Literal["ms", "items/s", "requests/s", "bytes", "%", ""]
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from harness.datamodel import Interval
 from harness.matrix.settings import Settings
-from harness.quality.records import Interval
 from harness.results.cells import Cell, Standing, TrialResult
+from harness.results.figures import MeasuredRuns
 from harness.results.records import Trial
-from harness.results.samples import MeasuredRuns
-from harness.results.statistics import ALPHA, Comparisons, Series, Verdict, levelled
+from harness.stats.comparisons import ALPHA, Comparisons, Series, Verdict, levelled
 
 # `auto` looks after every round, and each look is a chance of a false winner. At this level a
 # look, all the looks together stay within ALPHA.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from harness import registry
 from harness.matrix.settings import Settings
 from harness.results.cells import Cell, Recommendation
-from harness.results.race import lead_of
 from harness.results.ranking import speed
-from harness.results.statistics import levelled, ratio_of
+from harness.stats.comparisons import levelled, ratio_of
+from harness.stats.stopping import lead_of
 
 ENGINES = (
     "these are plain greedy loops: the vendors' own generation engines were 1.2 to 1.6 times "

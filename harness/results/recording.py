@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from pydantic import BaseModel
+from harness.datamodel import DataModel
 
 
-class Operand(BaseModel):
+class Operand(DataModel):
     shape: list[int] | None = None
     bits: int | None = None  # of one element
     constant: bool | None = False  # None where the runtime does not tell
@@ -18,7 +18,7 @@ class Operand(BaseModel):
         return math.ceil(math.prod(self.shape) * self.bits / 8)
 
 
-class Node(BaseModel):
+class Node(DataModel):
     type: str
     name: str = ""
     inputs: list[Operand | None] = []  # None stands for one that is left out, or is no tensor
@@ -39,14 +39,14 @@ class Node(BaseModel):
         return _known(self.outputs[0])
 
 
-class Span(BaseModel):
+class Span(DataModel):
     name: str
     category: str
     start_ns: int
     duration_ns: int
 
 
-class Recording(BaseModel):
+class Recording(DataModel):
     """What a profiling worker hands back. Times are sums over `runs` runs."""
 
     runs: int

@@ -2,12 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from harness import registry
+from harness.datamodel import DataModel
 from harness.matrix.settings import Settings
+from harness.protocol.failures import CellError
 from harness.protocol.job import RuntimeSettings
-from harness.protocol.scenario import Scenario
+from harness.protocol.load import Scenario
 from harness.quality.records import Check, Scores
 from harness.results.recording import Recording
 
@@ -20,7 +22,7 @@ Status = Literal[
 Outcome = Literal["eligible", "inaccurate", "unproven", "over_budget", "failed"]
 
 
-class Frozen(BaseModel):
+class Frozen(DataModel):
     """A field that it does not know is ignored: a later release may have written it."""
 
     model_config = ConfigDict(frozen=True)
@@ -52,6 +54,11 @@ class Failure(Frozen):
     remedy: str | None = None
     log: str | None = None  # relative to the results folder
     external: bool = False  # the machine's state caused it, not the model or the runtime
+
+    @classmethod
+    def of(cls, error: CellError) -> "Failure":
+        names = ("status", "reason", "phase", "remedy", "external")
+        return cls.model_validate({name: getattr(error, name) for name in names})
 
     @property
     def is_final(self) -> bool:

@@ -9,19 +9,19 @@ from pathlib import Path
 
 from harness.errors import BadInputError
 from harness.matrix.settings import Settings
-from harness.protocol.failures import RefusalError
-from harness.results import generation, journal
+from harness.protocol.failures import CellError
+from harness.results import journal
 from harness.results.cell_settings import rebuilt
 from harness.results.cells import Cell, Recommendation, Results, Run, columns_of
-from harness.results.figures import cost_per_million, figures
+from harness.results.figures import MeasuredRuns, cost_per_million, figures
+from harness.results.journal import CellKey, CellState, RunState, replay
 from harness.results.ranking import alpha_for, places, speed
 from harness.results.recommendation import recommend
 from harness.results.records import Failure, Machine, Record, TargetInfo, Workload
-from harness.results.replay import CellKey, CellState, RunState, replay
-from harness.results.samples import MeasuredRuns
 from harness.results.tuned import with_searches
 from harness.results.verdicts import with_verdicts
 from harness.results.warnings import notes_of, warnings_of
+from harness.workloads.generation import figures as generation
 
 NOT_REACHED = Failure(status="skipped", reason="not reached")
 
@@ -53,7 +53,7 @@ def summarise(records: Iterable[Record]) -> Results:
             for column in columns_of(cell for cell in own if cell.is_valid)
             if (found := recommend(column.cells, study.methods))
         ]
-    results = results.model_copy(update={"cells": cells, "recommendations": recommendations})
+    results = results.replace(cells=cells, recommendations=recommendations)
     # Pooled with another run's, a model's cells are no longer what its search confirmed.
     shared = {(s.machine, s.model) for s, _ in studies if s.methods[1:] or s.name != s.model}
     searches = [
@@ -66,12 +66,12 @@ def _marked(results: Results) -> Results:
     """A comparison of two models recommends nothing to people, whatever its JSON holds."""
     keys = {(r.machine, r.model, r.batch_size, r.target) for r in results.recommendations}
     cells = [
-        cell.model_copy(update={"recommended": True})
+        cell.replace(recommended=True)
         if (cell.machine, cell.model, cell.batch_size, cell.target) in keys and not results.gate
         else cell
         for cell in results.cells
     ]
-    return results.model_copy(update={"cells": cells})
+    return results.replace(cells=cells)
 
 
 def unranked(records: Iterable[Record], each_alone: bool = False) -> Results:
@@ -93,7 +93,7 @@ def _measured(
         runs=[Run(id=run.header.run, **dict(run.header)) for run in runs],
         machines=list(machines.values()),
         workloads=[
-            workload.model_copy(update={"model": study.name})
+            workload.replace(model=study.name)
             for study, _ in studies
             for workload in study.workloads.values()
         ],
@@ -114,7 +114,7 @@ def _machines(runs: list[RunState]) -> dict[str, Machine]:
                 run.rename(own, free)
             latest = run.machines[free]
             cost = latest.hourly_cost or machines.get(free, latest).hourly_cost
-            machines[free] = latest.model_copy(update={"hourly_cost": cost})
+            machines[free] = latest.replace(hourly_cost=cost)
     return machines
 
 
@@ -122,7 +122,7 @@ def _unchanged(a: Machine, b: Machine) -> bool:
     same_memory = math.isclose(
         a.memory_bytes, b.memory_bytes, rel_tol=0.02
     )  # boots differ a little
-    return same_memory and a.model_copy(update={"memory_bytes": b.memory_bytes}).kind == b.kind
+    return same_memory and a.replace(memory_bytes=b.memory_bytes).kind == b.kind
 
 
 @dataclass
@@ -229,7 +229,7 @@ def _cell(
     if not all(each.total.size for each in measured):
         raise BadInputError(f"the journal is damaged: a trial of {target} has too few samples")
     if state.settings is None:
-        with suppress(RefusalError):  # this release would not have run it
+        with suppress(CellError):  # this release would not have run it
             common["settings"] = rebuilt(
                 state.spec, trials[-1].actual, workload, study.settings.mode
             )
@@ -250,7 +250,7 @@ def _cell(
         {**common, **figures(measured, state.spec, workload), "warnings": warnings, "notes": notes}
     )
     cost = cost_per_million(cell, workload, machine.hourly_cost)
-    return cell.model_copy(update={"cost_per_million": cost})
+    return cell.replace(cost_per_million=cost)
 
 
 def _ranked(cells: list[Cell], alpha: float) -> list[Cell]:
@@ -258,5 +258,5 @@ def _ranked(cells: list[Cell], alpha: float) -> list[Cell]:
     for column in columns_of(cell for cell in cells if cell.is_valid):
         found = places([speed(cell) for cell in column.cells], alpha)
         for cell, place in zip(generation.ranked(column.cells, alpha), found, strict=True):
-            ranked[cell.batch_size, cell.target] = cell.model_copy(update=asdict(place))
+            ranked[cell.batch_size, cell.target] = cell.replace(**asdict(place))
     return [ranked.get((cell.batch_size, cell.target), cell) for cell in cells]

@@ -6,7 +6,7 @@ from harness.results.cells import Cell, Recommendation, Results
 from harness.results.choice import Choice, choose, cost_series
 from harness.results.metrics import METRICS
 from harness.results.records import Goal, Search
-from harness.results.statistics import ratio_of
+from harness.stats.comparisons import ratio_of
 
 
 def choice_of(results: Results, goal: Goal) -> Choice | None:
@@ -20,7 +20,7 @@ def choice_of(results: Results, goal: Goal) -> Choice | None:
         # A lower precision must gain something for what it may lose.
         if any(gap.ratio <= near and not cell.lower_precision for cell, gap in choice.rivals):
             cells = [cell for cell in results.cells if not cell.lower_precision]
-            [exact] = choose(results.model_copy(update={"cells": cells}), objective, goal.budgets)
+            [exact] = choose(results.replace(cells=cells), objective, goal.budgets)
             return replace(
                 exact, over_budget=choice.over_budget, not_candidates=choice.not_candidates
             )
@@ -30,7 +30,7 @@ def choice_of(results: Results, goal: Goal) -> Choice | None:
 def confirmed(results: Results, search: Search) -> Results:
     """The cells that a search led to."""
     own = [c for c in results.cells if (c.machine, c.model) == (search.machine, search.model)]
-    return results.model_copy(update={"cells": own})
+    return results.replace(cells=own)
 
 
 def baseline_of(results: Results, search: Search) -> Cell | None:
@@ -44,7 +44,7 @@ def with_searches(results: Results, searches: list[Search]) -> Results:
     tuned = {(search.machine, search.model) for search in searches}
     kept = [each for each in results.recommendations if (each.machine, each.model) not in tuned]
     found = [each for search in searches if (each := _recommendation(results, search))]
-    return results.model_copy(update={"searches": searches, "recommendations": kept + found})
+    return results.replace(searches=searches, recommendations=kept + found)
 
 
 def _recommendation(results: Results, search: Search) -> Recommendation | None:
@@ -53,9 +53,9 @@ def _recommendation(results: Results, search: Search) -> Recommendation | None:
     if not (choice and choice.winner and (found := choice.as_recommendation(objective))):
         return None
     if baseline is None or is_same(baseline, choice.winner) or not objective.estimate(baseline):
-        return found.model_copy(update={"baseline": None, "gain": None})
+        return found.replace(baseline=None, gain=None)
     gain = ratio_of(*(cost_series(results, each, objective) for each in (baseline, choice.winner)))
-    return found.model_copy(update={"baseline": baseline.target, "gain": gain})
+    return found.replace(baseline=baseline.target, gain=gain)
 
 
 def is_same(a: Cell | None, b: Cell) -> bool:

@@ -18,12 +18,10 @@ def stored_scores(trials: list[Trial], workload: Workload | None) -> Scores | No
     counted = scores.metric in ("accuracy", "agreement") and not trials[-1].generated
     near_chance = workload is not None and LABELS_MISFIT in workload.notes
     chance = scores.reference / scores.samples if near_chance else 0
-    return scores.model_copy(
-        update={
-            "binary": counted and all(total.is_integer() for total in sums),
-            "custom": scores.metric not in _BUILT_IN,
-            "chance": chance if scores.metric == "accuracy" else None,
-        }
+    return scores.replace(
+        binary=counted and all(total.is_integer() for total in sums),
+        custom=scores.metric not in _BUILT_IN,
+        chance=chance if scores.metric == "accuracy" else None,
     )
 
 
@@ -42,7 +40,7 @@ def with_verdicts(
         if cell.scores:
             alpha = alphas.get(id(cell), ALPHA)
             quality = quality_of(cell.scores, max_drop, _unscored_error(cell), alpha)
-            cell = cell.model_copy(update={"quality": quality})
+            cell = cell.replace(quality=quality)
         return cell.judged(max_drop, required=has_data and bool(cell.lower_precision))
 
     return list(map(judged, cells))

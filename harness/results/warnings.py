@@ -7,10 +7,11 @@ from statistics import fmean, median
 
 import numpy as np
 
-from harness.protocol.scenario import SAMPLES_FOR
+from harness.protocol.load import SAMPLES_FOR
 from harness.quality.records import BITS
+from harness.results.figures import MeasuredRuns
 from harness.results.records import CellWarning, Machine, TargetInfo, Trial, Workload
-from harness.results.samples import Floats, MeasuredRuns
+from harness.stats.percentiles import Floats
 
 _SLICES = 10  # a long trial is judged by the medians of this many stretches
 _LEAK_BYTES = 4 * 2**20

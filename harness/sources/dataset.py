@@ -15,21 +15,22 @@ from typing import Any
 import numpy as np
 
 from harness import digests
+from harness.build.requests import Dataset, ReadData
+from harness.data import preprocessing
+from harness.data import values as data
+from harness.data.labels import Labels
+from harness.data.parts import PartWriter, Sizes, StoredSample, timed_shapes
+from harness.data.samples import Sample, Samples, samples_of
+from harness.data.sampling import Choice, choose, hashes_with_labels
 from harness.errors import suggest
-from harness.inputs import data, preprocessing
-from harness.inputs.labels import Labels
-from harness.inputs.parts import PartWriter, Sizes, StoredSample, timed_shapes
-from harness.inputs.samples import Sample, Samples, samples_of
-from harness.inputs.sampling import Choice, choose, hashes_with_labels
 from harness.matrix import limits
-from harness.matrix.batch_axis import BATCH, find_batch
+from harness.matrix.axes import BATCH, find_batch
 from harness.matrix.models import InputSpec
-from harness.protocol.failures import InvalidError, RefusalError, in_words
+from harness.protocol.failures import CellError, InvalidError, in_words
 from harness.protocol.tensors import Array, Inputs
 from harness.quality import user_metric
 from harness.sources import preprocessors
 from harness.system.reads import Reads, imported_beside, in_view
-from harness.tasks import Dataset, ReadData
 from harness.tensors import Split
 
 _MOST_CALIBRATED = 128
@@ -57,7 +58,7 @@ class _Reader:
             sides = sides[-2:] if len(sides) > 1 else []
         plan = preprocessors.find(task.model, task.description, self._samples.kind, sides, folder)
         self._labels = Labels(plan.classes, self._samples.folders)
-        self._plan = plan.model_copy(update={"classes": self._labels.classes})
+        self._plan = plan.replace(classes=self._labels.classes)
         # The user's function stays where it is, beside whatever it imports.
         home = given[0].parent if isinstance(given := self._spec.preprocessor, tuple) else folder
         self._reads, sys.dont_write_bytecode = Reads(), isinstance(given, tuple)
@@ -318,7 +319,7 @@ def _files_of_metric(file: Path, name: str) -> list[Path]:
         with reads.watching():
             user_metric.load(file, name)
     except Exception as error:
-        problem = str(error) if isinstance(error, RefusalError) else in_words(error)
+        problem = str(error) if isinstance(error, CellError) else in_words(error)
         raise InvalidError(f"cannot load the metric: {problem}", "data", "metric") from error
     return _files_read(reads, file)
 

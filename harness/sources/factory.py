@@ -4,14 +4,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from harness import scratch
+from harness.build.requests import Describe, Description
+from harness.data.samples import arrays_in
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.weights import checked_state
-from harness.inputs.samples import arrays_in
-from harness.matrix.inputs import DeclaredInput
+from harness.matrix.axes import DeclaredInput
 from harness.matrix.models import ModelSpec
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
-from harness.tasks import Describe, Description
 
 
 def describe(task: Describe, out: Path) -> Description:

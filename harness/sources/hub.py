@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from harness.build.requests import Describe, Description
 from harness.formats.onnx import files as onnx_files
 from harness.formats.onnx import graphs as onnx_graphs
 from harness.matrix.models import split_revision
 from harness.protocol.failures import InvalidError, UnavailableError, in_words
-from harness.tasks import Describe, Description
 
 _INDEX = "model.safetensors.index.json"
 
@@ -106,7 +106,7 @@ def describe_onnx(task: Describe, out: Path) -> Description:
     for place in map(Path, places):
         if not place.anchor and ".." not in place.parts:  # any other is refused on reading
             repository.required((file.parent / place).as_posix())
-    return onnx_files.describe_file(task, path).model_copy(update={"commit": repository.commit})
+    return onnx_files.describe_file(task, path).replace(commit=repository.commit)
 
 
 def _client() -> Any:

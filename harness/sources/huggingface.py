@@ -6,14 +6,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+from harness.build.requests import Describe, Description
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.modules import library
-from harness.matrix.inputs import Axis, DeclaredInput
+from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import Recipe
-from harness.sources import generation
 from harness.sources.hub import Repository
-from harness.tasks import Describe, Description
+from harness.workloads.generation import describe as generation
 
 
 def describe(task: Describe, out: Path) -> Description:

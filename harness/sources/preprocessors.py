@@ -7,12 +7,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from harness.inputs.samples import Kind
+from harness.build.requests import Description, Preprocessing
+from harness.data.samples import Kind
 from harness.matrix.models import ModelSpec, split_revision
 from harness.protocol.failures import InvalidError, UnavailableError, one_line
-from harness.protocol.generation import SILENT_FRAMES
+from harness.protocol.job import SILENT_FRAMES
 from harness.sources.hub import Repository
-from harness.tasks import Description, Preprocessing
 
 _TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
@@ -44,7 +44,7 @@ def find(
         import timm
 
         config = timm.get_pretrained_cfg(str(recipe.name)).to_dict()
-        return _timm({"pretrained_cfg": config}, sides).model_copy(update={"classes": []})
+        return _timm({"pretrained_cfg": config}, sides).replace(classes=[])
     if not (given or model.huggingface or model.timm):
         raise InvalidError(
             f"this model has no preprocessor of its own for {takes}; name one in a matrix, as in "

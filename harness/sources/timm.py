@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from harness.build.requests import Describe, Description
 from harness.errors import suggest
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.modules import library
@@ -12,7 +13,6 @@ from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
 from harness.sources.hub import Repository
 from harness.sources.vision import PRETRAINED, classes_in, picture
-from harness.tasks import Describe, Description
 
 
 def describe(task: Describe, out: Path) -> Description:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from harness.build.requests import Describe, Description
 from harness.errors import suggest
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.modules import library
@@ -10,7 +11,6 @@ from harness.matrix.models import ModelSpec
 from harness.protocol.failures import InvalidError, UnavailableError, one_line
 from harness.protocol.job import Recipe
 from harness.sources.vision import PRETRAINED, classes_in, picture
-from harness.tasks import Describe, Description
 
 
 def describe(task: Describe, out: Path) -> Description:

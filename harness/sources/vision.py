@@ -4,7 +4,7 @@ from pathlib import Path
 
 from harness.formats.torch.checkpoints import bare_key
 from harness.formats.torch.weights import checked_state
-from harness.matrix.inputs import DeclaredInput
+from harness.matrix.axes import DeclaredInput
 from harness.matrix.models import ModelSpec
 
 PRETRAINED = ("pretrained", "default")

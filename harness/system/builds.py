@@ -9,13 +9,12 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from harness.digests import digest
-from harness.system.cache import Cache
+from harness.protocol.failures import CellError
+from harness.system.cache import ABOUT, Cache
 from harness.system.disks import disk_error
 from harness.system.processes.containment import SPAWN_OPTIONS, Container
 from harness.system.processes.process import child_environment
-from harness.system.stopped import StoppedError
 
-ABOUT = "about.txt"  # one line in a cache entry, for `harness cache`
 _TIMEOUT = 3600  # several gigabytes may be on their way
 _LONGEST_REASON = 400
 # Each tool starts a paragraph with its first error; uv goes on with the causes.
@@ -23,7 +22,7 @@ _FIRST_ERROR = re.compile(
     r"^(?:error:| *× |CMake Error)(?:.|\n(?=[ \t]))*|\b(?:fatal )?error(?: [A-Z]+\d+)?: .*",
     re.MULTILINE,
 )
-_failures: WeakKeyDictionary[Cache, dict[str, StoppedError]] = WeakKeyDictionary()
+_failures: WeakKeyDictionary[Cache, dict[str, CellError]] = WeakKeyDictionary()
 
 
 class Build:
@@ -48,10 +47,10 @@ class Build:
             raise self.failed(_cause(output) or f"{Path(command[0]).name} exited with code {code}")
         return output
 
-    def failed(self, cause: str) -> StoppedError:
+    def failed(self, cause: str) -> CellError:
         self.last_cause = cause
         reason = f"cannot build {self._what}: {cause}"
-        return StoppedError("failed", reason, phase="build", remedy=self._remedy, log=self._log)
+        return CellError(reason, phase="build", remedy=self._remedy, log=self._log)
 
 
 def built(cache: Cache, kind: str, key: object, fill: Callable[[Path], None]) -> Path:
@@ -61,7 +60,7 @@ def built(cache: Cache, kind: str, key: object, fill: Callable[[Path], None]) ->
         try:
             # Verified by size: hashing an environment would take seconds.
             return cache.entry(kind, key, fill, lambda file: str(file.stat().st_size))
-        except StoppedError as error:
+        except CellError as error:
             failures[name] = error
         except OSError as error:
             failures[name] = disk_error(error, cache.root, "build")

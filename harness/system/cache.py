@@ -3,21 +3,25 @@
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from harness import scratch
 from harness.digests import digest, file_digest
 from harness.system.progress import Progress
 
+ABOUT = "about.txt"  # one line in a cache entry, for `harness cache`
 _MANIFEST = "manifest.json"
 _NOT_OURS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
+_ENTRY = re.compile(r"[0-9a-f]{24}(\.partial)?")
 
 
 def default_root() -> Path:
@@ -123,3 +127,54 @@ def _is_whole(folder: Path, fingerprint: Callable[[Path], str]) -> bool:
         return all(fingerprint(folder / name) == known for name, known in manifest.items())
     except (OSError, ValueError, AttributeError):
         return False
+
+
+@dataclass(frozen=True)
+class Stored:
+    folder: Path
+    size_bytes: int
+    about: str
+
+    @property
+    def kind(self) -> str:
+        return self.folder.parent.name
+
+
+def stored(root: Path) -> list[Stored]:
+    return [
+        Stored(folder, _size(folder), _about(folder))
+        for folder in sorted(root.glob("*/*"))
+        if _ENTRY.fullmatch(folder.name) and _is_ours(folder)
+    ]
+
+
+def remove(entry: Stored) -> bool:
+    """False where another command is building the entry, or its files cannot be deleted."""
+    lock = entry.folder.with_suffix(".lock")
+    with suppress(Timeout, OSError):
+        with FileLock(lock, blocking=False):
+            shutil.rmtree(entry.folder)
+        lock.unlink(missing_ok=True)
+        entry.folder.parent.rmdir()  # if that was the last of its kind
+    return not entry.folder.exists()
+
+
+def _is_ours(folder: Path) -> bool:
+    return folder.is_dir() and (folder.suffix == ".partial" or (folder / "manifest.json").exists())
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # a build may be removing it
+            total += 0 if path.is_dir() else path.lstat().st_size
+    return total
+
+
+def _about(folder: Path) -> str:
+    if folder.suffix == ".partial":
+        return "unfinished"
+    try:
+        return (folder / ABOUT).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from harness.system.stopped import ExternalError
+from harness.protocol.failures import ExternalError
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _NEARLY_NOTHING = 2**20  # bytes
@@ -24,7 +24,7 @@ def disk_error(error: OSError, folder: Path | None, phase: str, log: str = "") -
     else:
         reason, remedy = f"cannot write to {place}: {error.strerror}", "mend that"
     remedy += f", or move it with {variable}; then --resume tries again"
-    return ExternalError("failed", reason, phase=phase, remedy=remedy, log=log)
+    return ExternalError(reason, phase=phase, remedy=remedy, log=log)
 
 
 def blame(reason: str, folder: Path | None, phase: str, log: str) -> ExternalError | None:

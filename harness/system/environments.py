@@ -11,11 +11,11 @@ from pathlib import Path
 
 from harness.digests import file_digest
 from harness.matrix.targets import is_archive
+from harness.protocol.failures import CellError
 from harness.system.builds import Build, built
 from harness.system.cache import Cache
 from harness.system.processes.process import BOOT, OWN_PYTHON, Launcher
 from harness.system.progress import Progress
-from harness.system.stopped import StoppedError
 
 _UV_SETTINGS = {"UV_PYTHON_DOWNLOADS": "never", "UV_NO_WRAP": "1", "NO_COLOR": "1"}
 _SOURCES = "sources.json"
@@ -60,9 +60,9 @@ def own_python(packages: Sequence[str], cache: Cache, progress: Progress) -> Lau
     why = "once, for a runtime or its converter, which may take gigabytes: "
     try:
         return python_for(needs, cache, progress, why=why, named=packages)
-    except StoppedError as error:
+    except CellError as error:
         remedy = "check the network, and that these packages exist for this system and Python"
-        error.failure = error.failure.model_copy(update={"remedy": remedy})
+        error.remedy = remedy
         raise
 
 
@@ -114,7 +114,7 @@ def _sources(build: Build, requirements: Sequence[str], index: str, folder: Path
                 environment=alone,
             )
             sources[each] = shown
-        except StoppedError:
+        except CellError:
             cause = build.last_cause
     if sources and shown not in sources.values():
         raise build.failed(f"the index {shown} does not answer with any of them ({cause})")

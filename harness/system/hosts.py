@@ -10,12 +10,12 @@ from pathlib import Path
 
 from harness.digests import file_digest
 from harness.matrix.targets import Target
+from harness.protocol.failures import CellError
 from harness.system import toolchains
 from harness.system.builds import Build, built
 from harness.system.cache import Cache, folder_digests
 from harness.system.processes.process import Launcher
 from harness.system.progress import Progress
-from harness.system.stopped import StoppedError
 
 _CPP_WORKER = Path(__file__).parents[1] / "worker" / "cpp"
 _SEARCH_PATH = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
@@ -50,7 +50,7 @@ def cpp_host(
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
         try:
             build.run(cmake, "-S", _CPP_WORKER, "-B", scratch, *definitions)
-        except StoppedError as error:
+        except CellError as error:
             if not _NO_COMPILER.search(error.log):
                 raise
             reason = "the C++ host needs a C++17 compiler, and CMake found none"

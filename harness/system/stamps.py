@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from harness.digests import visible_files
-from harness.system.stopped import ExternalError
+from harness.protocol.failures import ExternalError
 
 Stamps = dict[Path, tuple[int, ...]]  # empty for a file that is gone
 
@@ -37,4 +37,4 @@ def _stamp(file: Path) -> tuple[int, ...]:
 
 def _changed(file: Path) -> ExternalError:
     remedy = "run again once it is as you want it; if it is as it was, --resume goes on"
-    return ExternalError("failed", f"{file.name} changed during the run", remedy=remedy)
+    return ExternalError(f"{file.name} changed during the run", remedy=remedy)

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from harness.protocol.failures import CellError, UnavailableError
 from harness.system.processes.process import Launcher
-from harness.system.stopped import StoppedError
 
 _INSTALL = {
     "compiler": {
@@ -28,9 +28,9 @@ _LOCATE = (
 )
 
 
-def missing(reason: str, remedy: str, log: str = "") -> StoppedError:
+def missing(reason: str, remedy: str, log: str = "") -> CellError:
     """The error for a tool or a library that this machine lacks."""
-    return StoppedError("unavailable", reason, phase="build", remedy=remedy, log=log)
+    return UnavailableError(reason, phase="build", remedy=remedy, log=log)
 
 
 def install_command(tool: str) -> str:

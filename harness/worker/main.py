@@ -1,9 +1,13 @@
 """A worker's entry point: do the task that the job names."""
 
 import importlib
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
+from harness.protocol.backend import Backend
 from harness.protocol.channel import Channel
+from harness.protocol.failures import UnavailableError, one_line
 from harness.protocol.job import Job
 
 
@@ -14,3 +18,19 @@ def main(folder: Path) -> None:
         with channel.timed("import"):  # this brings NumPy, which a deployment imports too
             task = importlib.import_module(f"harness.worker.{job.task}")
         task.perform(job, channel)
+
+
+def load_backend(job: Job) -> type[Backend]:
+    """Raises UnavailableError where the runtime is not installed."""
+    try:
+        backend: type[Backend] = load(job.backend)
+    except (ImportError, OSError) as error:
+        reason = f"{job.package} cannot be imported: {one_line(error)}"
+        raise UnavailableError(reason, f"pip install {job.package}") from error
+    return backend
+
+
+def load(place: str) -> Any:
+    """What "module:attribute" names. Importing pkgutil for this would add to every cold start."""
+    module, _, attribute = place.partition(":")
+    return getattr(import_module(module), attribute)

@@ -9,9 +9,9 @@ from harness.protocol.backend import Backend
 from harness.protocol.channel import Channel
 from harness.protocol.job import Job
 from harness.protocol.tensors import Array
-from harness.worker.backends import load, load_backend
 from harness.worker.driver import Driver
 from harness.worker.loop import Loop, infer
+from harness.worker.main import load, load_backend
 from harness.worker.memory import resident
 from harness.worker.tensors import read_group, write
 

@@ -10,7 +10,7 @@ from harness.protocol.backend import Backend, Device
 from harness.protocol.channel import Channel
 from harness.protocol.failures import describe
 from harness.protocol.job import Job
-from harness.worker.backends import load_backend
+from harness.worker.main import load_backend
 
 
 def perform(job: Job, channel: Channel) -> None:

@@ -4,17 +4,17 @@ import math
 from pathlib import Path
 from typing import Any
 
+from harness.build.requests import Describe, Description
+from harness.data import declarations
 from harness.formats.files import check_present, description_of
 from harness.formats.graphs import Lookups, float_precision
-from harness.inputs import declarations
-from harness.matrix.inputs import Axis, DeclaredInput
+from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import (
     InvalidError,
     UnavailableError,
     UnsupportedError,
     is_out_of_memory,
 )
-from harness.tasks import Describe, Description
 
 INSTALL = "pip install 'inference-harness[onert]'"
 _FEEDABLE = ("float32", "bool", "int8", "uint8", "int16", "int32", "int64")

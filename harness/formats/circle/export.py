@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from harness.build.requests import Export, Exported
+from harness.data import generate
 from harness.formats.circle.describe import INSTALL, check_feedable
 from harness.formats.torch.flattened import Flattened, converting
-from harness.inputs import generate
 from harness.protocol.failures import UnavailableError
-from harness.tasks import Export, Exported
 
 
 def export(task: Export, out: Path) -> Exported:

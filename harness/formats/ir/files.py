@@ -6,12 +6,12 @@ from typing import Any
 
 import openvino as ov
 
+from harness.build.requests import Describe, Description
+from harness.data import declarations
 from harness.formats.files import check_present, description_of
 from harness.formats.graphs import Lookups, float_precision
-from harness.inputs import declarations
-from harness.matrix.inputs import Axis, DeclaredInput
+from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
-from harness.tasks import Describe, Description
 
 _DTYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64",

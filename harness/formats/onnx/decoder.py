@@ -12,12 +12,12 @@ import onnxscript.optimizer
 import torch
 import transformers
 
+from harness.build.requests import Export, Exported
 from harness.formats.onnx.export import IR_VERSION, OPSET, cause_of
 from harness.formats.torch import modules
 from harness.formats.torch.decoder import cache_of, step_arguments
+from harness.protocol.backend import encoder_of
 from harness.protocol.failures import UnsupportedError, is_out_of_memory
-from harness.protocol.generation import encoder_of
-from harness.tasks import Export, Exported
 
 _BATCH, _NEW, _PAST, _SOURCE = 2, 3, 5, 7  # of the example; no two are equal, and none is 1
 _ANY = torch.export.Dim.DYNAMIC

@@ -13,17 +13,18 @@ import onnx
 import onnxruntime as ort
 import torch
 
+from harness.build.requests import Export, Exported
+from harness.data import generate
+from harness.data import values as data
 from harness.formats.onnx import files as onnx_files
 from harness.formats.torch.flattened import Flattened, as_tensors
 from harness.formats.torch.selections import selections
-from harness.inputs import data, generate
-from harness.matrix.inputs import Input
+from harness.matrix.axes import Input
 from harness.protocol.failures import UnsupportedError, in_words, is_out_of_memory, one_line
 from harness.protocol.tensors import Array
 from harness.quality.outputs import OutputCheck, unrepeatable
 from harness.quality.records import TOLERANCES
 from harness.quality.ties import rankings
-from harness.tasks import Export, Exported
 from harness.tensors import Ranking, Tensor
 from harness.worker import tensors
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import onnx
 
+from harness.build.requests import Copy, Describe, Description, File, Reshape
+from harness.data import declarations
 from harness.formats.files import check_present, description_of
 from harness.formats.onnx import graphs as onnx_graphs
 from harness.formats.onnx.integers import mark_integers
-from harness.inputs import declarations
-from harness.matrix.inputs import Input
+from harness.matrix.axes import Input
 from harness.protocol.failures import InvalidError, is_out_of_memory
-from harness.tasks import Copy, Describe, Description, File, Reshape
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, perhaps a PyTorch file: give it as `pt2` or `weights`",
@@ -38,7 +38,7 @@ def describe_file(task: Describe, path: Path) -> Description:
     if any(node.op_type.endswith("NBits") for node in onnx_graphs.nodes(model)):
         notes.append("its weights are quantised in blocks, perhaps to 4 bits; it counts as int8")
     described = description_of(files, path, inputs, precision, notes)
-    return described.model_copy(update={"training": training})
+    return described.replace(training=training)
 
 
 def read(path: Path, key: str = "onnx") -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from harness.formats.graphs import float_precision
-from harness.matrix.inputs import Axis, DeclaredInput
+from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import UnsupportedError
 
 _DTYPES = {

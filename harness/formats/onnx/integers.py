@@ -18,7 +18,7 @@ from harness.formats.onnx.graphs import (
     shape,
     stored_tensors,
 )
-from harness.matrix.inputs import Axis, DeclaredInput
+from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.tensors import Array
 
 _BY_AXIS = ("Gather", "GatherElements", "ScatterElements", "GatherBlockQuantized")

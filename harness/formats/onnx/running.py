@@ -7,11 +7,11 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
+from harness.build.requests import FindRankings
 from harness.formats.onnx import files
 from harness.formats.onnx.graphs import attribute
 from harness.protocol.tensors import Inputs
 from harness.quality.ties import Selection
-from harness.tasks import FindRankings
 
 
 def run_once(model: Any, feed: Inputs) -> bool:

@@ -3,13 +3,13 @@
 import struct
 from pathlib import Path
 
+from harness.build.requests import Describe, Description
+from harness.data import declarations
 from harness.formats.files import check_present, description_of
 from harness.formats.graphs import float_precision
 from harness.formats.pte.program import Program
-from harness.inputs import declarations
-from harness.matrix.inputs import DeclaredInput
+from harness.matrix.axes import DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
-from harness.tasks import Describe, Description
 
 
 def describe(task: Describe, out: Path) -> Description:

@@ -7,9 +7,9 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
+from harness.build.requests import Export, Exported
+from harness.data import generate
 from harness.formats.torch.flattened import Flattened, as_tensors, converting
-from harness.inputs import generate
-from harness.tasks import Export, Exported
 
 
 def export(task: Export, out: Path) -> Exported:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from harness.build.requests import Describe, Description
+from harness.data import declarations
 from harness.formats.files import check_present, description_of
 from harness.formats.graphs import float_precision
 from harness.formats.tflite.ports import ports_of
-from harness.inputs import declarations
-from harness.matrix.inputs import Axis, DeclaredInput
+from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
-from harness.tasks import Describe, Description
 
 
 def describe(task: Describe, out: Path) -> Description:

@@ -5,9 +5,9 @@ from pathlib import Path
 import litert_torch
 import torch
 
+from harness.build.requests import Export, Exported
+from harness.data import generate
 from harness.formats.torch.flattened import Flattened, as_tensors, converting
-from harness.inputs import generate
-from harness.tasks import Export, Exported
 
 
 def export(task: Export, out: Path) -> Exported:

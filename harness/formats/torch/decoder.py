@@ -13,6 +13,9 @@ class TorchDecoder:
     def __init__(self, module: Any, device: Any, floats: Any) -> None:
         self._module, self._device, self._floats = module, device, floats
 
+    def client(self) -> "TorchDecoder":
+        return TorchDecoder(self._module, self._device, self._floats)
+
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def start(self, batch: int, source: Any) -> None:
         self._cache = self._encoded = None

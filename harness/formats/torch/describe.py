@@ -11,18 +11,19 @@ from typing import Any
 import torch
 
 from harness import digests
+from harness.build.requests import Describe, Description
+from harness.data import declarations
+from harness.data import values as data
 from harness.errors import suggest
 from harness.formats.graphs import float_precision
 from harness.formats.torch import modules, tracing, weights
 from harness.formats.torch.checkpoints import some
-from harness.inputs import data, declarations
-from harness.matrix.inputs import DeclaredInput
+from harness.matrix.axes import DeclaredInput
 from harness.matrix.models import InputSpec, ModelSpec
 from harness.protocol.containers import leaves
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
 from harness.system.reads import Reads, in_view
-from harness.tasks import Describe, Description
 
 _FLOATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 

@@ -10,7 +10,7 @@ import torch
 from harness.formats.torch import modules
 from harness.formats.torch.state import State
 from harness.protocol.containers import leaves
-from harness.protocol.failures import RefusalError, UnsupportedError, is_out_of_memory, one_line
+from harness.protocol.failures import CellError, UnsupportedError, is_out_of_memory, one_line
 from harness.protocol.job import Recipe
 from harness.protocol.tensors import Array, Inputs
 
@@ -59,7 +59,7 @@ def converting(title: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, RefusalError) or is_out_of_memory(error):
+        if isinstance(error, CellError) or is_out_of_memory(error):
             raise
         traceback.print_exc()
         reason = f"it does not convert to {title}: {one_line(error)}"

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from harness.build.requests import Describe, Description
 from harness.formats.files import check_present
 from harness.formats.torch.describe import FoundModule, describe_module
-from harness.matrix.inputs import DeclaredInput
+from harness.matrix.axes import DeclaredInput
 from harness.matrix.models import ModelSpec
 from harness.protocol.failures import InvalidError, UnsupportedError
 from harness.protocol.job import Recipe
-from harness.tasks import Describe, Description
 
 
 def describe(task: Describe, out: Path) -> Description:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from harness.build.requests import FindRankings
 from harness.formats.torch.flattened import Flattened
 from harness.protocol.tensors import Inputs
 from harness.quality.ties import Selection
-from harness.tasks import FindRankings
 
 _PARAMETERS = {
     "topk": ("input", "k", "dim", "largest", "sorted"),

@@ -12,17 +12,15 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from harness.build.requests import Describe
 from harness.formats.graphs import Lookups
 from harness.formats.torch import modules
 from harness.formats.torch.checksums import checksums
-from harness.matrix.expressions import evaluate
-from harness.matrix.inputs import Axis, DeclaredInput
-from harness.matrix.lengths import holds_length
+from harness.matrix.axes import Axis, DeclaredInput, evaluate, holds_length
 from harness.matrix.models import InputSpec
 from harness.protocol.containers import leaves
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
-from harness.tasks import Describe
 
 _UNSIZED = 8  # for an axis that nothing has sized yet
 # Functions whose results hold elements of their first argument, unchanged.

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from harness.build.requests import File, MakeWeights
 from harness.formats.files import check_present
 from harness.formats.torch import modules
 from harness.formats.torch.checkpoints import read_weights
 from harness.protocol.failures import InvalidError
-from harness.tasks import File, MakeWeights
 
 RECIPE = 1  # part of a seeded model's identity: raise it with any change to `calibrate`
 _SAMPLES = 4

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field, ValidationError
 
+from harness.datamodel import DataModel
 from harness.errors import BadInputError
 from harness.results.cells import exit_code
 from harness.results.recording import Span
@@ -28,7 +29,7 @@ OUTSIDE = {
 }
 
 
-class Figures(BaseModel):
+class Figures(DataModel):
     count: float  # calls in one run
     mean_ms: float  # of all those calls together
     share: float  # of the profiled run
@@ -61,7 +62,7 @@ class Total(Figures):
     bytes_coverage: float | None = None
 
 
-class ProfiledCell(BaseModel):
+class ProfiledCell(DataModel):
     model: str
     batch_size: int | None
     target: str
@@ -89,7 +90,7 @@ class ProfiledCell(BaseModel):
     spans: list[Span] = Field([], exclude=True)  # what goes into that file
 
 
-class Profile(BaseModel):
+class Profile(DataModel):
     format: Literal[1] = 1
     harness: str
     machine: Machine

@@ -11,7 +11,7 @@ from executorch.runtime import Runtime
 
 from harness.formats.pte.program import Program, laid_out
 from harness.protocol.backend import Backend, Device, ReadBack
-from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
+from harness.protocol.failures import CellError, UnavailableError, UnsupportedError, one_line
 from harness.protocol.job import Job
 from harness.protocol.tensors import Array, Inputs
 
@@ -72,7 +72,7 @@ class ExecuTorch(Backend):
             undelegated=Program(Path(self.job.model.path)).undelegated(),
         )
 
-    def explain(self, error: Exception) -> RefusalError | None:
+    def explain(self, error: Exception) -> CellError | None:
         if not _LACKING.search(str(error)):
             return None
         return UnsupportedError(

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from harness.formats.tflite.ports import indices_of, ports_of
 from harness.protocol.backend import Backend, Device, ReadBack
-from harness.protocol.failures import RefusalError, UnsupportedError, one_line
+from harness.protocol.failures import CellError, UnsupportedError, one_line
 from harness.protocol.tensors import Array, Inputs
 
 _PROBE_MODEL = Path(__file__).with_name("probe.tflite")  # one addition
@@ -85,7 +85,7 @@ class LiteRt(Backend):
         outside = _undelegated(self._interpreter) if self.job.settings["xnnpack"] else None
         return ReadBack(precision=self.job.model.precision, undelegated=outside)
 
-    def explain(self, error: Exception) -> RefusalError | None:
+    def explain(self, error: Exception) -> CellError | None:
         lacking = re.search("unresolved custom op|Didn't find op|Select TensorFlow op", str(error))
         return UnsupportedError(one_line(error)) if lacking else None
 

@@ -6,8 +6,7 @@ from harness.formats.tflite.spec import RUNTIME_PACKAGES
 from harness.protocol import quantization
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import RuntimeSettings
-from harness.protocol.runtime import CellSpec, Option, Runtime
-from harness.protocol.search import SearchFacts, SearchSpace
+from harness.protocol.runtime import CellSpec, Option, Runtime, SearchFacts, SearchSpace
 
 
 class LiteRtSpec(Runtime):

@@ -11,7 +11,7 @@ import numpy as np
 from onert.native import libnnfw_api_pybind as nnfw  # onert.infer prepares inside the first run
 
 from harness.protocol.backend import Backend, Device, ReadBack
-from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError
+from harness.protocol.failures import CellError, UnavailableError, UnsupportedError
 from harness.protocol.job import Job, Model
 from harness.protocol.runtime import CellSpec
 from harness.protocol.tensors import Array, Inputs
@@ -85,7 +85,7 @@ class Onert(Backend):
         """It computes in the file's types, and does not tell on which backend."""
         return ReadBack(precision=self.job.model.precision)
 
-    def explain(self, error: Exception) -> RefusalError | None:
+    def explain(self, error: Exception) -> CellError | None:
         """onert raises a bare status and prints the cause, so it is made to fail once more."""
         if not isinstance(error, nnfw.exception.OnertError):
             return None
@@ -102,7 +102,7 @@ class Onert(Backend):
             cause = " ".join(printed.read().decode(errors="replace").split())
         if not cause:
             return None
-        kind = UnsupportedError if _NOT_IMPLEMENTED.search(cause) else RefusalError
+        kind = UnsupportedError if _NOT_IMPLEMENTED.search(cause) else CellError
         return kind(cause)
 
     def _run_once(self, groups: list[Inputs]) -> None:

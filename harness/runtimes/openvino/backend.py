@@ -10,9 +10,15 @@ import openvino as ov
 from harness.formats.ir.ports import input_names
 from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol import quantization
-from harness.protocol.backend import Backend, Device, ReadBack, software_adapter
-from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError
-from harness.protocol.generation import Decoder, encoder_of
+from harness.protocol.backend import (
+    Backend,
+    Decoder,
+    Device,
+    ReadBack,
+    encoder_of,
+    software_adapter,
+)
+from harness.protocol.failures import CellError, UnavailableError, UnsupportedError
 from harness.protocol.job import Job
 from harness.protocol.runtime import PRECISIONS
 from harness.protocol.tensors import Array, Inputs
@@ -203,7 +209,7 @@ class OpenVino(Backend):
             return None
         return int(sum(self._core.get_property(self._device, "GPU_MEMORY_STATISTICS").values()))
 
-    def explain(self, error: Exception) -> RefusalError | None:
+    def explain(self, error: Exception) -> CellError | None:
         text = str(error)
         if missing := re.search(r"(?:rule found for|the following ONNX) operations?: (.*)", text):
             return UnsupportedError(f"OpenVINO has no operator {missing[1].strip()}")

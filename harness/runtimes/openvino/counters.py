@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from harness.worker.profiler import OperatorTimes, Steps
+from harness.worker.profile import OperatorTimes, Steps
 
 _NO_KERNEL = ("Input", "Const", "Result", "Reshape")  # a Result repeats the time of its source
 

@@ -1,5 +1,6 @@
 """Step an exported decoder in OpenVINO. A deployment script holds a copy of this code."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,18 @@ class OpenVinoDecoder:
             model, {n: n.replace("past.", "present.") for n in pasts}
         )
         self.compiled = core.compile_model(model, device, properties)
-        self._request = self.compiled.create_infer_request()
-        self._encoder = (
-            encoder and core.compile_model(encoder, device, properties).create_infer_request()
-        )
+        self._compiled_encoder = encoder and core.compile_model(encoder, device, properties)
+        self._create_requests()
         self._cross = [n for port in model.inputs for n in port.names if n.startswith("cross.")]
+
+    def client(self) -> "OpenVinoDecoder":
+        other = copy.copy(self)
+        other._create_requests()
+        return other
+
+    def _create_requests(self) -> None:
+        self._request = self.compiled.create_infer_request()
+        self._encoder = self._compiled_encoder and self._compiled_encoder.create_infer_request()
 
     def start(self, batch: int, source: Any) -> None:
         self._request.reset_state()

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.runtimes.openvino.backend import OpenVino
 from harness.runtimes.openvino.counters import AcceleratorCounters, times_ns, told
-from harness.worker.profiler import NodeData, OperatorTimes, Profiler, Steps
+from harness.worker.profile import NodeData, OperatorTimes, Profiler, Steps
 
 # Anything under a microsecond reads as not run, but these have arithmetic to count.
 _ALWAYS_RUN = ("Convolution", "FullyConnected", "MatMul", "Subgraph", "Eltwise")

@@ -1,7 +1,7 @@
 """What `tune` tries in OpenVINO."""
 
 from harness.protocol.quantization import for_generation, int8
-from harness.protocol.search import SearchFacts, SearchSpace, Variant
+from harness.protocol.runtime import SearchFacts, SearchSpace, Variant
 
 
 def search_space(facts: SearchFacts) -> SearchSpace:

@@ -12,10 +12,9 @@ import numpy as np
 import onnxruntime as ort
 
 from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
-from harness.protocol.backend import Backend, Device, ReadBack
+from harness.protocol.backend import Backend, Decoder, Device, ReadBack, encoder_of
 from harness.protocol.containers import leaves
-from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
-from harness.protocol.generation import Decoder, encoder_of
+from harness.protocol.failures import CellError, UnavailableError, UnsupportedError, one_line
 from harness.protocol.job import Job, Model
 from harness.protocol.runtime import CellSpec
 from harness.protocol.tensors import Array, Inputs
@@ -240,7 +239,7 @@ class OnnxRuntime(Backend):
                 placement.setdefault(part.ep_name, Counter()).update(types)
         return placement
 
-    def explain(self, error: Exception) -> RefusalError | None:
+    def explain(self, error: Exception) -> CellError | None:
         if re.search(
             r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered"
             r"|Unsupported model IR version|Current official support for domain"

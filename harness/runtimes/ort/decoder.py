@@ -16,6 +16,9 @@ class OrtDecoder:
         self._pasts = [each for each in session.get_inputs() if each.name.startswith("past.")]
         self._presents = [each.name.replace("past.", "present.") for each in self._pasts]
 
+    def client(self) -> "OrtDecoder":
+        return OrtDecoder(self._session, self._encoder, self._device)
+
     def start(self, batch: int, source: Any) -> None:
         self._cache = {}
         for each in self._pasts:

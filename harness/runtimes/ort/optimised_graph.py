@@ -10,9 +10,9 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from harness.inputs.data import numpy_type
+from harness.build.requests import CompleteRecording
+from harness.data.values import numpy_type
 from harness.results.recording import Node, Operand, Recording
-from harness.tasks import CompleteRecording
 from harness.tensors import Tensor
 
 _PLAIN_ATTRIBUTES = (onnx.AttributeProto.INT, onnx.AttributeProto.INTS)

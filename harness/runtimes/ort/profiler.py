@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.runtimes.ort.backend import OnnxRuntime
-from harness.worker.profiler import NodeData, OperatorTimes, Profiler, SpanData
+from harness.worker.profile import NodeData, OperatorTimes, Profiler, SpanData
 
 _EVENT = re.compile(
     r'"dur" ?: ?(\d+), ?"ts" ?: ?(\d+),.*?"name" ?: ?"(.*)", ?"args" ?: ?(\{.*\})\s*\}', re.DOTALL

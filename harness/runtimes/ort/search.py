@@ -1,7 +1,7 @@
 """What `tune` tries in ONNX Runtime."""
 
 from harness.protocol.quantization import for_generation, int8
-from harness.protocol.search import SearchFacts, SearchSpace, Variant
+from harness.protocol.runtime import SearchFacts, SearchSpace, Variant
 
 # Its other providers dequantise, or have no kernel for the type.
 _LOWER = {

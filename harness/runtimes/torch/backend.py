@@ -14,10 +14,9 @@ from harness.formats.onnx.probe import PROBE_SHAPE
 from harness.formats.torch import modules
 from harness.formats.torch.decoder import TorchDecoder
 from harness.formats.torch.state import State
-from harness.protocol.backend import Backend, Device, ReadBack
+from harness.protocol.backend import Backend, Decoder, Device, ReadBack
 from harness.protocol.containers import leaves
-from harness.protocol.failures import RefusalError, UnavailableError, UnsupportedError, one_line
-from harness.protocol.generation import Decoder
+from harness.protocol.failures import CellError, UnavailableError, UnsupportedError, one_line
 from harness.protocol.job import Job, Recipe
 from harness.protocol.tensors import Array, Inputs
 from harness.runtimes.torch import config
@@ -189,7 +188,7 @@ class Torch(Backend):
             return int(torch.mps.driver_allocated_memory())
         return int(getattr(torch, self._device.type).max_memory_reserved(self._device))
 
-    def explain(self, error: Exception) -> RefusalError | None:
+    def explain(self, error: Exception) -> CellError | None:
         text = str(error)
         if "InvalidCxxCompiler" in text:
             return UnavailableError("torch.compile finds no C++ compiler", "install g++ or MSVC")

@@ -11,7 +11,7 @@ from torch.profiler import ExecutionTraceObserver, ProfilerActivity, profile, re
 
 from harness.protocol.job import Job
 from harness.runtimes.torch.backend import Torch
-from harness.worker.profiler import NodeData, OperatorTimes, Profiler, SpanData, Steps
+from harness.worker.profile import NodeData, OperatorTimes, Profiler, SpanData, Steps
 
 _RUN = "harness run"
 _COMPILED = "compiled kernels"

@@ -1,6 +1,6 @@
 """What `tune` tries in PyTorch."""
 
-from harness.protocol.search import SearchFacts, SearchSpace, Variant
+from harness.protocol.runtime import SearchFacts, SearchSpace, Variant
 
 _COMPILE_MODES: dict[str, list[bool | str]] = {"cpu": [True], "cuda": [True, "reduce-overhead"]}
 

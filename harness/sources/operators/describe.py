@@ -10,19 +10,20 @@ import onnx
 from onnx import helper, numpy_helper
 
 from harness import digests
+from harness.build import operator_facts as operator
+from harness.build.requests import Describe, Description
+from harness.data import declarations, generate
+from harness.data import values as data
 from harness.formats.onnx.running import run_once
 from harness.formats.torch import operators as torch_operators
-from harness.inputs import data, declarations, generate
-from harness.matrix.inputs import Axis, DeclaredInput
+from harness.matrix.axes import Axis, DeclaredInput
 from harness.matrix.models import InputSpec, ModelSpec
 from harness.matrix.shapes import ShapeError, resolve_shapes
 from harness.protocol.failures import InvalidError, is_out_of_memory, one_line
 from harness.protocol.job import Recipe
 from harness.protocol.tensors import Array
 from harness.results.recording import Operand
-from harness.sources.operators import facts as operator
 from harness.sources.operators.schemas import Signature
-from harness.tasks import Describe, Description
 
 _HALF_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _LARGEST_TRY = 2**26  # elements
@@ -151,7 +152,7 @@ def _constant(name: str, each: InputSpec, dtype: str, spec: ModelSpec, op: str) 
             return [sized(item) for item in value]
         return spec.sizes.get(value, value) if isinstance(value, str) else value
 
-    array = data.given(name, each.model_copy(update={"value": sized(each.value)}))
+    array = data.given(name, each.replace(value=sized(each.value)))
     assert array is not None
     array = data.cast(array, dtype, name, "value")
     if each.shape is None:

@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from harness import scratch
+from harness.protocol.failures import CellError, ExternalError, InvalidError
 from harness.registry import runtimes
 from harness.results.records import Status
 from harness.system import disks
 from harness.system.processes import deadline, signals
 from harness.system.processes.containment import SPAWN_OPTIONS, Container
-from harness.system.stopped import ExternalError, InvalidModelError, StoppedError
 
 Event = dict[str, Any]
 
@@ -73,7 +73,7 @@ def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 
 class Process:
-    """Whatever goes wrong in the process is raised as a StoppedError with its phase and log."""
+    """Whatever goes wrong in the process is raised as a CellError with its phase and log."""
 
     def __init__(self, launcher: Launcher, job: Mapping[str, Any], timeout: float) -> None:
         self.phase = "start"
@@ -94,11 +94,13 @@ class Process:
                 undo.pop_all()
         except OSError as error:
             reason = f"cannot start {Path(launcher.command[0]).name}: {error.strerror}"
-            raise ExternalError("failed", reason, phase=self.phase) from error
+            raise ExternalError(reason, phase=self.phase) from error
         except (RuntimeError, MemoryError) as error:
             reason = "there is too little memory to start a thread"
             remedy = "free some, or raise the limit on memory or processes"
-            raise ExternalError("out_of_memory", reason, phase=self.phase, remedy=remedy) from error
+            raise ExternalError(
+                reason, status="out_of_memory", phase=self.phase, remedy=remedy
+            ) from error
         signals.children.add(self)
 
     def _write(self, job: Mapping[str, Any]) -> Path:
@@ -165,7 +167,7 @@ class Process:
                 case "phase":
                     self.phase = event["name"]
                 case "error" if event["status"] == "invalid":
-                    raise InvalidModelError(event["reason"], *event["key"])
+                    raise InvalidError(event["reason"], *event["key"])
                 case "error":
                     raise self.stopped(event["status"], event["reason"], event.get("remedy"))
                 case "exited":
@@ -182,15 +184,15 @@ class Process:
             self._container.resume(self.pid)
             self.suspended = False
 
-    def stopped(self, status: Status, reason: str, remedy: str | None = None) -> StoppedError:
+    def stopped(self, status: Status, reason: str, remedy: str | None = None) -> CellError:
         from_outside = self._popen.returncode in _ENDED_FROM_OUTSIDE
         log = self.end()
         if status in ("failed", "crashed") and (
             full := disks.blame(reason, self.writes_to, self.phase, log)
         ):
             return full
-        kind = ExternalError if from_outside else StoppedError
-        return kind(status, reason, phase=self.phase, remedy=remedy, log=log)
+        kind = ExternalError if from_outside else CellError
+        return kind(reason, remedy, status=status, phase=self.phase, log=log)
 
     def end(self) -> str:
         """Kill the process and all that it started, and return its log."""

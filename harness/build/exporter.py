@@ -1,0 +1,182 @@
+"""Run exporter tasks in processes of their own, and cache what they make."""
+
+import copy
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from harness import scratch
+from harness.build.requests import ExporterJob, Task
+from harness.digests import by_content, digest, file_digest, visible_files
+from harness.protocol.failures import CellError
+from harness.registry import mount
+from harness.system.cache import Cache
+from harness.system.disks import disk_error
+from harness.system.environments import own_python
+from harness.system.processes.process import Process
+from harness.system.progress import Progress
+from harness.system.stamps import Stamps, check_unchanged
+
+Answer = TypeVar("Answer", bound=BaseModel)
+
+# A `timeout` sized for a small model's trial would not even cover importing the export tools.
+_SHORTEST_TIMEOUT = 120
+
+
+@cache
+def _installed() -> list[str]:
+    """Every installed package with its version: a factory or a converter may import any."""
+    return sorted({each.name for folder in sys.path for each in Path(folder).glob("*.dist-info")})
+
+
+@cache
+def _code(package: str) -> str:
+    """A digest of a package's own code, which can change with no new version."""
+    homes = [Path(folder, name) for name, folder in mount(package).items()]
+    files = [file for home in homes for file in (*home.rglob("*.py"), home.with_suffix(".py"))]
+    return digest([file_digest(file) for file in sorted(files) if file.is_file()])
+
+
+@dataclass
+class _Shared:
+    on: bool = False
+    idle: Process | None = None
+
+
+class Exporter:
+    """One command's access to the exporter."""
+
+    def __init__(self, store: Cache, progress: Progress, timeout: float) -> None:
+        self.cache, self.progress = store, progress
+        self._timeout = max(timeout, _SHORTEST_TIMEOUT)
+        self._failures: dict[str, CellError] = {}
+        self._digests: dict[Path, object] = {}
+        self._sources: Stamps = {}
+        self._shared = _Shared()
+
+    def share(self) -> None:
+        """Until `close`, tasks share a process where they can, and so import PyTorch once."""
+        self._shared.on = True
+
+    def close(self) -> None:
+        process, self._shared.idle, self._shared.on = self._shared.idle, None, False
+        if process:
+            process.close()
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        self.share()
+        with closing(self):
+            yield
+
+    def reading(self, sources: Stamps) -> "Exporter":
+        """The same, but it stores and answers nothing once one of these files has changed."""
+        exporter = copy.copy(self)
+        exporter._sources = sources
+        return exporter
+
+    def cached(
+        self,
+        task: Task,
+        answer: type[Answer],
+        stage: str,
+        content: str = "",
+        packages: Sequence[str] = (),
+    ) -> tuple[Answer, Path]:
+        """The answer and its folder. `content` stands for the model, wherever it lies.
+
+        With `packages`, the task runs in an environment of those.
+        """
+        given = self.by_content(task.model_dump(exclude={"recipe", "path"}))
+        key = [given, content, list(packages), [_code(name) for name in mount(task.code)]]
+        folder = self.entry(task.kind, key, lambda out: self._perform(task, out, stage, packages))
+        return answer.model_validate_json((folder / "answer.json").read_bytes()), folder
+
+    def fresh(
+        self, task: Task, answer: type[Answer], stage: str, packages: Sequence[str] = ()
+    ) -> tuple[Answer, Path]:
+        """The same, for a task whose answer depends on more than it says."""
+        try:
+            folder = scratch.until_exit("task")
+        except OSError as error:
+            raise disk_error(error, None, task.kind) from error
+        self._perform(task, folder, stage, packages)
+        return answer.model_validate_json((folder / "answer.json").read_bytes()), folder
+
+    def entry(
+        self, kind: str, key: object, build: Callable[[Path], None], kept: bool = True
+    ) -> Path:
+        """Return a cache entry's folder. Unless `kept`, it serves this command alone.
+
+        What fails once is not tried again by this command.
+        """
+
+        def checked(out: Path) -> None:
+            try:
+                build(out)
+            finally:  # a change also explains a failure
+                check_unchanged(self._sources)
+
+        check_unchanged(self._sources)
+        name = digest([kind, key])
+        if name not in self._failures:
+            try:
+                store = self.cache if kept else self.cache.temporary
+                return store.entry(kind, [key, _installed(), _code("harness")], checked)
+            except CellError as error:
+                if error.status == "crashed" and error.external:
+                    raise  # it may have been ended only because nothing needed it then
+                self._failures[name] = error
+            except OSError as error:
+                self._failures[name] = disk_error(error, self.cache.root, kind)
+        raise self._failures[name]
+
+    def by_content(self, value: Any) -> Any:
+        """The value with each path replaced by a digest of what lies there."""
+        check_unchanged(self._sources)
+        return by_content(value, self._content)
+
+    def _content(self, path: Path) -> object:
+        if path not in self._digests and path.is_dir():  # of images
+            readable = (file for file in visible_files(path) if os.access(file, os.R_OK))
+            self._digests[path] = {file.name: file_digest(file) for file in readable}
+        elif path not in self._digests:
+            self._digests[path] = file_digest(path)
+        return self._digests[path]
+
+    def _perform(self, task: Task, out: Path, stage: str, packages: Sequence[str] = ()) -> None:
+        python = own_python(packages, self.cache, self.progress)
+        self.progress.stage(stage)
+        job = ExporterJob.model_validate({"task": task, "out": out, "mount": mount(task.code)})
+        if packages and getattr(task, "recipe", None):
+            job.libraries = [folder for folder in sys.path if folder.endswith("-packages")]
+        launcher, data = (
+            replace(python, after=("harness.build.exporter_process",)),
+            job.model_dump(mode="json"),
+        )
+        shared = self._shared.on and task.can_share and not packages
+        if shared and (process := self._shared.idle):
+            self._shared.idle = None
+            process.go_on(data)
+        else:
+            process = Process(launcher, data, self._timeout)
+        with ExitStack() as ending:
+            ending.enter_context(process)
+            process.writes_to = out if out.is_relative_to(self.cache.root) else None
+            process.wait_for("result")
+            if shared:
+                self._shared.idle = process
+                ending.pop_all()
+
+
+def made_files(entry: Path) -> list[Path]:
+    """What a task left in its cache entry: a model, with whatever files hold its weights."""
+    bookkeeping = entry / "answer.json", entry / "manifest.json"
+    return [file for file in entry.rglob("*") if file.is_file() and file not in bookkeeping]

@@ -1,0 +1,71 @@
+"""The exporter's entry point: do tasks of build/requests.py, and write their answers."""
+
+import gc
+import json
+import sys
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from pkgutil import resolve_name
+
+from pydantic import BaseModel
+
+from harness.build.requests import Convert, Exported, ExporterJob, FindRankings, Rankings, Task
+from harness.data.calibration import calibration_for
+from harness.protocol.backend import encoder_of
+from harness.protocol.channel import Channel
+from harness.protocol.runtime import Conversion, Converted
+from harness.quality.ties import rankings
+from harness.registry import formats
+from harness.worker.tensors import read_group
+
+
+def main(folder: Path) -> None:
+    channel = Channel()
+    with channel.reporting_errors():
+        for _ in chain(["the first job"], channel.commands()):
+            job = ExporterJob.model_validate(json.loads((folder / "job.json").read_bytes()))
+            sys.path += job.libraries
+            channel.announce(job.task.kind)
+            answer = perform(job.task, job.out)
+            (job.out / "answer.json").write_text(answer.model_dump_json(), encoding="utf-8")
+            gc.collect()  # a model's memory, before the next is read
+            channel.send("result")
+
+
+def perform(task: Task, out: Path) -> BaseModel:
+    """Its function is imported now, so that a task on an ONNX file never pays for PyTorch."""
+    answer: BaseModel = resolve_name(task.function)(task, out)
+    return answer
+
+
+def convert(task: Convert, out: Path) -> Exported:
+    """Hand a conversion to a runtime's converter, in the plain terms of harness.plugin."""
+    shapes = {
+        item.declared.name: [-1 if isinstance(axis, str) else axis for axis in item.axes]
+        for item in task.inputs
+    }
+    calibration = calibration_for(task)
+    path = task.path or out
+    conversion = Conversion(
+        path, out, task.precision, shapes, calibration, task.options, task.recipe, task.generates
+    )
+    made: Converted = resolve_name(task.converter)(conversion)
+    if task.generates and encoder_of(path).exists():
+        (place := encoder_of(made.file).parent).mkdir()
+        resolve_name(task.converter)(replace(conversion, path=encoder_of(path), out=place))
+    return Exported(
+        file=made.file.relative_to(out), calibrated=calibration.was_read, notes=list(made.notes)
+    )
+
+
+def find_rankings(task: FindRankings, out: Path) -> Rankings:
+    """The format's own function runs the model, or gives None where it makes no selection."""
+    selections = resolve_name(str(formats()[task.format].selections))(task)
+    by_batch = []
+    for batch in task.batches:
+        inputs = read_group([each.model_dump() for each in batch.inputs])
+        by_batch.append(rankings(selections(inputs), batch.reference, out) if selections else [])
+        for ranking in by_batch[-1]:
+            ranking.scores.file = ranking.scores.file.relative_to(out)
+    return Rankings(by_batch=by_batch)

@@ -1,0 +1,77 @@
+"""How a target's processes are started."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from weakref import WeakKeyDictionary
+
+from harness import registry
+from harness.matrix.targets import Target
+from harness.protocol.runtime import Runtime
+from harness.system.cache import Cache
+from harness.system.environments import is_built, own_python, python_for
+from harness.system.processes.process import Launcher
+from harness.system.progress import Progress
+
+
+@dataclass(frozen=True)
+class Launchers:
+    probe: Launcher  # always the Python worker of the target's environment
+    trial: Launcher
+
+
+# Asked before every trial, so answers are kept for as long as the command's cache lives.
+_known: WeakKeyDictionary[Cache, dict[str, Launchers]] = WeakKeyDictionary()
+
+
+def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers:
+    """Raises CellError where the target's environment or host cannot be had."""
+    known = _known.setdefault(cache, {})
+    stack = target.model_dump_json(
+        include={"runtime", "device", "host", "packages", "index", "python", "release"}
+    )
+    if stack not in known:
+        python = trial = _python(target, cache, progress)
+        if target.host != "python":
+            build = resolve_name(str(target.runtime_spec.host_launcher))
+            trial = build(target, python, cache, progress)
+        known[stack] = Launchers(python, trial)
+    return known[stack]
+
+
+def targets_at_hand() -> list[str]:
+    """The default targets, and every other device that can be tried with no download."""
+    cache = Cache()
+    others = [
+        f"{name}-{device}"
+        for name, runtime in registry.runtimes().items()
+        for device in runtime.devices
+        if runtime.backend and not runtime.missing_packages(device)
+        if all(is_built(packages, cache) for packages in _environments_of(runtime))
+    ]
+    return list(dict.fromkeys([*registry.DEFAULT_TARGETS, *others]))
+
+
+def _environments_of(runtime: Runtime) -> list[Sequence[str]]:
+    exports = (
+        each.export_packages for name, each in registry.formats().items() if name in runtime.formats
+    )
+    return [runtime.packages, runtime.converter_packages, *exports]
+
+
+def needs_no_build(target: Target) -> bool:
+    runtime = target.runtime_spec
+    own_wheel = target.packages or runtime.packages or runtime.missing_packages(target.kind)
+    return target.host == "python" and not own_wheel
+
+
+def _python(target: Target, cache: Cache, progress: Progress) -> Launcher:
+    if target.python or target.packages:
+        packages = target.packages or []
+        return python_for(packages, cache, progress, python=target.python, index=target.index)
+    runtime = target.runtime_spec
+    if runtime.packages:
+        return own_python(runtime.packages, cache, progress)
+    name = f"{target.runtime}-{target.kind}"
+    why = f"{name} needs another {runtime.title} wheel than the installed one: "
+    return python_for(runtime.missing_packages(target.kind), cache, progress, why=why)

@@ -1,0 +1,216 @@
+"""Read every model before anything is exported or timed, so that bad input costs nothing."""
+
+import time
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+from harness import __version__
+from harness.build.exporter import Exporter
+from harness.build.operator_facts import fed_part
+from harness.build.requests import Dataset, Describe, Description, ReadData
+from harness.digests import by_content, digest, file_digest
+from harness.errors import BadInputError
+from harness.matrix import limits
+from harness.matrix.axes import DeclaredInput, StoredRows
+from harness.matrix.matrix import Matrix
+from harness.matrix.models import DataSpec, InputSpec, ModelSpec, ShapeGroup
+from harness.matrix.shapes import ShapeError, Shapes, resolve_shapes
+from harness.protocol.failures import CellError, InvalidError
+from harness.protocol.format import MODULE
+from harness.registry import formats
+from harness.system.cache import folder_digests
+from harness.system.stamps import Stamps, stamps_of
+from harness.tensors import Part
+
+_CHECKED_ROWS = 16  # of each timed shape, by their outputs' error; scoring covers the rest
+FIRST_RELEASE = "0.1.0"
+
+
+@dataclass(frozen=True)
+class ModelData:
+    dataset: Dataset
+    folder: Path  # of its files
+    scored: bool
+
+
+@dataclass(frozen=True)
+class Described:
+    spec: ModelSpec
+    description: Description
+    shapes: Shapes
+    folder: Path  # where the description's relative paths lead
+    smallest_batch: int
+    identity: str  # of its workloads
+    sources: Stamps  # the user's files that all this was read from
+    data: ModelData | None
+
+    @property
+    def label(self) -> str:
+        return self.spec.label
+
+
+def describe_models(matrix: Matrix, exporter: Exporter) -> dict[str, Described | CellError]:
+    """By label. A model whose every cell is skipped is not read."""
+    wanted = {
+        model.label: model
+        for model, size, target in matrix.cells()
+        if not (matrix.batch_sizes_of(model) and matrix.why_skipped(model.label, size, target))
+    }
+    found: dict[str, Described | CellError] = {}
+    problems: list[str] = []
+    for label, model in wanted.items():
+        try:
+            found[label] = describe_model(matrix, model, exporter)
+        except BadInputError as error:
+            problems += error.problems
+        except CellError as error:
+            found[label] = error
+    if problems:
+        raise BadInputError(*dict.fromkeys(problems))
+    return found
+
+
+def describe_model(
+    matrix: Matrix, model: ModelSpec, exporter: Exporter, release: str = __version__
+) -> Described:
+    """For a stored cell, `release` is the one that measured it, and reads it as it did then."""
+    locate = partial(matrix.locate, "models", model.label)
+    try:
+        return _describe(matrix, model, exporter, release)
+    except InvalidError as error:
+        raise BadInputError(locate(error.key or [model.source], str(error))) from None
+    except ShapeError as error:
+        raise BadInputError(*(locate(*problem) for problem in error.problems)) from None
+
+
+def batch_sizes(matrix: Matrix, model: ModelSpec, found: object) -> list[int | None]:
+    """Where the matrix names none, a model with a fixed batch is measured at that."""
+    own = found.shapes.own_batch if isinstance(found, Described) else None
+    if model.op and own and not model.batch_sizes:
+        return [own]
+    return matrix.batch_sizes_of(model) or [own or 1]
+
+
+def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str) -> Described:
+    # In the first release, `images` never went through a model's own preprocessor.
+    model = given if release == FIRST_RELEASE else own_pictures(given) or given
+    smallest = min(size or 1 for size in matrix.batch_sizes_of(model) or [1])
+    stage, started, seed = f"reading {model.label}", time.time_ns(), matrix.settings.seed
+    # Only these depend on nothing but the matrix: a file or a factory may read other files.
+    if model.torchvision or model.op:
+        unused = dict.fromkeys(("name", "batch_sizes", "tolerance", "data"))
+        task = Describe(model=model.replace(**unused), seed=seed, batch_size=1)
+        description, folder = exporter.cached(task, Description, stage)
+    else:
+        task = Describe(model=model, seed=seed, batch_size=smallest)
+        description, folder = exporter.fresh(
+            task, Description, stage, formats()[model.format].describe_packages
+        )
+    # An operator's file is ours, and so is a download, which never changes.
+    files = [] if model.op or description.commit else [folder / each for each in description.files]
+    files += [path for spec in model.inputs.values() for path in (spec.file, spec.images) if path]
+    files += [model.data.metric[0]] if model.data and model.data.metric else []
+    sources, data = stamps_of(files, started), None
+    if model.data:
+        calibrate = any(target.precision == "int8" for target in matrix.targets)
+        reading = ReadData(
+            model=model,
+            description=description,
+            calibrate=calibrate,
+            as_in_0_2=release.startswith("0.2."),
+            scored=model is given,
+        )
+        data, shapes = read_data(exporter, reading)
+        sources |= stamps_of(data.dataset.metric_files, started)
+    else:
+        fed = fed_part(model, description.inputs) if model.op else model
+        shapes = resolve_shapes(fed, description.inputs)
+    identity = identity_of(exporter.reading(sources), description, shapes, seed)
+    identity = digest([identity, data.dataset.identity]) if data else identity
+    return Described(model, description, shapes, folder, smallest, identity, sources, data)
+
+
+def own_pictures(model: ModelSpec) -> ModelSpec | None:
+    """`images` with no `mean` and `scale`, as `data` for a model that has its own preprocessor."""
+    if len(model.inputs) != 1 or not (model.torchvision or model.timm or model.huggingface):
+        return None
+    [(name, spec)] = model.inputs.items()
+    sized = not model.data_shapes and not any(isinstance(a, str) for a in (spec.shape or [])[1:])
+    if not spec.images or spec.mean or spec.scale or model.format != MODULE or not sized:
+        return None
+    data = DataSpec(file=spec.images, samples=limits.CHECKED_ROWS)
+    return model.replace(data=data, inputs={name: InputSpec(shape=spec.shape)})
+
+
+def read_data(exporter: Exporter, task: ReadData) -> tuple[ModelData, Shapes]:
+    model, description = task.model, task.description
+    dataset, folder = exporter.fresh(task, Dataset, f"preprocessing the data of {model.label}")
+    first = dataset.groups[0][0]
+    same = {n: size for n, size in first.items() if all(g[n] == size for g, _ in dataset.groups)}
+    groups = [
+        ShapeGroup.model_validate({"weight": weight} | {n: dims[n] for n in dims if n not in same})
+        for dims, weight in dataset.groups
+    ]
+    shapes = {
+        name: [same.get(axis, axis) if isinstance(axis, str) else axis for axis in axes]
+        for name, axes in dataset.shapes.items()
+    }
+    sized = model.replace(
+        inputs={name: InputSpec(shape=shape) for name, shape in shapes.items()},
+        dims={},
+        data_shapes=groups if groups[1:] else None,
+    )
+    data = ModelData(dataset, folder, task.scored)
+    inputs = [_supplied(each, data, shapes[each.name], description) for each in description.inputs]
+    return data, resolve_shapes(sized, inputs)
+
+
+def _supplied(
+    declared: DeclaredInput, data: ModelData, shape: list[int | str], description: Description
+) -> DeclaredInput:
+    def stored(part: Part) -> StoredRows:
+        tensor = next(each for each in part.inputs if each.name == declared.name)
+        return StoredRows(dims=part.dims, shape=tensor.shape, file=data.folder / tensor.file)
+
+    dataset = data.dataset
+    # A timed shape may occur only among the samples that are held back.
+    every = [*dataset.scored_if_calibrated.parts, *dataset.calibration]
+    every += [*dataset.scored.parts, *dataset.guiding.parts]
+    timed = [next(part for part in every if part.dims == dims) for dims, _ in dataset.groups]
+    return declared.replace(
+        shape=shape if description.recipe else declared.shape,
+        origin=dataset.origin,
+        row_axis=0,
+        supplied=dataset.scored.rows,
+        rows=list(range(_CHECKED_ROWS if data.scored else limits.CHECKED_ROWS)),
+        timed=list(map(stored, timed)),
+        calibration=list(map(stored, dataset.calibration)),
+    )
+
+
+def identity_of(exporter: Exporter, description: Description, shapes: Shapes, seed: int) -> str:
+    """It equals the first release's wherever that gave the model the same inputs."""
+    inputs = [each.model_dump(exclude={"declared"}) for each in shapes.inputs]
+    for item, entry in zip(shapes.inputs, inputs, strict=True):
+        entry["spec"]["images"] = item.declared.images_digest  # a stray file is no change
+        if item.declared.length is not None and not item.spec.has_values:
+            entry["length"] = item.declared.length
+    recipe = [description.identity, exporter.by_content(inputs), shapes.groups, seed]
+    return digest(recipe + ([asdict(description.generation)] if description.generation else []))
+
+
+def first_release_identity(
+    model: ModelSpec, description: Description, shapes: Shapes, seed: int
+) -> str:
+    """It counted every file among the images, each size of image once, and no factory's data."""
+    inputs = [each.model_dump(exclude={"declared"}) for each in shapes.inputs]
+    groups = shapes.groups
+    if not model.data_shapes:
+        groups = [(dims, 1.0) for dims, _ in groups]
+    own = description.code_identity or description.identity
+    return digest([own, by_content(inputs, _whole), groups, seed])
+
+
+def _whole(path: Path) -> object:
+    return folder_digests(path) if path.is_dir() else file_digest(path)

@@ -1,0 +1,40 @@
+"""`operator.json`: what the exporter tells about an `op:` model, beside its description."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.datamodel import DataModel
+from harness.matrix.axes import DeclaredInput
+from harness.matrix.models import ModelSpec
+from harness.results.recording import Operand
+
+NAME = "operator.json"
+
+
+class SingleOperator(DataModel):
+    type: str
+    attributes: dict[str, Any]
+    inputs: list[str]  # in the operator's order, with "" for one that is left out
+    constants: dict[str, Operand]
+    half_files: dict[str, Path]  # by precision: the same node, with its tensors in that type
+    lowered: list[str]  # the inputs whose type differs in those files
+
+
+def fed_part(spec: ModelSpec, declared: list[DeclaredInput]) -> ModelSpec:
+    """The entry without its constants, and without the `dims` that only they use."""
+    names = {each.name for each in declared}
+    fed = {name: each for name, each in spec.inputs.items() if name in names}
+    constants = [each for name, each in spec.inputs.items() if name not in names]
+    theirs = set(_names([[each.shape, each.value] for each in constants]))
+    theirs -= set(_names([each.shape for each in fed.values()]))
+    dims = {name: sizes for name, sizes in spec.dims.items() if name not in theirs}
+    return spec.replace(inputs=fed, dims=dims)
+
+
+def _names(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _names(item)

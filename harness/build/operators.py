@@ -1,0 +1,113 @@
+"""What sets an `op:` model apart from any other on its way through the grid."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from harness.build import operator_facts as operator
+from harness.build.artifacts import Artifacts
+from harness.build.exporter import Exporter
+from harness.build.models import Described
+from harness.build.work import CellWork, ColumnWork, ResolvedTarget
+from harness.protocol.failures import UnsupportedError
+from harness.protocol.format import MODULE
+from harness.results.profiles.costs import cost_of
+from harness.results.recording import Node, Operand
+from harness.tensors import Tensor
+
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_PIECE = 2**20  # elements
+
+
+def _facts(model: Described) -> operator.SingleOperator:
+    return operator.SingleOperator.model_validate_json((model.folder / operator.NAME).read_bytes())
+
+
+def in_half_precision(
+    exporter: Exporter, model: Described, cell: ResolvedTarget, work: ColumnWork
+) -> CellWork | None:
+    """The node and its inputs in the target's type, so that no cast around it is timed."""
+    precision, name = cell.precision, str(model.spec.format_for(cell.target.runtime_spec))
+    if not model.spec.op or precision not in _DTYPES or model.description.precision != "fp32":
+        return None
+    facts = _facts(model)
+    if precision not in facts.half_files and not (facts.lowered and name == MODULE):
+        reason = f"ONNX does not define {facts.type} on these inputs in {precision}"
+        raise UnsupportedError(reason, remedy="a later `opset` may")
+    artifact = Artifacts(exporter, model, work.settings.seed).in_format(name, work.batch_size)
+    if artifact.recipe:
+        artifact.recipe = replace(artifact.recipe, bfloat16=precision == "bf16")
+    else:
+        artifact.path, artifact.precision = model.folder / facts.half_files[precision], precision
+        artifact.content += f"-{precision}"
+    inputs = [
+        [
+            _lowered(exporter, each, _DTYPES[precision]) if each.name in facts.lowered else each
+            for each in group.inputs
+        ]
+        for group in work.groups
+    ]
+    return CellWork(**dict(cell), artifact=artifact, inputs=inputs, tolerance=model.spec.tolerance)
+
+
+def _lowered(exporter: Exporter, tensor: Tensor, dtype: str) -> Tensor:
+    def build(out: Path) -> None:
+        with tensor.file.open("rb") as source, (out / "input.bin").open("wb") as lowered:
+            while (piece := np.fromfile(source, np.float32, _PIECE)).size:
+                if dtype == "float16":
+                    piece.astype(np.float16).tofile(lowered)
+                else:  # the upper half, rounded to the nearest even
+                    bits = piece.view(np.uint32)
+                    ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).tofile(lowered)
+
+    folder = exporter.entry("inputs", [exporter.by_content(tensor.file), dtype], build)
+    return tensor.replace(dtype=dtype, file=folder / "input.bin")
+
+
+def costs(model: Described, work: ColumnWork) -> dict[str, int | None]:
+    """The workload's fields for a run, which is the weighted mean of the groups."""
+    if not model.spec.op:
+        return {}
+    facts = _facts(model)
+    totals: dict[str, float | None] = dict.fromkeys(("flops", "moved_bytes", "half_moved_bytes"), 0)
+    for group in work.groups:
+        given = facts.constants | {each.name: _operand(each) for each in group.inputs}
+        node = Node(
+            type=facts.type,
+            attributes=facts.attributes,
+            inputs=[given.get(name) for name in facts.inputs],
+            outputs=[_operand(each) for each in group.reference],
+        )
+        floats = [each.dtype == "float32" for each in group.reference]
+        half = {
+            "inputs": _halved(node.inputs, [name in facts.lowered for name in facts.inputs]),
+            "outputs": _halved(list(node.outputs), floats),
+        }
+        found = cost_of(node).flops, _moved(node), _moved(node.replace(**half))
+        share = group.info.weight / sum(each.info.weight for each in work.groups)
+        for (name, total), cost in zip(list(totals.items()), found, strict=True):
+            totals[name] = None if total is None or cost is None else total + share * cost
+    if not facts.half_files:
+        totals["half_moved_bytes"] = None
+    return {name: None if total is None else round(total) for name, total in totals.items()}
+
+
+def _operand(tensor: Tensor) -> Operand:
+    item_bytes = {"bfloat16": 2, "string": 0}.get(tensor.dtype)
+    bits = 8 * (np.dtype(tensor.dtype).itemsize if item_bytes is None else item_bytes)
+    return Operand(shape=tensor.shape, bits=bits or None)
+
+
+def _halved(operands: list[Operand | None], chosen: list[bool]) -> list[Operand | None]:
+    return [
+        each.replace(bits=16) if each and halve else each
+        for each, halve in zip(operands, chosen, strict=True)
+    ]
+
+
+def _moved(node: Node) -> int | None:
+    cost = cost_of(node)
+    if cost.bytes_read is None or cost.bytes_written is None:
+        return None
+    return cost.bytes_read + cost.bytes_written

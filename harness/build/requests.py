@@ -1,0 +1,302 @@
+"""What the orchestrator asks of the exporter, and what it answers.
+
+A task is the `job.json` of an exporter process. It writes its files and its answer,
+`answer.json`, into the folder `out`, which is then renamed into the cache: so an answer names
+the files that the task made relative to `out`.
+"""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from harness.datamodel import DataModel
+from harness.matrix.axes import DeclaredInput, Input
+from harness.matrix.models import ModelSpec
+from harness.protocol.job import GenerationPlan, Recipe
+from harness.protocol.runtime import Option
+from harness.registry import formats
+from harness.tensors import Batch, Part, Ranking, Split, Tensor
+
+_RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a process
+
+
+class Preprocessing(DataModel):
+    """How a sample becomes inputs: see data/preprocessing.py. `preprocessor/` has its files."""
+
+    kind: Literal["arrays", "tokenizer", "transform", "processor", "function"]
+    takes: Literal["arrays", "text", "image", "audio"]
+    settings: dict[str, Any] = {}
+    libraries: list[str] = []  # that it needs
+    classes: list[list[str]] = []  # the names of each class, the usual one first
+
+
+class Description(DataModel):
+    """The answer to Describe."""
+
+    inputs: list[DeclaredInput]
+    precision: str = "fp32"  # the model's own: fp16, bf16 or int8 where it is stored so
+    content: str  # changes with anything that changes the model: the cache key
+    identity: str  # the same, but seeded weights count by recipe: equal across machines
+    code_identity: str | None = None  # without a factory's data, as the first release had it
+    weights: str  # in words: "seeded random", "pretrained", a file's name
+    random_weights: bool = False
+    size_bytes: int | None = None
+    files: list[Path] = []  # every file of the user's that the model is read from
+    recipe: Recipe | None = None  # of a PyTorch module
+    needs_weights: bool = False  # MakeWeights must provide the recipe's weights
+    training: bool = False  # dropout is on
+    commit: str | None = None  # of a hub model
+    generation: GenerationPlan | None = None
+    prompting: Preprocessing | None = None  # of a model that generates, where it has a tokenizer
+    notes: list[str] = []
+
+
+class Task(DataModel, ABC):
+    """One step of preparing."""
+
+    task: str
+
+    @property
+    @abstractmethod
+    def function(self) -> str:
+        """What performs it, as "module:function". It takes the task and `out`."""
+
+    @property
+    def kind(self) -> str:
+        """Its name in the cache, and the phase of a failure."""
+        return self.task
+
+    @property
+    def code(self) -> str:
+        """Where its work is done, which may be in a plug-in."""
+        return self.function
+
+    @property
+    def can_share(self) -> bool:
+        """Whether its process may serve others: it runs no code of the user's or a plug-in's."""
+        return False
+
+
+class Describe(Task):
+    """Read a model, and the data files that its inputs name. Bad input is found here."""
+
+    task: Literal["describe"] = "describe"
+    model: ModelSpec
+    seed: int
+    batch_size: int  # the smallest that will be measured
+
+    @property
+    def function(self) -> str:
+        return self.model.origin.describe
+
+    @property
+    def can_share(self) -> bool:
+        return self.model.source not in _RUN_CODE
+
+
+class ReadData(Task):
+    """Choose samples from a model's `data`, and preprocess them. Answers Dataset."""
+
+    task: Literal["data"] = "data"
+    model: ModelSpec
+    description: Description
+    calibrate: bool  # a target may need samples to calibrate on
+    as_in_0_2: bool = False  # choose and identify the samples as that release did
+    scored: bool = True  # not so for an input's `images`
+
+    @property
+    def function(self) -> str:
+        return "harness.sources.dataset:read"
+
+    @property
+    def can_share(self) -> bool:
+        data = self.model.data
+        return not (data and (data.metric or isinstance(data.preprocessor, tuple)))
+
+
+class Dataset(DataModel):
+    """A model's data, preprocessed. Its files are relative to the task's folder."""
+
+    identity: str
+    origin: str  # in words
+    preprocessing: Preprocessing
+    shapes: dict[str, list[int | str]]  # by input, with a name where the samples differ
+    groups: list[tuple[dict[str, int], float]]  # the sizes that are timed, and their weights
+    scored: Split
+    scored_if_calibrated: Split  # the first rows of the same parts, without those that calibrate
+    guiding: Split  # the search of `tune`
+    calibration: list[Part]
+    metric_files: list[Path] = []  # that the user's metric reads, besides its own
+    preprocessor_files: list[Path] = []  # likewise
+    classes_by_order: bool = False  # of their folders
+    highest_label: tuple[int, str] | None = None  # and where it stands
+    notes: list[str] = []
+
+
+class MakeWeights(Task):
+    """Write weights that every process will load. Answers File."""
+
+    task: Literal["weights"] = "weights"
+    recipe: Recipe
+
+    @property
+    def function(self) -> str:
+        return "harness.formats.torch.weights:make"
+
+    @property
+    def can_share(self) -> bool:
+        return self.recipe.kind not in _RUN_CODE
+
+
+class MakeInputs(Task):
+    """Write one group's input tensors. Answers MadeInputs."""
+
+    task: Literal["inputs"] = "inputs"
+    inputs: list[Input]
+    dims: dict[str, int]
+    seed: int
+    checked: bool = False  # also write the user's other rows, in batches
+
+    @property
+    def function(self) -> str:
+        return "harness.data.generate:make"
+
+    @property
+    def can_share(self) -> bool:
+        return True
+
+
+class MadeInputs(DataModel):
+    timed: Batch
+    others: list[Batch] = []
+    origins: dict[str, str]  # by input, in words: "uniform integers in [0, 30522)"
+
+
+class Export(Task):
+    """Export a PyTorch module with every named axis free. Answers Exported."""
+
+    task: Literal["export"] = "export"
+    format: str
+    recipe: Recipe
+    inputs: list[Input]
+    checks: list[dict[str, int]]  # the sizes at which it must be right; one for a static format
+    opset: int | None = None
+    generates: bool = False  # it is then exported as a decoder, for any inputs
+
+    @property
+    def function(self) -> str:
+        spec = formats()[self.format]
+        return str(spec.export_decoder if self.generates else spec.export)
+
+    @property
+    def kind(self) -> str:
+        return self.format
+
+    @property
+    def can_share(self) -> bool:
+        return self.recipe.kind not in _RUN_CODE
+
+
+class Exported(DataModel):
+    file: Path | None  # None where no export with these axes free agrees with PyTorch
+    problem: str | None = None  # why not
+    calibrated: bool = False  # the converter read its calibration samples
+    notes: list[str] = []
+
+
+class Reshape(Task):
+    """Copy a file with its inputs declared as `axes`. Answers File."""
+
+    task: Literal["reshape"] = "reshape"
+    format: str
+    path: Path
+    inputs: list[Input]
+
+    @property
+    def function(self) -> str:
+        return str(formats()[self.format].reshape)
+
+
+class Copy(Task):
+    """Copy a model's linked files as plain ones. Answers File."""
+
+    task: Literal["copy"] = "copy"
+    format: str
+    path: Path
+
+    @property
+    def function(self) -> str:
+        return str(formats()[self.format].copy)
+
+
+class FindRankings(Task):
+    """Run a model to see which of its outputs are indices into scores. Answers Rankings."""
+
+    task: Literal["rankings"] = "rankings"
+    format: str
+    path: Path | None
+    recipe: Recipe | None
+    batches: list[Batch]
+
+    @property
+    def function(self) -> str:
+        return "harness.build.exporter_process:find_rankings"
+
+
+class Rankings(DataModel):
+    by_batch: list[list[Ranking]]
+
+
+class Convert(Task):
+    """Make the file that a runtime runs at a precision, with its own tools. Answers Exported."""
+
+    task: Literal["convert"] = "convert"
+    converter: str
+    path: Path | None
+    recipe: Recipe | None = None  # where there is no file
+    precision: str
+    inputs: list[Input]
+    dims: dict[str, int]  # sizes to calibrate at
+    seed: int
+    options: dict[str, Option] = {}
+    generates: bool = False  # the file is a decoder, which may have an encoder
+
+    @property
+    def function(self) -> str:
+        return "harness.build.exporter_process:convert"
+
+    @property
+    def code(self) -> str:
+        return self.converter
+
+
+class CompleteRecording(Task):
+    """Add to a profiler's recording from the files beside it. Answers Recording."""
+
+    task: Literal["complete"] = "complete"
+    completer: str
+    recording: Path
+    inputs: list[Tensor]
+
+    @property
+    def function(self) -> str:
+        return self.completer
+
+
+class File(DataModel):
+    file: Path
+
+
+AnyTask = (
+    Describe | MakeWeights | MakeInputs | Export | Reshape | Copy | FindRankings | Convert
+    | CompleteRecording | ReadData
+)  # fmt: skip
+
+
+class ExporterJob(DataModel):
+    task: Annotated[AnyTask, Field(discriminator="task")]
+    out: Path
+    mount: dict[str, str] = {}  # as in a worker's job: the folder of a plug-in's package
+    libraries: list[str] = []  # where another environment finds what a model's code imports

@@ -1,0 +1,328 @@
+"""The commands that measure: `run`, `tune`, `profile` and `compare`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from harness.cli.options import (
+    AverageLast,
+    BatchSizes,
+    Data,
+    Dims,
+    Generate,
+    MaxDrop,
+    MaxError,
+    MaxLatency,
+    MaxMemory,
+    MaxP99,
+    Mode,
+    Objective,
+    Only,
+    Out,
+    Resume,
+    Runs,
+    Shapes,
+    Source,
+    Targets,
+    Trials,
+    Verbose,
+    select,
+)
+from harness.errors import BadInputError
+
+
+def run(
+    source: Source,
+    out: Out = None,
+    trials: Trials = None,
+    only: Only = None,
+    batch_sizes: BatchSizes = None,
+    targets: Targets = None,
+    shapes: Shapes = None,
+    dims: Dims = None,
+    precision: Annotated[
+        list[str] | None,
+        typer.Option(metavar="fp32,int8", help="Measure every target in each of these."),
+    ] = None,
+    data: Data = None,
+    generate: Generate = False,
+    max_drop: MaxDrop = None,
+    runs: Runs = None,
+    average_last: AverageLast = None,
+    mode: Mode = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells, and stop.")] = False,
+    verbose: Verbose = False,
+    resume: Resume = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 for unavailable and unsupported cells too.")
+    ] = False,
+    machine_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="This machine's label in reports.")
+    ] = None,
+    hourly_cost: Annotated[
+        str | None, typer.Option(metavar="0.34", help="What this machine costs an hour.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Measure on this Dask scheduler's fleet.")
+    ] = None,
+) -> None:
+    """Measure every cell of a matrix, or one model, and recommend a target."""
+    matrix = select(
+        source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
+        precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,
+        data=data, generate=generate, max_drop=max_drop,
+    )  # fmt: skip
+    if dry_run:
+        from harness.matrix.matrix import list_cells
+
+        print(list_cells(matrix))
+        return
+
+    from harness.report import units
+
+    measure_and_exit(
+        matrix, out, strict, verbose, resume=resume, machine_name=machine_name,
+        hourly_cost=units.price(hourly_cost, "--hourly-cost"), scheduler=scheduler,
+    )  # fmt: skip
+
+
+def tune(
+    source: Source,
+    out: Out = None,
+    data: Data = None,
+    goal: Objective = "latency",
+    max_drop: MaxDrop = None,
+    max_error: MaxError = None,
+    max_latency: MaxLatency = None,
+    max_p99: MaxP99 = None,
+    max_memory: MaxMemory = None,
+    rate: Annotated[str | None, typer.Option(metavar="10", help="Requests a second.")] = None,
+    generate: Generate = False,
+    time: Annotated[str, typer.Option(metavar="5m", help="How long it may take.")] = "5m",
+    targets: Targets = None,
+    precision: Annotated[
+        list[str] | None, typer.Option(metavar="fp32,int8", help="Try only these precisions.")
+    ] = None,
+    batch_sizes: BatchSizes = None,
+    only: Only = None,
+    shapes: Shapes = None,
+    dims: Dims = None,
+    verbose: Verbose = False,
+    resume: Resume = False,
+) -> None:
+    """Search for the fastest way to run a model that is still right, and write its deployment."""
+    from harness.build.launch import targets_at_hand
+    from harness.commands.tune.command import tune_and_deploy
+    from harness.report import units
+    from harness.results.records import Goal
+    from harness.system.progress import shown
+
+    seconds, objective = units.seconds(time, "--time"), units.objective(goal, "--for")
+    budgets = units.budgets(
+        "--max-{}", latency=max_latency, p99=max_p99, memory=max_memory, error=max_error
+    )
+    matrix = select(
+        source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
+        precision=precision, data=data, generate=generate, max_drop=max_drop,
+        usual=targets_at_hand(),
+    )  # fmt: skip
+    wanted = Goal(objective=objective.name, budgets=budgets, rate=units.rate(rate, "--rate"))
+    with shown() as progress:
+        done, results = tune_and_deploy(matrix, wanted, seconds, out, progress, resume)
+    print_summary(results, verbose)
+    raise typer.Exit(conclude(done, int(len(results.recommendations) < len(matrix.models))))
+
+
+def profile(
+    source: Source,
+    out: Out = None,
+    only: Only = None,
+    batch_sizes: BatchSizes = None,
+    targets: Targets = None,
+    shapes: Shapes = None,
+    dims: Dims = None,
+    runs: Annotated[str | None, typer.Option(metavar="M", help="Runs, with the warm-up.")] = None,
+    average_last: AverageLast = None,
+    mode: Mode = None,
+    resume: Resume = False,
+) -> None:
+    """Show where each target spends its time, operator by operator and side by side."""
+    matrix = select(
+        source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
+        runs=runs, average_last=average_last, mode=mode,
+    )  # fmt: skip
+
+    measure_and_exit(matrix, out, profiled=True, resume=resume)
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(help="The earlier results folder, or model file.")],
+    new: Annotated[Path, typer.Argument(help="The later one.")],
+    fail_above: Annotated[
+        str | None,
+        typer.Option(
+            metavar="10%", help="Exit 1 for a clear regression above this, or a cell that broke."
+        ),
+    ] = None,
+    max_drop: Annotated[
+        str | None,
+        typer.Option(
+            metavar="1%", help="Exit 1 for a proven drop in quality above this; 1% by default."
+        ),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 for inconclusive and missing cells too.")
+    ] = False,
+    drift: Annotated[
+        str | None,
+        typer.Option(metavar="35%", help="How far this machine's speed drifts between runs."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown, as for a pull request.")
+    ] = False,
+    out: Out = None,
+    trials: Trials = None,
+    only: Only = None,
+    batch_sizes: BatchSizes = None,
+    targets: Targets = None,
+    shapes: Shapes = None,
+    dims: Dims = None,
+    data: Data = None,
+    runs: Runs = None,
+    average_last: AverageLast = None,
+    mode: Mode = None,
+) -> None:
+    """List what changed between two runs. Two model files are measured first, interleaved.
+
+    --out and the flags after it are for model files.
+    """
+    from rich.console import Console
+
+    from harness.matrix.naming import is_model_file, old_and_new
+    from harness.report import units
+    from harness.report.blocks import markdown, print_blocks
+    from harness.report.compare import blocks
+    from harness.results.cells import Results
+    from harness.results.changes import DRIFT, changes, model_changes
+    from harness.results.records import Gate
+    from harness.results.summary import load
+    from harness.system.progress import shown
+
+    gate = Gate(
+        fail_above=None if fail_above is None else units.percentage(fail_above, "--fail-above"),
+        max_drop=units.budgets("--max-{}", drop=max_drop).get("drop"),
+    )
+    selection: dict[str, Any] = {
+        "trials": trials, "only": only, "batch_sizes": batch_sizes, "targets": targets,
+        "shapes": shapes, "dims": dims, "runs": runs, "average_last": average_last, "mode": mode,
+        "data": data,
+    }  # fmt: skip
+    models = is_model_file(old), is_model_file(new)
+    _refuse(
+        {
+            "give two results folders, or two model files": models[0] != models[1],
+            "--strict needs a limit, such as --fail-above 5%": strict and not gate.has_limit,
+            "--max-drop needs --data, on which quality is measured": all(models)
+            and bool(max_drop)
+            and not data,
+            "give one of --json and --markdown": as_json and as_markdown,
+            "--drift is for folders: two models are interleaved": all(models) and bool(drift),
+            "--out and the flags that select cells are for two model files, which are measured": (
+                not any(models) and any([out, *selection.values()])
+            ),
+        }
+    )
+    done = None
+    if all(models):
+        from harness.commands.compare import compare_models
+
+        matrix = select(old_and_new(old, new), **selection, max_drop=max_drop)
+        with shown() as progress:
+            done = compare_models(matrix, gate, out, progress)
+        assert isinstance(done.summary, Results)
+        found = model_changes(done.summary)
+    else:
+        allowance = DRIFT if drift is None else units.percentage(drift, "--drift")
+        found = changes(load(old), load(new), gate, allowance)
+
+    if as_json:
+        Console().print_json(found.model_dump_json(), ensure_ascii=True, highlight=False)
+    elif as_markdown:
+        print(markdown(blocks(found, interleaved=bool(done))), end="")
+    else:
+        print_blocks(blocks(found, interleaved=bool(done)), Console())
+    code = found.exit_code(strict)
+    if done:
+        measured = any(cell.time for cell in found.cells)
+        code = conclude(done, code if measured else 1, resumable=False)
+    raise typer.Exit(code)
+
+
+def _refuse(problems: dict[str, bool]) -> None:
+    if found := [problem for problem, applies in problems.items() if applies]:
+        raise BadInputError(*found)
+
+
+if TYPE_CHECKING:
+    from harness.engine.session import FinishedRun
+    from harness.matrix.matrix import Matrix
+    from harness.results.cells import Results
+    from harness.results.profiles.records import Profile
+
+
+def measure_and_exit(
+    matrix: "Matrix", out: Path | None, strict: bool = False, verbose: bool = False, **how: Any
+) -> None:
+    """`how` goes to `run_matrix`."""
+    from harness.engine.session import run_matrix
+    from harness.system.progress import shown
+
+    with shown() as progress:
+        done = run_matrix(matrix, out, progress, **how)
+    print_summary(done.summary, verbose, _command_as_typed())
+    raise typer.Exit(conclude(done, done.summary.exit_code(strict)))
+
+
+def conclude(done: "FinishedRun", code: int, resumable: bool = True) -> int:
+    """Say where the results are, and return the exit code, which is `code` if all went well."""
+    from harness.report.wording import plain
+
+    last = f"results are in {done.folder}"
+    if done.problem:
+        last = f"error: {done.problem}"
+    elif done.interrupted:
+        finish = f"to finish, add: --out {done.folder} --resume"
+        last = f"interrupted; {finish if resumable else last}"
+    print(plain(last), file=sys.stderr)
+    return 130 if done.interrupted else 1 if done.problem else code
+
+
+def print_summary(
+    summary: "Results | Profile", verbose: bool, command: list[str] | None = None
+) -> None:
+    """The grid and the recommendation, or a profile's targets side by side."""
+    from rich.console import Console
+
+    from harness.report import grid, screen
+    from harness.report.blocks import print_blocks
+    from harness.report.profile import profile_blocks
+    from harness.results.profiles.records import Profile
+
+    if isinstance(summary, Profile):
+        print_blocks(profile_blocks(summary), Console())
+    else:
+        print_blocks((grid if verbose else screen).blocks(summary, command), Console())
+
+
+def _command_as_typed() -> list[str]:
+    """Less what must change for another run."""
+    words, kept = iter(sys.argv[1:]), ["harness"]
+    for word in words:
+        if word in ("--out", "--precision"):
+            next(words, None)
+        elif not word.startswith(("--out=", "--precision=", "--resume")):
+            kept.append(word)
+    return kept

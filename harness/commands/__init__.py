@@ -1,0 +1,1 @@
+"""What each command does. Those that measure use a session for it."""

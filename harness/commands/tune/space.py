@@ -1,0 +1,167 @@
+"""Every way to run a model that its runtimes declare worth trying, as far as the matrix allows."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from harness.build.models import Described, batch_sizes
+from harness.engine.plan import Survey
+from harness.engine.probe import Probed
+from harness.matrix.matrix import Matrix
+from harness.matrix.targets import Target
+from harness.protocol.runtime import SearchFacts, SearchSpace, Variant
+
+Choices = tuple[int, ...]  # an alternative for each setting, where 0 is its default
+
+_GROWING_BATCHES: list[int | None] = [1, 4, 16, 64]
+_BATCH_GAIN = 3
+_SMALL_BYTES = 8_000_000
+
+
+@dataclass(eq=False)
+class Family:
+    """A runtime and a device at one precision. Its candidates share their quality."""
+
+    variant: Variant
+    gains: list[list[float]]  # by setting and alternative; the batch size comes last
+    candidates: dict[Choices, "Candidate"] = field(default_factory=dict)
+    follows: "Family | None" = None  # it is a gentler form of that, and tried only if that fails
+
+    @property
+    def plain(self) -> "Candidate":
+        return next(iter(self.candidates.values()))
+
+    @property
+    def lowers(self) -> bool:
+        return self.variant.precision is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    family: Family
+    choices: Choices
+    probed: Probed
+    batch_size: int | None
+
+    @property
+    def target(self) -> Target:
+        return self.probed.target
+
+    @property
+    def key(self) -> tuple[int | None, str]:
+        return self.batch_size, self.target.label
+
+    def neighbours(self) -> Iterator[tuple["Candidate", int]]:
+        """Those that differ in one setting, and which that is. A batch grows a step at a time."""
+        for at, gains in enumerate(self.family.gains):
+            step = at == len(self.choices) - 1
+            for choice in [self.choices[at] + 1] if step else range(len(gains)):
+                choices = (*self.choices[:at], choice, *self.choices[at + 1 :])
+                if choices != self.choices and choices in self.family.candidates:
+                    yield self.family.candidates[choices], at
+
+
+def families_of(matrix: Matrix, model: Described, survey: Survey, objective: str) -> list[Family]:
+    """Whatever a target of the matrix sets stays as it is."""
+    sizes = sorted(batch_sizes(matrix, model.spec, model), key=lambda size: size or 0)
+    if not (matrix.batch_sizes_of(model.spec) or model.shapes.own_batch):
+        sizes = _GROWING_BATCHES
+    asked, families = {target.label: target for target in matrix.targets}, list[Family]()
+    seen: set[object] = set()
+    for probed in survey.probed:
+        target = asked[probed.asked]
+        allowed = [size for size in sizes if not matrix.why_skipped(model.label, size, target)]
+        if probed.failure or not allowed or not model.spec.format_for(target.runtime_spec):
+            continue
+        facts = _facts(probed, model, survey, objective == "throughput" or bool(target.rate))
+        for family in _families(
+            target, probed, model, facts, allowed if objective == "throughput" else allowed[:1]
+        ):
+            # Two targets may lead to one candidate, which then belongs to the first.
+            family.follows = family.follows if family.follows in families else None
+            family.candidates = {k: c for k, c in family.candidates.items() if c.key not in seen}
+            seen |= {each.key for each in family.candidates.values()}
+            if family.candidates:
+                families.append(family)
+    return families
+
+
+def _facts(probed: Probed, model: Described, survey: Survey, throughput: bool) -> SearchFacts:
+    return SearchFacts(
+        device=probed.target.kind,
+        on_cpu=probed.target.on_cpu,
+        cpus=probed.thread_limit or survey.machine.usable_cpus,
+        cores=probed.cores,
+        architecture=probed.architecture,
+        device_precisions=probed.device_precisions,
+        images=any(len(each.axes) > 3 for each in model.shapes.inputs),
+        small=(model.description.size_bytes or 0) < _SMALL_BYTES,
+        throughput=throughput and not model.spec.generate,
+        generates=bool(model.spec.generate),
+    )
+
+
+def _families(
+    asked: Target, probed: Probed, model: Described, facts: SearchFacts, sizes: list[int | None]
+) -> Iterator[Family]:
+    try:
+        space = asked.runtime_spec.search_space(facts)
+    except Exception:  # a plug-in's mistake costs only its own variants
+        traceback.print_exc(limit=0)
+        space = SearchSpace()
+    settings = [[Variant(), *alternatives] for alternatives in space.settings]
+    gains = [[each.gain for each in setting] for setting in settings] + [[_BATCH_GAIN] * len(sizes)]
+
+    def family(variant: Variant, follows: Family | None = None) -> Family | None:
+        made, seen = Family(variant, gains, follows=follows), set[object]()
+        for choices in product(*(range(len(each)) for each in gains)):
+            chosen = [setting[at] for setting, at in zip(settings, choices, strict=False)]
+            varied, size = _varied(asked, probed, [variant, *chosen]), sizes[choices[-1]]
+            if varied and (size, varied.asked) not in seen:  # the matrix may set it already
+                seen.add((size, varied.asked))
+                made.candidates[choices] = Candidate(made, choices, varied, size)
+        return made if made.candidates else None
+
+    own = model.description.precision
+    if asked.precision in (None, "fp32", "auto", own):
+        yield from filter(None, [family(Variant("auto" if asked.precision == "auto" else None))])
+    for variant in space.precisions if own == "fp32" else ():
+        last = None
+        for form in (variant, *variant.gentler):
+            if made := family(form, last):
+                yield (last := made)
+
+
+def _varied(asked: Target, probed: Probed, variants: Sequence[Variant]) -> Probed | None:
+    """None where a variant contradicts the matrix, or the device does not take it."""
+    given = asked.model_dump(exclude_defaults=True, exclude={"name"})
+    keys: dict[str, Any] = {
+        name: value
+        for each in variants
+        for name in ("precision", "threads", "concurrency")
+        if (value := getattr(each, name))
+    }
+    options = {key: value for each in variants for key, value in each.options.items()}
+    wanted = [(given, keys), (asked.options, options)]
+    if any(fixed.get(key, value) != value for fixed, own in wanted for key, value in own.items()):
+        return None
+    if probed.known_options is not None and options.keys() - set(probed.known_options):
+        return None
+    target = Target.model_validate(given | keys | {"options": asked.options | options})
+    name = target.label
+    if probed.target.label != asked.replace(name=None).label:  # named, or numbered
+        added = [
+            part for part in target.differences().items() if part not in asked.differences().items()
+        ]
+        name = "-".join([probed.target.label, *(part for _, part in added)])
+    keys["options"] = target.options
+    return Probed(
+        **dict(probed)
+        | {
+            "asked": name,
+            "target": probed.target.replace(**keys | {"name": name}),
+            "info": probed.info.replace(**keys),
+        }
+    )

@@ -1,0 +1,206 @@
+"""What the search has shown of each candidate so far: its cost, and whether it may win."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.commands.tune.space import Candidate, Family
+from harness.quality.intervals import tango
+from harness.quality.records import WER, Quality
+from harness.quality.verdict import (
+    FEWEST_SMOOTH_SAMPLES,
+    observed_loss,
+    predicted_bound,
+    samples_to_prove,
+)
+from harness.results.cells import Cell, Results
+from harness.results.choice import Choice, cost_series
+from harness.results.metrics import METRICS, Estimate
+from harness.results.records import Goal, Outcome, Tried
+from harness.stats.comparisons import Series
+from harness.stats.stopping import MIN_ROUNDS
+
+_SETTING_COST = 1.02  # a setting must earn its place, or noise would pile up useless ones
+_LOWERING_COST = 1.05  # and so must a lower precision
+_RIDGE = 0.01
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What can show that a lower precision is good enough."""
+
+    guiding: int  # samples that the search scores
+    confirming: int  # those that only the confirmation does
+    max_drop: float
+
+
+class Standings:
+    def __init__(
+        self,
+        families: list[Family],
+        searched: Results,
+        confirmed: Choice | None,
+        goal: Goal,
+        evidence: Evidence,
+    ) -> None:
+        """`searched` has this model's cells alone."""
+        self.families, self.goal, self.evidence, self._results = families, goal, evidence, searched
+        every = {each.key: each for family in families for each in family.candidates.values()}
+        self.cells: dict[Candidate, Cell] = {
+            every[key]: cell
+            for cell in searched.cells
+            if (key := (cell.batch_size, cell.target)) in every and cell.status != "skipped"
+        }
+        self.costs = _without_drift(
+            {
+                each: cost_series(searched, cell, METRICS[goal.objective])
+                for each, cell in self.cells.items()
+                if cell.trials and METRICS[goal.objective].estimate(cell)
+            }
+        )
+        self._refuted = _refuted(confirmed, every) if confirmed else {}
+        self.outcomes = {each: self._outcome(each, cell) for each, cell in self.cells.items()}
+        self.eligible = sorted(self.having("eligible"), key=self.handicapped)
+
+    @property
+    def leader(self) -> Candidate | None:
+        return next(iter(self.eligible), None)
+
+    @property
+    def can_prove_anything(self) -> bool:
+        """Whether a lower precision that changed no answer could be recommended."""
+        if count := self.evidence.confirming:
+            losses = (cell.quality.loss for cell in self.cells.values() if cell.quality)
+            if any(loss and not loss.binary for loss in losses):
+                return count >= FEWEST_SMOOTH_SAMPLES
+            return tango(0, 0, count)[1] <= self.evidence.max_drop
+        return "error" in self.goal.budgets
+
+    def having(self, *outcomes: Outcome) -> list[Candidate]:
+        return [each for each, (outcome, _) in self.outcomes.items() if outcome in outcomes]
+
+    def handicapped(self, candidate: Candidate) -> float:
+        cost = self.costs[candidate] * (_LOWERING_COST if candidate.family.lowers else 1)
+        return cost * _SETTING_COST ** np.count_nonzero(candidate.choices)
+
+    def quality(self, candidate: Candidate) -> Quality | None:
+        plain = self.cells.get(candidate.family.plain)
+        return plain.quality if plain else None
+
+    def excess(self, candidate: Candidate) -> float:
+        """The factor by which it misses the budgets."""
+        return max([0, *self._shares(self.cells[candidate]).values()])
+
+    def _shares(self, cell: Cell) -> dict[str, float]:
+        """Of each budget but the quality's."""
+        found = {name: METRICS[name].estimate(cell) for name in self.goal.budgets if name != "drop"}
+        if "p99" in found and not found["p99"] and cell.trials:  # a short look only hints at it
+            samples = [ns for trial in cell.trials for ns in trial.samples_ns[-trial.kept :]]
+            found["p99"] = Estimate(float(np.percentile(samples, 95)) / 1e6, None)
+        return {
+            name: measured.value / (self.goal.budgets[name] or 1e-300) if measured else math.inf
+            for name, measured in found.items()
+        }
+
+    def _outcome(self, candidate: Candidate, cell: Cell) -> tuple[Outcome, str | None]:
+        if cell.status == "mismatch":
+            return "inaccurate", cell.reason
+        if cell.overloaded:
+            return "over_budget", cell.overloaded
+        if candidate not in self.costs:
+            return "failed", f"{cell.status}: {cell.reason or 'the objective was not measured'}"
+        if refuted := self._refuted.get(candidate) or self._refuted.get(candidate.family):
+            return refuted
+        over = [name for name, share in self._shares(cell).items() if share > 1]
+        if "error" in over:
+            return "inaccurate", f"its error is {'unknown' if cell.error is None else 'too large'}"
+        if cell.lower_precision and (doubt := self._doubt(candidate)):
+            return doubt
+        return ("over_budget", f"its {over[0]} is over budget") if over else ("eligible", None)
+
+    def _doubt(self, candidate: Candidate) -> tuple[Outcome, str] | None:
+        """Why a lower precision is unlikely to be confirmed."""
+        quality, evidence = self.quality(candidate), self.evidence
+        if not evidence.confirming or (evidence.guiding and not quality):
+            by_error = "error" in self.goal.budgets
+            return None if by_error else ("unproven", "nothing judges its quality")
+        too_few = f"{evidence.confirming:,} samples are too few to prove its quality"
+        if not (quality and quality.loss):
+            return None if self.can_prove_anything else ("unproven", too_few)
+        if quality.verdict == "lost":
+            return "inaccurate", quality.reason
+        if predicted_bound(quality.loss, evidence.confirming, benefit=1) <= evidence.max_drop:
+            return None
+        if not samples_to_prove(quality.loss, evidence.max_drop):
+            return "inaccurate", observed_loss(quality.loss)
+        return "unproven", too_few
+
+    def as_records(self) -> list[Tried]:
+        """The best first."""
+        first = next((cell.quality for cell in self.cells.values() if cell.quality), None)
+        records = []
+        order = {
+            c: (self.costs.get(c, math.inf), cell.status == "unsupported")
+            for c, cell in self.cells.items()
+        }
+        for each in sorted(order, key=order.__getitem__):
+            cell, quality = self.cells[each], self.quality(each)
+            exact = cell.status == "ok" and not cell.lower_precision
+            score = quality.score if quality else first.reference_score if first and exact else None
+            records.append(
+                Tried(
+                    **cell.model_dump(include={"target", "batch_size", "error"}),
+                    runtime=cell.spec.runtime,
+                    precision=cell.spec.precision,
+                    outcome=self.outcomes[each][0],
+                    reason=self.outcomes[each][1],
+                    cost=self.costs.get(each),
+                    score=1 - score
+                    if score is not None and first and first.metric == WER
+                    else score,
+                    trials=len(cell.trials),
+                )
+            )
+        return records
+
+
+def _refuted(
+    confirmed: Choice, candidates: dict[tuple[int | None, str], Candidate]
+) -> dict[Candidate | Family, tuple[Outcome, str]]:
+    """Fresh trials and samples overrule the search."""
+    found: dict[Any, tuple[Outcome, str]] = {}
+    for cell, why in confirmed.not_candidates:
+        if cell.status != "skipped" and (each := candidates.get((cell.batch_size, cell.target))):
+            wrong = cell.status == "mismatch"
+            found[each.family if wrong else each] = "inaccurate" if wrong else "failed", why
+    for cell, misses in confirmed.over_budget:
+        if not (each := candidates.get((cell.batch_size, cell.target))):
+            continue
+        for miss in misses:
+            name, clear = miss.metric.name, not miss.measured or miss.measured.value > miss.limit
+            if name == "drop":
+                found[each.family] = "inaccurate", f"on fresh samples {cell.ruled_out}"
+            elif name == "error":
+                how = "was over budget" if clear else "may be over budget"
+                found[each.family] = "inaccurate", f"on fresh samples its {name} {how}"
+            elif clear or len(cell.trials) >= MIN_ROUNDS:
+                found[each] = "over_budget", f"fresh trials do not show its {name} within budget"
+    return found
+
+
+def _without_drift(series: dict[Candidate, Series]) -> dict[Candidate, float]:
+    """Candidates meet in different rounds, so each gets a cost, and each round a drift."""
+    looks = [
+        (place, block, log)
+        for place, each in enumerate(series.values())
+        for block, log in [*(each.by_block | each.extended).items()] or [("", v) for v in each.logs]
+    ]
+    blocks = list({block for _, block, _ in looks if block})
+    design = np.zeros((len(looks) + len(blocks), len(series) + len(blocks)))
+    for row, (place, block, _) in enumerate(looks):
+        design[row, [place, *([len(series) + blocks.index(block)] if block else [])]] = 1
+    design[len(looks) :, len(series) :] = _RIDGE * np.eye(len(blocks))  # drift averages zero
+    logs = np.array([log for *_, log in looks] + [0] * len(blocks))
+    return dict(zip(series, np.exp(np.linalg.lstsq(design, logs)[0]).tolist(), strict=False))

@@ -1,0 +1,280 @@
+"""Tune one model: search while there is time, and confirm what was found."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from harness.build.models import Described
+from harness.commands.tune.space import Candidate, Family
+from harness.commands.tune.standings import Evidence, Standings
+from harness.commands.tune.strategy import finalists, first_look, next_look
+from harness.engine.plan import plan_columns
+from harness.engine.race import contenders, race
+from harness.engine.rounds import Entrant, Rounds
+from harness.engine.session import RunContext
+from harness.matrix.matrix import Matrix
+from harness.protocol.load import SAMPLES_FOR
+from harness.quality.verdict import EXACT
+from harness.report import wording
+from harness.results.cells import Results
+from harness.results.metrics import METRICS
+from harness.results.records import Failure, Goal, Record, Search, Stopped
+from harness.results.summary import unranked
+from harness.results.tuned import choice_of
+from harness.stats.comparisons import Series, interval
+from harness.stats.stopping import FEWEST_ROUNDS, MIN_ROUNDS
+from harness.system.processes import deadline
+
+_MOST_FOR_ONE_LOOK = 0.4  # of the time, so that a conversion which hangs costs only itself
+_MOST_TO_CONFIRM = 0.6
+_OF_REFERENCE = 0.6  # of the baseline's time for a sample, since the reference may take batches
+_CLOSE = 1.6  # a candidate that is slower than this leaves the confirmation early
+_OVERRUN = 0.08  # that a round of the confirmation may take to finish
+
+
+@dataclass
+class Course:
+    """One model's part of a journal."""
+
+    matrix: Matrix
+    model: Described
+    machine: str
+    context: RunContext
+    guides: bool = False  # its scores only guide the search, and prove nothing
+    _entrants: dict[Candidate, Entrant] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # A resumed search tries again what the machine, or the time then left, put a stop to.
+        self._stale = {
+            id(record)
+            for record in self.context.recorder.records
+            if isinstance(record, Stopped) and not record.failure.is_final
+        }
+
+    def results(self) -> Results:
+        def is_ours(record: Record) -> bool:
+            own = getattr(record, "model", self.model.label) == self.model.label
+            return own and id(record) not in self._stale
+
+        return unranked(filter(is_ours, self.context.recorder.records), self.guides)
+
+    def entrants(
+        self, candidates: Iterable[Candidate], scored: Callable[[Candidate], bool]
+    ) -> dict[Candidate, Entrant]:
+        """Those whose files can be made. The others' failures are recorded."""
+        wanted = list(dict.fromkeys(candidates))
+        known = {c for c, made in self._entrants.items() if made.work.scoring or not scored(c)}
+        new = [each for each in wanted if each not in known]
+        for size in dict.fromkeys(each.batch_size for each in new):
+            self._prepare([each for each in new if each.batch_size == size], size, scored)
+        return {each: self._entrants[each] for each in wanted if each in self._entrants}
+
+    def give_up(self, candidates: Iterable[Candidate], failure: Failure) -> None:
+        place = {"machine": self.machine, "model": self.model.label, "failure": failure}
+        self.context.recorder.add(
+            *(Stopped(**place, batch_size=c.batch_size, target=c.target.label) for c in candidates)
+        )
+
+    def _prepare(
+        self, candidates: list[Candidate], size: int | None, scored: Callable[[Candidate], bool]
+    ) -> None:
+        model, by_label = self.model, {each.target.label: each for each in candidates}
+        if model.data and not any(map(scored, candidates)):  # so that the reference is not, either
+            model = replace(model, data=replace(model.data, scored=False))
+        matrix = replace(
+            self.matrix,
+            models=[model.spec.replace(batch_sizes=size and [size])],
+            targets=[each.target for each in candidates],
+            exclude=[],
+            only=[],
+        )
+        probed = [each.probed for each in candidates]
+        [column] = plan_columns(matrix, {model.label: model}, probed, profiled=False)
+        self.context.lay_out([column], self.machine)
+        if not (prepared := self.context.prepare(column, self.machine)):
+            return
+        work = prepared[0]
+        for cell in work.cells:
+            each = by_label[cell.target.label]
+            own = work if scored(each) else work.replace(scoring=None)
+            self._entrants[each] = Entrant(own, cell)
+
+
+@dataclass
+class Tuner:
+    families: list[Family]
+    goal: Goal
+    evidence: Evidence
+    searching: Course
+    confirming: Course
+    rounds: Rounds
+    seconds: float  # that this model has in all
+    publish: Callable[[Search], None]
+    _finished: bool = False
+    _looks: int = 0
+
+    def __post_init__(self) -> None:
+        keys = {(cell.batch_size, cell.target) for cell in self.confirming.results().cells}
+        self.confirmed = [c for f in self.families for c in f.candidates.values() if c.key in keys]
+        self._update()
+
+    def run(self) -> None:
+        """It ends at the deadline, if not sooner."""
+        try:
+            with suppress(deadline.OutOfTimeError):
+                self._tune()
+        finally:
+            self._update()
+            self._publish()
+
+    def _tune(self) -> None:
+        self._look(
+            [each for each in first_look(self.families) if each not in self._standings.cells]
+        )
+        # Something to show for Ctrl-C. With a rate, that would take much of the time.
+        leader = self._standings.leader
+        if leader and not (leader.target.rate or self.confirmed) and next_look(self._standings):
+            self._confirm([leader], briefly=True)
+        done: list[Candidate] = []
+        while True:
+            exhausted, best = self._search(), finalists(self._standings)
+            if best and best[0] not in done:
+                self._confirm(best)
+                done += best
+            if finalists(self._standings)[:1] == best[:1]:  # it held up
+                self._finished = exhausted
+                return
+
+    def _search(self) -> bool:
+        """Whether it came to its end while there was still time to confirm."""
+        while candidates := next_look(self._standings):
+            left = self._time_left() - min(self._time_to_confirm(), self.seconds * _MOST_TO_CONFIRM)
+            limit = self.seconds * _MOST_FOR_ONE_LOOK
+            if left <= 0:
+                return False
+            try:
+                with deadline.within(min(left, limit)):
+                    self._look(candidates)
+            except deadline.OutOfTimeError:
+                new = [each for each in candidates if each not in self._standings.cells]
+                if left <= limit or not new:
+                    return False
+                reason = f"not ready after {limit:.0f} s, which is all that `--time` leaves it"
+                self.searching.give_up(new, Failure(status="timeout", reason=reason, external=True))
+                self._update()
+        return True
+
+    def _look(self, candidates: list[Candidate]) -> None:
+        """One short round. The leader takes part, so that the machine's drift cancels."""
+        if not candidates:
+            return
+        standings = self._standings
+        anchors = [each for each in standings.eligible if each.target.interleaves][:1]
+        anchors = anchors if any(each.target.interleaves for each in candidates) else []
+
+        def scored(each: Candidate) -> bool:
+            new = each.family.lowers and each.family.plain not in standings.cells
+            return new and bool(self.evidence.guiding)
+
+        entrants = self.searching.entrants([*candidates, *anchors], scored)
+        for each, entrant in entrants.items():
+            # Its family's quality is known, so its outputs only have to be like theirs.
+            if standings.quality(each) and (error := standings.cells[each.family.plain].error):
+                entrant.cell = entrant.cell.replace(tolerance=2 * error + EXACT)
+        self._looks += 1
+        if entrants.keys() & set(candidates):
+            title = f"{self.searching.model.label}, look {self._looks}"
+            emit = self.searching.context.recorder.add_with_logs
+            self.rounds.run(list(entrants.values()), self._looks - 1, title, emit)
+        self._update()
+        if (leader := self._standings.leader) and leader is not standings.leader:
+            best = wording.cost(self._standings.costs[leader], METRICS[self.goal.objective])
+            where = f"{leader.target.label} at {wording.batch(leader.batch_size)}"
+            self.rounds.progress.notice(f"best so far: {where}, about {best}")
+
+    def _confirm(self, best: list[Candidate], briefly: bool = False) -> None:
+        """Fresh trials, beside the baseline and whatever was confirmed before."""
+        standings = self._standings
+        beside = [self._baseline(), *(c for c in self.confirmed if c in standings.eligible)]
+        chosen = best if briefly else list(dict.fromkeys([*best, *filter(None, beside)]))
+        self.confirmed = list(dict.fromkeys([*self.confirmed, *chosen]))
+        self._publish()
+        # An exact winner's score is only for show, so it gets one where there is time to spare.
+        spare = not briefly and self._time_left() > 3 * self._time_to_confirm()
+        made = self.confirming.entrants(
+            chosen, lambda each: each.family.lowers or (spare and each in best[:1])
+        )
+        for entrant in made.values():
+            settings = self.confirming.context.settings
+            changes: dict[str, object] = {"budget": min(settings.budget, self.seconds / 10)}
+            changes |= {"trials": FEWEST_ROUNDS} if briefly else {}
+            entrant.work = entrant.work.replace(settings=settings.replace(**changes))
+        if made:
+            title = f"{self.confirming.model.label}, confirming"
+            emit = self.confirming.context.recorder.add_with_logs
+            race(list(made.values()), title, self.rounds, self._undecided, emit)
+        self._update()
+
+    def _undecided(self, costs: dict[Series, Entrant]) -> list[Series]:
+        """Also those whose interval still reaches over the latency budget."""
+        limit = self.goal.budgets.get("latency", math.inf)
+        unsure = [
+            cost
+            for cost, entrant in costs.items()
+            if not entrant.cell.target.scenario.under_load
+            and cost.shown < limit < (interval(list(map(math.exp, cost.logs))) or (0, 0))[1]
+        ]
+        return contenders(costs) + unsure if self._time_left() > 0 else []
+
+    def _baseline(self) -> Candidate | None:
+        """The model as given: in the first runtime that runs it, on that one's best device."""
+        costs = self._standings.costs
+        plain = [each for each in first_look(self.families) if each in costs]
+        own = [each for each in plain if each.target.runtime == plain[0].target.runtime]
+        return min(own, key=costs.__getitem__, default=None)
+
+    def _time_left(self) -> float:
+        return deadline.left() - self.seconds * _OVERRUN
+
+    def _time_to_confirm(self) -> float:
+        """In seconds. The baseline stands for the reference, which is scored too."""
+        settings, total = self.confirming.context.settings, 0.0
+        costs, best = self._standings.costs, finalists(self._standings)
+        for each in filter(None, {*best, self._baseline()}):
+            rounds = MIN_ROUNDS if costs[each] < _CLOSE * costs[best[0]] else FEWEST_ROUNDS
+            scenario = (cell := self._standings.cells[each]).spec.scenario
+            cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
+            runs = scenario.seconds(settings) or scenario.runs(settings) * cycle + 2
+            if cell.capacity_per_s:  # a trial makes about two attempts
+                runs = min(
+                    runs, 2 * max(settings.duration, SAMPLES_FOR["p99"] / cell.capacity_per_s)
+                )
+            total += rounds * ((cell.cold_start_ms or 0) / 1000 + runs)
+            scored = 1 if each.family.lowers else _OF_REFERENCE * (each is self._baseline())
+            total += scored * self.evidence.confirming / (cell.items_per_s or math.inf)
+        return total
+
+    def _update(self) -> None:
+        confirmed = choice_of(self.confirming.results(), self.goal)
+        searched = self.searching.results()
+        self._standings = Standings(self.families, searched, confirmed, self.goal, self.evidence)
+
+    def _publish(self) -> None:
+        baseline = self._baseline()
+        search = Search(
+            machine=self.searching.machine,
+            model=self.searching.model.label,
+            goal=self.goal,
+            baseline=baseline and baseline.key,
+            finished=self._finished,
+            space=sum(len(family.candidates) for family in self.families),
+            samples=self.evidence.confirming,
+            candidates=self._standings.as_records(),
+        )
+        self.publish(search)
+
+
+def allowance(seconds: float) -> float:
+    """When everything stops, for a search that aims to end after so many seconds."""
+    return seconds * (1 + _OVERRUN)

@@ -1,0 +1,1 @@
+"""The session that every command uses to probe, plan, race and record."""

@@ -1,0 +1,152 @@
+"""Check a trial's outputs: those that were timed and, once a cell, those of the user's rows."""
+
+import copy
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from harness import scratch
+from harness.build.answers import collect_answers
+from harness.build.work import ColumnWork, Group, infer
+from harness.protocol.failures import CellError
+from harness.quality.outputs import OutputCheck, worst
+from harness.quality.records import Check, Scores
+from harness.system.processes.process import Process
+from harness.tensors import Tensor
+from harness.workloads.generation.spec import check_generation
+
+_RANDOM = (
+    "is random: two runs of the reference on the same inputs differ",
+    "to have it checked, pass the noise in as an input",
+)
+_TRAINING = (
+    "is random, since dropout is on as in training",
+    "call eval() before the model is exported or saved",
+)
+
+
+Limits = tuple[float, bool, list[int]]  # as `OutputCheck.result` takes them
+
+
+@dataclass
+class CellOutputs:
+    """What one cell's trials share of their checks."""
+
+    work: ColumnWork
+    keeps_answers: bool = False  # on the model's data, so that another cell can be held to them
+    old: "CellOutputs | None" = None  # in `compare`, those of the old model on the same target
+    _pooled: list[OutputCheck | None] | None = None  # by group; None where it has no other rows
+    _rows: set[int] = field(default_factory=set)
+    _worst_batch: float | None = None
+    _scored: bool = False
+    _folder: TemporaryDirectory[str] | None = None  # of its answers
+    answers: list[Tensor] = field(default_factory=list)
+
+    def scores(self, process: Process, host: str) -> Scores | None:
+        """Score the model's data, unless an earlier trial of the cell has."""
+        if self._scored or not (scoring := self.work.scoring):
+            return None
+        self._folder = TemporaryDirectory(prefix=scratch.prefix("task"))
+        try:
+            self.answers = collect_answers(process, scoring, Path(self._folder.name), host)
+            scores = scoring.scores(self.answers)
+        except CellError as error:
+            if error.status != "unsupported":  # a runtime that is tied to its inputs
+                raise
+            scores = None
+        finally:
+            if not self.keeps_answers:
+                self._folder.cleanup()
+        self._scored = True
+        return scores
+
+    def scores_against_old(self) -> Scores | None:
+        """Score its answers against the old model's, once both have answered the same samples."""
+        old, ours = self.old, self.work.scoring
+        if not (old and old.answers and old.work.scoring and ours and self.answers):
+            return None
+        self.old, theirs = None, old.work.scoring
+        if (theirs.split.identity, theirs.scorer.metric) != (
+            ours.split.identity,
+            ours.scorer.metric,
+        ):
+            return None
+        with suppress(CellError):  # the two give answers of different shapes
+            return ours.scores(self.answers, old.answers)
+        return None
+
+    def judged_by_quality(self, count: int) -> list[int]:
+        """List the positions of the outputs, of `count` in all, that its scores speak for."""
+        if not (self.answers and self.work.scoring and self.work.scoring.scorer.replaces_tolerance):
+            return []
+        position = 0 if self.work.generates else self.work.scoring.scorer.output
+        if position is None:  # the user's function may ignore any of several
+            return [0] if count == 1 else []
+        return [position]
+
+    def check(
+        self, process: Process, timed: list[list[Tensor]], limits: Limits, rows: bool
+    ) -> Check:
+        """Without `rows`, only `timed` is checked."""
+        work = self.work
+        if work.unchecked:
+            return Check(unchecked=work.unchecked)
+        if work.generates:
+            return check_generation(work.groups, timed, limits)
+        if self._pooled is None:
+            self._pooled = self._check_rows(process, limits) if rows else [None] * len(timed)
+        check = worst(
+            [
+                self._check_group(*each, limits)
+                for each in zip(work.groups, timed, self._pooled, strict=True)
+            ]
+        )
+        checked = self._rows or {row for group in work.groups for row in group.rows}
+        return check.replace(
+            rows=len(checked) or None if check.error is not None else None,
+            worst_batch_error=self._worst_batch if check.error is not None else None,
+            remedy=self._cause[1] if work.random and check.unchecked else None,
+        )
+
+    @property
+    def _cause(self) -> tuple[str, str]:
+        return _TRAINING if self.work.training else _RANDOM
+
+    def _new_check(self) -> OutputCheck:
+        return OutputCheck(dict.fromkeys(self.work.random, self._cause[0]))
+
+    def _check_rows(self, process: Process, limits: Limits) -> list[OutputCheck | None]:
+        pooled = [self._new_check() if group.others else None for group in self.work.groups]
+        errors, rows = [], set[int]()
+        try:
+            for group, check in zip(self.work.groups, pooled, strict=True):
+                for batch in group.others:
+                    assert check
+                    compared = infer(process, batch.inputs), batch.reference, batch.rankings
+                    check.add(*compared)
+                    errors.append(self._new_check().add(*compared).result(*limits).error)
+                    rows.update(batch.rows)
+        except CellError as error:
+            if error.status != "unsupported":
+                raise
+            return [None] * len(pooled)  # the runtime is tied to its first inputs
+        self._rows = rows
+        self._worst_batch = max(filter(None, errors), default=0) if errors[1:] else None
+        return pooled
+
+    def _check_group(
+        self,
+        group: Group,
+        timed: list[Tensor],
+        rows: OutputCheck | None,
+        limits: Limits,
+    ) -> Check:
+        both = copy.deepcopy(rows) or self._new_check()
+        both.add(timed, group.reference, group.rankings)
+        if rows is None:
+            return both.result(*limits)
+        # The verdict is that of all rows, whichever were timed. Counting those twice at most
+        # doubles the error, so more than that is a fault of the timed runs themselves.
+        verdict, confirmed = rows.result(*limits), both.result(2 * limits[0], *limits[1:])
+        return both.result(*limits) if confirmed.mismatch and not verdict.mismatch else verdict

@@ -1,0 +1,187 @@
+"""The results folder: claim or resume it, and record into it without private paths or names."""
+
+import itertools
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+from harness.errors import BadInputError
+from harness.matrix.matrix import Matrix
+from harness.matrix.saving import as_data
+from harness.results import journal
+from harness.results.journal import NAME, Journal, file_stem, read
+from harness.results.records import CellRecord, Header, Record, Stopped, Trial
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+_FOLDERS = re.compile(r"(?<![\w.:/\\-])(?:[A-Za-z]:[\\/]+|/)(?:[^\s/\\'\"]+[/\\]+)+")
+MATRIX_FILE = "matrix.yaml"
+
+
+class Scrubber:
+    def __init__(self, folders: Iterable[Path] = ()) -> None:
+        usual = [Path.home(), Path.cwd(), Path(sys.prefix), Path(tempfile.gettempdir())]
+        # Known by name, since a path with spaces in it cannot be told from the words around it.
+        known = {str(folder) for folder in (*folders, *usual) if len(folder.parts) > 1}
+        choices = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
+        self._known = re.compile(rf"(?<![\w.])(?:{choices})(?![\w-])")
+
+    @classmethod
+    def of(cls, matrix: Matrix, cache: Path) -> Self:
+        folders = [matrix.folder, cache]
+
+        def collect(path: Path) -> str:
+            folders.append(path.parent)
+            return path.name
+
+        as_data(matrix, collect)
+        return cls(folders)
+
+    def text(self, text: str) -> str:
+        text = _TOKEN.sub("hf_...", _CREDENTIALS.sub("", text))
+        return _FOLDERS.sub(_shortened, self._known.sub("...", text))
+
+    def data(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.data(item) for key, item in value.items()}
+        if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
+            return [self.data(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
+
+
+class JournalError(Exception):
+    """The results folder takes no more. The records are still in memory."""
+
+
+class Recorder:
+    """Safe to call from several threads."""
+
+    def __init__(self, folder: Path, earlier: list[Record], scrubber: Scrubber) -> None:
+        self.records = list(earlier)
+        self.folder, self._scrubber = folder, scrubber
+        self._lock = threading.Lock()
+
+    @property
+    def header(self) -> Header:
+        return next(record for record in reversed(self.records) if isinstance(record, Header))
+
+    def beneath(self, name: str) -> "Recorder":
+        """Of another journal, in a folder inside this one's."""
+        folder = self.folder / name
+        begun = (folder / NAME).exists() and b"\n" in (folder / NAME).read_bytes()
+        return Recorder(folder, read(folder) if begun else [], self._scrubber)
+
+    def add(self, *records: Record) -> None:
+        self.add_with_logs((record, "") for record in records)
+
+    def add_with_logs(self, outcomes: Iterable[tuple[Record, str]]) -> None:
+        records = [self._filed(self._scrubbed(record), log) for record, log in outcomes]
+        with self._lock:
+            self.records += records
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with Journal(self.folder) as journal:
+                    journal.append(*records)
+            except OSError as error:
+                raise JournalError(error.strerror) from error
+
+    def rescue(self, elsewhere: Path) -> Path | None:
+        """Write the whole journal to another disk, if one has room."""
+        for parent in (None, elsewhere):
+            with suppress(OSError):
+                folder = Path(tempfile.mkdtemp(prefix="harness-results-", dir=parent))
+                with Journal(folder) as journal:
+                    journal.append(*self.records)
+                return folder
+        return None
+
+    def _scrubbed(self, record: Record) -> Record:
+        if isinstance(record, Header):
+            return record
+        data = record.model_dump()
+        names = {key: data[key] for key in CellRecord.model_fields if key in data}
+        if recording := data.pop("recording", None):  # its nodes' names only look like paths
+            names["recording"] = recording | {"notes": self._scrubber.data(recording["notes"])}
+        return type(record).model_validate(self._scrubber.data(data) | names)
+
+    def _filed(self, record: Record, log: str) -> Record:
+        if not log.strip() or not isinstance(record, Trial | Stopped):
+            return record
+        ending = f"round{record.round + 1}" if isinstance(record, Trial) else record.failure.status
+        name = f"logs/{file_stem(*record.key)}-{ending}.log"
+        try:
+            (self.folder / "logs").mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(self._scrubber.text(log), encoding="utf-8")
+        except OSError:
+            return record  # the record matters more than its log
+        if isinstance(record, Trial):
+            return record.replace(log=name)
+        return record.replace(failure=record.failure.replace(log=name))
+
+
+def _shortened(found: re.Match[str]) -> str:
+    """ONNX node names, such as /encoder/layer.0/Reshape, look like paths and must stay."""
+    is_path = not found[0].startswith("/") or Path("/", found[0].split("/")[1][:255]).is_dir()
+    return ".../" if is_path else found[0]
+
+
+def default_folder(name: str) -> Path:
+    stem = f"{datetime.now():%Y-%m-%d_%H%M%S}_{name}"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(folder for each in names if not (folder := Path("results", each)).exists())
+
+
+def check_usable(folder: Path, resume: bool = False) -> None:
+    """Changes nothing."""
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise BadInputError(f"{folder}: is a file; --out takes a new or empty folder")
+        has_journal = (folder / journal.NAME).exists()
+        if folder.exists() and any(folder.iterdir()) and not (resume and has_journal):
+            hint = ", or pass --resume to finish that run" if has_journal else ""
+            raise BadInputError(f"{folder}: is not empty; give --out a new folder{hint}")
+        nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise BadInputError(f"{folder}: cannot write results there: {error.strerror}") from None
+
+
+def earlier_records(folder: Path, header: Header) -> list[Record]:
+    """What an interrupted run left, provided that it measured the same things."""
+    file = folder / journal.NAME
+    if not file.exists() or not _has_a_whole_line(file):
+        return []
+    records = journal.read(folder)
+    # What could not be read or probed then was not measured either, so it may appear now.
+    before = _last_header(records).fingerprint
+    changed = [name for name, was in before.items() if was and was != header.fingerprint.get(name)]
+    if changed:
+        raise BadInputError(
+            f"{folder}: cannot resume, because {' and '.join(changed)} changed; "
+            "give --out a new folder"
+        )
+    return records
+
+
+def headers_to_add(earlier: list[Record], header: Header) -> list[Header]:
+    """A resumed run keeps its header, and repeats it only to hold more things unchanged."""
+    if not earlier:
+        return [header]
+    last = _last_header(earlier)
+    same = last.fingerprint == header.fingerprint
+    return [] if same else [last.replace(fingerprint=header.fingerprint)]
+
+
+def _last_header(records: list[Record]) -> Header:
+    return next(record for record in reversed(records) if isinstance(record, Header))
+
+
+def _has_a_whole_line(file: Path) -> bool:
+    with file.open("rb") as lines:
+        return lines.readline().endswith(b"\n")

@@ -1,0 +1,226 @@
+"""One round: CPU cells are interleaved run by run, and the others run alone."""
+
+import math
+import random
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from statistics import median
+
+import psutil
+
+from harness.build.exporter import Exporter
+from harness.build.launch import launchers_for
+from harness.build.work import CellWork, ColumnWork
+from harness.commands.profile import ProfiledTrial
+from harness.engine.checks import CellOutputs
+from harness.engine.trial import RunningTrial, in_context
+from harness.loads.single_stream.spec import warmup_ns
+from harness.protocol.failures import CellError
+from harness.protocol.load import Turn
+from harness.results.records import Failure, Stopped, Trial
+from harness.system.cache import Cache
+from harness.system.disks import disk_error
+from harness.system.hardware.conditions import LoadMeter, power_saving
+from harness.system.hardware.machine import available_memory
+from harness.system.processes import signals
+from harness.system.progress import Progress
+from harness.system.stamps import check_unchanged
+
+Outcome = tuple[Trial | Stopped, str]  # with its log
+
+_MOST_RESIDENT = 32
+_HEADROOM = 1.5
+_CLOSE = 1.3  # to the fastest of the round
+_EACH_NS = 1_200_000_000
+_TURN_NS = 40_000_000  # long enough to outweigh a turn's warm-up, and short enough to cancel drift
+_MOST_TURNS = 20
+
+
+@dataclass(eq=False)
+class Entrant:
+    """A cell, with what its rounds have shown so far."""
+
+    work: ColumnWork
+    cell: CellWork
+    alone: bool = False  # it ran out of memory in a group
+    peak: int = 0  # bytes
+    outputs: CellOutputs = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.outputs = CellOutputs(self.work)
+
+    @property
+    def key(self) -> tuple[str, int | None, str]:
+        return self.work.model, self.work.batch_size, self.cell.target.label
+
+    @property
+    def interleaves(self) -> bool:
+        able = self.cell.target.interleaves and not self.alone
+        return able and self.work.settings.schedule == "turns"
+
+
+@dataclass
+class Rounds:
+    """Makes rounds on one machine."""
+
+    machine: str
+    cache: Cache
+    progress: Progress
+    # A runtime may free its working memory between runs, so there must be room for any one's peak.
+    largest_peak: int = 0
+
+    def run(
+        self,
+        entrants: list[Entrant],
+        number: int,
+        title: str,
+        emit: Callable[[list[Outcome]], None],
+    ) -> None:
+        """One trial of each. One that runs out of memory in a group is tried again alone."""
+        waiting = sorted(entrants, key=lambda entrant: not entrant.interleaves)
+        while waiting:
+            pauses = signals.pauses()
+            with ExitStack() as processes:
+                group = _InterleavedGroup(self, processes, title)
+                started = group.start(waiting, number)
+                group.measure(number, pauses)
+            if signals.pauses() != pauses:
+                self.progress.notice("paused while measuring, so those trials are made again")
+                continue
+            again = group.out_of_memory() if len(started) > 1 else []
+            for entrant in again:
+                entrant.alone = True
+            emit([outcome for entrant, outcome in group.outcomes.items() if entrant not in again])
+            waiting = waiting[len(started) :] + again
+
+    def start_trial(self, entrant: Entrant, number: int) -> RunningTrial:
+        launcher = launchers_for(entrant.cell.target, self.cache, self.progress).trial
+        if not entrant.work.profiled:
+            return RunningTrial(launcher, entrant.cell, entrant.outputs, number)
+        exporter = Exporter(self.cache, self.progress, entrant.work.settings.timeout)
+        return ProfiledTrial(launcher, entrant.cell, entrant.outputs, exporter)
+
+    def can_join(self, entrant: Entrant, resident: dict[Entrant, RunningTrial]) -> bool:
+        """Whether it may be interleaved with these, and there is memory for it."""
+        if not all(each.interleaves for each in (entrant, *resident)):
+            return False
+        for other, trial in resident.items():
+            with suppress(psutil.Error):
+                rss = sum(psutil.Process(each.pid).memory_info().rss for each in trial.processes)
+                self.note_peak(other, rss)
+        needed = max((entrant.peak or self.largest_peak) * _HEADROOM, self.largest_peak)
+        return len(resident) < _MOST_RESIDENT and available_memory() > needed
+
+    def note_peak(self, entrant: Entrant, peak: int | None) -> None:
+        entrant.peak = max(entrant.peak, peak or 0)
+        self.largest_peak = max(self.largest_peak, entrant.peak)
+
+
+class _InterleavedGroup:
+    """The trials that are resident together. All but one of them are suspended at any time."""
+
+    def __init__(self, rounds: Rounds, processes: ExitStack, title: str) -> None:
+        self._rounds, self._processes, self._title = rounds, processes, title
+        self._resident: dict[Entrant, RunningTrial] = {}
+        self.outcomes: dict[Entrant, Outcome] = {}
+
+    def start(self, waiting: list[Entrant], number: int) -> list[Entrant]:
+        """Start as many as may be together, one after another, and return those."""
+        for count, entrant in enumerate(waiting):
+            if count and not self._rounds.can_join(entrant, self._resident):
+                return waiting[:count]
+            self._show("starting", entrant)
+            with self._stopping(entrant):
+                trial = self._processes.enter_context(self._rounds.start_trial(entrant, number))
+                self._resident[entrant] = trial
+                trial.first_run()
+        return waiting
+
+    def measure(self, number: int, pauses: int) -> None:
+        """Let them take turns, and keep their records."""
+        if not self._resident:
+            return
+        together = len(self._resident) > 1
+        self._show("timing", *self._resident)
+        trials = self._resident.values()
+        for trial in trials:
+            trial.interleaved = together
+        meter = LoadMeter([each.pid for trial in trials for each in trial.processes])
+        self._take_turns(pauses)
+        for trial, turns in extra_turns(list(trials)).items():
+            trial.extend(turns)
+        self._take_turns(pauses)
+        if signals.pauses() != pauses:
+            return
+        shared = {
+            "machine": self._rounds.machine,
+            "round": number,
+            "block": uuid.uuid4().hex[:16] if together else None,
+            "other_load": meter.other_load(),
+            "power_saving": power_saving(),
+        }
+        for entrant, trial in list(self._resident.items()):
+            if not number and any(group.others for group in entrant.work.groups):
+                self._show("scoring" if entrant.work.scoring else "checking", entrant)
+            with self._stopping(entrant):
+                record, _ = self.outcomes[entrant] = trial.finish(**shared)
+                self._rounds.note_peak(entrant, record.rss_bytes["peak"])
+
+    def out_of_memory(self) -> list[Entrant]:
+        return [
+            entrant
+            for entrant, (record, _) in self.outcomes.items()
+            if isinstance(record, Stopped) and record.failure.status == "out_of_memory"
+        ]
+
+    def _take_turns(self, pauses: int) -> None:
+        """Each time in a new order, until none has a turn left."""
+        unfinished = list(self._resident)
+        while unfinished:
+            order, unfinished = random.sample(unfinished, len(unfinished)), []
+            for entrant in order:
+                if signals.pauses() != pauses:
+                    return
+                with self._stopping(entrant, check_sources=False):
+                    unfinished += [entrant] if self._resident[entrant].take_turn() else []
+
+    def _show(self, step: str, *entrants: Entrant) -> None:
+        labels = dict.fromkeys(entrant.cell.target.label for entrant in entrants)
+        self._rounds.progress.stage(f"{self._title}: {step} {', '.join(labels)}")
+
+    @contextmanager
+    def _stopping(self, entrant: Entrant, check_sources: bool = True) -> Iterator[None]:
+        """A failure ends this cell, and the others go on."""
+        work = entrant.work
+        try:
+            try:
+                yield
+            except OSError as error:
+                raise disk_error(error, None, "check") from error
+            finally:  # a change also explains a failure
+                check_unchanged(work.sources if check_sources else {})
+        except CellError as error:
+            if trial := self._resident.pop(entrant, None):
+                trial.close()
+            record = Stopped(
+                machine=self._rounds.machine,
+                model=work.model,
+                batch_size=work.batch_size,
+                target=entrant.cell.target.label,
+                failure=Failure.of(in_context(error, entrant.cell, work)),
+            )
+            self.outcomes[entrant] = record, error.log
+
+
+def extra_turns(trials: list[RunningTrial]) -> dict[RunningTrial, list[Turn]]:
+    """The same number of runs for each, so that they cover the same stretch of time."""
+    usual = {trial: median(trial.cycles_ns) for trial in trials if trial.room and trial.cycles_ns}
+    fastest = max(1, min(usual.values(), default=0))
+    close = [trial for trial, cycle in usual.items() if cycle <= fastest * _CLOSE]
+    if len(close) < 2:
+        return {}
+    runs = min(max(2, math.ceil(_TURN_NS / fastest)), close[0].room // _MOST_TURNS)
+    count = min(_MOST_TURNS, int(_EACH_NS / (runs * fastest)))
+    return {trial: [Turn(runs, warmup_ns(trial, measured=True))] * count for trial in close}

@@ -1,0 +1,1 @@
+"""Measure on a Dask cluster."""

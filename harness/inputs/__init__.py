@@ -1,1 +1,0 @@
-"""From generated values and the user's arrays and images to tensors. The exporter runs these."""

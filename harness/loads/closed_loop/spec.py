@@ -1,0 +1,64 @@
+"""Closed loop: `concurrency` clients, each of which sends a request when its last has returned."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.protocol.load import (
+    LONG_WARMUP_NS,
+    MOST_LATENCIES,
+    Method,
+    Scenario,
+    TrialState,
+    Turn,
+)
+
+
+@dataclass(frozen=True)
+class ClosedLoop(Scenario):
+    concurrency: int
+
+    name = "closed_loop"
+    driver = "harness.loads.closed_loop.driver:ClosedLoopDriver"
+    metric = "throughput"
+    interleaves = False
+    under_load = True
+
+    @classmethod
+    def of(cls, target: Any) -> Scenario | None:
+        return cls(target.concurrency) if target.concurrency else None
+
+    @property
+    def clients(self) -> int:
+        return self.concurrency
+
+    @property
+    def suffix(self) -> str:
+        return f"c{self.concurrency}"
+
+    @property
+    def qualifier(self) -> str:
+        return f"concurrency {self.concurrency}"
+
+    def explain(self, method: Method) -> str:
+        return (
+            f"In a closed loop, a trial serves requests for {method.duration:g} s instead, "
+            "and all of them count."
+        )
+
+    def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
+        yield Turn(round(method.duration * 1e9), LONG_WARMUP_NS)
+
+    def seconds(self, method: Method) -> float:
+        return method.duration
+
+    def stored(self, samples: int) -> slice:
+        return slice(None, None, math.ceil(samples / MOST_LATENCIES))
+
+    def traffic(self, weights: Sequence[float]) -> Sequence[float]:
+        """Clients cycle through the shapes, whatever their weights."""
+        return [1] * len(weights)
+
+
+SCENARIO = ClosedLoop

@@ -1,0 +1,67 @@
+"""Find the highest rate that meets a limit on p99.
+
+Every attempt takes a thousand requests, so a bisection would take minutes. Instead, a replay of
+the measured service times predicts the rate, and an attempt on fresh arrivals confirms it.
+"""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from harness.loads.poisson.serving import Served, arrivals, is_overloaded
+
+_REPLAYED = 20_000
+_SHORT = 0.3  # of an attempt, where only its service times are wanted
+_LIGHT_LOAD = 0.3  # that is tried where even a replay meets the limit at no rate
+_BACK_OFF = (1, 0.95, 0.9, 0.8, 0.6)  # of the rate, from one failed confirmation to the next
+
+
+def find_capacity(
+    attempt: Callable[[float, float], Served], pilot: Served, limit_ns: float, workers: int
+) -> tuple[float, Served, bool]:
+    """The last attempt's rate, what it gave, and whether that met the limit.
+
+    `pilot` was served back to back. An attempt takes a rate and a share of the usual length, and
+    has new arrivals each time.
+    """
+    saturation = workers * 1e9 / float(np.mean(pilot.services))
+    if np.median(pilot.services) > limit_ns:
+        return saturation, pilot._replace(latencies=pilot.services), False
+    # A runtime is slower after an idle gap, so the prediction is made again from a real load.
+    rate = predicted(pilot.services, limit_ns, workers) or _LIGHT_LOAD * saturation
+    rate = predicted(attempt(rate, _SHORT).services, limit_ns, workers) or rate
+    for share in _BACK_OFF:
+        rate *= share
+        served = attempt(rate, 1)
+        if p99(served.latencies) <= limit_ns and not is_overloaded(served, rate, workers):
+            return rate, served, True
+    return rate, served, False
+
+
+def predicted(services: Sequence[int], limit_ns: float, workers: int) -> float | None:
+    """None where they miss the limit with no queue at all."""
+    if p99(services) > limit_ns:
+        return None
+    at_one = np.array(arrivals(1, _REPLAYED, "replay"))
+    low, high = 0.0, 0.97 * workers * 1e9 / float(np.mean(services))
+    for _ in range(9):
+        rate = (low + high) / 2
+        latencies = replay((at_one / rate).tolist(), itertools.cycle(services), workers)
+        low, high = (rate, high) if p99(latencies) <= limit_ns else (low, rate)
+    return low or None
+
+
+def replay(due: Iterable[float], services: Iterable[float], workers: int) -> list[float]:
+    """The latencies of a queue that is served in order of arrival."""
+    free, latencies = [0.0] * workers, []
+    for arrival, service in zip(due, services, strict=False):
+        ended = max(arrival, free[0]) + service
+        heapq.heapreplace(free, ended)
+        latencies.append(ended - arrival)
+    return latencies
+
+
+def p99(values: Sequence[float]) -> float:
+    return float(np.percentile(values, 99))

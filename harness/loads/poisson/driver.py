@@ -1,0 +1,96 @@
+"""Paced requests in a worker. Its one turn is the whole trial."""
+
+import itertools
+import math
+import random
+from array import array
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from time import process_time_ns
+from typing import Any
+
+from harness.loads.poisson.capacity import find_capacity
+from harness.loads.poisson.serving import Served, arrivals, is_overloaded, request_count, serve
+from harness.protocol.backend import Backend
+from harness.worker.driver import Driver, Measurement
+from harness.worker.loop import Loop
+
+_PILOT_NS, _PILOT_MOST = 1_000_000_000, 5000
+
+
+class _Threads(ThreadPoolExecutor):
+    """Whatever they do, they do in the runtime's context."""
+
+    def __init__(self, count: int, backend: Backend) -> None:
+        super().__init__(count)
+        self._backend = backend
+
+    def submit(self, work: Any, /, *arguments: Any, **_: Any) -> Future[Any]:
+        def in_context() -> Any:
+            with self._backend.thread_context():
+                return work(*arguments)
+
+        return super().submit(in_context)
+
+
+class PacedDriver(Driver):
+    def run(self, amount: int, warmup_ns: int) -> None:
+        self._keys = keys = self.backend.job.scenario
+        workers = keys["concurrency"] or 1
+        clients = [self.backend.client() for _ in range(workers)]
+        self._loops = [[Loop(client, [inputs]) for inputs in self.groups] for client in clients]
+        self._attempts = itertools.count()
+        with _Threads(workers, self.backend) as self._pool:
+            list(self._pool.map(self._warm_up, self._loops, [warmup_ns] * workers))
+            if keys["rate"] == "max":
+                limit_ns = keys["max_p99"] * 1e6
+                rate, served, met = find_capacity(self._attempt, self._pilot(), limit_ns, workers)
+            else:
+                served = self._attempt(rate := keys["rate"])
+                met = not is_overloaded(served, rate, workers)
+        count = len(served.latencies)
+        self._latencies = array("q", served.latencies)
+        self._facts = {
+            "requests_per_s": rate if met and keys["rate"] == "max" else None,
+            "pacing": {
+                "achieved_rate": count / served.span * 1e9,
+                "service_ms": sum(served.services) / count / 1e6,
+                "cpu_ms": self._cpu_ns / count / 1e6,
+                "overloaded": not met,
+            },
+        }
+
+    def measurement(self) -> Measurement:
+        if self.groups[1:]:  # each shape has a loop of its own, and all of them are checked
+            self.first.repeat_first_cycle()
+        last = self.first if self.groups[1:] else self._loops[0][0]
+        return Measurement(self._latencies, None, last, self._facts)
+
+    def _warm_up(self, loops: list[Loop], warmup_ns: int) -> None:
+        for loop in loops:
+            loop.run(1, warmup_ns // len(loops))
+
+    def _pilot(self) -> Served:
+        cycles = _PILOT_NS * len(self.groups) // max(1, self.first.last_cycle_ns())
+        return self._serve([0] * min(max(10, cycles), _PILOT_MOST), "pilot")
+
+    def _attempt(self, rate: float, share: float = 1) -> Served:
+        keys = self._keys
+        seed = f"{keys['seed']} {next(self._attempts)}"
+        count = request_count(rate, keys["duration"], keys["least_requests"])
+        return self._serve(arrivals(rate, math.ceil(count * share), seed), seed)
+
+    def _serve(self, due: Sequence[int], seed: str) -> Served:
+        """Each request has a shape, drawn by the weights."""
+        draw = random.Random(f"{seed} shapes").choices
+        shapes = draw(range(len(self.groups)), self._keys["weights"], k=len(due))
+        workers = [partial(_answer, loops, shapes) for loops in self._loops]
+        before = process_time_ns()
+        served = serve(workers, due, self._pool)
+        self._cpu_ns = process_time_ns() - before
+        return served
+
+
+def _answer(loops: list[Loop], shapes: list[int], request: int) -> None:
+    loops[shapes[request]].repeat_first_cycle()

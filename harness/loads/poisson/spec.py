@@ -1,0 +1,97 @@
+"""Paced requests: they arrive at random, at a `rate`, whether or not a worker is free."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from harness.loads.poisson.serving import LONGEST_SECONDS, request_count
+from harness.protocol.load import (
+    LONG_WARMUP_NS,
+    MOST_LATENCIES,
+    SAMPLES_FOR,
+    Method,
+    Scenario,
+    TrialState,
+    Turn,
+)
+
+_MOST_ATTEMPTS = 6
+
+
+@dataclass(frozen=True)
+class Paced(Scenario):
+    rate: float | Literal["max"]
+    concurrency: int | None = None
+    max_p99: float | None = None  # in milliseconds
+
+    name = "poisson"
+    driver = "harness.loads.poisson.driver:PacedDriver"
+    metric = "latency"
+    interleaves = False
+    under_load = True
+    mixes_shapes = True
+
+    @classmethod
+    def of(cls, target: Any) -> Scenario | None:
+        kind = CapacitySearch if target.rate == "max" else cls
+        return kind(target.rate, target.concurrency, target.max_p99) if target.rate else None
+
+    @property
+    def clients(self) -> int:
+        return self.concurrency or 1
+
+    @property
+    def suffix(self) -> str:
+        return f"{self._pace[0]}-c{self.concurrency}" if self.concurrency else self._pace[0]
+
+    @property
+    def qualifier(self) -> str:
+        workers = f", concurrency {self.concurrency}" if self.concurrency else ""
+        return self._pace[1] + workers
+
+    @property
+    def _pace(self) -> tuple[str, str]:
+        """In a name, and in a title."""
+        return f"r{self.rate:g}", f"{self.rate:g} requests/s"
+
+    @property
+    def order(self) -> tuple[int, str, tuple[Any, ...]]:
+        return len(vars(self)), self.name, (self.max_p99 or 0, self.clients, self.rate)
+
+    def explain(self, method: Method) -> str:
+        return (
+            "With a rate, requests arrive at random, as a Poisson process that is the same for "
+            "every target of a round, and a latency counts from when its request was due."
+        )
+
+    def parameters(self, method: Method) -> dict[str, Any]:
+        least = SAMPLES_FOR[f"p{method.percentile}"] if method.percentile else 1
+        return asdict(self) | {"duration": method.duration, "least_requests": least}
+
+    def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
+        yield Turn(1, LONG_WARMUP_NS)
+
+    def seconds(self, method: Method) -> float:
+        rate, least = float(self.rate), self.parameters(method)["least_requests"]
+        return 1.5 * request_count(rate, method.duration, least) / rate
+
+    def stored(self, samples: int) -> slice:
+        return slice(None, None, math.ceil(samples / MOST_LATENCIES))
+
+
+@dataclass(frozen=True)
+class CapacitySearch(Paced):
+    """`rate: max`: each trial finds the highest rate whose p99 is within `max_p99`."""
+
+    metric = "capacity"
+
+    @property
+    def _pace(self) -> tuple[str, str]:
+        return f"rmax-p99={self.max_p99:g}ms", f"a p99 of {self.max_p99:g} ms"
+
+    def seconds(self, method: Method) -> float:
+        return _MOST_ATTEMPTS * max(method.duration, LONGEST_SECONDS if method.percentile else 0)
+
+
+SCENARIO = Paced

@@ -1,0 +1,51 @@
+"""Single stream: one request at a time, `runs` times, of which the last `average_last` count."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from harness.protocol.load import LONG_WARMUP_NS, Method, Scenario, TrialState, Turn
+
+# After a pause, caches are cold and threads asleep, which costs the next run up to about 4 ms.
+WARMUP_NS = 20_000_000
+_NO_WARMUP_ABOVE_NS = 250_000_000
+_MOST_TURNS = 100  # with more runs than this, a turn holds several
+_TURNS_ALONE = 4  # just enough to see whether memory grows
+
+
+@dataclass(frozen=True)
+class SingleStream(Scenario):
+    name = "single_stream"
+    driver = "harness.loads.single_stream.driver:SingleStreamDriver"
+    metric = "latency"
+    interleaves = True
+    under_load = False
+
+    @classmethod
+    def of(cls, target: Any) -> Scenario:
+        return cls()
+
+    def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
+        """The runs after the first, spread evenly."""
+        left = total = method.runs - 1
+        count = min(total, _MOST_TURNS if trial.interleaved else _TURNS_ALONE)
+        for number in range(count):
+            runs = (total + number) // count
+            left -= runs
+            yield Turn(runs, warmup_ns(trial, measured=left < method.average_last))
+
+    def runs(self, method: Method) -> int:
+        return method.runs
+
+    def measured(self, method: Method) -> slice:
+        return slice(-method.average_last, None)
+
+
+def warmup_ns(trial: TrialState, measured: bool) -> int:
+    """The warm-up before a turn. One whose runs will not count gets it only where it is cheap."""
+    if not trial.on_cpu and not trial.turns_taken:
+        return LONG_WARMUP_NS
+    return WARMUP_NS if trial.cycle_ns < (_NO_WARMUP_ABOVE_NS if measured else WARMUP_NS) else 0
+
+
+SCENARIO = SingleStream

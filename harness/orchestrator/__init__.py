@@ -1,1 +1,0 @@
-"""Probe, prepare, measure and record, for every command that times. It imports no runtime."""

@@ -1,1 +1,0 @@
-"""Rounds, interleaving and trials, and judging what a trial gave."""

@@ -1,1 +1,0 @@
-"""From a model entry to a column that is ready to measure."""

@@ -1,1 +1,0 @@
-"""The results folder, and what goes into it."""

@@ -1,0 +1,1 @@
+"""Intervals, comparisons and the stopping rule, for the times of trials."""

@@ -1,0 +1,1 @@
+"""A folder for each workload, which says what one request is."""

@@ -1,0 +1,136 @@
+"""Describe a Hugging Face model that is to generate: its prompt, and the rules of its loop."""
+
+import inspect
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.build.requests import Describe, Description
+from harness.data import preprocessing
+from harness.formats.torch.describe import FoundModule, describe_module
+from harness.formats.torch.modules import library
+from harness.matrix.axes import DeclaredInput
+from harness.matrix.field_types import listed
+from harness.matrix.models import ModelSpec
+from harness.protocol.failures import InvalidError
+from harness.protocol.job import GenerationPlan
+from harness.sources import preprocessors
+from harness.sources.hub import Repository
+
+_PROMPT_TOKENS, _NEW_TOKENS = 128, 128
+_RULES = "generation_config.json"
+_NOT_APPLIED = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+}
+
+
+def describe(
+    task: Describe, found: FoundModule, repository: Repository, config: Any, out: Path
+) -> Description:
+    """`out/preprocessor` gets what turns a text or a clip into a prompt, and tokens into text."""
+    transformers, model = library("transformers"), task.model
+    architecture = getattr(transformers, str(found.recipe.name))
+    _check_able(architecture, config)
+    rules = transformers.GenerationConfig.from_model_config(config)
+    if repository.any_of([_RULES]):
+        found.files.append(repository.required(_RULES))
+        rules = transformers.GenerationConfig.from_pretrained(found.files[-1].parent)
+    plan, prompt = _plan(model, config, rules), _prompt(model, config)
+    if isinstance(length := (prompt.shape or [])[-1], int) and not plan.frames:
+        plan.check_prompt(length, "generate")
+    if own := [
+        k for k, usual in _NOT_APPLIED.items() if getattr(rules, k, None) not in (None, usual)
+    ]:
+        found.notes.append(f"the loop is greedy, without the model's own {', '.join(own)}")
+
+    described = describe_module(task, replace(found, inputs=[prompt]))
+    described.generation = plan
+    (folder := out / "preprocessor").mkdir()
+    own_files = model.replace(data=None)
+    with suppress(InvalidError):  # its prompts are then token numbers
+        described.prompting = preprocessors.find(own_files, described, "text", [], folder)
+        if plan.frames:
+            described.prompting = preprocessors.find(own_files, described, "audio", [], folder)
+    if described.prompting and not (plan.frames or model.data):
+        # After random tokens every next one is a near tie, which would understate agreement.
+        preprocess = preprocessing.preprocessor("tokenizer", "text", {}, folder)
+        text = Path(__file__).with_name("prompt.txt").read_text(encoding="utf-8")
+        described.inputs[0].text = preprocess(text.strip())["input_ids"]
+    if plan.frames and model.data:
+        if not (described.prompting and described.prompting.takes == "audio"):
+            raise InvalidError("the model lacks its tokenizer or its feature extractor", "data")
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+        described.generation = replace(
+            plan, frame_seconds=extractor.hop_length / extractor.sampling_rate
+        )
+    return described
+
+
+def _check_able(architecture: Any, config: Any) -> None:
+    name, parameters = architecture.__name__, inspect.signature(architecture.forward).parameters
+    if not architecture.can_generate():
+        raise InvalidError(f"{name} does not generate; leave out `generate`", "generate")
+    if not {"past_key_values", "cache"} & parameters.keys():
+        raise InvalidError(f"{name} has no key-value cache, which `generate` needs", "generate")
+    if architecture.main_input_name != "input_ids" and config.model_type != "whisper":
+        raise InvalidError(
+            f"{name} generates from neither tokens nor Whisper's features", "generate"
+        )
+
+
+def _prompt(model: ModelSpec, config: Any) -> DeclaredInput:
+    assert model.generate
+    if config.model_type == "whisper":
+        if model.generate.prompt_tokens:
+            raise InvalidError("this model's prompt is a sound", "generate", "prompt_tokens")
+        frames = "frames" if model.data else 2 * config.max_source_positions
+        shape = ["batch", config.num_mel_bins, frames]
+        return DeclaredInput(name="input_features", dtype="float32", shape=shape, fill="normal")
+    usual = min(_PROMPT_TOKENS, (_context(config) or 2 * _PROMPT_TOKENS) // 2)
+    length = "sequence_length" if model.data else (model.generate.prompt_tokens or [usual])[0]
+    words = config.get_text_config().vocab_size
+    return DeclaredInput(
+        name="input_ids", dtype="int64", shape=["batch", length], index_bound=words
+    )
+
+
+def _context(config: Any) -> int | None:
+    names = ("max_target_positions", "max_position_embeddings", "n_positions")
+    return next(filter(None, (getattr(config.get_text_config(), n, None) for n in names)), None)
+
+
+def _plan(model: ModelSpec, config: Any, rules: Any) -> GenerationPlan:
+    assert model.generate
+    exact, listens = model.generate.new_tokens, config.model_type == "whisper"
+    end = [] if rules.eos_token_id is None else listed(rules.eos_token_id)
+    prefix, context = _prefix(config, rules), _context(config)
+    room = context - len(prefix) if context else _NEW_TOKENS
+    if exact and prefix and context and exact[0] > room:
+        problem = f"this model's context length leaves room for {room:,} new tokens"
+        raise InvalidError(problem, "generate", "new_tokens")
+    bad_words = [words[0] for words in rules.bad_words_ids or [] if len(words) == 1]
+    return GenerationPlan(
+        new_tokens=exact[0] if exact else room if listens else min(_NEW_TOKENS, max(1, room // 2)),
+        context=context,
+        end=end,
+        stop=[] if exact else end,
+        banned=[*(rules.suppress_tokens or []), *bad_words],
+        banned_first=list(rules.begin_suppress_tokens or []),
+        prefix=prefix,
+        frames=2 * config.max_source_positions if listens else None,
+    )
+
+
+def _prefix(config: Any, rules: Any) -> list[list[int]]:
+    if not config.is_encoder_decoder:
+        return []
+    start = rules.decoder_start_token_id
+    prefix = [[rules.bos_token_id if start is None else start], [rules.forced_bos_token_id]]
+    if languages := getattr(rules, "is_multilingual", True) and getattr(rules, "lang_to_id", None):
+        prefix += [sorted(languages.values()), [rules.task_to_id["transcribe"]]]
+    prefix.append([getattr(rules, "no_timestamps_token_id", None)])
+    return [allowed for allowed in prefix if allowed != [None]]
