@@ -15,10 +15,10 @@ import numpy as np
 import onnx
 import psutil
 
+from harness.build.cells import PreparedColumn
 from harness.build.exporter import Exporter
 from harness.build.models import describe_model
 from harness.build.prepare import prepare_column
-from harness.build.work import ColumnWork
 from harness.engine.checks import CellOutputs
 from harness.engine.plan import plan_columns
 from harness.engine.probe import probe
@@ -74,7 +74,9 @@ def one_node(folder: Path) -> Path:
     return save_onnx(folder / "one_node.onnx", text)
 
 
-def prepared(model: object, targets: Sequence[object], batch: int = 1, **keys: Any) -> ColumnWork:
+def prepared(
+    model: object, targets: Sequence[object], batch: int = 1, **keys: Any
+) -> PreparedColumn:
     """A column, exported and ready for workers."""
     matrix = load_matrix({"models": [model], "targets": list(targets), **keys})
     exporter = Exporter(Cache(), Progress(), matrix.settings.timeout)
@@ -90,7 +92,7 @@ def prepared(model: object, targets: Sequence[object], batch: int = 1, **keys: A
     return column.work
 
 
-def lone_trial(work: ColumnWork) -> Trial:
+def lone_trial(work: PreparedColumn) -> Trial:
     """One trial of a column's only cell."""
     [cell] = work.cells
     with RunningTrial(OWN_PYTHON, cell, CellOutputs(work)) as trial:

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from common import lone_trial, prepared, ratio, save_onnx
 
-from harness.build.work import ColumnWork
+from harness.build.cells import PreparedColumn
 from harness.results import journal
 from harness.results.changes import changes
-from harness.results.records import CellRecord, Gate, Planned, Record, Trial, Workload
+from harness.results.records import CellRecord, Gate, Planned, Record, Trial, WorkloadRecord
 from harness.results.summary import load
 
 QUICK = "--quick" in sys.argv
@@ -52,7 +52,7 @@ def answer(folder: Path) -> None:
     real = measure(folder / "one", models=[product(folder, 1)], targets=["ort-cpu"], trials=5)
     records: list[Record] = []
     for record in journal.read(real):
-        if isinstance(record, Workload):
+        if isinstance(record, WorkloadRecord):
             records += [record.replace(model=f"net{n}") for n in range(10)]
         elif isinstance(record, Planned | Trial):
             records += [_copied(record, *names) for names in itertools.product(range(10), repeat=2)]
@@ -122,7 +122,7 @@ def resnet50(folder: Path) -> None:
         print(f"  its script over a trial: {ratio(*zip(*pairs, strict=True))} (goal: within noise)")
 
 
-def _kept_ms(work: ColumnWork) -> list[float]:
+def _kept_ms(work: PreparedColumn) -> list[float]:
     samples = lone_trial(work).samples_ns[-work.settings.average_last :]
     return [sample / 1e6 for sample in samples]
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from common import CPU_TARGETS, prepared, ratio
-
 from harness.build.work import job_for
+
+from harness.build.workers import infer
 from harness.protocol.job import Job
-from harness.worker.loop import infer
 from harness.worker.main import load_backend
 from harness.worker.tensors import read_group
 from harness.workloads.generation.client import Generator

@@ -13,7 +13,7 @@ from typing import Any
 from common import one_node, ratio
 
 import harness
-from harness.build.launch import launchers_for
+from harness.build.workers import launchers_for
 from harness.matrix.targets import Target
 from harness.system.cache import Cache
 from harness.system.progress import Progress

@@ -18,8 +18,8 @@ from time import perf_counter_ns
 from typing import Any
 
 from common import CPU_TARGETS, lone_trial, one_node, prepared, ratio
-
 from harness.build.work import job_for
+
 from harness.protocol.job import Job
 from harness.protocol.tensors import Inputs
 from harness.system.processes.process import child_environment

@@ -15,8 +15,8 @@ from typing import Any
 import mlperf_loadgen as loadgen
 import numpy as np
 from common import prepared, ratio
-
 from harness.build.work import job_for
+
 from harness.loads.poisson.driver import PacedDriver
 from harness.protocol.job import Job
 from harness.worker.loop import Loop

@@ -9,7 +9,7 @@ from statistics import median
 from common import CPU_TARGETS, HARNESS, cost_of, ratio, save_onnx
 
 from harness import registry
-from harness.build.work import backend_fields
+from harness.build.workers import backend_fields
 from harness.protocol.runtime import CellSpec
 from harness.system.processes.process import OWN_PYTHON, Process
 

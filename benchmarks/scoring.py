@@ -17,9 +17,10 @@ import onnxruntime as ort
 import torch
 import transformers
 from common import ROOT, prepared, ratio
+from harness.build.work import job_for
 
 from harness.build.answers import collect_answers
-from harness.build.work import job_for, start_worker
+from harness.build.workers import start_worker
 from harness.system.processes.process import OWN_PYTHON
 
 _FASHION = Path("/usr/share/datasets/fashion-mnist")

@@ -22,8 +22,7 @@ import harness
 from harness.build.exporter import Exporter
 from harness.build.models import describe_model
 from harness.commands.tune.space import families_of
-from harness.engine.plan import Survey
-from harness.engine.probe import probe
+from harness.engine.probe import Survey, probe
 from harness.matrix.reading import load_matrix
 from harness.results.choice import choose
 from harness.results.metrics import METRICS

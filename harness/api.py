@@ -1,17 +1,18 @@
 """The public Python API. docs/python.md describes it."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from harness.build.launch import targets_at_hand
-from harness.commands.tune.command import tune_and_deploy
-from harness.engine.session import FinishedRun, run_matrix
-from harness.errors import BadInputError
+from harness.build.workers import targets_at_hand
+from harness.commands.run import run_matrix
+from harness.commands.tune.command import tune_matrix
+from harness.engine.session import FinishedRun
+from harness.errors import BadInputError, called_from_python
+from harness.executors.local import LocalExecutor
 from harness.matrix.field_types import listed
 from harness.matrix.models import as_keys
 from harness.matrix.naming import is_matrix_file, one_model, usual_targets
@@ -39,7 +40,6 @@ __all__ = [
 PathLike = str | os.PathLike[str]
 
 _MODEL_KEYS = ("name", "args", "weights", "inputs", "data", "generate", "dims", "tolerance")
-_FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 
 
 def measure(
@@ -58,10 +58,11 @@ def measure(
     """
     source = matrix if isinstance(matrix, Mapping) else Path(matrix)
     patterns = [only] if isinstance(only, str) else list(only)
-    with _naming_arguments(), shown(progress) as display:
+    with called_from_python(), shown(progress) as display:
         read = load_matrix(source, settings=keys, only=patterns)
         cost = units.price(hourly_cost, "hourly_cost")
-        return _results(run_matrix(read, _path(out), display, resume=resume, hourly_cost=cost))
+        executor = LocalExecutor(display, hourly_cost=cost)
+        return _results(run_matrix(read, executor, _path(out), resume))
 
 
 def measure_model(
@@ -108,7 +109,7 @@ def tune(
         "max_{}", latency=max_latency, p99=max_p99, memory=max_memory, error=max_error
     )
     metric = units.objective(objective, "objective")
-    goal = Goal(objective=metric.name, budgets=limits, rate=units.rate(rate, "rate"))
+    goal = Goal(objective=metric.name, budgets=limits, rate=units.request_rate(rate, "rate"))
     seconds, precisions = units.seconds(str(time), "time"), keys.pop("precision", None)
     source, own = model, {}
     if isinstance(model, str | os.PathLike) and is_matrix_file(Path(model)):
@@ -117,12 +118,13 @@ def tune(
         source = {"models": [_entry(model, example_inputs, keys)]}
     elif "data" in keys:
         own = {"data": keys.pop("data")}
-    with _naming_arguments(), shown(progress) as display:
+    with called_from_python(), shown(progress) as display:
         matrix = load_matrix(
             source, settings=keys, model=own, precisions=precisions and listed(precisions),
             usual=targets_at_hand(),
         )  # fmt: skip
-        return _results(tune_and_deploy(matrix, goal, seconds, _path(out), display, resume)[0])
+        executor = LocalExecutor(display)
+        return _results(tune_matrix(matrix, goal, seconds, executor, _path(out), resume))
 
 
 def pick(
@@ -144,7 +146,7 @@ def pick(
     drop = f"{100 * max_drop}%" if isinstance(max_drop, int | float) and max_drop < 1 else max_drop
     limits = {"latency": max_latency, "memory": max_memory, "error": max_error, "drop": drop}
     budgets = units.budgets("max_{}", p99=max_p99, **limits)
-    every = choose(results, metric, budgets, batch_size, units.rate(rate, "rate"))
+    every = choose(results, metric, budgets, batch_size, units.request_rate(rate, "rate"))
     choices = [choice for choice in every if model in (None, choice.model)]
     if len(choices) != 1:
         names = ", ".join(choice.model for choice in every)
@@ -157,25 +159,13 @@ def load(*folders: PathLike) -> Results:
     return summary.load(*map(Path, folders))
 
 
-@contextmanager
-def _naming_arguments() -> Iterator[None]:
-    """Messages are written for the command line, whose flags are arguments here."""
-    try:
-        yield
-    except BadInputError as error:
-        plain = (re.sub(r", or pass --(dim|shape) [^;]*", "", each) for each in error.problems)
-        named = (_FLAG.sub(lambda flag: flag[1].replace("-", "_"), each) for each in plain)
-        raise BadInputError(*named) from None
-
-
 def _entry(model: Any, example_inputs: Any, keys: dict[str, Any]) -> Any:
     """For a matrix's `models`. It takes the model's own keys out of `keys`."""
     own = {key: keys.pop(key) for key in _MODEL_KEYS if key in keys}
     if isinstance(model, Mapping | str | os.PathLike):
         if example_inputs is not None:
             raise BadInputError("example_inputs: they go with a module; for a name, give `inputs`")
-        with _naming_arguments():
-            named = None if isinstance(model, Mapping) else one_model(Path(model))
+        named = None if isinstance(model, Mapping) else one_model(Path(model))
         entry = named["models"][0] if named else model if isinstance(model, Mapping) else str(model)
     else:  # only a caller that has a module pays for importing PyTorch
         entry_for = resolve_name("harness.sources.in_memory:entry_for")
@@ -195,5 +185,4 @@ def _results(done: FinishedRun) -> Results:
         raise OSError(done.problem)
     if done.interrupted:
         raise KeyboardInterrupt(f"the results so far are in {done.folder}")
-    assert isinstance(done.summary, Results)
-    return done.summary
+    return done.results

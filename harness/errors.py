@@ -1,6 +1,8 @@
 """Bad input: what ends a command with exit code 2, before anything is measured."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 
 
@@ -10,6 +12,27 @@ class BadInputError(Exception):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+
+
+_in_python = ContextVar("in_python", default=False)
+
+
+def option(name: str) -> str:
+    """Spell an option as its user knows it: `--batch-sizes`, or in Python `batch_sizes`."""
+    return name.replace("-", "_") if _in_python.get() else f"--{name.replace('_', '-')}"
+
+
+def has_flags() -> bool:
+    return not _in_python.get()
+
+
+@contextmanager
+def called_from_python() -> Iterator[None]:
+    token = _in_python.set(True)
+    try:
+        yield
+    finally:
+        _in_python.reset(token)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

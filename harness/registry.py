@@ -1,4 +1,4 @@
-"""Find the runtimes, formats and scenarios that there are. A worker never asks: its job says."""
+"""Find the runtimes, formats, loads and workloads. A worker does not use this module."""
 
 import json
 import tomllib
@@ -14,8 +14,9 @@ from typing import Any
 from harness.protocol.failures import describe
 from harness.protocol.format import Format
 from harness.protocol.job import RuntimeSettings
-from harness.protocol.load import Scenario
+from harness.protocol.load import Load
 from harness.protocol.runtime import CellSpec, Option, Runtime
+from harness.protocol.workload import Workload
 
 GROUP = "harness.runtimes"
 DEFAULT_TARGETS = (
@@ -108,25 +109,36 @@ def formats() -> dict[str, Format]:
 
 
 @cache
-def scenarios() -> list[type[Scenario]]:
-    """Every scenario, those with the most keys first."""
+def loads() -> list[type[Load]]:
+    """Every load, those with the most keys first."""
     return sorted(
-        [
-            *_specs("loads", "SCENARIO").values(),
-            resolve_name("harness.workloads.generation.spec:SCENARIO"),
-        ],
+        _specs("loads", "LOAD").values(),
         key=lambda kind: -len(fields(kind)),
     )
 
 
-def scenario_of(target: object) -> Scenario:
-    """The scenario that the keys of a Target or a TargetInfo ask for."""
-    return next(found for kind in scenarios() if (found := kind.of(target)))
+def load_of(target: object) -> Load:
+    """The load that the keys of a Target or a TargetInfo ask for."""
+    return next(found for kind in loads() if (found := kind.of(target)))
 
 
-def scenario_keys(target: object) -> dict[str, Any]:
-    """Every scenario's keys, with their values in a Target or a TargetInfo."""
-    return {key.name: getattr(target, key.name) for kind in scenarios() for key in fields(kind)}
+@cache
+def workloads() -> dict[str, Workload]:
+    """Every workload, by the name of its folder."""
+    return _specs("workloads", "WORKLOAD")
+
+
+def workload_of(holder: object) -> Workload:
+    """Return the workload that a ModelSpec or a TargetInfo asks for."""
+    asked = (kind for kind in workloads().values() if kind.key and getattr(holder, kind.key))
+    return next(asked, workloads()["forward"])
+
+
+def request_keys(info: object) -> dict[str, Any]:
+    """Return the keys of every load and workload, with their values in a TargetInfo."""
+    names = [key.name for kind in loads() for key in fields(kind)]
+    names += [kind.key for kind in workloads().values() if kind.key]
+    return {name: getattr(info, name) for name in names}
 
 
 def _specs(package: str, attribute: str) -> dict[str, Any]:

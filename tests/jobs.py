@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from harness import registry
-from harness.build.work import backend_fields
+from harness.build.workers import backend_fields
 from harness.matrix.targets import Target
 from harness.protocol.job import Job, Model
 from harness.protocol.runtime import CellSpec
@@ -15,7 +15,7 @@ def job_data(
     runtime, device="cpu", *, model=None, groups=(), mode="full", runs=1, concurrency=None, **cell
 ):
     """`cell` holds further fields of a CellSpec."""
-    scenario = Target(runtime=runtime, concurrency=concurrency).scenario
+    scenario = Target(runtime=runtime, concurrency=concurrency).load
     spec = CellSpec(device, clients=scenario.clients, inference_only=mode != "full", **cell)
     return {
         "task": "measure",

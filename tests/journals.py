@@ -47,7 +47,7 @@ class Synthetic:
         self.records.append(r.MachineRecord(machine=r.Machine(id=id, **{**usual, **fields})))
 
     def workload(self, model="net", batch_size=1, **fields):
-        """Call this before a column's first cell, to set any field of its Workload."""
+        """Call this before a column's first cell, to set any field of its WorkloadRecord."""
         x = r.InputInfo(name="x", dtype="float32", shape=[batch_size or 1, 8], origin="normal")
         usual = {
             "identity": model, "source": "onnx", "weights": "from the file",
@@ -55,7 +55,7 @@ class Synthetic:
             "reference": "ort-cpu",
         }  # fmt: skip
         column = {"machine": self._machine, "model": model, "batch_size": batch_size}
-        self.records.append(r.Workload(**column, **{**usual, **fields}))
+        self.records.append(r.WorkloadRecord(**column, **{**usual, **fields}))
         self._columns[self._machine, model, batch_size] = self.records[-1]
 
     def plan(self, target, model="net", batch_size=1, **spec):

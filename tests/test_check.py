@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from harness.build.work import tensors_in
+from harness.build.workers import tensors_in
 from harness.quality.outputs import OutputCheck, unrepeatable
 from harness.quality.ties import Selection, rankings
 from harness.worker.tensors import write

@@ -116,7 +116,7 @@ def test_a_failed_build_or_a_missing_compiler_costs_only_its_cells(tmp_path):
 
 
 def test_nothing_is_downloaded_unless_it_is_named(tmp_path, monkeypatch):
-    from harness.build.launch import targets_at_hand
+    from harness.build.workers import targets_at_hand
 
     monkeypatch.setenv("HARNESS_CACHE", str(tmp_path))
     assert not {"litert-cpu", "executorch-cpu"} & {*targets_at_hand()}

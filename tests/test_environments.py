@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 from support import harness, require, run_matrix, tiny_onnx, wheel
 
-from harness.build.launch import launchers_for
+from harness.build.workers import launchers_for
 from harness.matrix.targets import Target
 from harness.protocol.failures import CellError
 from harness.results.records import Gpu

@@ -16,7 +16,7 @@ from support import (
     write_matrix,
 )
 
-from harness.build.launch import launchers_for
+from harness.build.workers import launchers_for
 from harness.matrix.targets import Target
 from harness.protocol.failures import CellError
 from harness.system import toolchains

@@ -11,8 +11,7 @@ import pytest
 from jobs import job_data
 from support import onnx_model, require
 
-from harness.build.launch import launchers_for
-from harness.build.work import start_worker
+from harness.build.workers import launchers_for, start_worker
 from harness.matrix.targets import Target
 from harness.protocol.failures import CellError, UnsupportedError
 from harness.protocol.job import Model

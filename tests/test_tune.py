@@ -14,9 +14,9 @@ import harness as api
 from harness.build.exporter import Exporter
 from harness.build.models import describe_model
 from harness.build.prepare import prepare_column
-from harness.engine.plan import resolve
 from harness.engine.probe import unprobed
 from harness.matrix.reading import load_matrix
+from harness.registry import resolve
 from harness.system.cache import Cache
 from harness.system.progress import Progress
 

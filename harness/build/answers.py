@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.build.work import infer
+from harness.build.workers import infer
 from harness.protocol.failures import CellError
 from harness.protocol.job import FORCED
 from harness.protocol.tensors import Array

@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from harness.build.cells import Artifact, PlannedCell
 from harness.build.exporter import Exporter
 from harness.build.models import Described
 from harness.build.requests import Convert, Copy, Export, Exported, File, MakeWeights, Reshape
-from harness.build.work import Artifact, ResolvedTarget
 from harness.digests import digest
 from harness.matrix.axes import BATCH, DeclaredInput, Input
 from harness.matrix.models import InputSpec
@@ -27,10 +27,12 @@ class Artifacts:
     def __init__(self, exporter: Exporter, model: Described, seed: int) -> None:
         self._exporter, self._model, self._seed = exporter.reading(model.sources), model, seed
         self._description, self._inputs = model.description, model.shapes.inputs
+        self._workload = model.spec.workload
 
-    def for_cell(self, cell: ResolvedTarget, batch_size: int | None) -> Artifact:
+    def for_cell(self, cell: PlannedCell) -> Artifact:
         """In the runtime's format, and converted where the runtime needs that."""
         runtime, options = cell.target.runtime_spec, cell.settings.get("conversion", {})
+        batch_size = cell.key.batch_size
         kept = cell.precision in ("auto", "tf32", self._description.precision)
         precision = "fp32" if kept else cell.precision
         name = str(self._model.spec.format_for(runtime))
@@ -54,7 +56,7 @@ class Artifacts:
             return self._artifact(MODULE, recipe=self._recipe())
         if name == self._model.spec.format:
             return self._own_file(name, batch_size)
-        if self._description.generation:
+        if self._workload.uses_decoder:
             answer, folder = self._export(name, [], [])
             return self._made(name, folder, answer.file, notes=answer.notes)
         if formats()[name].static:
@@ -79,8 +81,8 @@ class Artifacts:
             inputs=self._inputs, dims=self._model.shapes.dims(size)[0], seed=self._seed,
             options=options,
         )  # fmt: skip
-        if artifact.generation:  # nothing is calibrated, so one file serves every prompt
-            task.inputs, task.dims, task.generates = [], {}, True
+        if self._workload.uses_decoder:  # nothing is calibrated, so one file serves every prompt
+            task.inputs, task.dims, task.is_decoder = [], {}, True
         lowering = "" if precision == "fp32" and artifact.recipe else f" to {precision}"
         stage = f"converting {self._model.label}{lowering} for {runtime.title}"
         content = self._content_of(artifact.recipe) if artifact.recipe else artifact.content
@@ -163,7 +165,7 @@ class Artifacts:
             inputs=inputs,
             checks=distinct,
             opset=opset,
-            generates=bool(self._description.generation),
+            exporter=self._workload.exporter(spec),
         )
         stage = f"exporting {self._model.label} to {spec.title}{detail}"
         return self._exporter.cached(
@@ -202,9 +204,7 @@ class Artifacts:
         return {name: size for name, size in meaning.items() if isinstance(size, int)}
 
     def _artifact(self, kind: str, **fields: Any) -> Artifact:
-        defaults = {
-            n: getattr(self._description, n) for n in ("precision", "content", "generation")
-        }
+        defaults = {"precision": self._description.precision, "content": self._description.content}
         return Artifact(format=kind, **defaults | fields)
 
     def _made(self, kind: str, folder: Path, file: Path | None, **fields: Any) -> Artifact:

@@ -3,18 +3,14 @@
 import gc
 import json
 import sys
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
 
 from pydantic import BaseModel
 
-from harness.build.requests import Convert, Exported, ExporterJob, FindRankings, Rankings, Task
-from harness.data.calibration import calibration_for
-from harness.protocol.backend import encoder_of
+from harness.build.requests import ExporterJob, FindRankings, Rankings, Task
 from harness.protocol.channel import Channel
-from harness.protocol.runtime import Conversion, Converted
 from harness.quality.ties import rankings
 from harness.registry import formats
 from harness.worker.tensors import read_group
@@ -37,26 +33,6 @@ def perform(task: Task, out: Path) -> BaseModel:
     """Its function is imported now, so that a task on an ONNX file never pays for PyTorch."""
     answer: BaseModel = resolve_name(task.function)(task, out)
     return answer
-
-
-def convert(task: Convert, out: Path) -> Exported:
-    """Hand a conversion to a runtime's converter, in the plain terms of harness.plugin."""
-    shapes = {
-        item.declared.name: [-1 if isinstance(axis, str) else axis for axis in item.axes]
-        for item in task.inputs
-    }
-    calibration = calibration_for(task)
-    path = task.path or out
-    conversion = Conversion(
-        path, out, task.precision, shapes, calibration, task.options, task.recipe, task.generates
-    )
-    made: Converted = resolve_name(task.converter)(conversion)
-    if task.generates and encoder_of(path).exists():
-        (place := encoder_of(made.file).parent).mkdir()
-        resolve_name(task.converter)(replace(conversion, path=encoder_of(path), out=place))
-    return Exported(
-        file=made.file.relative_to(out), calibrated=calibration.was_read, notes=list(made.notes)
-    )
 
 
 def find_rankings(task: FindRankings, out: Path) -> Rankings:

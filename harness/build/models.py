@@ -1,7 +1,7 @@
 """Read every model before anything is exported or timed, so that bad input costs nothing."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -50,14 +50,17 @@ class Described:
         return self.spec.label
 
 
-def describe_models(matrix: Matrix, exporter: Exporter) -> dict[str, Described | CellError]:
-    """By label. A model whose every cell is skipped is not read."""
+Models = dict[str, Described | CellError]  # by label
+
+
+def describe_models(matrix: Matrix, exporter: Exporter) -> Models:
+    """A model whose every cell is skipped is not read."""
     wanted = {
         model.label: model
         for model, size, target in matrix.cells()
         if not (matrix.batch_sizes_of(model) and matrix.why_skipped(model.label, size, target))
     }
-    found: dict[str, Described | CellError] = {}
+    found: Models = {}
     problems: list[str] = []
     for label, model in wanted.items():
         try:
@@ -114,6 +117,7 @@ def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str
     sources, data = stamps_of(files, started), None
     if model.data:
         calibrate = any(target.precision == "int8" for target in matrix.targets)
+        calibrate &= not model.workload.uses_decoder
         reading = ReadData(
             model=model,
             description=description,
@@ -197,7 +201,7 @@ def identity_of(exporter: Exporter, description: Description, shapes: Shapes, se
         if item.declared.length is not None and not item.spec.has_values:
             entry["length"] = item.declared.length
     recipe = [description.identity, exporter.by_content(inputs), shapes.groups, seed]
-    return digest(recipe + ([asdict(description.generation)] if description.generation else []))
+    return digest(recipe + ([description.plan] if description.plan else []))
 
 
 def first_release_identity(

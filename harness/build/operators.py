@@ -7,9 +7,9 @@ import numpy as np
 
 from harness.build import operator_facts as operator
 from harness.build.artifacts import Artifacts
+from harness.build.cells import Artifact, Group, PlannedCell, PreparedColumn
 from harness.build.exporter import Exporter
 from harness.build.models import Described
-from harness.build.work import CellWork, ColumnWork, ResolvedTarget
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.format import MODULE
 from harness.results.profiles.costs import cost_of
@@ -25,9 +25,13 @@ def _facts(model: Described) -> operator.SingleOperator:
 
 
 def in_half_precision(
-    exporter: Exporter, model: Described, cell: ResolvedTarget, work: ColumnWork
-) -> CellWork | None:
-    """The node and its inputs in the target's type, so that no cast around it is timed."""
+    exporter: Exporter,
+    artifacts: Artifacts,
+    model: Described,
+    cell: PlannedCell,
+    groups: list[Group],
+) -> tuple[Artifact, list[list[Tensor]]] | None:
+    """Return the node and its inputs in the target's type, so that no cast around it is timed."""
     precision, name = cell.precision, str(model.spec.format_for(cell.target.runtime_spec))
     if not model.spec.op or precision not in _DTYPES or model.description.precision != "fp32":
         return None
@@ -35,7 +39,7 @@ def in_half_precision(
     if precision not in facts.half_files and not (facts.lowered and name == MODULE):
         reason = f"ONNX does not define {facts.type} on these inputs in {precision}"
         raise UnsupportedError(reason, remedy="a later `opset` may")
-    artifact = Artifacts(exporter, model, work.settings.seed).in_format(name, work.batch_size)
+    artifact = artifacts.in_format(name, cell.key.batch_size)
     if artifact.recipe:
         artifact.recipe = replace(artifact.recipe, bfloat16=precision == "bf16")
     else:
@@ -46,9 +50,9 @@ def in_half_precision(
             _lowered(exporter, each, _DTYPES[precision]) if each.name in facts.lowered else each
             for each in group.inputs
         ]
-        for group in work.groups
+        for group in groups
     ]
-    return CellWork(**dict(cell), artifact=artifact, inputs=inputs, tolerance=model.spec.tolerance)
+    return artifact, inputs
 
 
 def _lowered(exporter: Exporter, tensor: Tensor, dtype: str) -> Tensor:
@@ -65,13 +69,13 @@ def _lowered(exporter: Exporter, tensor: Tensor, dtype: str) -> Tensor:
     return tensor.replace(dtype=dtype, file=folder / "input.bin")
 
 
-def costs(model: Described, work: ColumnWork) -> dict[str, int | None]:
+def costs(model: Described, column: PreparedColumn) -> dict[str, int | None]:
     """The workload's fields for a run, which is the weighted mean of the groups."""
     if not model.spec.op:
         return {}
     facts = _facts(model)
     totals: dict[str, float | None] = dict.fromkeys(("flops", "moved_bytes", "half_moved_bytes"), 0)
-    for group in work.groups:
+    for group in column.groups:
         given = facts.constants | {each.name: _operand(each) for each in group.inputs}
         node = Node(
             type=facts.type,
@@ -85,7 +89,7 @@ def costs(model: Described, work: ColumnWork) -> dict[str, int | None]:
             "outputs": _halved(list(node.outputs), floats),
         }
         found = cost_of(node).flops, _moved(node), _moved(node.replace(**half))
-        share = group.info.weight / sum(each.info.weight for each in work.groups)
+        share = group.info.weight / sum(each.info.weight for each in column.groups)
         for (name, total), cost in zip(list(totals.items()), found, strict=True):
             totals[name] = None if total is None or cost is None else total + share * cost
     if not facts.half_files:

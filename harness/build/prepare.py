@@ -3,18 +3,17 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from harness.build import operators
 from harness.build.artifacts import Artifacts
+from harness.build.cells import Group, PlannedCell, PreparedCell, PreparedColumn
 from harness.build.exporter import Exporter
 from harness.build.models import Described
 from harness.build.reference import add_reference
 from harness.build.requests import MadeInputs, MakeInputs
-from harness.build.work import CellWork, ColumnWork, Group, ResolvedTarget
 from harness.matrix.axes import BATCH
 from harness.matrix.settings import Settings
 from harness.matrix.shapes import guessed_axes
@@ -22,7 +21,7 @@ from harness.protocol.failures import CellError, ExternalError, InvalidError, Un
 from harness.protocol.format import MODULE
 from harness.quality.scoring import Scoring
 from harness.quality.verdict import LABELS_MISFIT, labels_fit
-from harness.results.records import CellWarning, GroupInfo, InputInfo, Workload
+from harness.results.records import CellKey, CellWarning, GroupInfo, InputInfo, WorkloadRecord
 from harness.system.hardware.machine import available_memory
 from harness.system.processes.background import in_background
 
@@ -31,62 +30,54 @@ _SHARE_OF_MEMORY = 0.5  # a runtime needs at least as much again as the inputs
 _COPIES_AT_ONCE = 16  # of its weights, while a model is exported and run at the same time
 
 
-@dataclass(frozen=True)
-class Prepared:
-    work: ColumnWork
-    workload: Workload | None  # with no machine yet; None where no cell can run
-    stopped: dict[str, CellError]  # by target
-
-
 def prepare_column(
     exporter: Exporter,
     settings: Settings,
     model: Described,
-    batch_size: int | None,
-    targets: list[ResolvedTarget],
-    *,
+    cells: list[PlannedCell],
     checked: bool = True,
-    profiled: bool = False,
-    input_seed: int | None = None,
-) -> Prepared:
-    """What goes wrong costs only the cells that needed it. With `checked`, it has a reference."""
-    exporter = exporter.reading(model.sources)
-    work = ColumnWork(
-        model=model.label,
-        batch_size=batch_size,
+    seed: int | None = None,
+) -> tuple[PreparedColumn, dict[CellKey, CellError]]:
+    """Return the column, and why each cell that it lacks could not be prepared.
+
+    With `checked`, it has a reference. `seed` is that of its inputs, if not the settings' own.
+    """
+    exporter, key = exporter.reading(model.sources), cells[0].key
+    column = PreparedColumn(
+        machine=key.machine,
+        model=key.model,
+        batch_size=key.batch_size,
         settings=settings,
-        seed=input_seed or settings.seed,
-        groups=[],
-        cells=[],
-        profiled=profiled,
+        seed=seed or settings.seed,
+        workload_name=model.spec.workload.name,
+        plan=model.description.plan,
+        model_precision=model.description.precision,
+        model_files=[model.folder / file for file in model.description.files],
         sources=model.sources,
         training=model.description.training,
-        generates=bool(model.spec.generate),
         unchecked=None if checked else "there is no reference",
     )
+    errors: dict[CellKey, CellError] = {}
     try:
-        _check_batch(model, batch_size)
-        _check_memory(model, batch_size)
-        work.groups, origins = _make_inputs(exporter, model, work, checked)
-    except CellError as error:
-        return Prepared(work, None, {each.target.label: error for each in targets})
-    artifacts, stopped = Artifacts(exporter, model, settings.seed), {}
-    with _reference(exporter, artifacts, model, work, checked) as await_reference:
-        for each in targets:
-            try:
-                half = operators.in_half_precision(exporter, model, each, work)
-                work.cells.append(half or _cell(artifacts, model, each, batch_size))
-            except CellError as error:
-                stopped[each.target.label] = error
-        if not work.cells:
-            return Prepared(work, None, stopped)
-        try:
+        _check_batch(model, key.batch_size)
+        _check_memory(model, key.batch_size)
+        column.groups, origins = _make_inputs(exporter, model, column, checked)
+        artifacts = Artifacts(exporter, model, settings.seed)
+        with _reference(exporter, artifacts, model, column, checked) as await_reference:
+            for cell in cells:
+                try:
+                    column.cells.append(_prepare_cell(exporter, artifacts, model, cell, column))
+                except CellError as error:
+                    errors[cell.key] = error
+            if not column.cells:
+                return column, errors
             reference = await_reference()
-        except (ExternalError, InvalidError) as error:
-            return Prepared(work, None, {each.target.label: error for each in targets} | stopped)
-    if work.scoring and model.data and any(cell.artifact.calibrated for cell in work.cells):
-        work.scoring.split = model.data.dataset.scored_if_calibrated.within(model.data.folder)
-    return Prepared(work, _workload(model, work, origins, reference), stopped)
+    except CellError as error:
+        return column.replace(cells=[]), {cell.key: error for cell in cells} | errors
+    if column.scoring and model.data and any(cell.artifact.calibrated for cell in column.cells):
+        column.scoring.split = model.data.dataset.scored_if_calibrated.within(model.data.folder)
+    column.record = _record(model, column, origins, reference)
+    return column, errors
 
 
 def _check_batch(model: Described, batch_size: int | None) -> None:
@@ -115,73 +106,81 @@ def _check_memory(model: Described, batch_size: int | None) -> None:
 
 
 def _make_inputs(
-    exporter: Exporter, model: Described, work: ColumnWork, checked: bool
+    exporter: Exporter, model: Described, column: PreparedColumn, checked: bool
 ) -> tuple[list[Group], dict[str, str]]:
     groups, origins, shapes = [], dict[str, str](), model.shapes
-    for dims, (own, weight) in zip(shapes.dims(work.batch_size), shapes.groups, strict=True):
+    for dims, (own, weight) in zip(shapes.dims(column.batch_size), shapes.groups, strict=True):
         task = MakeInputs(
-            inputs=shapes.inputs, dims=dims, seed=work.seed, checked=checked and not work.generates
+            inputs=shapes.inputs,
+            dims=dims,
+            seed=column.seed,
+            checked=checked and not column.workload.uses_decoder,
         )
-        made, folder = exporter.cached(task, MadeInputs, f"making inputs for {work.title}")
+        made, folder = exporter.cached(task, MadeInputs, f"making inputs for {column.title}")
         for batch in (made.timed, *made.others):
             batch.inputs = [each.within(folder) for each in batch.inputs]
         info = GroupInfo(dims=own, weight=weight, items=dims[BATCH])
         groups.append(Group(**dict(made.timed), info=info, others=made.others))
         origins = made.origins | origins
-    if work.profiled:  # an operator's cost is that of one shape: the commonest
-        groups = [max(groups, key=lambda group: group.info.weight)]
     return groups, origins
 
 
-def _cell(
-    artifacts: Artifacts, model: Described, cell: ResolvedTarget, size: int | None
-) -> CellWork:
-    return CellWork(
-        **dict(cell),
-        artifact=artifacts.for_cell(cell, size),
-        own_precision=model.description.precision != "fp32",
-        tolerance=model.spec.tolerance,
+def _prepare_cell(
+    exporter: Exporter,
+    artifacts: Artifacts,
+    model: Described,
+    cell: PlannedCell,
+    column: PreparedColumn,
+) -> PreparedCell:
+    in_half = operators.in_half_precision(exporter, artifacts, model, cell, column.groups)
+    artifact, inputs = in_half or (artifacts.for_cell(cell), None)
+    return PreparedCell(
+        **dict(cell), artifact=artifact, inputs=inputs, tolerance=model.spec.tolerance
     )
 
 
 @contextmanager
 def _reference(
-    exporter: Exporter, artifacts: Artifacts, model: Described, work: ColumnWork, checked: bool
+    exporter: Exporter,
+    artifacts: Artifacts,
+    model: Described,
+    column: PreparedColumn,
+    checked: bool,
 ) -> Iterator[Callable[[], str | None]]:
     """Gives the function that returns the reference's name. It may be computed during an export."""
-    compute = partial(_add_reference, exporter, artifacts, model, work)
+    compute = partial(_add_reference, exporter, artifacts, model, column)
     size = model.description.size_bytes
     roomy = size is not None and size * _COPIES_AT_ONCE < available_memory()
     if not (checked and roomy and model.spec.format == MODULE):
         yield compute if checked else lambda: None
         return
     with suppress(CellError):  # its weights first, which both need
-        artifacts.in_format(MODULE, work.batch_size)
+        artifacts.in_format(MODULE, column.batch_size)
     with in_background(compute) as result:
         yield result
 
 
 def _add_reference(
-    exporter: Exporter, artifacts: Artifacts, model: Described, work: ColumnWork
+    exporter: Exporter, artifacts: Artifacts, model: Described, column: PreparedColumn
 ) -> str | None:
     try:
-        original = artifacts.in_format(model.spec.format, work.batch_size)
-        return add_reference(exporter, original, work, model)
+        original = artifacts.in_format(model.spec.format, column.batch_size)
+        return add_reference(exporter, original, column, model)
     except (ExternalError, InvalidError):
         raise  # no cell is measured until the disk, or the data, is mended
     except CellError as error:
-        work.scoring = None
-        work.unchecked = f"the reference could not be computed ({error.status}: {error})"
+        column.scoring = None
+        column.unchecked = f"the reference could not be computed ({error.status}: {error})"
         return None
 
 
-def _workload(
+def _record(
     model: Described,
-    work: ColumnWork,
+    column: PreparedColumn,
     origins: dict[str, str],
     reference: str | None,
-) -> Workload:
-    fixed = {BATCH: work.batch_size} if work.batch_size else {}
+) -> WorkloadRecord:
+    fixed = {BATCH: column.batch_size} if column.batch_size else {}
     inputs = [
         InputInfo(
             name=each.declared.name,
@@ -189,23 +188,23 @@ def _workload(
             shape=[fixed.get(axis, axis) if isinstance(axis, str) else axis for axis in each.axes],
             origin=origins[each.declared.name],
         )
-        for each, tensor in zip(model.shapes.inputs, work.groups[0].inputs, strict=True)
+        for each, tensor in zip(model.shapes.inputs, column.groups[0].inputs, strict=True)
     ]
     by_row = [each for each in model.shapes.inputs if each.declared.row_axis is not None]
-    by_row = [] if work.scoring else by_row  # its quality tells of all rows
+    by_row = [] if column.scoring else by_row  # its quality tells of all rows
     notes = model.description.notes + model.shapes.notes
     if model.data:
         notes += model.data.dataset.notes
-        notes = _notes_on(work.scoring) + notes if model.data.scored else notes
+        notes = _notes_on(column.scoring) + notes if model.data.scored else notes
     described = {"weights", "random_weights", "precision", "size_bytes", "commit"}
-    return Workload(
-        machine="",
-        model=work.model,
-        batch_size=work.batch_size,
+    return WorkloadRecord(
+        machine=column.machine,
+        model=column.model,
+        batch_size=column.batch_size,
         identity=model.identity,
         source=model.spec.source,
         inputs=inputs,
-        groups=[group.info for group in work.groups],
+        groups=[group.info for group in column.groups],
         reference=reference,
         supplied_rows=max((each.declared.supplied for each in by_row), default=None),
         has_data=bool(model.data and model.data.scored),
@@ -215,7 +214,7 @@ def _workload(
             for message, remedy in guessed_axes(model.shapes)
         ],
         **model.description.model_dump(include=described),
-        **operators.costs(model, work),
+        **operators.costs(model, column),
     )
 
 

@@ -6,19 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from harness.build.answers import collect_answers, first_batch
+from harness.build.cells import Artifact, PreparedCell, PreparedColumn
 from harness.build.exporter import Exporter
-from harness.build.launch import launchers_for
 from harness.build.models import Described
 from harness.build.requests import Dataset, FindRankings, Rankings
-from harness.build.work import (
-    Artifact,
-    CellWork,
-    ColumnWork,
-    infer,
-    job_for,
-    start_worker,
-    tensors_in,
-)
+from harness.build.workers import infer, launchers_for, start_worker, tensors_in
 from harness.datamodel import DataModel
 from harness.matrix import limits
 from harness.matrix.settings import Settings
@@ -30,8 +22,6 @@ from harness.quality.outputs import unrepeatable
 from harness.quality.scorers import (
     AnyScorer,
     FunctionScorer,
-    TokenScorer,
-    TranscriptScorer,
     output_to_score,
     scorer_for_labels,
     scorer_without_labels,
@@ -39,6 +29,7 @@ from harness.quality.scorers import (
 )
 from harness.quality.scoring import Scoring
 from harness.registry import formats, resolve
+from harness.results.records import CellKey, TargetInfo
 from harness.system.hardware.machine import thread_limit, usable_cores
 from harness.system.processes.process import Process
 from harness.tensors import Split, Tensor
@@ -60,42 +51,48 @@ class _Answers(DataModel):
 
 
 def add_reference(
-    exporter: Exporter, artifact: Artifact, work: ColumnWork, model: Described
+    exporter: Exporter, artifact: Artifact, column: PreparedColumn, model: Described
 ) -> str:
     """Give each batch its outputs. Returns who computed them: the first that loads the model."""
     *preferred, last = formats()[artifact.format].references
     for reference in preferred:
         try:
-            return _add(reference, exporter, artifact, work, model)
+            return _add(reference, exporter, artifact, column, model)
         except CellError as error:
             if error.status not in ("unavailable", "unsupported"):
                 raise
-    return _add(last, exporter, artifact, work, model)
+    return _add(last, exporter, artifact, column, model)
 
 
 def _add(
     reference: Reference,
     exporter: Exporter,
     artifact: Artifact,
-    work: ColumnWork,
+    column: PreparedColumn,
     model: Described,
 ) -> str:
     data = model.data if model.data and model.data.scored else None
     split = data.dataset.scored.within(data.folder) if data else Split()
-    scorer, size = _given_scorer(model, split), work.groups[0].inputs[0].shape[0]
+    scorer, size = _given_scorer(model, split), column.groups[0].inputs[0].shape[0]
 
     def build(out: Path) -> None:
-        exporter.progress.stage(f"computing the reference for {work.title}")
+        exporter.progress.stage(f"computing the reference for {column.title}")
         spec = CellSpec(threads=thread_limit(), cores=usable_cores(), options=reference.options)
         settings = resolve(reference.runtime, spec)
-        target = Target(runtime=reference.runtime, generate=work.generates)
-        cell = CellWork(target=target, settings=settings, artifact=artifact)
-        job = job_for(cell, work.groups, Settings(runs=1))
+        target = Target(runtime=reference.runtime)
+        cell = PreparedCell(
+            key=CellKey(column.machine, column.model, column.batch_size, reference.name),
+            target=target,
+            info=TargetInfo(runtime=target.runtime, device=target.device),
+            settings=settings,
+            artifact=artifact,
+        )
+        job = column.replace(settings=Settings(runs=1)).job(cell)
         launcher = launchers_for(target, exporter.cache, exporter.progress).trial
-        with start_worker(launcher, job, work.settings.timeout) as process:
-            answers = _computed(process, work, out)
+        with start_worker(launcher, job, column.settings.timeout) as process:
+            answers = _computed(process, column, out)
             if data:
-                exporter.progress.stage(f"scoring the reference for {work.title}")
+                exporter.progress.stage(f"scoring the reference for {column.title}")
                 answers.scorer = scorer or _fitting_scorer(
                     process, data.dataset, split, size, answers, out
                 )
@@ -109,42 +106,41 @@ def _add(
         (out / "outputs.json").write_text(answers.model_dump_json(), encoding="utf-8")
 
     weights = artifact.recipe and artifact.recipe.weights
-    given = [[b.model_dump(include={"inputs"}) for b in (g, *g.others)] for g in work.groups]
+    given = [[b.model_dump(include={"inputs"}) for b in (g, *g.others)] for g in column.groups]
     scored = [part.model_dump(include={"inputs", "labels"}) for part in split.parts]
     content = exporter.by_content([artifact.content, weights and Path(weights), given, scored])
-    plan = artifact.model_dump(include={"generation"})
-    key = [reference.name, content, plan, scorer and scorer.metric]
+    key = [reference.name, content, column.plan, scorer and scorer.metric]
     # Nobody can know all that a user's metric depends on, so its scores are never kept.
     folder = exporter.entry("reference", key, build, kept=not isinstance(scorer, FunctionScorer))
     answers = _Answers.model_validate_json((folder / "outputs.json").read_bytes())
-    work.random = answers.random
+    column.random = answers.random
     if data and answers.scorer:
-        work.scoring = Scoring(
+        column.scoring = Scoring(
             split=split,
             batch_size=size,
             scorer=scorer or answers.scorer,
             class_names=[names[0] for names in data.dataset.preprocessing.classes],
             expected=[tensor.within(folder) for tensor in answers.scored],
         )
-    for group, outputs in zip(work.groups, answers.outputs, strict=True):
+    for group, outputs in zip(column.groups, answers.outputs, strict=True):
         del group.others[len(outputs) - 1 :]
         for batch, tensors in zip([group, *group.others], outputs, strict=True):
             batch.reference = [each.within(folder) for each in tensors]
-    _add_rankings(exporter, artifact, work, folder.name)
+    _add_rankings(exporter, artifact, column, folder.name)
     return reference.name
 
 
-def _computed(process: Process, work: ColumnWork, out: Path) -> _Answers:
+def _computed(process: Process, column: PreparedColumn, out: Path) -> _Answers:
     repeats = _REPEATING_NS // max(1, process.wait_for("ready")["cycle_ns"])
     process.send("finish")
     timed = [tensors_in(process.folder, each) for each in process.wait_for("result")["outputs"]]
     random: set[int] = set()
     for _ in range(max(1, min(repeats, _MOST_REPEATS))):
-        for group, first in zip(work.groups, timed, strict=True):
+        for group, first in zip(column.groups, timed, strict=True):
             random |= unrepeatable(first, infer(process, group.inputs))
     outputs = []
-    for number, (group, first) in enumerate(zip(work.groups, timed, strict=True)):
-        size = sum(each.file.stat().st_size for each in first) * len(work.groups)
+    for number, (group, first) in enumerate(zip(column.groups, timed, strict=True)):
+        size = sum(each.file.stat().st_size for each in first) * len(column.groups)
         room = max(1, limits.CHECKED_BYTES // max(1, size)) if len(random) < len(first) else 0
         outputs.append([_moved(first, out, f"{number}")])
         for place, batch in enumerate(group.others[:room]):
@@ -159,9 +155,7 @@ def _given_scorer(model: Described, split: Split) -> AnyScorer | None:
     if metric := model.spec.data.metric:
         reads = model.data.dataset.metric_files
         return FunctionScorer(metric=metric[1], file=metric[0], reads=reads)
-    if model.spec.generate and split.parts[0].labels:
-        return TranscriptScorer(tokenizer=model.folder / "preprocessor/tokenizer.json")
-    return TokenScorer() if model.spec.generate else None
+    return model.spec.workload.scorer(model.folder, labelled=bool(split.parts[0].labels))
 
 
 def _fitting_scorer(
@@ -218,18 +212,20 @@ def _moved(tensors: list[Tensor], out: Path, stem: str) -> list[Tensor]:
     return [t.replace(file=name) for t, name in zip(tensors, names, strict=True)]
 
 
-def _add_rankings(exporter: Exporter, artifact: Artifact, work: ColumnWork, content: str) -> None:
+def _add_rankings(
+    exporter: Exporter, artifact: Artifact, column: PreparedColumn, content: str
+) -> None:
     """Only integer outputs can be the indices of a top-k or a sort."""
-    batches = [batch for group in work.groups for batch in (group, *group.others)]
+    batches = [batch for group in column.groups for batch in (group, *group.others)]
     integers = any("int" in each.dtype for each in batches[0].reference)
-    if work.generates or not integers or not formats()[artifact.format].selections:
+    if column.workload.uses_decoder or not integers or not formats()[artifact.format].selections:
         return
     task = FindRankings(
         format=artifact.format, path=artifact.path, recipe=artifact.recipe, batches=batches
     )
     try:
         found, folder = exporter.cached(
-            task, Rankings, f"looking for ties in {work.title}", content
+            task, Rankings, f"looking for ties in {column.title}", content
         )
     except ExternalError:
         raise

@@ -14,8 +14,9 @@ from pydantic import Field
 from harness.datamodel import DataModel
 from harness.matrix.axes import DeclaredInput, Input
 from harness.matrix.models import ModelSpec
-from harness.protocol.job import GenerationPlan, Recipe
+from harness.protocol.job import Recipe
 from harness.protocol.runtime import Option
+from harness.protocol.workload import Plan
 from harness.registry import formats
 from harness.tensors import Batch, Part, Ranking, Split, Tensor
 
@@ -48,8 +49,8 @@ class Description(DataModel):
     needs_weights: bool = False  # MakeWeights must provide the recipe's weights
     training: bool = False  # dropout is on
     commit: str | None = None  # of a hub model
-    generation: GenerationPlan | None = None
-    prompting: Preprocessing | None = None  # of a model that generates, where it has a tokenizer
+    plan: Plan = {}
+    preprocessing: Preprocessing | None = None  # that its workload needs, whatever the data
     notes: list[str] = []
 
 
@@ -183,12 +184,11 @@ class Export(Task):
     inputs: list[Input]
     checks: list[dict[str, int]]  # the sizes at which it must be right; one for a static format
     opset: int | None = None
-    generates: bool = False  # it is then exported as a decoder, for any inputs
+    exporter: str | None = None  # its function, where that is not the format's usual one
 
     @property
     def function(self) -> str:
-        spec = formats()[self.format]
-        return str(spec.export_decoder if self.generates else spec.export)
+        return str(self.exporter or formats()[self.format].export)
 
     @property
     def kind(self) -> str:
@@ -261,11 +261,11 @@ class Convert(Task):
     dims: dict[str, int]  # sizes to calibrate at
     seed: int
     options: dict[str, Option] = {}
-    generates: bool = False  # the file is a decoder, which may have an encoder
+    is_decoder: bool = False  # which may have an encoder
 
     @property
     def function(self) -> str:
-        return "harness.build.exporter_process:convert"
+        return "harness.data.calibration:convert"
 
     @property
     def code(self) -> str:

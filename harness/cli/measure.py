@@ -1,6 +1,8 @@
 """The commands that measure: `run`, `tune`, `profile` and `compare`."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,6 +25,7 @@ from harness.cli.options import (
     Out,
     Resume,
     Runs,
+    Scheduler,
     Shapes,
     Source,
     Targets,
@@ -64,9 +67,7 @@ def run(
     hourly_cost: Annotated[
         str | None, typer.Option(metavar="0.34", help="What this machine costs an hour.")
     ] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Measure on this Dask scheduler's fleet.")
-    ] = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Measure every cell of a matrix, or one model, and recommend a target."""
     matrix = select(
@@ -80,12 +81,14 @@ def run(
         print(list_cells(matrix))
         return
 
+    from harness.commands.run import run_matrix
     from harness.report import units
 
-    measure_and_exit(
-        matrix, out, strict, verbose, resume=resume, machine_name=machine_name,
-        hourly_cost=units.price(hourly_cost, "--hourly-cost"), scheduler=scheduler,
-    )  # fmt: skip
+    cost = units.price(hourly_cost, "--hourly-cost")
+    with _executor(scheduler, machine_name, cost) as executor:
+        done = run_matrix(matrix, executor, out, resume)
+    print_summary(done.summary, verbose, _command_as_typed())
+    raise typer.Exit(conclude(done, done.summary.exit_code(strict)))
 
 
 def tune(
@@ -111,13 +114,13 @@ def tune(
     dims: Dims = None,
     verbose: Verbose = False,
     resume: Resume = False,
+    scheduler: Scheduler = None,
 ) -> None:
     """Search for the fastest way to run a model that is still right, and write its deployment."""
-    from harness.build.launch import targets_at_hand
-    from harness.commands.tune.command import tune_and_deploy
+    from harness.build.workers import targets_at_hand
+    from harness.commands.tune.command import tune_matrix
     from harness.report import units
     from harness.results.records import Goal
-    from harness.system.progress import shown
 
     seconds, objective = units.seconds(time, "--time"), units.objective(goal, "--for")
     budgets = units.budgets(
@@ -128,11 +131,14 @@ def tune(
         precision=precision, data=data, generate=generate, max_drop=max_drop,
         usual=targets_at_hand(),
     )  # fmt: skip
-    wanted = Goal(objective=objective.name, budgets=budgets, rate=units.rate(rate, "--rate"))
-    with shown() as progress:
-        done, results = tune_and_deploy(matrix, wanted, seconds, out, progress, resume)
-    print_summary(results, verbose)
-    raise typer.Exit(conclude(done, int(len(results.recommendations) < len(matrix.models))))
+    wanted = Goal(
+        objective=objective.name, budgets=budgets, rate=units.request_rate(rate, "--rate")
+    )
+    with _executor(scheduler) as executor:
+        done = tune_matrix(matrix, wanted, seconds, executor, out, resume)
+    print_summary(done.summary, verbose)
+    tuned = {recommendation.model for recommendation in done.results.recommendations}
+    raise typer.Exit(conclude(done, int(len(tuned) < len(matrix.models))))
 
 
 def profile(
@@ -153,8 +159,12 @@ def profile(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         runs=runs, average_last=average_last, mode=mode,
     )  # fmt: skip
+    from harness.commands.profile import profile_matrix
 
-    measure_and_exit(matrix, out, profiled=True, resume=resume)
+    with _executor() as executor:
+        done = profile_matrix(matrix, executor, out, resume)
+    print_summary(done.summary, verbose=False)
+    raise typer.Exit(conclude(done, done.summary.exit_code(strict=False)))
 
 
 def compare(
@@ -194,6 +204,7 @@ def compare(
     runs: Runs = None,
     average_last: AverageLast = None,
     mode: Mode = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """List what changed between two runs. Two model files are measured first, interleaved.
 
@@ -205,11 +216,9 @@ def compare(
     from harness.report import units
     from harness.report.blocks import markdown, print_blocks
     from harness.report.compare import blocks
-    from harness.results.cells import Results
     from harness.results.changes import DRIFT, changes, model_changes
     from harness.results.records import Gate
     from harness.results.summary import load
-    from harness.system.progress import shown
 
     gate = Gate(
         fail_above=None if fail_above is None else units.percentage(fail_above, "--fail-above"),
@@ -231,7 +240,7 @@ def compare(
             "give one of --json and --markdown": as_json and as_markdown,
             "--drift is for folders: two models are interleaved": all(models) and bool(drift),
             "--out and the flags that select cells are for two model files, which are measured": (
-                not any(models) and any([out, *selection.values()])
+                not any(models) and any([out, scheduler, *selection.values()])
             ),
         }
     )
@@ -240,10 +249,9 @@ def compare(
         from harness.commands.compare import compare_models
 
         matrix = select(old_and_new(old, new), **selection, max_drop=max_drop)
-        with shown() as progress:
-            done = compare_models(matrix, gate, out, progress)
-        assert isinstance(done.summary, Results)
-        found = model_changes(done.summary)
+        with _executor(scheduler) as executor:
+            done = compare_models(matrix, gate, executor, out)
+        found = model_changes(done.results)
     else:
         allowance = DRIFT if drift is None else units.percentage(drift, "--drift")
         found = changes(load(old), load(new), gate, allowance)
@@ -267,23 +275,21 @@ def _refuse(problems: dict[str, bool]) -> None:
 
 
 if TYPE_CHECKING:
-    from harness.engine.session import FinishedRun
-    from harness.matrix.matrix import Matrix
+    from harness.engine.session import Executor, FinishedRun
     from harness.results.cells import Results
     from harness.results.profiles.records import Profile
 
 
-def measure_and_exit(
-    matrix: "Matrix", out: Path | None, strict: bool = False, verbose: bool = False, **how: Any
-) -> None:
-    """`how` goes to `run_matrix`."""
-    from harness.engine.session import run_matrix
+@contextmanager
+def _executor(
+    scheduler: str | None = None, name: str | None = None, hourly_cost: float | None = None
+) -> Iterator["Executor"]:
+    """Give the executor, whose progress is shown meanwhile."""
+    from harness.executors.local import executor_for
     from harness.system.progress import shown
 
     with shown() as progress:
-        done = run_matrix(matrix, out, progress, **how)
-    print_summary(done.summary, verbose, _command_as_typed())
-    raise typer.Exit(conclude(done, done.summary.exit_code(strict)))
+        yield executor_for(progress, scheduler, name, hourly_cost)
 
 
 def conclude(done: "FinishedRun", code: int, resumable: bool = True) -> int:

@@ -73,6 +73,9 @@ Mode = Annotated[str | None, typer.Option(help="full or inference_only.")]
 Resume = Annotated[
     bool, typer.Option("--resume", help="Measure what the run in --out still lacks.")
 ]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Measure on this Dask scheduler's fleet.")
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="A new or empty folder; else one in results/.")
 ]

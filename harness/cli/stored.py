@@ -47,7 +47,7 @@ def pick(
         drop=max_drop,
     )
     results = load(*folders)
-    choices = choose(results, objective, budgets, batch_size, units.rate(rate, "--rate"))
+    choices = choose(results, objective, budgets, batch_size, units.request_rate(rate, "--rate"))
     winners = [choice.winner for choice in choices if choice.winner]
     if out and winners:
         from harness.deploy.folder import deploy_winners

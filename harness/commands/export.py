@@ -10,11 +10,11 @@ from pathlib import Path
 
 from harness import registry
 from harness.build.artifacts import Artifacts
+from harness.build.cells import Artifact, PlannedCell
 from harness.build.exporter import Exporter, made_files
 from harness.build.models import Described, batch_sizes, describe_models
-from harness.build.work import Artifact
-from harness.engine.plan import PlannedCell, plan_columns
-from harness.engine.probe import probe
+from harness.engine.plan import check_options, plan_columns
+from harness.engine.probe import Survey, probe
 from harness.engine.recorder import check_usable
 from harness.errors import BadInputError
 from harness.matrix.matrix import Matrix
@@ -24,6 +24,7 @@ from harness.protocol.failures import CellError
 from harness.protocol.format import MODULE
 from harness.protocol.runtime import CellSpec
 from harness.system.cache import Cache
+from harness.system.hardware.machine import describe_machine
 from harness.system.lock import machine_reserved
 from harness.system.processes import signals
 from harness.system.progress import Progress
@@ -72,18 +73,18 @@ def export_models(
         return out / stem
 
     with signals.handled(), machine_reserved(progress):
-        probed = probe(others, exporter.cache, progress) if others else []
+        survey = Survey(describe_machine(), probe(others, exporter.cache, progress))
+        check_options(matrix, survey.probed)
         for label, model in describe_models(matrix, exporter).items():
             if isinstance(model, CellError):
                 yield Written(label, error=model)
                 continue
             artifacts = Artifacts(exporter, model, matrix.settings.seed)
-            for column in plan_columns(
-                replace(matrix, models=[model.spec], targets=others), {label: model}, probed, False
-            ):
+            alone = replace(matrix, models=[model.spec], targets=others)
+            for column in plan_columns(alone, {label: model}, survey):
                 for cell in column.cells:
-                    stem = stem_for(f"{label}-{cell.target.label}", f"-batch{column.batch_size}")
-                    yield from _own_file(artifacts, cell, column.batch_size, stem, targets_named)
+                    stem = stem_for(f"{label}-{cell.key.target}", f"-batch{cell.key.batch_size}")
+                    yield from _own_file(artifacts, cell, stem, targets_named)
             if not (name := next(filter(None, map(model.spec.format_for, usual)), None)):
                 continue
             try:
@@ -118,12 +119,12 @@ def _converts(target: Target, model: ModelSpec) -> bool:
 
 
 def _own_file(
-    artifacts: Artifacts, cell: PlannedCell, size: int | None, stem: Path, required: bool
+    artifacts: Artifacts, cell: PlannedCell, stem: Path, required: bool
 ) -> Iterator[Written]:
     try:
-        if cell.resolved:
-            yield _copied(artifacts.for_cell(cell.resolved, size), stem)
-        elif cell.failure and cell.failure.status != "skipped":
+        if not cell.failure:
+            yield _copied(artifacts.for_cell(cell), stem)
+        elif cell.failure.status != "skipped":
             raise CellError(cell.failure.reason, cell.failure.remedy, status=cell.failure.status)
     except CellError as error:
         if required or error.status not in ("unavailable", "unsupported"):
@@ -163,8 +164,9 @@ def _copied(artifact: Artifact, stem: Path) -> Written:
     assert artifact.path
     in_cache = (artifact.path.parent / "answer.json").exists()
     files = made_files(artifact.path.parent) if in_cache else [artifact.path]
+    in_folders = any(file.parent != artifact.path.parent for file in files)  # as an encoder is
     # An ONNX file names its external data, so those keep their names, in a folder of their own.
-    keeps_names = len(files) > 1 and (artifact.format == "onnx" or artifact.generation)
+    keeps_names = len(files) > 1 and (artifact.format == "onnx" or in_folders)
     places = {
         file: stem / file.relative_to(artifact.path.parent)
         if keeps_names

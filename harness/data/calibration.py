@@ -3,11 +3,16 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 
-from harness.build.requests import Convert
+from harness.build.requests import Convert, Exported
 from harness.data.generate import Feed, stored_rows
+from harness.protocol.backend import encoder_of
+from harness.protocol.runtime import Conversion, Converted
 from harness.protocol.tensors import Array, Inputs
 
 _RANDOM_SAMPLES = 8
@@ -101,3 +106,23 @@ class CalibrationBatches(_Batches):
             "int8 was calibrated on random data only, so its error says little about real inputs; "
             "it needs `data` with enough distinct samples"
         )
+
+
+def convert(task: Convert, out: Path) -> Exported:
+    """Hand a conversion to a runtime's converter, in the plain terms of harness.plugin."""
+    shapes = {
+        item.declared.name: [-1 if isinstance(axis, str) else axis for axis in item.axes]
+        for item in task.inputs
+    }
+    calibration = calibration_for(task)
+    path = task.path or out
+    conversion = Conversion(
+        path, out, task.precision, shapes, calibration, task.options, task.recipe, task.is_decoder
+    )
+    made: Converted = resolve_name(task.converter)(conversion)
+    if task.is_decoder and encoder_of(path).exists():
+        (place := encoder_of(made.file).parent).mkdir()
+        resolve_name(task.converter)(replace(conversion, path=encoder_of(path), out=place))
+    return Exported(
+        file=made.file.relative_to(out), calibrated=calibration.was_read, notes=list(made.notes)
+    )

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 
 from harness import registry
 from harness.build.exporter import made_files
-from harness.build.models import Described
+from harness.build.models import Described, Models
 from harness.deploy.rebuild import Deployment, rebuild
 from harness.deploy.script import inputs_file, script
 from harness.errors import BadInputError
@@ -36,7 +36,7 @@ def deploy_winners(
     out: Path,
     one_each: bool,
     progress: Progress,
-    models: Mapping[str, Described] | None = None,
+    models: Models | None = None,
 ) -> None:
     """With `one_each`, every winner gets a folder of its own inside `out`.
 
@@ -57,9 +57,9 @@ def deploy_winners(
         for cell in winners:
             place = _new_folder(out, results, cell) if one_each else out
             with machine_reserved(progress):  # an export would disturb another command's timing
-                deployment = rebuild(
-                    *origins[cell.trials[-1].id], progress, (models or {}).get(cell.model)
-                )
+                known = (models or {}).get(cell.model)
+                model = known if isinstance(known, Described) else None
+                deployment = rebuild(*origins[cell.trials[-1].id], progress, model)
                 cautions = write_deployment(place, results, cell, deployment)
             for line in (f"wrote {place / 'run.py'}, with its model and requirements", *cautions):
                 progress.notice(line)
@@ -82,34 +82,34 @@ def _new_folder(out: Path, results: Results, cell: Cell) -> Path:
 
 def write_deployment(out: Path, results: Results, cell: Cell, deployment: Deployment) -> list[str]:
     """Returns the ways in which the script differs from the measurement."""
-    workload, settings = results.workload_of(cell), results.run_of(cell).settings
+    workload = results.workload_of(cell)
     assert workload is not None
     job, recipe = deployment.job, deployment.job.model.recipe
 
     def copied(path: str | None, beside: Sequence[Path] = ()) -> str:
-        return _copy(Path(path), beside, deployment.model_files, out) if path else ""
+        return _copy(Path(path), beside, deployment.column.model_files, out) if path else ""
 
     (out / "model").mkdir(parents=True)
     moved = recipe and replace(
-        recipe, path=copied(recipe.path, deployment.listed_files), weights=copied(recipe.weights)
+        recipe,
+        path=copied(recipe.path, deployment.model.spec.files or []),
+        weights=copied(recipe.weights),
     )
     job = replace(job, model=replace(job.model, path=copied(job.model.path), recipe=moved))
-    text = script(replace(deployment, job=job), cell, settings, workload.groups)
+    text = script(replace(deployment, job=job), cell, workload.groups)
     (out / "run.py").write_text(text, encoding="utf-8")
-    if data := deployment.data:
-        shutil.copytree(data.folder / "preprocessor", out / "preprocessor")
-        labels = [names[0] for names in data.dataset.preprocessing.classes]
+    plan, files = deployment.preprocessing or (None, None)
+    if plan and files:
+        shutil.copytree(files, out / "preprocessor")
+        labels = [names[0] for names in plan.classes]
         (out / "labels.json").write_text(json.dumps(labels, indent=0), encoding="ascii")
-    if deployment.prompting:
-        shutil.copytree(deployment.prompting[1] / "preprocessor", out / "preprocessor")
     for number, group in enumerate(job.groups):
         np.savez(out / inputs_file(number), *map(_array, group))
     write_requirements(out, cell, deployment)
     differences = {
         f"the script is Python, and the cell ran from {cell.spec.host}": cell.spec.host != "python",
         "the script's time includes the I/O that `inference_only` left out": job.inference_only,
-        "add whatever the preprocessor imports": data
-        and data.dataset.preprocessing.kind == "function",
+        "add whatever the preprocessor imports": plan and plan.kind == "function",
         "add the libraries that the factory imports to requirements.txt": recipe
         and recipe.kind == "python",
     }
@@ -149,10 +149,9 @@ def write_requirements(out: Path, cell: Cell, deployment: Deployment) -> None:
         libraries.append(_LIBRARIES[recipe.kind])
     if recipe and str(recipe.weights).lower().endswith(".safetensors"):
         libraries.append("safetensors")
-    if any(file.name == "module.pickle" for file in deployment.model_files):
+    if any(file.name == "module.pickle" for file in deployment.column.model_files):
         libraries += ["cloudpickle"] if recipe else []
-    libraries += deployment.data.dataset.preprocessing.libraries if deployment.data else []
-    libraries += ["tokenizers", *deployment.prompting[0].libraries] if deployment.prompting else []
+    libraries += deployment.preprocessing[0].libraries if deployment.preprocessing else []
     # Other libraries' versions are not on record, but are known where this environment measured.
     here = not named and _installed(runtime) == version
     lines = {name: f"{name}=={_installed(name)}" if here else name for name in libraries} | named

@@ -1,9 +1,8 @@
 """Write `run.py`, which applies a cell's settings as its worker did, and needs no harness.
 
-The runtime's template extends run.py.j2, which includes the scenario's.
+The runtime's template extends run.py.j2, which includes the load's and the workload's.
 """
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,7 +11,6 @@ import jinja2
 from harness import registry
 from harness.deploy.rebuild import Deployment
 from harness.errors import BadInputError
-from harness.matrix.settings import Settings
 from harness.report import wording
 from harness.results.cells import Cell
 from harness.results.figures import items_per_run
@@ -25,10 +23,12 @@ def inputs_file(group: int) -> str:
     return f"inputs-{group}.npz"
 
 
-def script(deployment: Deployment, cell: Cell, method: Settings, groups: list[GroupInfo]) -> str:
+def script(deployment: Deployment, cell: Cell, groups: list[GroupInfo]) -> str:
     """The paths in its job are relative to the script."""
-    job, data = deployment.job, deployment.data
-    dtypes, scenario = {tensor["dtype"] for tensor in job.groups[0]}, cell.spec.scenario
+    job, model, workload = deployment.job, deployment.model, cell.spec.workload
+    data = None if workload.uses_decoder else model.data
+    any_batch = not (deployment.column.cells[0].artifact.fixed_batch or model.shapes.own_batch)
+    dtypes, scenario = {tensor["dtype"] for tensor in job.groups[0]}, cell.spec.load
     if "bfloat16" in dtypes:
         _refuse("bfloat16 inputs")
     environment = jinja2.Environment(
@@ -50,19 +50,21 @@ def script(deployment: Deployment, cell: Cell, method: Settings, groups: list[Gr
         dtypes=dtypes,
         first_shapes=[tensor["shape"] for tensor in job.groups[0]],
         dataset=data and data.dataset,
-        plan=job.model.generation and asdict(job.model.generation),
-        prompting=deployment.prompting and deployment.prompting[0],
+        description=model.description,
+        workload=workload,
         classifies=cell.quality.metric in ("accuracy", "agreement")
         if cell.quality
         else bool(data and data.dataset.preprocessing.classes),
-        predicted_batch=1 if deployment.any_batch else job.groups[0][0]["shape"][0],
-        constants=deployment.constants,
+        predicted_batch=1 if any_batch else job.groups[0][0]["shape"][0],
+        constants={
+            n: spec.value for n, spec in model.spec.inputs.items() if spec.value is not None
+        },
         input_types={tensor["name"]: tensor["dtype"] for tensor in job.groups[0]},
         refuse=_refuse,
         code_of=_code_of,
         cell=cell,
         scenario=scenario,
-        method=method,
+        method=deployment.column.method,
         comment=f"{measured}, {cell.model!a} on {cell.target!a}, {wording.batch(cell.batch_size)}",
         inputs={inputs_file(number): group.weight for number, group in enumerate(groups)},
         items=items_per_run(groups, scenario),

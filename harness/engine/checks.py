@@ -8,13 +8,13 @@ from tempfile import TemporaryDirectory
 
 from harness import scratch
 from harness.build.answers import collect_answers
-from harness.build.work import ColumnWork, Group, infer
+from harness.build.cells import Group, PreparedColumn
+from harness.build.workers import infer
 from harness.protocol.failures import CellError
-from harness.quality.outputs import OutputCheck, worst
+from harness.quality.outputs import Limits, OutputCheck, worst
 from harness.quality.records import Check, Scores
 from harness.system.processes.process import Process
 from harness.tensors import Tensor
-from harness.workloads.generation.spec import check_generation
 
 _RANDOM = (
     "is random: two runs of the reference on the same inputs differ",
@@ -26,47 +26,44 @@ _TRAINING = (
 )
 
 
-Limits = tuple[float, bool, list[int]]  # as `OutputCheck.result` takes them
-
-
 @dataclass
-class CellOutputs:
+class CellChecks:
     """What one cell's trials share of their checks."""
 
-    work: ColumnWork
+    column: PreparedColumn
     keeps_answers: bool = False  # on the model's data, so that another cell can be held to them
-    old: "CellOutputs | None" = None  # in `compare`, those of the old model on the same target
+    old: "CellChecks | None" = None  # in `compare`, those of the old model on the same target
     _pooled: list[OutputCheck | None] | None = None  # by group; None where it has no other rows
     _rows: set[int] = field(default_factory=set)
     _worst_batch: float | None = None
     _scored: bool = False
+    scores: Scores | None = None
     _folder: TemporaryDirectory[str] | None = None  # of its answers
     answers: list[Tensor] = field(default_factory=list)
 
-    def scores(self, process: Process, host: str) -> Scores | None:
+    def score(self, process: Process, host: str) -> Scores | None:
         """Score the model's data, unless an earlier trial of the cell has."""
-        if self._scored or not (scoring := self.work.scoring):
+        if self._scored or not (scoring := self.column.scoring):
             return None
         self._folder = TemporaryDirectory(prefix=scratch.prefix("task"))
         try:
             self.answers = collect_answers(process, scoring, Path(self._folder.name), host)
-            scores = scoring.scores(self.answers)
+            self.scores = scoring.scores(self.answers)
         except CellError as error:
             if error.status != "unsupported":  # a runtime that is tied to its inputs
                 raise
-            scores = None
         finally:
             if not self.keeps_answers:
                 self._folder.cleanup()
         self._scored = True
-        return scores
+        return self.scores
 
     def scores_against_old(self) -> Scores | None:
         """Score its answers against the old model's, once both have answered the same samples."""
-        old, ours = self.old, self.work.scoring
-        if not (old and old.answers and old.work.scoring and ours and self.answers):
+        old, ours = self.old, self.column.scoring
+        if not (old and old.answers and old.column.scoring and ours and self.answers):
             return None
-        self.old, theirs = None, old.work.scoring
+        self.old, theirs = None, old.column.scoring
         if (theirs.split.identity, theirs.scorer.metric) != (
             ours.split.identity,
             ours.scorer.metric,
@@ -78,9 +75,11 @@ class CellOutputs:
 
     def judged_by_quality(self, count: int) -> list[int]:
         """List the positions of the outputs, of `count` in all, that its scores speak for."""
-        if not (self.answers and self.work.scoring and self.work.scoring.scorer.replaces_tolerance):
+        if not (
+            self.answers and self.column.scoring and self.column.scoring.scorer.replaces_tolerance
+        ):
             return []
-        position = 0 if self.work.generates else self.work.scoring.scorer.output
+        position = self.column.scoring.scorer.output
         if position is None:  # the user's function may ignore any of several
             return [0] if count == 1 else []
         return [position]
@@ -89,38 +88,38 @@ class CellOutputs:
         self, process: Process, timed: list[list[Tensor]], limits: Limits, rows: bool
     ) -> Check:
         """Without `rows`, only `timed` is checked."""
-        work = self.work
-        if work.unchecked:
-            return Check(unchecked=work.unchecked)
-        if work.generates:
-            return check_generation(work.groups, timed, limits)
+        column = self.column
+        if column.unchecked:
+            return Check(unchecked=column.unchecked)
+        if own_check := column.workload.check(column.groups, timed, limits):
+            return own_check
         if self._pooled is None:
             self._pooled = self._check_rows(process, limits) if rows else [None] * len(timed)
         check = worst(
             [
                 self._check_group(*each, limits)
-                for each in zip(work.groups, timed, self._pooled, strict=True)
+                for each in zip(column.groups, timed, self._pooled, strict=True)
             ]
         )
-        checked = self._rows or {row for group in work.groups for row in group.rows}
+        checked = self._rows or {row for group in column.groups for row in group.rows}
         return check.replace(
             rows=len(checked) or None if check.error is not None else None,
             worst_batch_error=self._worst_batch if check.error is not None else None,
-            remedy=self._cause[1] if work.random and check.unchecked else None,
+            remedy=self._cause[1] if column.random and check.unchecked else None,
         )
 
     @property
     def _cause(self) -> tuple[str, str]:
-        return _TRAINING if self.work.training else _RANDOM
+        return _TRAINING if self.column.training else _RANDOM
 
     def _new_check(self) -> OutputCheck:
-        return OutputCheck(dict.fromkeys(self.work.random, self._cause[0]))
+        return OutputCheck(dict.fromkeys(self.column.random, self._cause[0]))
 
     def _check_rows(self, process: Process, limits: Limits) -> list[OutputCheck | None]:
-        pooled = [self._new_check() if group.others else None for group in self.work.groups]
+        pooled = [self._new_check() if group.others else None for group in self.column.groups]
         errors, rows = [], set[int]()
         try:
-            for group, check in zip(self.work.groups, pooled, strict=True):
+            for group, check in zip(self.column.groups, pooled, strict=True):
                 for batch in group.others:
                     assert check
                     compared = infer(process, batch.inputs), batch.reference, batch.rankings

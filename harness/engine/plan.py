@@ -1,12 +1,11 @@
-"""Lay out a machine's grid: which cells can run, and why each other cannot."""
+"""Lay out a machine's grid: the settings of each cell that can run, and why each other cannot."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness import registry
-from harness.build.models import Described, batch_sizes
-from harness.build.work import ResolvedTarget
-from harness.commands.profile import why_not_profiled
-from harness.engine.probe import Probed, unprobed
+from harness.build.cells import PlannedCell
+from harness.build.models import Described, Models, batch_sizes
+from harness.engine.probe import Probed, Survey, unprobed
 from harness.errors import BadInputError, suggest
 from harness.matrix.matrix import Matrix
 from harness.matrix.models import ModelSpec
@@ -15,61 +14,29 @@ from harness.matrix.targets import Target
 from harness.protocol.failures import CellError, UnsupportedError, describe
 from harness.protocol.job import RuntimeSettings
 from harness.protocol.runtime import CellSpec
-from harness.registry import formats
-from harness.results.cell_settings import without_paths
-from harness.results.records import Failure, Machine, Planned, Stopped, TargetInfo
-
-Models = dict[str, Described | CellError]
-
-
-@dataclass(frozen=True)
-class Survey:
-    """A machine, and what the matrix's targets come to on it."""
-
-    machine: Machine
-    probed: list[Probed]
-
-
-@dataclass(frozen=True)
-class PlannedCell:
-    target: Target
-    info: TargetInfo
-    failure: Failure | None = None  # known before anything is prepared
-    log: str = ""
-    resolved: ResolvedTarget | None = None  # where there is no failure
-
-    @property
-    def stored_settings(self) -> RuntimeSettings | None:
-        return without_paths(self.resolved.settings, self.target.options) if self.resolved else None
+from harness.results.records import CellKey, Failure
 
 
 @dataclass(frozen=True)
 class PlannedColumn:
     """A model at one batch size, with a cell for each target."""
 
-    model: str
-    batch_size: int | None
     described: Described | None
     cells: list[PlannedCell]
 
     @property
-    def runnable(self) -> list[ResolvedTarget]:
-        return [cell.resolved for cell in self.cells if cell.resolved]
+    def place(self) -> tuple[str, int | None]:
+        """Its model and its batch size."""
+        return self.cells[0].key.model, self.cells[0].key.batch_size
 
-    def planned(self, machine: str) -> list[Planned]:
-        return [
-            Planned(
-                machine=machine, model=self.model, batch_size=self.batch_size,
-                target=cell.target.label, spec=cell.info, settings=cell.stored_settings,
-            )
-            for cell in self.cells
-        ]  # fmt: skip
+    @property
+    def runnable(self) -> list[PlannedCell]:
+        return [cell for cell in self.cells if not cell.failure]
 
-    def stopped(self, machine: str, target: str, failure: Failure) -> Stopped:
-        return Stopped(
-            machine=machine, model=self.model, batch_size=self.batch_size,
-            target=target, failure=failure,
-        )  # fmt: skip
+    def on(self, machine: str) -> "PlannedColumn":
+        """Return the same column for an identical machine."""
+        cells = [cell.replace(key=cell.key._replace(machine=machine)) for cell in self.cells]
+        return replace(self, cells=cells)
 
 
 def targets_in_use(matrix: Matrix, models: Models) -> list[Target]:
@@ -86,94 +53,76 @@ def targets_in_use(matrix: Matrix, models: Models) -> list[Target]:
     ]
 
 
-def plan_columns(
-    matrix: Matrix, models: Models, probed: list[Probed], profiled: bool
-) -> list[PlannedColumn]:
-    """Every column of the matrix on one machine."""
-    _check_options(matrix, probed)
+def plan_columns(matrix: Matrix, models: Models, survey: Survey) -> list[PlannedColumn]:
+    """Plan every column of the matrix on one machine."""
     by_label: dict[str, list[Probed]] = {}
-    for each in probed:
-        by_label.setdefault(each.asked, []).append(each)
+    for probed in survey.probed:
+        by_label.setdefault(probed.asked, []).append(probed)
     rows = [
-        (target, each)
+        (target, probed)
         for target in matrix.targets
-        for each in by_label.get(target.label) or [unprobed(target)]
+        for probed in by_label.get(target.label) or [unprobed(target)]
     ]
     columns = []
     for model in matrix.models:
-        found = models.get(model.label)
-        for size in batch_sizes(matrix, model, found):
-            cells = [_cell(matrix, model, found, size, *row, profiled) for row in rows]
-            described = found if isinstance(found, Described) else None
-            columns.append(PlannedColumn(model.label, size, described, cells))
+        described = models.get(model.label)
+        for size in batch_sizes(matrix, model, described):
+            cells = []
+            for asked, probed in rows:
+                key = CellKey(survey.machine.id, model.label, size, probed.target.label)
+                cell = plan_cell(key, probed, model, described, matrix.settings)
+                skipped = matrix.why_skipped(model.label, size, asked)
+                if not skipped and matrix.is_excluded(model.label, size, probed.target):
+                    skipped = "excluded by the matrix"
+                if skipped:
+                    cell.failure, cell.log = Failure(status="skipped", reason=skipped), ""
+                cells.append(cell)
+            columns.append(
+                PlannedColumn(described if isinstance(described, Described) else None, cells)
+            )
     return columns
 
 
-def _cell(
-    matrix: Matrix,
-    model: ModelSpec,
-    found: Described | CellError | None,
-    size: int | None,
-    asked: Target,
+def plan_cell(
+    key: CellKey,
     probed: Probed,
-    profiled: bool,
+    model: ModelSpec,
+    described: Described | CellError | None,
+    settings: Settings,
 ) -> PlannedCell:
-    if model.generate and not probed.target.scenario.under_load:
-        on = {"generate": True}
-        changes = {name: getattr(probed, name).replace(**on) for name in ("target", "info")}
-        probed = probed.replace(**changes)
-    target, info = probed.target, probed.info
-    if isinstance(found, Described):
-        info = info.replace(precision=precision_label(probed, found))
-    skipped = matrix.why_skipped(model.label, size, asked) or (
-        matrix.is_excluded(model.label, size, target) and "excluded by the matrix"
-    )
-    if skipped:
-        return PlannedCell(target, info, Failure(status="skipped", reason=skipped))
-    if not model.format_for(target.runtime_spec):
-        reason = f"{target.runtime_spec.title} does not load {formats()[model.format].title} files"
-        return PlannedCell(target, info, Failure(status="unsupported", reason=reason))
-    if probed.failure or found is None:
-        return PlannedCell(target, info, probed.failure, probed.log)
-    if isinstance(found, CellError):
-        return PlannedCell(target, info, Failure.of(found), found.log)
-    if profiled and (failure := why_not_profiled(target)):
-        return PlannedCell(target, info, failure)
-    try:
-        return PlannedCell(target, info, resolved=resolve(probed, found, matrix.settings))
-    except CellError as error:
-        return PlannedCell(target, info, Failure.of(error))
+    """`described` is None for a model that was not read, since all its cells are skipped."""
+    runtime, workload = probed.target.runtime_spec, model.workload
+    info = probed.info.replace(**{workload.key: True} if workload.key else {})
+    if isinstance(described, Described) and described.description.precision != "fp32":
+        info = info.replace(precision=described.description.precision)
+    cell = PlannedCell(key=key, target=probed.target, info=info)
+    if not model.format_for(runtime):
+        reason = f"{runtime.title} does not load {registry.formats()[model.format].title} files"
+        cell.failure = Failure(status="unsupported", reason=reason)
+    elif probed.failure or described is None:
+        cell.failure, cell.log = probed.failure, probed.log
+    elif isinstance(described, CellError):
+        cell.failure, cell.log = Failure.of(described), described.log
+    else:
+        try:
+            cell.settings = _resolve(probed, info.precision, described, settings)
+        except CellError as error:
+            cell.failure = Failure.of(error)
+    return cell
 
 
-def _check_options(matrix: Matrix, probed: list[Probed]) -> None:
-    problems = [
-        matrix.locate(
-            "targets", each.asked, ["options"],
-            f"{each.target.kind} has no property {name}; {suggest(name, each.known_options)}",
-        )
-        for each in probed
-        for name in each.target.options
-        if each.known_options is not None and name not in each.known_options
-    ]  # fmt: skip
-    if problems:
-        raise BadInputError(*dict.fromkeys(problems))
-
-
-def resolve(probed: Probed, model: Described, settings: Settings) -> ResolvedTarget:
-    """Raises CellError where the runtime cannot do what the target asks."""
-    target, own = probed.target, model.description.precision
-    runtime, precision = target.runtime_spec, precision_label(probed, model)
-    if target.precision not in ("fp32", "auto", own) and own != "fp32":
-        reason = f"the model is {own} already, so it is not converted to {target.precision}"
-        raise UnsupportedError(reason, remedy="start from the fp32 model")
-    if precision not in (*runtime.precisions, "auto", own):
+def _resolve(
+    probed: Probed, precision: str, model: Described, settings: Settings
+) -> RuntimeSettings:
+    """Resolve a cell's settings, once. Raises CellError where it cannot run as asked."""
+    target, stored, workload = probed.target, model.description.precision, model.spec.workload
+    runtime = target.runtime_spec
+    if target.precision not in ("fp32", "auto", stored) and stored != "fp32":
+        reason = f"the model is {stored} already, so it is not converted to {target.precision}"
+        raise UnsupportedError(reason, "start from the fp32 model")
+    if precision not in (*runtime.precisions, "auto", stored):
         raise UnsupportedError(f"{runtime.title} cannot be set to {precision}")
-    if model.spec.generate and not target.generate:
-        reason = "a generation is measured one request at a time"
-        raise UnsupportedError(reason, remedy="leave out `rate` and `concurrency`")
-    if target.generate and not (runtime.generates and target.host == "python"):
-        who = f"the {target.host} host" if runtime.generates else runtime.title
-        raise UnsupportedError(f"{who} is not set up to generate")
+    workload.check_target(runtime, target.host)
     cell = CellSpec(
         device=target.kind,
         index=target.device_index,
@@ -181,12 +130,12 @@ def resolve(probed: Probed, model: Described, settings: Settings) -> ResolvedTar
         precision="auto" if target.precision == "auto" else precision,
         threads=target.threads or probed.thread_limit,
         options=target.options,
-        clients=target.scenario.clients,
+        clients=target.load.clients,
         inference_only=settings.mode == "inference_only",
-        model_precision=own,
+        model_precision=stored,
         shapes_vary=len(model.shapes.groups) > 1,
         stateful_module=bool(model.description.recipe and model.description.recipe.state),
-        generates=target.generate,
+        generates=workload.uses_decoder,
         version=probed.info.version,
         architecture=probed.architecture,
         processor=probed.processor,
@@ -194,13 +143,21 @@ def resolve(probed: Probed, model: Described, settings: Settings) -> ResolvedTar
         device_precisions=probed.device_precisions,
     )
     try:
-        resolved = registry.resolve(target.runtime, cell)
-    except Exception as error:  # a plug-in's mistake costs only its own cells
+        return registry.resolve(target.runtime, cell)
+    except Exception as error:  # a plug-in's mistake fails only its own cells
         raise CellError(**describe(error), phase="resolve") from error
-    return ResolvedTarget(target=target, settings=resolved, precision=precision)
 
 
-def precision_label(probed: Probed, model: Described) -> str:
-    """The target's precision, or the model's own where that is lower."""
-    own = model.description.precision
-    return own if own != "fp32" else probed.target.precision or "fp32"
+def check_options(matrix: Matrix, targets: list[Probed]) -> None:
+    """Raise BadInputError for an option that its device does not know."""
+    problems = [
+        matrix.locate(
+            "targets", probed.asked, ["options"],
+            f"{probed.target.kind} has no property {name}; {suggest(name, probed.known_options)}",
+        )
+        for probed in targets
+        for name in probed.target.options
+        if probed.known_options is not None and name not in probed.known_options
+    ]  # fmt: skip
+    if problems:
+        raise BadInputError(*dict.fromkeys(problems))

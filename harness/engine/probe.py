@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
-from harness.build.launch import launchers_for
-from harness.build.work import backend_fields
+from harness.build.workers import backend_fields, launchers_for
 from harness.datamodel import DataModel
 from harness.matrix.targets import Target
 from harness.protocol.failures import CellError
-from harness.results.records import Failure, TargetInfo
+from harness.results.records import Failure, Machine, TargetInfo
 from harness.system.cache import Cache
 from harness.system.hardware.machine import processor_name, thread_limit, usable_cores
 from harness.system.processes.process import Event, Launcher, Process
@@ -34,6 +34,14 @@ class Probed(DataModel):
     thread_limit: int | None = None  # of the machine, where affinity or a quota sets one
     failure: Failure | None = None
     log: str = ""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A machine, and the matrix's targets as they are on it."""
+
+    machine: Machine
+    probed: list[Probed]
 
 
 def unprobed(target: Target) -> Probed:

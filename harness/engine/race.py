@@ -1,116 +1,126 @@
-"""Measure a column, round by round, until its trials are made or its recommendation is settled."""
+"""Race cells on one machine, round by round, until the stopping rule is satisfied."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from harness.build.work import ColumnWork
-from harness.engine.rounds import Entrant, Outcome, Rounds
-from harness.matrix.settings import Settings
-from harness.protocol.load import Scenario
+from harness.build.cells import PreparedColumn
+from harness.engine.checks import CellChecks
+from harness.engine.rounds import Emit, Entrant, Outcome, Rounds
+from harness.engine.trial import RunningTrial
 from harness.quality.records import lower_precision_of
 from harness.quality.verdict import is_exact, judge, quality_of
 from harness.results.figures import MeasuredRuns
 from harness.results.ranking import speed_so_far
-from harness.results.records import Stopped, Trial
+from harness.results.records import CellKey, Stopped, Trial
 from harness.stats.comparisons import Series
-from harness.stats.stopping import FEWEST_ROUNDS, MAX_ROUNDS, MIN_ROUNDS, still_open
+from harness.stats.stopping import StoppingRule
 from harness.system.cache import Cache
+from harness.system.processes import deadline
 from harness.system.progress import Progress
 
-# Which entrants get another round under `trials: auto`, given the costs of those that are right.
-Rule = Callable[[dict[Series, Entrant]], Iterable[Series]]
+AfterRound = Callable[[float], None]  # it gets the share of the race that is probably done
 
-_USUAL_ROUNDS = 4  # of `auto`, for telling how far a column has come
-
-
-def measure_column(
-    work: ColumnWork,
-    machine: str,
-    earlier: list[Trial],
-    cache: Cache,
-    progress: Progress,
-    emit: Callable[[list[Outcome]], None],
-    after_round: Callable[[float], None] = lambda share_done: None,
-) -> None:
-    """Make the trials that `earlier` lacks. `emit` gets each as soon as it has ended."""
-    entrants = [Entrant(work, cell) for cell in work.cells]
-    rounds = Rounds(machine, cache, progress)
-    race(entrants, work.title, rounds, contenders, emit, earlier, after_round)
+_USUAL_ROUNDS = 4  # of `trials: auto`
 
 
-def contenders(costs: dict[Series, Entrant]) -> list[Series]:
-    """The usual Rule: those that may still be the fastest of their column."""
-    rivals: dict[tuple[int | None, Scenario], list[Series]] = {}
-    for cost, entrant in costs.items():
-        rivals.setdefault((entrant.work.batch_size, entrant.cell.target.scenario), []).append(cost)
-    return [
-        cost
-        for each in rivals.values()
-        for cost in still_open(each, costs[each[0]].work.settings.close_enough)
-    ]
+@dataclass(frozen=True)
+class Race:
+    """Cells that are measured against each other. A fleet sends this to one of its machines."""
+
+    title: str
+    columns: list[PreparedColumn]
+    rule: StoppingRule
+    earlier: Sequence[Trial] = ()  # a resumed race makes only the trials that these lack
+    first_round: int = 0  # where earlier races of the same cells have used the numbers below it
+    reserve_seconds: float = 0  # no optional round starts this close to the deadline
+    trial_class: type[RunningTrial] = RunningTrial
 
 
-def race(
-    entrants: list[Entrant],
-    title: str,
-    rounds: Rounds,
-    rule: Rule,
-    emit: Callable[[list[Outcome]], None],
-    earlier: Iterable[Trial] = (),
-    after_round: Callable[[float], None] = lambda share_done: None,
-) -> None:
-    """A resumed run goes through its earlier rounds again, and makes only what they lack."""
-    settings, trials = entrants[0].work.settings, list(earlier)
-    live = {entrant.key: entrant for entrant in entrants}
+class Racer:
+    """One machine's side of a session. It keeps what a cell's races have shown of its outputs."""
 
-    def keep(outcomes: list[Outcome]) -> None:
-        emit(outcomes)
-        for record, _ in outcomes:
-            if isinstance(record, Stopped):
-                del live[record.key[1:]]
-            else:
-                trials.append(record)
+    def __init__(self) -> None:
+        self._entrants: dict[tuple[CellKey, int, bool], Entrant] = {}
 
-    number, auto = 0, settings.trials == "auto"
-    while due := _due(list(live.values()), trials, number, settings, rule):
-        made = {trial.key[1:] for trial in trials if trial.round == number}
-        number += 1
-        if lacking := [entrant for entrant in due if entrant.key not in made]:
-            count = "" if auto else f" of {settings.trials}"
-            rounds.run(lacking, number - 1, f"{title}, round {number}{count}", keep)
-            after_round(number / (max(_USUAL_ROUNDS, number + 1) if auto else int(settings.trials)))
+    def run(
+        self,
+        race: Race,
+        cache: Cache,
+        progress: Progress,
+        emit: Emit,
+        after_round: AfterRound | None = None,
+    ) -> None:
+        """`emit` gets each trial as soon as it has ended."""
+        live, trials, rule = self._enter(race), list(race.earlier), race.rule
+        rounds = Rounds(cache, progress, race.trial_class)
+
+        def keep(outcomes: list[Outcome]) -> None:
+            emit(outcomes)
+            for record, _ in outcomes:
+                if isinstance(record, Stopped):
+                    del live[record.key]
+                else:
+                    trials.append(record)
+
+        done = 0
+        while due := _due(race, list(live.values()), trials, done):
+            number = race.first_round + done
+            made = {trial.key for trial in trials if trial.round == number}
+            done += 1
+            if lacking := [entrant for entrant in due if entrant.cell.key not in made]:
+                count = "" if rule.trials == "auto" or race.first_round else f" of {rule.trials}"
+                rounds.run(lacking, number, f"{race.title}, round {number + 1}{count}", keep)
+                expected = max(_USUAL_ROUNDS, done + 1) if rule.trials == "auto" else rule.trials
+                if after_round:
+                    after_round(done / expected)
+
+    def _enter(self, race: Race) -> dict[CellKey, Entrant]:
+        models = {column.model for column in race.columns}
+        self._entrants = {key: e for key, e in self._entrants.items() if key[0].model in models}
+        entrants = {}
+        for column in race.columns:
+            for cell in column.cells:
+                key = cell.key, column.seed, bool(column.scoring)
+                if key not in self._entrants:
+                    checks = CellChecks(column, keeps_answers=bool(race.rule.pairs))
+                    self._entrants[key] = Entrant(cell, checks)
+                entrants[cell.key] = self._entrants[key]
+                entrants[cell.key].cell = cell
+        if race.rule.pairs and len(entrants) == 2:
+            old, new = entrants.values()
+            new.checks.old = old.checks
+        return entrants
 
 
-def _due(
-    live: list[Entrant], trials: list[Trial], number: int, settings: Settings, rule: Rule
-) -> list[Entrant]:
-    if settings.trials != "auto":
-        return live if number < settings.trials else []
-    if number < FEWEST_ROUNDS:
+def _due(race: Race, live: list[Entrant], trials: list[Trial], number: int) -> list[Entrant]:
+    """List the entrants of the round of this number."""
+    rule = race.rule
+    if rule.takes_all(number):
         return live
-    before = [trial for trial in trials if trial.round < number]
-    spent = sum(trial.seconds for trial in before if trial.round >= MIN_ROUNDS)
-    one_more = sum(trial.seconds for trial in before if trial.round == number - 1)
-    if number >= MAX_ROUNDS or (number >= MIN_ROUNDS and spent + one_more > settings.budget):
+    before = [trial for trial in trials if trial.round < race.first_round + number]
+    seconds = [0.0] * number
+    for trial in before:
+        seconds[trial.round - race.first_round] += trial.seconds
+    if not rule.allows(seconds) or deadline.left() <= race.reserve_seconds:
         return []
-    costs = {}
+    rivals: dict[object, dict[Series, Entrant]] = {}
     for entrant in live:
-        own = [trial for trial in before if trial.key[1:] == entrant.key]
-        if _may_be_recommended(entrant, own):
-            groups, scenario = [g.info for g in entrant.work.groups], entrant.cell.target.scenario
-            measured = [MeasuredRuns.of(trial, groups, settings, scenario) for trial in own]
-            costs[speed_so_far(measured)] = entrant
-    chosen = set(rule(costs))
-    return [entrant for cost, entrant in costs.items() if cost in chosen]
+        cell, column = entrant.cell, entrant.column
+        made = [trial for trial in before if trial.key == cell.key]
+        valid = not any(trial.check.mismatch or trial.overloaded for trial in made)
+        if valid and (rule.pairs or _keeps_quality(entrant, made)):
+            groups = [group.info for group in column.groups]
+            measured = [MeasuredRuns.of(t, groups, column.settings, cell.info) for t in made]
+            place = column.batch_size, cell.target.load
+            rivals.setdefault(place, {})[speed_so_far(measured)] = entrant
+    return [costs[cost] for costs in rivals.values() for cost in rule.undecided(list(costs))]
 
 
-def _may_be_recommended(entrant: Entrant, trials: list[Trial]) -> bool:
-    if any(trial.check.mismatch or trial.overloaded for trial in trials):
-        return False
-    scored = next((trial for trial in reversed(trials) if trial.scores), None)
-    if entrant.outputs.keeps_answers or not (scored and scored.scores):
+def _keeps_quality(entrant: Entrant, trials: list[Trial]) -> bool:
+    scores, check, cell = entrant.checks.scores, trials[-1].check, entrant.cell
+    if scores is None and not (scores := next((t.scores for t in trials if t.scores), None)):
         return True
-    check, max_drop, cell = scored.check, entrant.work.settings.max_drop, entrant.cell
-    own = cell.precision if cell.own_precision else "fp32"
-    lower = lower_precision_of(cell.precision, scored.actual.precision, own)
+    max_drop, ran = entrant.column.settings.max_drop, trials[-1].actual.precision
+    lower = lower_precision_of(cell.precision, ran, entrant.column.model_precision)
     exact = is_exact(check.error, check.tolerance, cell.precision, lower)
-    return judge(quality_of(scored.scores, max_drop), exact, max_drop).name == "kept"
+    return judge(quality_of(scores, max_drop), exact, max_drop).name == "kept"

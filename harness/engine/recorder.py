@@ -11,12 +11,22 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from harness.errors import BadInputError
+from harness.errors import BadInputError, option
 from harness.matrix.matrix import Matrix
 from harness.matrix.saving import as_data
-from harness.results import journal
 from harness.results.journal import NAME, Journal, file_stem, read
-from harness.results.records import CellRecord, Header, Record, Stopped, Trial
+from harness.results.records import (
+    CellRecord,
+    Header,
+    Machine,
+    MachineRecord,
+    Planned,
+    Record,
+    SearchRecord,
+    Stopped,
+    StoredSettings,
+    Trial,
+)
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
@@ -67,15 +77,48 @@ class Recorder:
         self.folder, self._scrubber = folder, scrubber
         self._lock = threading.Lock()
 
+    @classmethod
+    def resuming(cls, folder: Path, header: Header, scrubber: Scrubber) -> Self:
+        """Go on from what an interrupted run left, provided that it measured the same things."""
+        recorder = cls(folder, _whole_records(folder), scrubber)
+        # What could not be read or probed then was not measured either, so it may appear now.
+        before = recorder.header.fingerprint if recorder.records else {}
+        if changed := [n for n, was in before.items() if was and was != header.fingerprint.get(n)]:
+            raise BadInputError(
+                f"{folder}: cannot resume, because {' and '.join(changed)} changed; "
+                f"give {option('out')} a new folder"
+            )
+        return recorder
+
     @property
     def header(self) -> Header:
         return next(record for record in reversed(self.records) if isinstance(record, Header))
 
-    def beneath(self, name: str) -> "Recorder":
-        """Of another journal, in a folder inside this one's."""
+    def begin(self, header: Header, machines: list[Machine]) -> None:
+        """A resumed run keeps its header, and repeats it only to hold more things unchanged."""
+        first = self.header.replace(fingerprint=header.fingerprint) if self.records else header
+        records: list[Record] = [first, *(MachineRecord(machine=machine) for machine in machines)]
+        self.add(*(record for record in records if record not in self.records))
+        self.save_matrix(header.matrix)
+
+    def save_matrix(self, text: str) -> None:
+        with suppress(OSError):  # the journal holds it too
+            (self.folder / MATRIX_FILE).write_text(text, encoding="utf-8")
+
+    def beneath(self, name: str, settings: StoredSettings) -> "Recorder":
+        """Return the recorder of another journal, in a folder inside this one's."""
         folder = self.folder / name
-        begun = (folder / NAME).exists() and b"\n" in (folder / NAME).read_bytes()
-        return Recorder(folder, read(folder) if begun else [], self._scrubber)
+        recorder = Recorder(folder, _whole_records(folder), self._scrubber)
+        if not recorder.records:
+            recorder.add(self.header.replace(run=f"{self.header.run}-{name}", settings=settings))
+        machines = [record for record in self.records if isinstance(record, MachineRecord)]
+        recorder.add(*(record for record in machines if record not in recorder.records))
+        return recorder
+
+    def of_cells(self) -> list[Planned | Trial | Stopped]:
+        return [
+            record for record in self.records[:] if isinstance(record, Planned | Trial | Stopped)
+        ]
 
     def add(self, *records: Record) -> None:
         self.add_with_logs((record, "") for record in records)
@@ -102,7 +145,7 @@ class Recorder:
         return None
 
     def _scrubbed(self, record: Record) -> Record:
-        if isinstance(record, Header):
+        if isinstance(record, Header | SearchRecord):
             return record
         data = record.model_dump()
         names = {key: data[key] for key in CellRecord.model_fields if key in data}
@@ -141,47 +184,20 @@ def check_usable(folder: Path, resume: bool = False) -> None:
     """Changes nothing."""
     try:
         if folder.exists() and not folder.is_dir():
-            raise BadInputError(f"{folder}: is a file; --out takes a new or empty folder")
-        has_journal = (folder / journal.NAME).exists()
+            raise BadInputError(f"{folder}: is a file; {option('out')} takes a new or empty folder")
+        has_journal = (folder / NAME).exists()
         if folder.exists() and any(folder.iterdir()) and not (resume and has_journal):
-            hint = ", or pass --resume to finish that run" if has_journal else ""
-            raise BadInputError(f"{folder}: is not empty; give --out a new folder{hint}")
+            hint = f", or pass {option('resume')} to finish that run" if has_journal else ""
+            raise BadInputError(f"{folder}: is not empty; give {option('out')} a new folder{hint}")
         nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise BadInputError(f"{folder}: cannot write results there: {error.strerror}") from None
 
 
-def earlier_records(folder: Path, header: Header) -> list[Record]:
-    """What an interrupted run left, provided that it measured the same things."""
-    file = folder / journal.NAME
-    if not file.exists() or not _has_a_whole_line(file):
-        return []
-    records = journal.read(folder)
-    # What could not be read or probed then was not measured either, so it may appear now.
-    before = _last_header(records).fingerprint
-    changed = [name for name, was in before.items() if was and was != header.fingerprint.get(name)]
-    if changed:
-        raise BadInputError(
-            f"{folder}: cannot resume, because {' and '.join(changed)} changed; "
-            "give --out a new folder"
-        )
-    return records
-
-
-def headers_to_add(earlier: list[Record], header: Header) -> list[Header]:
-    """A resumed run keeps its header, and repeats it only to hold more things unchanged."""
-    if not earlier:
-        return [header]
-    last = _last_header(earlier)
-    same = last.fingerprint == header.fingerprint
-    return [] if same else [last.replace(fingerprint=header.fingerprint)]
-
-
-def _last_header(records: list[Record]) -> Header:
-    return next(record for record in reversed(records) if isinstance(record, Header))
-
-
-def _has_a_whole_line(file: Path) -> bool:
-    with file.open("rb") as lines:
-        return lines.readline().endswith(b"\n")
+def _whole_records(folder: Path) -> list[Record]:
+    """Read a folder's journal, unless it lacks even one whole line."""
+    with suppress(FileNotFoundError), (folder / NAME).open("rb") as lines:
+        if lines.readline().endswith(b"\n"):
+            return read(folder)
+    return []

@@ -5,17 +5,14 @@ import random
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import median
 
 import psutil
 
-from harness.build.exporter import Exporter
-from harness.build.launch import launchers_for
-from harness.build.work import CellWork, ColumnWork
-from harness.commands.profile import ProfiledTrial
-from harness.engine.checks import CellOutputs
-from harness.engine.trial import RunningTrial, in_context
+from harness.build.cells import PreparedCell, PreparedColumn
+from harness.engine.checks import CellChecks
+from harness.engine.trial import RunningTrial, explain_error
 from harness.loads.single_stream.spec import warmup_ns
 from harness.protocol.failures import CellError
 from harness.protocol.load import Turn
@@ -29,6 +26,7 @@ from harness.system.progress import Progress
 from harness.system.stamps import check_unchanged
 
 Outcome = tuple[Trial | Stopped, str]  # with its log
+Emit = Callable[[list[Outcome]], None]
 
 _MOST_RESIDENT = 32
 _HEADROOM = 1.5
@@ -40,34 +38,30 @@ _MOST_TURNS = 20
 
 @dataclass(eq=False)
 class Entrant:
-    """A cell, with what its rounds have shown so far."""
+    """A cell in a race, with what its rounds have shown so far."""
 
-    work: ColumnWork
-    cell: CellWork
+    cell: PreparedCell
+    checks: CellChecks
     alone: bool = False  # it ran out of memory in a group
     peak: int = 0  # bytes
-    outputs: CellOutputs = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.outputs = CellOutputs(self.work)
 
     @property
-    def key(self) -> tuple[str, int | None, str]:
-        return self.work.model, self.work.batch_size, self.cell.target.label
+    def column(self) -> PreparedColumn:
+        return self.checks.column
 
     @property
     def interleaves(self) -> bool:
         able = self.cell.target.interleaves and not self.alone
-        return able and self.work.settings.schedule == "turns"
+        return able and self.column.settings.schedule == "turns"
 
 
 @dataclass
 class Rounds:
     """Makes rounds on one machine."""
 
-    machine: str
     cache: Cache
     progress: Progress
+    trial_class: type[RunningTrial]
     # A runtime may free its working memory between runs, so there must be room for any one's peak.
     largest_peak: int = 0
 
@@ -76,7 +70,7 @@ class Rounds:
         entrants: list[Entrant],
         number: int,
         title: str,
-        emit: Callable[[list[Outcome]], None],
+        emit: Emit,
     ) -> None:
         """One trial of each. One that runs out of memory in a group is tried again alone."""
         waiting = sorted(entrants, key=lambda entrant: not entrant.interleaves)
@@ -96,11 +90,7 @@ class Rounds:
             waiting = waiting[len(started) :] + again
 
     def start_trial(self, entrant: Entrant, number: int) -> RunningTrial:
-        launcher = launchers_for(entrant.cell.target, self.cache, self.progress).trial
-        if not entrant.work.profiled:
-            return RunningTrial(launcher, entrant.cell, entrant.outputs, number)
-        exporter = Exporter(self.cache, self.progress, entrant.work.settings.timeout)
-        return ProfiledTrial(launcher, entrant.cell, entrant.outputs, exporter)
+        return self.trial_class(entrant.cell, entrant.checks, number, self.cache, self.progress)
 
     def can_join(self, entrant: Entrant, resident: dict[Entrant, RunningTrial]) -> bool:
         """Whether it may be interleaved with these, and there is memory for it."""
@@ -155,15 +145,14 @@ class _InterleavedGroup:
         if signals.pauses() != pauses:
             return
         shared = {
-            "machine": self._rounds.machine,
             "round": number,
             "block": uuid.uuid4().hex[:16] if together else None,
             "other_load": meter.other_load(),
             "power_saving": power_saving(),
         }
         for entrant, trial in list(self._resident.items()):
-            if not number and any(group.others for group in entrant.work.groups):
-                self._show("scoring" if entrant.work.scoring else "checking", entrant)
+            if not number and any(group.others for group in entrant.column.groups):
+                self._show("scoring" if entrant.column.scoring else "checking", entrant)
             with self._stopping(entrant):
                 record, _ = self.outcomes[entrant] = trial.finish(**shared)
                 self._rounds.note_peak(entrant, record.rss_bytes["peak"])
@@ -193,24 +182,18 @@ class _InterleavedGroup:
     @contextmanager
     def _stopping(self, entrant: Entrant, check_sources: bool = True) -> Iterator[None]:
         """A failure ends this cell, and the others go on."""
-        work = entrant.work
         try:
             try:
                 yield
             except OSError as error:
                 raise disk_error(error, None, "check") from error
             finally:  # a change also explains a failure
-                check_unchanged(work.sources if check_sources else {})
+                check_unchanged(entrant.column.sources if check_sources else {})
         except CellError as error:
             if trial := self._resident.pop(entrant, None):
                 trial.close()
-            record = Stopped(
-                machine=self._rounds.machine,
-                model=work.model,
-                batch_size=work.batch_size,
-                target=entrant.cell.target.label,
-                failure=Failure.of(in_context(error, entrant.cell, work)),
-            )
+            explain_error(error, entrant.cell, entrant.column)
+            record = Stopped.of(entrant.cell.key, Failure.of(error))
             self.outcomes[entrant] = record, error.log
 
 

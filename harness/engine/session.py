@@ -1,21 +1,28 @@
-"""A whole run: describe, probe, plan, measure, and write what was measured."""
+"""A session reads a matrix's models and probes its machines, then prepares cells and races them.
 
+Every command that measures works through one, and so has its journal, its retries and Ctrl-C.
+"""
+
+import math
 import shlex
 import uuid
 from collections import defaultdict
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from harness import __version__
+from harness.build.cells import PreparedColumn
 from harness.build.exporter import Exporter
-from harness.build.models import Described, describe_models
-from harness.build.prepare import Prepared, prepare_column
-from harness.build.work import ColumnWork, ResolvedTarget
+from harness.build.models import Described, Models, describe_models
+from harness.build.prepare import prepare_column
 from harness.digests import digest
-from harness.engine.plan import Models, PlannedColumn, Survey, plan_columns, targets_in_use
+from harness.engine.plan import PlannedColumn, check_options, plan_columns, targets_in_use
+from harness.engine.probe import Survey
+from harness.engine.race import AfterRound, Race
 from harness.engine.recorder import (
     MATRIX_FILE,
     JournalError,
@@ -23,148 +30,225 @@ from harness.engine.recorder import (
     Scrubber,
     check_usable,
     default_folder,
-    earlier_records,
-    headers_to_add,
 )
-from harness.errors import BadInputError
-from harness.executors.local import Executor, LocalExecutor
+from harness.engine.rounds import Emit
+from harness.errors import BadInputError, option
 from harness.matrix.matrix import Matrix
 from harness.matrix.saving import as_data, as_yaml
 from harness.matrix.settings import Settings
+from harness.matrix.targets import Target
 from harness.report.folder import write_summary
 from harness.results.cells import Results
 from harness.results.profiles.records import Profile
 from harness.results.profiles.summary import summarise_any
 from harness.results.records import (
+    FORMAT,
+    FORMAT_WITH_SEARCHES,
     Failure,
     Gate,
     Header,
-    MachineRecord,
-    Record,
+    Planned,
     Stopped,
     StoredSettings,
     Trial,
-    Workload,
 )
+from harness.stats.stopping import StoppingRule
 from harness.system.cache import Cache
-from harness.system.processes import signals
+from harness.system.processes import deadline, signals
 from harness.system.progress import Progress
+
+Command = Literal["run", "profile", "compare", "tune"]
+
+
+class Executor(Protocol):
+    """The machines that a session measures on."""
+
+    cache: Cache
+    progress: Progress
+    fixed_machines: bool  # a resumed run must find the very same ones, and not only their like
+
+    def opened(self) -> AbstractContextManager[None]:
+        """The session holds this from its start to its end."""
+
+    def expect(self, targets: list[Target]) -> None:
+        """Hear that these will probably be surveyed, once the models have been read."""
+
+    def survey(self, targets: list[Target]) -> list[Survey]:
+        """Probe the targets on every machine."""
+
+    def building(self) -> AbstractContextManager[object]:
+        """The session holds this while it exports, which would disturb a measurement here."""
+
+    def race(self, race: Race, emit: Emit, after_round: AfterRound | None) -> None:
+        """Race on the machine that the columns name."""
+
+    def on_each_kind(self, surveys: list[Survey], work: Callable[[Survey], None]) -> None:
+        """Do the work for one machine of each kind, at the same time."""
+
+    def measure_all(self, session: "Session") -> None:
+        """Measure every column on each kind of machine, shared among identical machines."""
+
+
+@dataclass(frozen=True)
+class Session:
+    matrix: Matrix
+    models: Models
+    surveys: list[Survey]
+    executor: Executor
+    exporter: Exporter
+    recorder: Recorder
+    settings: Settings
+    input_seed: int | None = None  # where it is not the settings' seed
+
+    @property
+    def progress(self) -> Progress:
+        return self.executor.progress
+
+    @property
+    def rule(self) -> StoppingRule:
+        """The stopping rule that the matrix asks for."""
+        return StoppingRule(self.settings.trials, self.settings.budget, self.settings.close_enough)
+
+    def columns(self, survey: Survey) -> list[PlannedColumn]:
+        return plan_columns(self.matrix, self.models, survey)
+
+    def lay_out(self, columns: list[PlannedColumn]) -> None:
+        """Put these columns in the grid, with the failures that are known already."""
+        records = self.recorder.of_cells()
+        again = {r.key for r in records if isinstance(r, Stopped) and not r.failure.is_final}
+        known = {(type(record), record.key) for record in records if record.key not in again}
+        cells = [cell for column in columns for cell in column.cells]
+        outcomes: list[tuple[Planned | Stopped, str]] = [(cell.record(), "") for cell in cells]
+        outcomes += [(Stopped.of(c.key, c.failure), c.log) for c in cells if c.failure]
+        self.recorder.add_with_logs(
+            (record, log) for record, log in outcomes if (type(record), record.key) not in known
+        )
+
+    def prepare(self, column: PlannedColumn, checked: bool = True) -> PreparedColumn | None:
+        """Make the files of the cells that are left, and record why any cannot be made."""
+        stops = (record for record in self.recorder.of_cells() if isinstance(record, Stopped))
+        ended = {stop.key for stop in stops if stop.failure.is_final}
+        cells = [cell for cell in column.runnable if cell.key not in ended]
+        if not (cells and column.described):
+            return None
+        with self.executor.building(), self.exporter.sharing():
+            prepared, errors = prepare_column(
+                self.exporter, self.settings, column.described, cells, checked, self.input_seed
+            )
+        self.recorder.add_with_logs(
+            (Stopped.of(key, Failure.of(error)), error.log) for key, error in errors.items()
+        )
+        return prepared if prepared.cells else None
+
+    def race(self, race: Race, after_round: AfterRound | None = None) -> None:
+        for column in race.columns:
+            if column.record and column.record not in self.recorder.records:
+                self.recorder.add(column.record)
+        self.executor.race(race, self.recorder.add_with_logs, after_round)
+
+    def race_of(self, column: PreparedColumn) -> Race:
+        """Return the usual race of a column, which goes on from the trials that it has."""
+        place = column.machine, column.model, column.batch_size
+        earlier = [record for record in self.recorder.of_cells() if record.key.column == place]
+        trials = [record for record in earlier if isinstance(record, Trial)]
+        if self.settings.trials == "auto":  # only a new trial lifts a failure, so one must be due
+            last = {r.target: r for r in earlier if isinstance(r, Trial | Stopped)}
+            again = {t.target: t for t in trials if isinstance(last[t.target], Stopped)}
+            trials = [trial for trial in trials if again.get(trial.target) is not trial]
+        return Race(column.title, [column], self.rule, trials)
+
+    def beneath(self, name: str, settings: Settings, input_seed: int) -> "Session":
+        """Return a session with other settings, whose journal is in a subfolder of this one's."""
+        recorder = self.recorder.beneath(name, StoredSettings.model_validate(settings))
+        return replace(self, recorder=recorder, settings=settings, input_seed=input_seed)
 
 
 @dataclass(frozen=True)
 class FinishedRun:
     summary: Results | Profile
     folder: Path | None  # None where no disk had room
+    models: Models
     interrupted: bool = False
     problem: str | None = None  # why the results are not all where they were to go
 
+    @property
+    def results(self) -> Results:
+        assert isinstance(self.summary, Results)
+        return self.summary
 
-def run_matrix(
+
+def run_session(
+    command: Command,
+    work: Callable[[Session], None],
     matrix: Matrix,
+    executor: Executor,
     out: Path | None,
-    progress: Progress,
-    *,
-    profiled: bool = False,
     resume: bool = False,
-    machine_name: str | None = None,
-    hourly_cost: float | None = None,
-    scheduler: str | None = None,
-    executor: Executor | None = None,
-    command: str | None = None,
     gate: Gate | None = None,
+    seconds: float = math.inf,
 ) -> FinishedRun:
-    """Measure a matrix or, if `profiled`, profile it. Ctrl-C ends it with the results so far.
+    """Let a command work in a session, and write its results. Ctrl-C gives the results so far.
 
-    `command` names one that measures in its own way, and whose folder no other may resume.
+    No process is waited for once `seconds` have passed.
     """
-    if profiled:  # one trial, whose first run never counts, even where the grid would count it
-        runs = max(matrix.settings.runs, matrix.settings.average_last + 1)
-        matrix = replace(matrix, settings=matrix.settings.replace(runs=runs, trials=1))
     if resume and out is None:
-        raise BadInputError("--resume needs the --out folder of the run to finish")
-    name = Path(matrix.document.name).stem + "_profile" * profiled
+        raise BadInputError(f"{option('resume')} needs the {option('out')} folder of the run")
+    name = Path(matrix.document.name).stem + ("_profile" if command == "profile" else "")
     check_usable(out or default_folder(name), resume)
-    cache = Cache(progress)
-    exporter = Exporter(cache, progress, matrix.settings.timeout)
-    executor = executor or _executor(cache, progress, machine_name, hourly_cost, scheduler)
+    exporter = Exporter(executor.cache, executor.progress, matrix.settings.timeout)
 
-    with signals.handled(), executor.opened(), closing(exporter):
+    with signals.handled(), executor.opened(), deadline.within(seconds), closing(exporter):
         executor.expect(targets_in_use(matrix, {}))
         exporter.share()  # until the first column is prepared
         models = describe_models(matrix, exporter)
         surveys = executor.survey(targets_in_use(matrix, models))
-        grids = [
-            (survey, plan_columns(matrix, models, survey.probed, profiled)) for survey in surveys
-        ]
+        for survey in surveys:
+            check_options(matrix, survey.probed)
 
         folder = out or default_folder(name)
         check_usable(folder, resume)  # again: another command may have taken it while we waited
-        fingerprint = _fingerprint(matrix, models, surveys, fleet=bool(scheduler))
-        fingerprint |= {"the command": command} if command else {}
-        header = _header(matrix, folder, fingerprint, "profile" if profiled else "run")
-        header = header.replace(gate=gate)
-        earlier = earlier_records(folder, header)
-        recorder = Recorder(folder, earlier, Scrubber.of(matrix, cache.root))
+        fingerprint = _fingerprint(matrix, models, surveys, executor.fixed_machines)
+        header = _header(command, matrix, folder, fingerprint, gate)
+        recorder = Recorder.resuming(folder, header, Scrubber.of(matrix, executor.cache.root))
         interrupted, trouble = False, None
         try:
-            machines = [MachineRecord(machine=survey.machine) for survey in surveys]
-            recorder.add(
-                *headers_to_add(earlier, header), *(m for m in machines if m not in earlier)
-            )
-            with suppress(OSError):  # the journal holds it too
-                (folder / MATRIX_FILE).write_text(header.matrix, encoding="utf-8")
-            executor.measure(grids, RunContext(exporter, recorder, matrix.settings, profiled))
+            recorder.begin(header, [survey.machine for survey in surveys])
+            work(Session(matrix, models, surveys, executor, exporter, recorder, matrix.settings))
             signals.ending()
         except KeyboardInterrupt:
             interrupted = True
         except JournalError as error:
             signals.ending()
             trouble = str(error)
-        progress.position = ""
-        progress.stage("writing the results")
-        return _conclude(recorder, folder, cache, interrupted, trouble)
+        executor.progress.position = ""
+        executor.progress.stage("writing the results")
+        done = FinishedRun(summarise_any(recorder.records), folder, models, interrupted)
+        return _write(done, recorder, executor.cache, trouble)
 
 
-def _executor(
-    cache: Cache, progress: Progress, name: str | None, cost: float | None, scheduler: str | None
-) -> Executor:
-    if scheduler is None:
-        return LocalExecutor(cache, progress, name, cost)
-    if name:
-        raise BadInputError("--machine-name: in a fleet, set HARNESS_MACHINE_NAME on each worker")
-    if cost:
-        raise BadInputError("--hourly-cost: in a fleet, set HARNESS_HOURLY_COST on each worker")
-    from harness.executors.fleet.executor import FleetExecutor  # Dask is an extra
-
-    return FleetExecutor(scheduler, progress)
-
-
-def _conclude(
-    recorder: Recorder, folder: Path, cache: Cache, interrupted: bool, trouble: str | None
-) -> FinishedRun:
-    summary = summarise_any(recorder.records)
+def _write(done: FinishedRun, recorder: Recorder, cache: Cache, trouble: str | None) -> FinishedRun:
+    folder = recorder.folder
     if trouble:
         rescued = recorder.rescue(cache.root)
         where = f"the journal so far is in {rescued}" if rescued else "the grid so far is above"
-        return FinishedRun(
-            summary, rescued, interrupted, f"cannot write to {folder}: {trouble}; {where}"
+        return replace(
+            done, folder=rescued, problem=f"cannot write to {folder}: {trouble}; {where}"
         )
     try:
-        write_summary(summary, folder)
+        write_summary(done.summary, folder)
     except OSError as error:
-        problem = (
-            f"cannot write to {folder}: {error.strerror}; its journal is whole, "
-            "and `harness report` writes the rest from it"
-        )
-        return FinishedRun(summary, folder, interrupted, problem)
-    return FinishedRun(summary, folder, interrupted)
+        remedy = "its journal is whole, and `harness report` writes the rest from it"
+        return replace(done, problem=f"cannot write to {folder}: {error.strerror}; {remedy}")
+    return done
 
 
 def _header(
-    matrix: Matrix, folder: Path, fingerprint: dict[str, str], task: Literal["run", "profile"]
+    command: Command, matrix: Matrix, folder: Path, fingerprint: dict[str, str], gate: Gate | None
 ) -> Header:
     only = [word for pattern in matrix.only for word in ("--only", pattern)]
+    task = "profile" if command == "profile" else "run"
     return Header(
+        format=FORMAT_WITH_SEARCHES if command == "tune" else FORMAT,
         harness=__version__,
         run=uuid.uuid4().hex[:16],
         started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -172,19 +256,20 @@ def _header(
         matrix=as_yaml(matrix, folder),
         settings=StoredSettings.model_validate(matrix.settings),
         task=task,
-        fingerprint={"the command": task, **fingerprint},
+        fingerprint={"the command": command, **fingerprint},
+        gate=gate,
     )
 
 
 def _fingerprint(
-    matrix: Matrix, models: Models, surveys: list[Survey], fleet: bool
+    matrix: Matrix, models: Models, surveys: list[Survey], fixed_machines: bool
 ) -> dict[str, str]:
     """What `--resume` requires to be unchanged, under the names that its refusal uses."""
     # Usable memory shifts with each boot. A fleet's machines come and go, but their kinds stay.
-    passing = {"memory_bytes", "hourly_cost", *(["id", "name"] if fleet else [])}
+    passing = {"memory_bytes", "hourly_cost", *([] if fixed_machines else ["id", "name"])}
     machines = {digest(survey.machine.model_dump(exclude=passing)) for survey in surveys}
     versions = defaultdict(set)
-    for probed in (each for survey in surveys for each in survey.probed):
+    for probed in (probed for survey in surveys for probed in survey.probed):
         versions[f"the runtime version of {probed.asked}"].add(probed.info.version or "")
     return {
         "the matrix": digest([as_data(matrix, lambda path: path.name), matrix.only]),
@@ -197,69 +282,3 @@ def _fingerprint(
         },
         **{name: ", ".join(sorted(found)) for name, found in versions.items()},
     }
-
-
-@dataclass(frozen=True)
-class RunContext:
-    """What an executor needs of its run."""
-
-    exporter: Exporter
-    recorder: Recorder
-    settings: Settings
-    profiled: bool
-    input_seed: int | None = None  # of random inputs, where it is not the settings' seed
-
-    def lay_out(self, columns: list[PlannedColumn], machine: str) -> None:
-        """Put these columns in a machine's grid, with the cells that are known not to run."""
-        records = list(self.recorder.records)
-        again = {r.key for r in records if isinstance(r, Stopped) and not r.failure.is_final}
-        known = {(type(r), r.key) for r in records if hasattr(r, "key") and r.key not in again}
-        outcomes: list[tuple[Record, str]] = []
-        for column in columns:
-            outcomes += [(planned, "") for planned in column.planned(machine)]
-            outcomes += [
-                (column.stopped(machine, cell.target.label, cell.failure), cell.log)
-                for cell in column.cells
-                if cell.failure
-            ]
-        self.recorder.add_with_logs(
-            each for each in outcomes if (type(each[0]), getattr(each[0], "key", None)) not in known
-        )
-
-    def export(self, column: PlannedColumn, targets: list[ResolvedTarget]) -> Prepared:
-        """Make the column's files, or find them in the cache. Nothing is recorded."""
-        assert column.described
-        with self.exporter.sharing():
-            return prepare_column(
-                self.exporter, self.settings, column.described, column.batch_size, targets,
-                checked=not self.profiled, profiled=self.profiled, input_seed=self.input_seed,
-            )  # fmt: skip
-
-    def prepare(self, column: PlannedColumn, machine: str) -> tuple[ColumnWork, list[Trial]] | None:
-        """The work that is left in a column, and the trials that it has already."""
-        place = (machine, column.model, column.batch_size)
-        earlier = [
-            record
-            for record in self.recorder.records
-            if isinstance(record, Trial | Stopped) and record.key[:3] == place
-        ]
-        ended = {r.target for r in earlier if isinstance(r, Stopped) and r.failure.is_final}
-        targets = [each for each in column.runnable if each.target.label not in ended]
-        if not targets or not column.described:
-            return None
-        prepared = self.export(column, targets)
-        self.recorder.add_with_logs(
-            (column.stopped(machine, label, Failure.of(error)), error.log)
-            for label, error in prepared.stopped.items()
-        )
-        if not prepared.workload:
-            return None
-        workload: Workload = prepared.workload.replace(machine=machine)
-        if workload not in self.recorder.records:
-            self.recorder.add(workload)
-        trials = [record for record in earlier if isinstance(record, Trial)]
-        if self.settings.trials == "auto":  # only a new trial lifts a failure, so one must be due
-            last = {record.target: record for record in earlier}
-            again = {t.target: t for t in trials if isinstance(last[t.target], Stopped)}
-            trials = [trial for trial in trials if again.get(trial.target) is not trial]
-        return prepared.work, trials

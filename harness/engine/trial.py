@@ -7,19 +7,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from harness.build.work import CellWork, ColumnWork, job_for, start_worker, tensors_in
-from harness.engine.checks import CellOutputs
+from harness.build.cells import PreparedCell, PreparedColumn
+from harness.build.workers import launchers_for, start_worker, tensors_in
+from harness.engine.checks import CellChecks
 from harness.protocol.failures import CellError, UnavailableError
 from harness.protocol.load import Turn
 from harness.quality.records import BITS, TOLERANCES
 from harness.quality.verdict import large_drop_reason
 from harness.results.records import Actual, Trial
+from harness.system.cache import Cache
 from harness.system.hardware import gpus
-from harness.system.processes.process import Launcher
+from harness.system.progress import Progress
 
 _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_MARKS = ("baseline", "load", "prepare", "execute", "peak")
-_OF_THE_SCENARIO = ("requests_per_s", "pacing", "generated")
+_OF_THE_LOAD = ("requests_per_s", "pacing")
 _MOST_EXTRA_RUNS = 100
 _NO_KERNEL = re.compile(r"float16|Half|Could not find an implementation", re.IGNORECASE)
 _SHAPE_TROUBLE = re.compile(r"reshape|broadcast|dimension|shape", re.IGNORECASE)
@@ -29,24 +31,28 @@ class RunningTrial:
     """A worker between its start and its record. Leaving the context ends it."""
 
     def __init__(
-        self, launcher: Launcher, cell: CellWork, outputs: CellOutputs, round: int = 0
+        self, cell: PreparedCell, checks: CellChecks, round: int, cache: Cache, progress: Progress
     ) -> None:
-        work, self._outputs = outputs.work, outputs
-        self.cell, self._work, self._scenario = cell, work, cell.target.scenario
-        self._job = job_for(cell, work.groups, work.settings, f"{work.seed} {round}")
-        self.room = (
-            _MOST_EXTRA_RUNS if cell.target.interleaves and work.settings.trials == "auto" else 0
+        self.cell, self.column, self._checks, self._load = (
+            cell,
+            checks.column,
+            checks,
+            cell.target.load,
         )
-        self._planned, self._extra = self._job["runs"], 0
-        self._job["runs"] += self.room
-        timeout = work.settings.timeout + self._scenario.seconds(work.settings)
-        self.process = start_worker(launcher, self._job, timeout)
+        self.launcher = launchers_for(cell.target, cache, progress).trial
+        self.job, method = self.column.job(cell, round), self.column.method
+        self.room = _MOST_EXTRA_RUNS if cell.target.interleaves and method.trials == "auto" else 0
+        self._planned, self._extra = self.job["runs"], 0
+        self.job["runs"] += self.room
+        timeout = method.timeout + self._load.seconds(method)
+        self.process = start_worker(self.launcher, self.job, timeout)
         self.processes = [self.process]
-        self._turns = self._scenario.turns(work.settings, self)
+        self._turns = self._load.turns(method, self)
         self._rss_trace: list[int] = []
         self._cold_start_ms: float | None = None
-        # What the scenario plans its turns by.
+        # The load plans its turns by these.
         self.on_cpu, self.interleaved = cell.target.on_cpu, False
+        self.warms_up = self.column.workload.warms_up
         self.turns_taken = self.cycle_ns = 0
         self.cycles_ns: list[int] = []  # the last of each turn
 
@@ -67,13 +73,13 @@ class RunningTrial:
         self.process.suspend()
 
     def take_turn(self) -> bool:
-        """Take the scenario's next turn. False when there was none left."""
+        """Take the load's next turn. False when there was none left."""
         if turn := next(self._turns, None):
             self.run(turn)
         return turn is not None
 
     def extend(self, turns: list[Turn]) -> None:
-        """Take these too, now that the scenario has none left. They stay out of the figure."""
+        """Take these too, now that the load has none left. They stay out of the figure."""
         self._turns, self._extra = iter(turns), sum(turn.amount for turn in turns)
 
     def run(self, turn: Turn) -> None:
@@ -96,32 +102,33 @@ class RunningTrial:
         process.resume()
         result = process.wait_for("result")
         seconds = process.worked
-        actual = accepted(self.cell, Actual.model_validate(result["actual"]))
+        actual = accepted(self.cell, self.column, Actual.model_validate(result["actual"]))
         timed = [tensors_in(process.folder, group) for group in result["outputs"]]
         tolerance, in_fp32 = tolerance_of(self.cell, actual)
-        scores = self._outputs.scores(process, target.host)
+        scores = self._checks.score(process, target.host)
         # Quality judges a lower precision. A NaN or a wrong shape is still a mismatch.
         by_quality = not in_fp32 and self.cell.tolerance is None
-        scored = self._outputs.judged_by_quality(len(timed[0])) if by_quality else []
+        scored = self._checks.judged_by_quality(len(timed[0])) if by_quality else []
         limits = tolerance, in_fp32, scored
-        check = self._outputs.check(process, timed, limits, rows=not self.cell.inputs)
+        check = self._checks.check(process, timed, limits, rows=not self.cell.inputs)
         if scores and by_quality and not check.mismatch:
-            mismatch = large_drop_reason(scores, self._work.settings.max_drop)
+            mismatch = large_drop_reason(scores, self.column.settings.max_drop)
             check = check.replace(mismatch=mismatch)
         log = process.end()
         combined = result.get("combined") or []
         phases = {name: result["phases_ns"].get(name) for name in _PHASES}
-        samples, extra = self._samples("samples.bin")
+        samples, extra = self._samples("samples")
+        workload = self.column.workload
+        parts = {name: self._samples(name)[0] for name in workload.parts}
+        shares = self.job["scenario"]["weights"] if self._load.mixes_shapes else None
         trial = Trial(
-            model=self._work.model,
-            batch_size=self._work.batch_size,
-            target=target.label,
+            **self.cell.key._asdict(),
             id=uuid.uuid4().hex[:16],
             pid=process.pid,
             samples_ns=samples,
             extra_ns=extra,
-            execute_ns=self._samples("execute.bin")[0] or None,
-            **{name: result.get(name) for name in _OF_THE_SCENARIO},
+            **workload.trial_fields(parts, result, shares),
+            **{name: result.get(name) for name in _OF_THE_LOAD},
             phases_ms={
                 name: None if ns is None or name in combined else ns / 1e6
                 for name, ns in phases.items()
@@ -135,7 +142,7 @@ class RunningTrial:
             actual=actual,
             check=check,
             scores=scores,
-            scores_against_old=self._outputs.scores_against_old(),
+            scores_against_old=self._checks.scores_against_old(),
             output_shapes=[each.shape for each in timed[0]],
             notes=self.cell.artifact.notes,
             seconds=round(seconds, 3),
@@ -144,18 +151,18 @@ class RunningTrial:
         return trial, log
 
     def _samples(self, name: str) -> tuple[list[int], list[int]]:
-        """Those of the scenario's own runs, and those of the extra ones."""
-        file = self.process.folder / name
+        """Those of the load's own runs, and those of the extra ones."""
+        file = self.process.folder / f"{name}.bin"
         if not file.exists():
             return [], []
-        width = 1 if self._scenario.mixes_shapes else len(self._work.groups)
+        width = 1 if self._load.mixes_shapes else len(self.column.groups)
         cycles = np.fromfile(file, "<i8").reshape(-1, width)
         extra = cycles[self._planned :][: self._extra]
         cycles = cycles[: self._planned] if self.room else cycles
-        return cycles[self._scenario.stored(cycles.size)].ravel().tolist(), extra.ravel().tolist()
+        return cycles[self._load.stored(cycles.size)].ravel().tolist(), extra.ravel().tolist()
 
 
-def accepted(cell: CellWork, reported: Actual) -> Actual:
+def accepted(cell: PreparedCell, column: PreparedColumn, reported: Actual) -> Actual:
     """A time from another device, or a lower precision, than was asked for is never a number."""
     target, ran = cell.target, reported.precision
     if reported.device and reported.device not in (target.device, f"{target.device}:0"):
@@ -164,11 +171,11 @@ def accepted(cell: CellWork, reported: Actual) -> Actual:
     if target.precision != "auto" and ran and ran != asked and BITS[ran] <= BITS[asked]:
         reason = f"it would compute in {ran}, not {asked}"
         raise UnavailableError(reason, remedy=f"ask for `precision: {ran}` or auto")
-    label = asked if cell.own_precision else ran
+    label = ran if column.model_precision == "fp32" else asked
     return reported.replace(precision=label, compute_precision=ran)
 
 
-def tolerance_of(cell: CellWork, actual: Actual) -> tuple[float, bool]:
+def tolerance_of(cell: PreparedCell, actual: Actual) -> tuple[float, bool]:
     """The largest error that is still right, and whether the cell computes in fp32."""
     precisions = [cell.precision] if cell.precision != "auto" else []
     if cell.target.precision == "auto":
@@ -177,19 +184,20 @@ def tolerance_of(cell: CellWork, actual: Actual) -> tuple[float, bool]:
     return default if cell.tolerance is None else cell.tolerance, default == TOLERANCES["fp32"]
 
 
-def in_context(error: CellError, cell: CellWork, work: ColumnWork) -> CellError:
+def explain_error(error: CellError, cell: PreparedCell, column: PreparedColumn) -> None:
     """Add what only the orchestrator knows about a worker's failure."""
-    converted = cell.precision in ("fp16", "bf16", "int8", "int4") and not cell.own_precision
+    converted = (
+        cell.precision in ("fp16", "bf16", "int8", "int4") and column.model_precision == "fp32"
+    )
     if error.status == "unsupported" and converted and _NO_KERNEL.search(error.reason):
         error.status = "unavailable"
         error.reason = f"no {cell.precision} on this device: {error.reason}"
     elif error.status == "failed" and not error.remedy and _SHAPE_TROUBLE.search(error.reason):
         error.remedy = (
             "check `shape` and `dims`"
-            if work.batch_size == 1 or cell.artifact.recipe
+            if column.batch_size == 1 or cell.artifact.recipe
             else "the graph probably holds a fixed batch size or shape although its input is free; "
             "export it again from an example batch of 2 or more"
         )
     elif error.status == "out_of_memory" and not error.remedy:
         error.remedy = "use a smaller batch, or `exclude` this cell"
-    return error

@@ -1,15 +1,15 @@
-"""Where columns are measured: this machine, or a fleet that offers the same two steps."""
+"""Measure on this machine."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-from harness.build.launch import needs_no_build
+from harness.build.workers import needs_no_build
 from harness.engine.interim import Interim
-from harness.engine.plan import PlannedColumn, Survey
-from harness.engine.probe import Probed, probe, probing
-from harness.engine.race import measure_column
+from harness.engine.probe import Probed, Survey, probe, probing
+from harness.engine.race import AfterRound, Race, Racer
+from harness.engine.rounds import Emit
+from harness.engine.session import Executor, Session
+from harness.errors import BadInputError
 from harness.matrix.targets import Target
 from harness.system.cache import Cache
 from harness.system.hardware.machine import describe_machine
@@ -17,32 +17,16 @@ from harness.system.lock import machine_reserved
 from harness.system.progress import Progress
 
 
-class Executor(Protocol):
-    """What probes and measures."""
-
-    def opened(self) -> AbstractContextManager[None]:
-        """Held for the whole run."""
-
-    def expect(self, targets: list[Target]) -> None:
-        """These will probably be surveyed, once the models have been read."""
-
-    def survey(self, targets: list[Target]) -> list[Survey]:
-        """Probe the targets on every machine."""
-
-    def measure(self, grids: list[tuple[Survey, list[PlannedColumn]]], context: Any) -> None:
-        """Measure what each machine's columns still lack."""
-
-
-@dataclass
 class LocalExecutor:
-    """This machine."""
+    fixed_machines = True
 
-    cache: Cache
-    progress: Progress
-    name: str | None = None
-    hourly_cost: float | None = None
-    _probes: ExitStack = field(default_factory=ExitStack)
-    _begun: tuple[list[Target], Callable[[], list[Probed]]] | None = None
+    def __init__(
+        self, progress: Progress, name: str | None = None, hourly_cost: float | None = None
+    ) -> None:
+        self.cache, self.progress = Cache(progress), progress
+        self._name, self._hourly_cost = name, hourly_cost
+        self._racer, self._probes = Racer(), ExitStack()
+        self._begun: tuple[list[Target], Callable[[], list[Probed]]] | None = None
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -60,18 +44,44 @@ class LocalExecutor:
         with self._probes:
             expected, answers = self._begun or (None, list)
             probed = answers() if expected == targets else probe(targets, self.cache, self.progress)
-        return [Survey(describe_machine(self.name, self.hourly_cost), probed)]
+        return [Survey(describe_machine(self._name, self._hourly_cost), probed)]
 
-    def measure(self, grids: list[tuple[Survey, list[PlannedColumn]]], context: Any) -> None:
-        [(survey, columns)] = grids
-        machine, emit = survey.machine.id, context.recorder.add_with_logs
-        context.lay_out(columns, machine)
+    def building(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def race(self, race: Race, emit: Emit, after_round: AfterRound | None) -> None:
+        self._racer.run(race, self.cache, self.progress, emit, after_round)
+
+    def on_each_kind(self, surveys: list[Survey], work: Callable[[Survey], None]) -> None:
+        work(*surveys)
+
+    def measure_all(self, session: Session) -> None:
+        session.lay_out(columns := session.columns(*session.surveys))
         columns = [column for column in columns if column.runnable]
-        interim = Interim(context.recorder, self.progress, len(columns))
-        after_round = (lambda share: None) if context.profiled else interim.after_round
+        interim = Interim(session.recorder, self.progress, len(columns))
         for column in columns:
             interim.begin_column()
-            if left := context.prepare(column, machine):
-                work, earlier = left
+            if prepared := session.prepare(column):
                 interim.begin_rounds()
-                measure_column(work, machine, earlier, self.cache, self.progress, emit, after_round)
+                session.race(session.race_of(prepared), interim.after_round)
+
+
+def executor_for(
+    progress: Progress,
+    scheduler: str | None = None,
+    name: str | None = None,
+    hourly_cost: float | None = None,
+) -> Executor:
+    """Return this machine's executor or, given a scheduler's address, its fleet's."""
+    if scheduler is None:
+        return LocalExecutor(progress, name, hourly_cost)
+    if name:
+        raise BadInputError("--machine-name: in a fleet, set HARNESS_MACHINE_NAME on each worker")
+    if hourly_cost:
+        raise BadInputError("--hourly-cost: in a fleet, set HARNESS_HOURLY_COST on each worker")
+    try:
+        from harness.executors.fleet.executor import FleetExecutor
+    except ModuleNotFoundError as error:
+        remedy = "install it with: pip install 'inference-harness[fleet]'"
+        raise BadInputError(f"--scheduler needs {error.name}; {remedy}") from None
+    return FleetExecutor(scheduler, progress)

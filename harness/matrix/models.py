@@ -37,6 +37,7 @@ from harness.matrix.field_types import (
 )
 from harness.protocol.format import MODULE
 from harness.protocol.runtime import Runtime
+from harness.protocol.workload import Workload
 
 
 class GenerateSpec(DataModel):
@@ -317,6 +318,30 @@ class ModelSpec(_ModelFile):
     def source(self) -> str:
         """The key that names the model."""
         return next(key for key in SOURCES if getattr(self, key) is not None)
+
+    @property
+    def workload(self) -> Workload:
+        return registry.workload_of(self)
+
+    @property
+    def axes(self) -> dict[str, list[int]]:
+        """The lists of sizes by which this entry stands for several models."""
+        return self.generate.axes if self.generate else self.dims
+
+    def at(self, sizes: dict[str, int]) -> Self:
+        """Return the one model that has these sizes of its `axes`."""
+        varied = [f"{name}={size}" for name, size in sizes.items() if self.axes[name][1:]]
+        return self.replace(
+            name=f"{self.label}[{','.join(varied)}]" if varied else self.label,
+            dims={name: [sizes[name]] for name in self.dims},
+            generate=self.generate and self.generate.at(sizes),
+        )
+
+    def as_entry(self) -> dict[str, Any]:
+        entry = self.model_dump(exclude_defaults=True)
+        if self.generate and self.data:  # whose default is another
+            entry["data"]["samples"] = self.data.samples
+        return entry
 
     @property
     def origin(self) -> Source:

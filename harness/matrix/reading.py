@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from harness import registry
 from harness.datamodel import DataModel
-from harness.errors import BadInputError, suggest
+from harness.errors import BadInputError, option, suggest
 from harness.matrix import limits
 from harness.matrix.document import Document, Key, parse_document, read_document
 from harness.matrix.field_types import Counts, listed, locate
@@ -116,7 +116,7 @@ class _Reader:
         try:
             self._precisions = list(dict.fromkeys(map(precision_name, precisions or [])))
         except ValueError as error:
-            raise BadInputError(f"--precision: {error}") from None
+            raise BadInputError(f"{option('precision')}: {error}") from None
         self._document, self._folder = document, folder
         self._overrides, self._model_overrides = settings, model
         # An `x-` key is a place to keep anchors, and `$schema` is for editors.
@@ -159,7 +159,7 @@ class _Reader:
 
     def _problem(self, key: Key, message: str) -> None:
         if key and key[0] in self._overrides:
-            self._problems[f"--{str(key[0]).replace('_', '-')}: {message}"] = 0
+            self._problems[f"{option(str(key[0]))}: {message}"] = 0
         else:
             self._problems[self._document.locate(key, message)] = self._document.line_of(key)
         if len(self._problems) >= _MOST_PROBLEMS:
@@ -222,17 +222,9 @@ class _Reader:
                     entry = _merged(as_keys(entry), self._model_overrides)
             if not (model := self._validate(ModelSpec, entry, key)):
                 continue
-            axes = model.generate.axes if model.generate else model.dims
-            self._within_limit(math.prod(map(len, axes.values())), [*key, "dims"])
-            for sizes in itertools.product(*axes.values()):
-                chosen = dict(zip(axes, sizes, strict=True))
-                varied = [f"{name}={n}" for name, n in chosen.items() if len(axes[name]) > 1]
-                changes = {
-                    "name": f"{model.label}[{','.join(varied)}]" if varied else model.label,
-                    "dims": {name: [chosen[name]] for name in model.dims},
-                    "generate": model.generate and model.generate.at(chosen),
-                }
-                yield key, model.replace(**changes)
+            self._within_limit(math.prod(map(len, model.axes.values())), [*key, "dims"])
+            for sizes in itertools.product(*model.axes.values()):
+                yield key, model.at(dict(zip(model.axes, sizes, strict=True)))
 
     def _targets(self) -> Iterator[tuple[Key, Target]]:
         self._data.setdefault("targets", list(DEFAULT_TARGETS))
@@ -303,7 +295,8 @@ class _Reader:
         if all(matrix.why_skipped(m.label, size, target) for m, size, target in matrix.cells()):
             labels = [each.label for each in matrix.models] + [t.label for t in matrix.targets]
             if matrix.only:
-                raise BadInputError(f"--only leaves no cell; {suggest(matrix.only[0], labels)}")
+                hint = suggest(matrix.only[0], labels)
+                raise BadInputError(f"{option('only')} leaves no cell; {hint}")
             self._problem(["exclude"], "every cell is excluded")
 
 

@@ -37,12 +37,8 @@ def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
         target["options"] = {key: from_home(value) for key, value in target["options"].items()}
     for target in (target for target in targets if "max_p99" in target):
         target["max_p99"] = f"{target['max_p99']!r}ms"
-    models = [model.model_dump(exclude_defaults=True) for model in matrix.models]
-    for model, entry in zip(matrix.models, models, strict=True):
-        if model.generate and model.data:  # whose default is another
-            entry["data"]["samples"] = model.data.samples
     data = {
-        "models": models,
+        "models": [model.as_entry() for model in matrix.models],
         "batch_sizes": matrix.batch_sizes,
         "targets": [_shortest(target) for target in targets],
         "exclude": [rule.model_dump(exclude_none=True) for rule in matrix.exclude] or None,

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from harness.errors import suggest
+from harness.errors import has_flags, suggest
 from harness.matrix import limits
 from harness.matrix.axes import (
     BATCH,
@@ -244,13 +244,14 @@ def _unsized(name: str, shape: list[Axis], unsized: list[int], missing: list[str
 def _dims_remedy(names: list[str]) -> str:
     entries = ", ".join(f"{_in_yaml(name)}: SIZE" for name in names)
     flags = " ".join(f"--dim {shlex.quote(f'{name}=SIZE')}" for name in names)
-    return f"add `dims: {{{entries}}}`, or pass {flags}"
+    return f"add `dims: {{{entries}}}`" + (f", or pass {flags}" if has_flags() else "")
 
 
 def _shape_remedy(name: str, shape: list[Axis]) -> str:
     shown = _shown([_in_yaml(axis) if isinstance(axis, str) else axis for axis in shape])
     flag = shlex.quote(f"{name}={_shown(shape)}")
-    return f"add `inputs: {{{_in_yaml(name)}: {{shape: {shown}}}}}`, or pass --shape {flag}"
+    entry = f"`inputs: {{{_in_yaml(name)}: {{shape: {shown}}}}}`"
+    return f"add {entry}, or pass --shape {flag}" if has_flags() else f"add {entry}"
 
 
 def _in_yaml(name: str) -> str:

@@ -15,7 +15,6 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic.json_schema import SkipJsonSchema
 
 from harness import registry
 from harness.datamodel import DataModel
@@ -30,7 +29,7 @@ from harness.matrix.field_types import (
     existing,
     folder_of,
 )
-from harness.protocol.load import Scenario
+from harness.protocol.load import Load
 from harness.protocol.runtime import Option, Runtime
 
 AXES = (
@@ -154,7 +153,6 @@ class Target(DataModel):
     concurrency: Annotated[Count, Field(le=1024)] | None = None
     rate: Annotated[float | Literal["max"], BeforeValidator(rate_of)] | None = None
     max_p99: Annotated[float, BeforeValidator(_milliseconds)] | None = None
-    generate: SkipJsonSchema[bool] = False  # a cell takes it from its model
     options: dict[str, Option] = {}
     packages: Listed[Text] | None = None
     index: Text | Path | None = None  # the package index that `packages` come from
@@ -181,13 +179,6 @@ class Target(DataModel):
         if runtime and host not in runtime.hosts:
             raise ValueError(f"{runtime.title} has no {host} host; {suggest('', runtime.hosts)}")
         return host
-
-    @field_validator("generate", mode="before")
-    @classmethod
-    def _not_written(cls, value: Any, info: ValidationInfo) -> Any:
-        if info.context:
-            raise ValueError("it is a key of a model, not of a target")
-        return value
 
     @field_validator("options")
     @classmethod
@@ -234,7 +225,7 @@ class Target(DataModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.threads and not self.runtime_spec.sets_threads:
-            raise ValueError(f"{self.runtime_spec.title} cannot be held to `threads`")
+            raise ValueError(f"{self.runtime_spec.title} does not support setting `threads`")
         if (self.rate == "max") != bool(self.max_p99):
             remedy = "to hold a fixed rate to a limit, use `pick --max-p99`"
             raise ValueError(f"`rate: max` and `max_p99` go together; {remedy}")
@@ -247,8 +238,8 @@ class Target(DataModel):
         return registry.runtime(self.runtime)
 
     @property
-    def scenario(self) -> Scenario:
-        return registry.scenario_of(self)
+    def load(self) -> Load:
+        return registry.load_of(self)
 
     @property
     def kind(self) -> str:
@@ -267,7 +258,7 @@ class Target(DataModel):
     @property
     def interleaves(self) -> bool:
         """Whether its trials can take turns with others'."""
-        return self.on_cpu and self.scenario.interleaves
+        return self.on_cpu and self.load.interleaves
 
     @property
     def label(self) -> str:
@@ -281,7 +272,7 @@ class Target(DataModel):
             "host": self.host != "python" and self.host,
             "precision": self.precision != "fp32" and self.precision,
             "threads": self.threads and f"t{self.threads}",
-            "scenario": self.scenario.suffix,
+            "load": self.load.suffix,
             "options": "-".join(
                 key if value is True else f"{key}={_in_a_name(value)}".lower()
                 for key, value in self.options.items()

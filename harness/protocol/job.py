@@ -78,7 +78,8 @@ class Job:
     backend: str = ""  # as "module:Class"
     mount: dict[str, str] = field(default_factory=dict)  # the folder of the backend's package
     settings: RuntimeSettings = field(default_factory=dict)
-    scenario: dict[str, Any] = field(default_factory=dict)  # `name`, `driver` and its own keys
+    scenario: dict[str, Any] = field(default_factory=dict)  # the load: `name`, `driver` and keys
+    client: str = "harness.workloads.forward.client:ForwardClient"  # that of the workload
     mode: str = "full"
     runs: int = 1
     model: Model = field(default_factory=Model)

@@ -1,5 +1,6 @@
-"""What a scenario decides: how a trial is driven, and how its samples are read."""
+"""A load decides when a trial's requests start, and which of them count."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple, dataclass
@@ -12,7 +13,7 @@ SAMPLES_FOR = {"p50": 20, "p90": 100, "p95": 200, "p99": 1000}  # a percentile n
 
 
 class Method(Protocol):
-    """The matrix's top-level settings, as far as scenarios read them."""
+    """The matrix's top-level settings, as far as loads read them."""
 
     @property
     def runs(self) -> int: ...
@@ -26,15 +27,13 @@ class Method(Protocol):
     @property
     def percentile(self) -> int | None: ...
 
-    @property
-    def generation_runs(self) -> int: ...
-
 
 class TrialState(Protocol):
     """What is known of a trial between two of its turns."""
 
     on_cpu: bool
     interleaved: bool
+    warms_up: bool  # as its workload says
     turns_taken: int
     cycle_ns: int  # the time of its last cycle: one run at each of the model's shapes
 
@@ -42,13 +41,13 @@ class TrialState(Protocol):
 class Turn(NamedTuple):
     """One `run` command. Other trials of an interleaved group are suspended meanwhile."""
 
-    amount: int  # in the scenario's own unit, such as runs or nanoseconds
+    amount: int  # in the load's own unit, such as runs or nanoseconds
     warmup_ns: int
 
 
 @dataclass(frozen=True)
-class Scenario(ABC):
-    """A way in which requests arrive. Cells are ranked only against those of an equal scenario.
+class Load(ABC):
+    """A way in which requests arrive. Cells are ranked only against those of an equal load.
 
     A subclass's fields are the keys of a target that choose it.
     """
@@ -59,16 +58,23 @@ class Scenario(ABC):
     interleaves: ClassVar[bool]  # whether cells on the CPU may be interleaved
     under_load: ClassVar[bool]  # requests overlap, so latencies have no order and scatter widely
     mixes_shapes: ClassVar[bool] = False  # requests draw their shapes, so samples have no group
+    has_queue: ClassVar[bool] = False  # requests arrive whether or not a client is free
+    unused_settings: ClassVar[tuple[str, ...]] = ("percentile",)
 
     @classmethod
     @abstractmethod
-    def of(cls, target: Any) -> "Scenario | None":
-        """The scenario, if the target's keys ask for it. Of several, that with most keys wins."""
+    def of(cls, target: Any) -> "Load | None":
+        """The load, if the target's keys ask for it. Of several, that with most keys wins."""
 
     @property
     def clients(self) -> int:
         """How many requests may be in flight at once."""
         return 1
+
+    @property
+    def fixed_rate(self) -> float:
+        """The requests that arrive each second, or 0 where that is not given."""
+        return 0
 
     @property
     def suffix(self) -> str:
@@ -82,7 +88,7 @@ class Scenario(ABC):
 
     @property
     def order(self) -> tuple[int, str, tuple[Any, ...]]:
-        """Its place among the grids of a model: the simplest scenario comes first."""
+        """Its place among the grids of a model: the simplest load comes first."""
         return len(vars(self)), self.name, astuple(self)
 
     def explain(self, method: Method) -> str:
@@ -97,17 +103,17 @@ class Scenario(ABC):
     def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
         """What follows a trial's first run. Each turn is asked for once the last has ended."""
 
-    def runs(self, method: Method) -> int:
-        """How many cycles the loop that makes the first run must have room for."""
-        return 1
-
     def seconds(self, method: Method) -> float:
         """How long a trial lasts by design, which its `timeout` does not count."""
         return 0
 
+    def runs(self, method: Method) -> int:
+        """Say how many cycles the worker's first loop makes, the first run included."""
+        return 1
+
     def stored(self, samples: int) -> slice:
-        """The cycles that go into the journal, given how many samples there are."""
-        return slice(None)
+        """Choose the cycles that go into the journal, given how many samples there are."""
+        return slice(None, None, math.ceil(samples / MOST_LATENCIES) if self.under_load else 1)
 
     def measured(self, method: Method) -> slice:
         """The stored cycles that count. The others are warm-up."""

@@ -17,6 +17,8 @@ from harness.quality.records import Check
 from harness.quality.ties import BadIndicesError, by_score
 from harness.tensors import Ranking, Tensor
 
+Limits = tuple[float, bool, Collection[int]]  # as `OutputCheck.result` takes them
+
 _PIECE = 2**18  # elements
 _MOST_FOR_SCALES = 2**22  # the elements of an output in which its channels' scales are sought
 _NOT_SCORES = re.compile(r"embed|hidden|pool|feature", re.IGNORECASE)

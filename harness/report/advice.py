@@ -1,13 +1,12 @@
 """Recommendations in words, with what separates equals and what has not been tried."""
 
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from harness.report import wording
 from harness.report.blocks import Items
 from harness.results.cells import Cell, Column, Recommendation, Results
-from harness.results.metrics import METRICS
+from harness.results.metrics import shown_in
 
 
 @dataclass(frozen=True)
@@ -32,36 +31,25 @@ class Advice:
         names = wording.listing(equals)
         named = [self.named(target) for target in wording.listed(equals)]
         compared = [
-            f"{name} {'/'.join(theirs)} {unit} against {own}"
-            for name, (unit, shown) in _SEPARATING.items()
-            for own, *theirs in [[shown(cell) for cell in (self.cell, *named)]]
+            f"{metric.headings['ties']} {'/'.join(theirs)} {wording.unit_of(metric)} against {own}"
+            for metric in shown_in("ties")
+            for own, *theirs in [
+                [wording.number(metric, metric.value(c)) for c in (self.cell, *named)]
+            ]
             if wording.UNKNOWN not in (own, *theirs)
         ]
         verb = ("are" if equals[1:] else "is") if self.recommendation.settled else "may be"
         return ": ".join(filter(None, [f"{names} {verb} as good", ", ".join(compared)])) + "."
 
 
-def memory_of(cell: Cell) -> float | None:
-    """The whole process at its peak, with its device memory."""
-    found = METRICS["memory"].estimate(cell)
-    return found.value if found else None
-
-
-_SEPARATING: dict[str, tuple[str, Callable[[Cell], str]]] = {
-    "memory": ("MB", lambda cell: wording.megabytes(memory_of(cell))),
-    "cold start": ("ms", lambda cell: wording.figure(cell.cold_start_ms)),
-    "install": ("MB", lambda cell: wording.megabytes(cell.spec.installed_bytes)),
-}
-
-
 def advice_of(results: Results) -> list[Advice]:
     """In the order of the grid."""
-    found = {(r.machine, r.model, r.batch_size, r.target): r for r in results.recommendations}
+    found = {recommendation.key: recommendation for recommendation in results.recommendations}
     return [
-        Advice(found[key], column)
+        Advice(found[cell.key], column)
         for column in results.columns()
         for cell in column.cells
-        if (key := (cell.machine, cell.model, cell.batch_size, cell.target)) in found
+        if cell.key in found
     ]
 
 

@@ -13,7 +13,6 @@ from markupsafe import Markup
 from harness import registry
 from harness.quality.records import WER
 from harness.report import drawing, tuning, wording
-from harness.report.advice import memory_of
 from harness.report.drawing import Bar, Line, Row, Strip
 from harness.results.cells import Cell, Column, TrialResult
 from harness.results.metrics import METRICS
@@ -93,7 +92,7 @@ def _latency(cells: list[Cell]) -> Chart | None:
             wording.estimate(cell.mean_ms, cell.interval_ms, "ms"),
             colour(cell.spec.runtime),
             [Bar(0, cell.mean_ms or 0, 1 if cell.status == "ok" else 0.3)],
-            wording.telling_interval(cell.interval_ms),
+            wording.informative(cell.interval_ms),
         )
         for cell in cells
     ]
@@ -105,7 +104,7 @@ def _latency(cells: list[Cell]) -> Chart | None:
 def _throughput(columns: list[Column]) -> Iterator[Chart]:
     by_target: dict[str, list[Cell]] = {}
     for cell in (cell for column in columns for cell in column.cells):
-        if cell.status == "ok" and cell.batch_size and not cell.spec.rate:
+        if cell.status == "ok" and cell.batch_size and not cell.spec.load.has_queue:
             by_target.setdefault(cell.target, []).append(cell)
     if all(len(cells) < 2 for cells in by_target.values()):
         return
@@ -123,15 +122,15 @@ def _throughput(columns: list[Column]) -> Iterator[Chart]:
 
 def _against_rate(columns: list[Column]) -> Iterator[Chart]:
     """A line for each stack, through its rates and on to its capacity."""
-    paced = [c for column in columns for c in column.cells if c.spec.rate and c.is_valid]
-    for size in dict.fromkeys(cell.batch_size for cell in paced):
-        cells = [cell for cell in paced if cell.batch_size == size]
+    queued = [c for column in columns if column.load.has_queue for c in column.cells if c.is_valid]
+    for size in dict.fromkeys(cell.batch_size for cell in queued):
+        cells = [cell for cell in queued if cell.batch_size == size]
         tail = all("p99" in cell.percentiles_ms for cell in cells)
         lines: dict[str, Line] = {}
         for cell in cells:
-            stack = cell.target.replace(f"-{cell.spec.scenario.suffix}", "")
+            stack = cell.target.replace(f"-{cell.spec.load.suffix}", "")
             stack += f", concurrency {cell.spec.concurrency}" if cell.spec.concurrency else ""
-            rate = cell.capacity_per_s or float(cell.spec.rate or 0)
+            rate = cell.capacity_per_s or cell.spec.load.fixed_rate
             point = rate, cell.percentiles_ms["p99"] if tail else cell.mean_ms or 0
             insort(
                 lines.setdefault(stack, Line(stack, colour(cell.spec.runtime), [])).points, point
@@ -211,7 +210,9 @@ def of_search(search: Search) -> list[Chart]:
     lines.append(Line("the front", "#808080", [points[c] for c in tuning.front(search)], "front"))
     quality = "score on the samples held back" if scored else "relative error of the output"
     unit = "MB" if objective.unit == "bytes" else objective.unit
-    note = "Nothing beats a candidate on the front in both. These figures are from short looks."
+    note = (
+        "Nothing beats a candidate on the front in both. These figures are from screening rounds."
+    )
     draw = partial(drawing.plot, lines, ticks, quality, unit)
     return [Chart(f"{objective.name.capitalize()} against quality", note, draw)]
 
@@ -232,7 +233,7 @@ def _startup(cells: list[Cell]) -> Chart | None:
 def _memory(cells: list[Cell]) -> Chart | None:
     rows = []
     for cell in cells:
-        if whole := memory_of(cell):
+        if whole := METRICS["memory"].value(cell):
             host, net = cell.peak_rss_bytes or 0, cell.net_rss_bytes.get("peak")
             ends = [0, *(size / 1e6 for size in (host - (net or 0), host, whole))]
             bars = [

@@ -1,17 +1,33 @@
-"""The tables below a model's grid: one row for each measured cell."""
+"""Make the tables below a model's grid, with one row for each measured cell."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from harness.quality.records import Quality
 from harness.report import wording
 from harness.report.blocks import Block, Items, Table
-from harness.report.wording import UNKNOWN, figure, megabytes
+from harness.report.wording import UNKNOWN, figure
 from harness.results.cells import Cell
-from harness.workloads.generation.figures import INTERVALS
+from harness.results.metrics import METRICS, Metric, TableName, shown_in
 
-_Columns = dict[str, Callable[[Cell], str]]
+_Facts = dict[str, Callable[[Cell], object]]  # columns that are not metrics, by heading
 
+_CAPTIONS: dict[TableName, str] = {
+    "queue": "Paced requests (ms; rates a second)",
+    "tokens": "Generation (95% interval, #rank)",
+    "cost": "The cost of a million requests",
+    "closed loop": "Latency under load (ms)",
+    "rates": "Memory bandwidth and arithmetic rate",
+    "output": "What ran, and its output against the reference",
+    "phases": "Start-up and the parts of a run (ms)",
+    "memory": "Memory (MB): net of the baseline by phase, then in all",
+}
+_WITH_INTERVALS = ("queue", "tokens")
+_WHAT_RAN: _Facts = {
+    "ran in": lambda cell: cell.actual.precision,
+    "threads": lambda cell: cell.actual.threads,
+    "trials": lambda cell: len(cell.trials),
+}
+_VERSION: _Facts = {"version": lambda cell: cell.actual.version}
 _COMBINED = {
     "prepare": "prepare is part of load",
     "io": "I/O is part of execute",
@@ -24,31 +40,27 @@ def tables(cells: list[Cell]) -> Iterator[Block]:
     if shaped := [cell for cell in cells if cell.shapes]:
         yield _shapes(shaped)
     yield from traffic(cells)
-    if loaded := [c for c in cells if c.spec.scenario.under_load and not c.spec.rate]:
-        yield _table("Latency under load (ms)", loaded, _LATENCY)
-    if rated := [cell for cell in cells if cell.gb_per_s or cell.gflop_per_s]:
-        yield _table("Memory bandwidth and arithmetic rate", rated, _RATES)
-    if cells:
-        columns = _OUTPUT | (_VERSION if _mix_versions(cells) else {})
-        yield _table("What ran, and its output against the reference", cells, columns)
-        yield _table("Start-up and the parts of a run (ms)", cells, _PHASES)
-        if combined := _combined(cells):
-            yield Items(combined)
-        yield _table("Memory (MB): net of the baseline by phase, then in all", cells, _MEMORY)
+    loaded = (cell for cell in cells if cell.spec.load.under_load)
+    yield from _table("closed loop", [cell for cell in loaded if not cell.spec.load.has_queue])
+    yield from _table("rates", [cell for cell in cells if cell.gb_per_s or cell.gflop_per_s])
+    yield from _table("output", cells, _WHAT_RAN | (_VERSION if _mix_versions(cells) else {}))
+    yield from _table("phases", cells)
+    if combined := _combined(cells):
+        yield Items(combined)
+    yield from _table("memory", cells)
 
 
 def traffic(cells: list[Cell]) -> Iterator[Table]:
-    """What the grid's one figure leaves out, for paced requests, generation and cost."""
-    if paced := [cell for cell in cells if cell.achieved_rate and not cell.overloaded]:
-        yield _table("Paced requests (ms; rates a second)", paced, _PACED)
-    if generating := [cell for cell in cells if cell.generation]:
-        yield _table("Generation (95% interval, #rank)", generating, _GENERATION)
-    if priced := [cell for cell in cells if cell.cost_per_million]:
-        yield _table("The cost of a million requests", priced, {"cost": wording.price})
+    """Show what the grid's one figure leaves out: the queue, the tokens and the cost."""
+    yield from _table(
+        "queue", [cell for cell in cells if cell.achieved_rate and not cell.overloaded]
+    )
+    yield from _table("tokens", [cell for cell in cells if METRICS["ttft"].value(cell)])
+    yield from _table("cost", [cell for cell in cells if cell.cost_per_million])
 
 
 def quality(cells: list[Cell]) -> Iterator[Block]:
-    """Beside speed, and fastest first. Nothing where no cell was scored."""
+    """Show the quality of the scored cells beside their speed, with the fastest first."""
     scored = sorted((c for c in cells if c.quality), key=lambda c: (c.batch_size or 0, c.mean_ms))
     if not scored or not (first := scored[0].quality):
         return
@@ -91,9 +103,29 @@ def _key(cell: Cell) -> list[str]:
     return [cell.target, str(cell.batch_size or "mixed")]
 
 
-def _table(caption: str, cells: list[Cell], columns: _Columns) -> Table:
-    rows = [[*_key(cell), *(entry(cell) for entry in columns.values())] for cell in cells]
-    return Table(caption, ["target", "batch", *columns], rows, keys=2).without_unknown_columns()
+def _table(name: TableName, cells: list[Cell], facts: _Facts | None = None) -> Iterator[Table]:
+    """Give the table, unless it has no cells."""
+    metrics, facts = shown_in(name), facts or {}
+    rows = [
+        [
+            *_key(cell),
+            *(_entry(metric, cell, name in _WITH_INTERVALS) for metric in metrics),
+            *(str(fact(cell) or UNKNOWN) for fact in facts.values()),
+        ]
+        for cell in cells
+    ]
+    header = ["target", "batch", *(metric.headings[name] for metric in metrics), *facts]
+    if rows:
+        yield Table(_CAPTIONS[name], header, rows, keys=2).without_unknown_columns()
+
+
+def _entry(metric: Metric, cell: Cell, with_interval: bool) -> str:
+    if metric.name in cell.combined:  # its time is part of another phase's
+        return UNKNOWN
+    parts = [wording.number(metric, metric.value(cell))]
+    if with_interval and (found := metric.estimate(cell)):
+        parts += [wording.bounds(found.interval), f"#{rank}" if (rank := metric.rank(cell)) else ""]
+    return " ".join(filter(None, parts))
 
 
 def _shapes(cells: list[Cell]) -> Table:
@@ -116,82 +148,3 @@ def _combined(cells: list[Cell]) -> list[tuple[str, str]]:
         if text := "; ".join(_COMBINED.get(step, step) for step in cell.combined):
             targets.setdefault(text, {})[cell.target] = None
     return [(f"{', '.join(names)}:", text) for text, names in targets.items()]
-
-
-def _percentile(name: str, cell: Cell) -> str:
-    return figure(cell.percentiles_ms.get(name))
-
-
-def _generated(name: str, cell: Cell) -> str:
-    made = cell.generation
-    if not made or getattr(made, name) is None:
-        return UNKNOWN
-    rank = made.ranks.get(name)
-    return wording.estimate(getattr(made, name), getattr(made, INTERVALS[name])) + (
-        f" #{rank}" if rank else ""
-    )
-
-
-def _phase(name: str, cell: Cell) -> str:
-    return UNKNOWN if name in cell.combined else figure(cell.phases_ms.get(name))
-
-
-def _net_memory(name: str, cell: Cell) -> str:
-    return megabytes(cell.net_rss_bytes.get(name))
-
-
-def _top1(cell: Cell) -> str:
-    return UNKNOWN if cell.top1_agreement is None else f"{cell.top1_agreement:.0%}"
-
-
-_LATENCY: _Columns = {
-    "mean": lambda cell: figure(cell.mean_ms),
-    "median": lambda cell: figure(cell.median_ms),
-    **{name: partial(_percentile, name) for name in ("p90", "p95", "p99")},
-}
-_PACED: _Columns = {
-    "achieved": lambda cell: figure(cell.achieved_rate),
-    **{name: partial(_percentile, name) for name in ("p50", "p95")},
-    "p99": lambda cell: wording.estimate(
-        cell.percentiles_ms.get("p99"), cell.percentile_intervals_ms.get("p99")
-    ),
-    "service": lambda cell: figure(cell.execute_ms),
-    "CPU": lambda cell: figure(cell.cpu_ms),
-}
-_GENERATION: _Columns = {
-    "first token, ms": partial(_generated, "ttft_ms"),
-    "each next, ms": partial(_generated, "tpot_ms"),
-    "tokens/s": partial(_generated, "tokens_per_s"),
-    "real-time factor": partial(_generated, "real_time_factor"),
-    "agreement": lambda cell: (
-        UNKNOWN if cell.top1_agreement is None else f"{cell.top1_agreement:.1%}"
-    ),
-}
-_RATES: _Columns = {
-    "ms": lambda cell: figure(cell.mean_ms),
-    "GB/s": lambda cell: figure(cell.gb_per_s),
-    "GFLOP/s": lambda cell: figure(cell.gflop_per_s),
-}
-_OUTPUT: _Columns = {
-    "ms": lambda cell: figure(cell.mean_ms),
-    "error": lambda cell: wording.error(cell.error),
-    "worst batch": lambda cell: wording.error(cell.worst_batch_error),
-    "cosine": lambda cell: UNKNOWN if cell.cosine is None else f"{cell.cosine:.4f}",
-    "top-1 agreement": _top1,
-    "ran in": lambda cell: cell.actual.precision or UNKNOWN,
-    "threads": lambda cell: str(cell.actual.threads or UNKNOWN),
-    "trials": lambda cell: str(len(cell.trials)),
-}
-_VERSION: _Columns = {"version": lambda cell: cell.actual.version or UNKNOWN}
-_PHASES: _Columns = {
-    **{name: partial(_phase, name) for name in ("import", "load", "prepare")},
-    "first": partial(_phase, "first_run"),
-    "cold": lambda cell: figure(cell.cold_start_ms),
-    "execute": lambda cell: figure(cell.execute_ms),
-    "I/O": lambda cell: figure(cell.io_ms),
-}
-_MEMORY: _Columns = {
-    **{name: partial(_net_memory, name) for name in ("load", "prepare", "execute", "peak")},
-    "process": lambda cell: megabytes(cell.peak_rss_bytes),
-    "device": lambda cell: megabytes(cell.device_memory_bytes),
-}

@@ -8,7 +8,7 @@ from harness.report import advice, compare, details, machines, tuning, wording
 from harness.report.blocks import Block, Heading, Items, Table, markdown
 from harness.results.cells import Cell, Results, by_model
 from harness.results.changes import model_changes
-from harness.results.records import CellWarning, Workload
+from harness.results.records import CellWarning, WorkloadRecord
 
 MARKS = {
     "unavailable": "n/a", "unsupported": "unsup.", "skipped": "skip", "failed": "FAIL",
@@ -76,9 +76,9 @@ def title(results: Results, cell: Cell) -> str:
 
 
 def grids(cells: list[Cell], footnotes: Footnotes) -> Iterator[Table]:
-    """One for each scenario."""
-    for scenario in sorted({cell.spec.scenario for cell in cells}, key=lambda each: each.order):
-        yield _grid([cell for cell in cells if cell.spec.scenario == scenario], footnotes)
+    """One for each load."""
+    for load in sorted({cell.spec.load for cell in cells}, key=lambda each: each.order):
+        yield _grid([cell for cell in cells if cell.spec.load == load], footnotes)
 
 
 def by_speed(cells: list[Cell]) -> list[str]:
@@ -97,13 +97,12 @@ def _preamble(results: Results) -> Items:
             items.append(("Runtimes:", ", ".join(versions)))
     methods = dict.fromkeys(wording.method(run.settings) for run in results.runs)
     items += [("Method:", method) for method in methods]
-    scenarios = (c.spec.scenario.explain(results.run_of(c).settings) for c in results.cells)
-    items += [("Method:", text) for text in dict.fromkeys(scenarios) if text]
+    items += [("Method:", text) for text in wording.explanations(results)]
     items.append(("Figures:", _LEGEND))
     return Items(items)
 
 
-def _model(cells: list[Cell], workloads: list[Workload]) -> Iterator[Block]:
+def _model(cells: list[Cell], workloads: list[WorkloadRecord]) -> Iterator[Block]:
     if workloads:
         yield workload_items(workloads)
     footnotes = Footnotes()
@@ -113,7 +112,7 @@ def _model(cells: list[Cell], workloads: list[Workload]) -> Iterator[Block]:
     yield from details.tables([cell for cell in cells if cell.mean_ms is not None])
 
 
-def workload_items(workloads: list[Workload]) -> Items:
+def workload_items(workloads: list[WorkloadRecord]) -> Items:
     """A model's weights and inputs."""
     first = workloads[0]
     inputs = [
@@ -148,7 +147,7 @@ def _grid(cells: list[Cell], footnotes: Footnotes) -> Table:
             marks = "".join(_marks(cell, footnotes))
             rows[targets[cell.target]][at] = f"{entry} {marks}".rstrip()
             styles[targets[cell.target], at] = _style(cell)
-    caption = wording.caption(cells[0].spec.scenario)
+    caption = wording.caption(cells[0].spec.load)
     header = ["target", *map(wording.batch, batches)]
     return Table(caption, header, rows, numeric=False, styles=styles)
 

@@ -51,7 +51,7 @@ class Contest:
 
     @property
     def _unit(self) -> str:
-        return wording.unit(self.entries[0].column.scenario)
+        return wording.unit(self.entries[0].column.load)
 
     def table(self) -> Table:
         compared = any(entry.against_best for entry in self.entries)

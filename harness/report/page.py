@@ -7,7 +7,8 @@ from itertools import chain, islice, zip_longest
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from harness.protocol.load import Scenario
+from harness.messages import TITLES, times
+from harness.protocol.load import Load
 from harness.report import (
     advice,
     charts,
@@ -20,7 +21,7 @@ from harness.report import (
     tuning,
     wording,
 )
-from harness.report.advice import Advice, memory_of
+from harness.report.advice import Advice
 from harness.report.blocks import Block, Heading, Items
 from harness.report.charts import Chart
 from harness.report.profile import column_blocks
@@ -28,19 +29,8 @@ from harness.results.cells import Cell, Results, by_model, columns_of
 from harness.results.changes import model_changes
 from harness.results.metrics import METRICS
 from harness.results.profiles.records import Profile
-from harness.results.recommendation import times
 
 MOST_CHARTS = 48
-_TITLES = {
-    "mismatch": "The output is wrong", "unavailable": "Not available on this machine",
-    "unsupported": "Cannot take this model", "skipped": "Not measured", "failed": "Failed",
-    "crashed": "Crashed", "timeout": "Took too long", "out_of_memory": "Ran out of memory",
-    "not_settled": "Not warmed up", "noisy": "Noisy", "busy_machine": "The machine was busy",
-    "power_saving": "Power saving was on", "memory_growth": "Memory grows",
-    "cpu_fallback": "Partly on the CPU", "unchecked_output": "Output not checked",
-    "emulated_precision": "Emulated precision", "guessed_axis": "The batch axis is a guess",
-    "overloaded": "Overloaded",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -57,27 +47,30 @@ class Card:
     doubts: list[str]  # why the run may not be trusted
 
 
-def card(advice: Advice, titles: dict[str, str]) -> Card:
-    """`titles` names the warnings and the statuses."""
-    cell, found = advice.cell, advice.recommendation
+def card(advice: Advice) -> Card:
+    cell, found, load = advice.cell, advice.recommendation, advice.column.load
+
+    def shown(name: str) -> str:
+        metric = METRICS[name]
+        return f"{wording.number(metric, metric.value(cell))} {wording.unit_of(metric)}"
+
     bounds = wording.bounds(cell.interval_ms).strip("()")
     facts = [
-        Fact("Latency", f"{wording.figure(cell.mean_ms)} ms", f"95%: {bounds}" if bounds else ""),
+        Fact("Latency", shown("latency"), f"95%: {bounds}" if bounds else ""),
         Fact(
-            "Load" if isinstance(cell.spec.rate, float) else "Capacity",
-            f"{wording.figure(cell.items_per_s)} items/s",
-            advice.column.scenario.qualifier or "one request at a time",
+            "Load" if load.fixed_rate else "Capacity",
+            shown("throughput"),
+            load.qualifier or "one request at a time",
         ),
-        Fact("Memory", f"{wording.megabytes(memory_of(cell))} MB", "whole process, at its peak"),
+        Fact("Memory", shown("memory"), "whole process, at its peak"),
         _fidelity(cell),
     ]
-    if cell.spec.rate:
-        p99, ends = cell.percentiles_ms.get("p99"), cell.percentile_intervals_ms.get("p99")
-        spread = wording.bounds(ends).strip("()") if p99 else "too few requests"
-        facts.insert(1, Fact("p99", f"{wording.figure(p99)} ms", spread))
-    if made := cell.generation:
-        detail = f"the first after {wording.figure(made.ttft_ms)} ms"
-        facts[1] = Fact("Generation", f"{wording.figure(made.tokens_per_s)} tokens/s", detail)
+    if METRICS["ttft"].value(cell):
+        facts[1] = Fact("Generation", shown("token-rate"), f"the first after {shown('ttft')}")
+    if load.has_queue:
+        p99 = METRICS["p99"].estimate(cell)
+        spread = wording.bounds(p99.interval).strip("()") if p99 else "too few requests"
+        facts.insert(1, Fact("p99", shown("p99"), spread))
     if cell.cost_per_million:
         facts.append(Fact("Cost", wording.price(cell), "for a million requests"))
     if found.gain and found.baseline:
@@ -86,7 +79,7 @@ def card(advice: Advice, titles: dict[str, str]) -> Card:
             (f"Gain over plain {title}" for title in titled), "Gain over the model as given"
         )
         facts.append(Fact(over, f"{times(found.gain)} faster", found.baseline))
-    return Card(advice, facts, _doubts(advice, titles))
+    return Card(advice, facts, _doubts(advice))
 
 
 def _fidelity(cell: Cell) -> Fact:
@@ -102,13 +95,13 @@ def _fidelity(cell: Cell) -> Fact:
     return Fact("Fidelity", f"error {wording.error(cell.error)}", f"against the reference{detail}")
 
 
-def _doubts(advice: Advice, titles: dict[str, str]) -> list[str]:
+def _doubts(advice: Advice) -> list[str]:
     """A rival that was disturbed, or that failed, may be the better target."""
     targets: dict[str, list[str]] = {}
     for cell in advice.column.cells:
         broken = cell.status not in ("ok", "skipped", "unavailable", "unsupported")
         for code in [cell.status] if broken else [warning.code for warning in cell.warnings]:
-            targets.setdefault(titles.get(code, code), []).append(cell.target)
+            targets.setdefault(TITLES.get(code, code), []).append(cell.target)
     doubts = [f"{title} ({wording.listing(names)})" for title, names in targets.items()]
     if advice.cell.lower_precision and not advice.cell.quality:
         doubts.append(f"The quality of {advice.cell.lower_precision} was not measured on data")
@@ -128,7 +121,7 @@ class Remark:
 
 @dataclass(frozen=True)
 class Grid:
-    scenario: Scenario
+    load: Load
     batches: list[int | None]
     rows: dict[str, dict[int | None, Cell]]  # by target and batch size
 
@@ -162,12 +155,14 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
     models, operators = _models(results), _operators(results, profiles)
     searches = [
         Section(
-            each.model,
-            [Items(tuning.lines(results, each)), tuning.candidates(each)],
-            charts.of_search(each),
+            tuning.title(results, search),
+            [Items(tuning.lines(results, search)), tuning.candidates(search)],
+            charts.of_search(search),
         )
-        for each in results.searches
+        for search in results.searches
     ]
+    if cheapest := tuning.cheapest(results):
+        searches.insert(0, Section(tuning.BY_COST, [Items(cheapest)], []))
     _draw([*searches, *operators, *models])
     runtimes = {cell.spec.runtime: cell.spec.title for cell in results.cells}
     return (
@@ -181,9 +176,6 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
             names=machines.names(results),
             contests=machines.side_by_side(results) if len(results.machines) > 1 else [],
             runtimes=runtimes,
-            scenarios={
-                cell.spec.scenario.name: cell.spec.scenario for cell in results.cells
-            }.values(),
             metrics=METRICS,
             methods=list(dict.fromkeys(run.settings for run in results.runs)),
             method_lines=list(dict.fromkeys(wording.method(run.settings) for run in results.runs)),
@@ -225,8 +217,8 @@ def _environment() -> Environment:
 def _models(results: Results) -> list[ModelSection]:
     cells, workloads = by_model(results.cells), by_model(results.workloads)
     cards: dict[tuple[str, str], list[Card]] = {}
-    for each in advice.advice_of(results):
-        cards.setdefault((each.column.machine, each.column.model), []).append(card(each, _TITLES))
+    for advised in advice.advice_of(results):
+        cards.setdefault((advised.column.machine, advised.column.model), []).append(card(advised))
     return [
         ModelSection(
             title=key[1],
@@ -250,9 +242,9 @@ def _tables(cells: list[Cell]) -> list[Block]:
 
 
 def _grids(cells: list[Cell]) -> list[Grid]:
-    grids: dict[Scenario, Grid] = {}
+    grids: dict[Load, Grid] = {}
     for cell in cells:
-        own = grids.setdefault(cell.spec.scenario, Grid(cell.spec.scenario, [], {}))
+        own = grids.setdefault(cell.spec.load, Grid(cell.spec.load, [], {}))
         own.rows.setdefault(cell.target, {})[cell.batch_size] = cell
         if cell.batch_size not in own.batches:
             own.batches.append(cell.batch_size)
@@ -264,11 +256,11 @@ def _grids(cells: list[Cell]) -> list[Grid]:
 
 
 def _remarks(cell: Cell) -> list[Remark]:
-    found = [Remark(_TITLES.get(w.code, w.code), w.message, w.remedy) for w in cell.warnings]
+    found = [Remark(TITLES.get(w.code, w.code), w.message, w.remedy) for w in cell.warnings]
     if cell.status == "ok":
         verdict = wording.state(cell).capitalize()
         return [Remark(verdict, cell.ruled_out, grave=True), *found] if cell.ruled_out else found
-    title, reason = _TITLES[cell.status], cell.reason or ""
+    title, reason = TITLES[cell.status], cell.reason or ""
     if cell.status in grid.HARMLESS:
         return [Remark(title, reason, cell.remedy)]
     title += f" in the {cell.phase.replace('_', ' ')} phase" if cell.phase else ""

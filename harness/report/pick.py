@@ -1,29 +1,21 @@
 """A recommendation in words, and as JSON."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
 from harness import registry
+from harness.messages import times
 from harness.protocol.load import SAMPLES_FOR
 from harness.report import wording
 from harness.report.blocks import Block, Heading, Items, Table
-from harness.report.wording import UNKNOWN, figure, megabytes
+from harness.report.wording import UNKNOWN, figure
 from harness.results.cells import Cell, Results, work_of
-from harness.results.choice import Choice, Miss, fixed_rate
-from harness.results.metrics import METRICS, Estimate, Metric, Unit
-from harness.results.recommendation import times
+from harness.results.choice import Choice, Miss
+from harness.results.metrics import METRICS, Estimate, Metric, shown_in
 from harness.stats.comparisons import Comparison
 
-_UNITS: dict[Unit, tuple[str, Callable[[float], str]]] = {
-    "ms": (" ms", figure),
-    "items/s": (" items/s", figure),
-    "requests/s": (" requests/s", figure),
-    "bytes": (" MB", megabytes),
-    "%": (" points", lambda share: f"{100 * share:.1f}"),
-    "": ("", wording.error),
-}
-_LATENCY, _MEMORY = METRICS["latency"], METRICS["memory"]
+_LATENCY = METRICS["latency"]
 
 
 def blocks(results: Results, choices: list[Choice], objective: Metric) -> Iterator[Block]:
@@ -53,7 +45,7 @@ def _by_cost(
     priced: dict[tuple[str, object], list[Cell]] = {}
     for cell in (choice.winner for choice in choices):
         if cell and cell.cost_per_million:
-            at = f", {rate:g} requests/s" if (rate := fixed_rate(cell)) else ""
+            at = f", {rate:g} requests/s" if (rate := cell.spec.load.fixed_rate) else ""
             title = f"{cell.model}, {wording.batch(cell.batch_size)}{at}:"
             priced.setdefault((title, work_of(results, cell)), []).append(cell)
     return [
@@ -70,19 +62,19 @@ def _by_cost(
 
 
 def document(results: Results, choices: list[Choice], objective: Metric) -> dict[str, Any]:
-    """What `--json` prints."""
+    """Build what `--json` prints. An entry has each field of the cell that holds a metric."""
+    fields = {metric.path.partition(".")[0] for metric in METRICS.values() if metric.path} - {
+        "spec"
+    }
 
     def entry(cell: Cell, comparison: Comparison | None = None) -> dict[str, Any]:
         measured = objective.estimate(cell)
         return {
             **cell.model_dump(include={"machine", "model", "target", "batch_size"}),
-            **registry.scenario_keys(cell.spec),
+            **registry.request_keys(cell.spec),
             "value": measured and measured.value,
             "interval": measured and measured.interval,
-            **cell.model_dump(include={"mean_ms", "items_per_s", "error", "cold_start_ms"}),
-            **cell.model_dump(include={"peak_rss_bytes", "device_memory_bytes", "warnings"}),
-            **cell.model_dump(include={"notes", "quality", "generation", "percentiles_ms"}),
-            **cell.model_dump(include={"capacity_per_s", "cost_per_million"}),
+            **cell.model_dump(include=fields | {"warnings", "notes"}),
             "installed_bytes": cell.spec.installed_bytes,
             **(_against_winner(comparison) if comparison else {}),
         }
@@ -123,15 +115,8 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
             return [("Nothing fits:", "no target has a valid figure")]
         nearest, misses = choice.over_budget[0]
         return [("Nothing fits.", f"The nearest is {_names([nearest])}: {missed(nearest, misses)}")]
-    facts = [f"{_names([winner])}: {shown_as(objective.estimate(winner), objective)}"]
-    if objective != _LATENCY:
-        facts.append(f"latency {figure(winner.mean_ms)} ms")
-    facts += tail_of(winner)
-    if made := winner.generation:
-        facts.append(f"first token {figure(made.ttft_ms)} ms, {figure(made.tokens_per_s)} tokens/s")
-    if objective != _MEMORY and (memory := _MEMORY.estimate(winner)):
-        facts.append(f"{megabytes(memory.value)} MB")
-    facts.append(f"error {'unknown' if winner.error is None else wording.error(winner.error)}")
+    facts = [f"{_names([winner])}: {wording.summary(winner, objective)}"]
+    facts += ["error unknown"] if winner.error is None else []
     facts += [wording.quality(winner)] if winner.quality else []
     lines = [("Pick", ", ".join(facts))]
     if winner.cost_per_million:
@@ -151,31 +136,17 @@ def _headline(choice: Choice, objective: Metric) -> list[tuple[str, str]]:
     return lines + [("Note:", note) for note in winner.notes]
 
 
-def tail_of(cell: Cell) -> list[str]:
-    """Its highest percentile, where that says something."""
-    tail = [f"{name} {figure(value)} ms" for name, value in cell.percentiles_ms.items()][1:]
-    if cell.spec.scenario.under_load:
-        return tail[-1:]
-    return [f"{tail[-1]} with no queue"] if "p99" in cell.percentiles_ms else []
-
-
 def _what_separates(winner: Cell, close: list[tuple[Cell, Comparison]], objective: Metric) -> Table:
-    def row(cell: Cell, verdict: str, ratio: str) -> list[str]:
-        memory = _MEMORY.estimate(cell)
-        return [
-            cell.target,
-            str(cell.batch_size or "mixed"),
-            verdict,
-            ratio,
-            figure(cell.mean_ms) if objective != _LATENCY else UNKNOWN,
-            megabytes(memory.value if memory else None),
-            figure(cell.cold_start_ms),
-            megabytes(cell.spec.installed_bytes),
-        ]
+    metrics = shown_in("ties")
 
-    header = ["target", "batch", "", "ratio", "ms", "memory", "cold start", "installed"]
+    def row(cell: Cell, verdict: str, ratio: str) -> list[str]:
+        latency = figure(cell.mean_ms) if objective != _LATENCY else UNKNOWN
+        figures = (wording.number(metric, metric.value(cell)) for metric in metrics)
+        return [cell.target, str(cell.batch_size or "mixed"), verdict, ratio, latency, *figures]
+
+    header = ["target", "batch", "", "ratio", "ms", *(m.headings["ties"] for m in metrics)]
     rows = [row(winner, "picked", "")]
-    rows += [row(cell, each.verdict, wording.times(each.ratio)) for cell, each in close]
+    rows += [row(cell, gap.verdict, wording.times(gap.ratio)) for cell, gap in close]
     caption = "What separates those that are tied or undecided (MB; cold start in ms)"
     return Table(caption, header, rows, keys=2).without_unknown_columns()
 
@@ -201,17 +172,6 @@ def _worse(comparison: Comparison, objective: Metric) -> str:
     return " ".join(filter(None, parts))
 
 
-def shown_as(measured: Estimate | None, metric: Metric, telling: bool = False) -> str:
-    """With `telling`, an interval so wide that it says nothing is left out."""
-    if measured is None:
-        return "unknown"
-    unit, shown = _UNITS[metric.unit]
-    between = " to " if metric.unit == "%" else "-"
-    interval = wording.telling_interval(measured.interval) if telling else measured.interval
-    ends = f" ({between.join(map(shown, interval))})" if interval else ""
-    return shown(measured.value) + unit + ends
-
-
 def missed(cell: Cell, misses: list[Miss]) -> str:
     def sentence(miss: Miss) -> str:
         if miss.metric.name == "drop":
@@ -223,9 +183,10 @@ def missed(cell: Cell, misses: list[Miss]) -> str:
         how = "is above"
         if miss.measured.value <= miss.limit:
             how = "may be above" if miss.measured.interval else "from one trial is too close to"
-        limit = shown_as(Estimate(miss.limit, None), miss.metric)
+        limit = wording.amount(miss.metric, Estimate(miss.limit, None))
         unsure = how != "is above" and miss.metric.name == "p99"
         advice = ", which more `trials` would settle" if unsure else ""
-        return f"{miss.metric.name} {shown_as(miss.measured, miss.metric)} {how} {limit}{advice}"
+        measured = wording.amount(miss.metric, miss.measured)
+        return f"{miss.metric.name} {measured} {how} {limit}{advice}"
 
     return "; ".join(map(sentence, misses))

@@ -63,7 +63,7 @@ def _grids(results: Results, cells: list[Cell], footnotes: Footnotes) -> Iterato
 
 def _needs_its_notes(cell: Cell) -> bool:
     """Those on the device, the traffic or a lower precision change what a figure means."""
-    unusual = cell.spec.device != "cpu" or cell.spec.rate or cell.actual.undelegated
+    unusual = cell.spec.device != "cpu" or cell.spec.load.has_queue or cell.actual.undelegated
     return bool(unusual or cell.lower_precision)
 
 

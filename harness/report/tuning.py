@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
+from harness.messages import times
 from harness.quality.verdict import samples_without_a_change
-from harness.report import wording
+from harness.report import machines, wording
 from harness.report.blocks import Block, Heading, Items, Table
-from harness.report.pick import missed, shown_as, tail_of
+from harness.report.pick import missed
 from harness.report.wording import UNKNOWN
 from harness.results.cells import Cell, Results
-from harness.results.choice import Choice
-from harness.results.metrics import METRICS
-from harness.results.recommendation import ENGINES, times
+from harness.results.choice import Choice, choose_tuned
+from harness.results.figures import items_per_run
+from harness.results.metrics import METRICS, Estimate
 from harness.results.records import Outcome, Search, Tried
-from harness.results.tuned import baseline_of, choice_of, confirmed, is_same
 
+BY_COST = "The cost of a million samples"
 _RULED_OUT: dict[Outcome, str] = {
     "inaccurate": "Not accurate enough:",
     "over_budget": "Over budget:",
@@ -25,12 +26,56 @@ _WORTH_PROVING = 1.05
 
 def blocks(results: Results) -> Iterator[Block]:
     for search in results.searches:
-        yield Heading(f"{search.model}, tuned for {search.goal.objective}")
+        yield Heading(f"{title(results, search)}, tuned for {search.goal.objective}")
         yield Items(lines(results, search))
+    if by_cost := cheapest(results):
+        yield Heading(BY_COST)
+        yield Items(by_cost)
+
+
+def title(results: Results, search: Search) -> str:
+    where = f" on {machines.names(results)[search.machine]}" if results.machines[1:] else ""
+    return search.model + where
+
+
+def cheapest(results: Results) -> list[tuple[str, str]]:
+    """Rank each model's tuned stacks by cost, where it was tuned on several machines."""
+    names, winners = machines.names(results), dict[tuple[str, str], list[Cell]]()
+    for search in results.searches:
+        for cell in results.of_search(search).cells:
+            if cell.recommended and (workload := results.workload_of(cell)):
+                winners.setdefault((search.model, workload.identity), []).append(cell)
+    found = []
+    for (model, _), cells in winners.items():
+        costs = [(_cost(results, cell), cell) for cell in cells if cell.cost_per_million]
+        if not costs or not cells[1:]:
+            continue
+        (least, best), *others = sorted(costs, key=lambda pair: pair[0].value)
+        parts = [f"{names[best.machine]} with {_name(best)}, at {wording.figure(least.value)}"]
+        for cost, cell in others:
+            apart = least.interval and cost.interval and least.interval[1] < cost.interval[0]
+            parts.append(
+                f"{names[cell.machine]} with {_name(cell)} costs {times(cost.value / least.value)} "
+                f"as much{'' if apart else ' (undecided)'}"
+            )
+        parts += [f"{names[c.machine]} has no hourly cost" for c in cells if not c.cost_per_million]
+        found.append((f"Cheapest for {model}:", f"{'; '.join(parts)}."))
+    return found
+
+
+def _cost(results: Results, cell: Cell) -> Estimate:
+    """Estimate the cost of a million samples, since the winners' batch sizes may differ."""
+    workload = results.workload_of(cell)
+    assert workload and cell.cost_per_million and cell.items_per_s
+    cost = cell.cost_per_million / items_per_run(workload.groups, cell.spec.load)
+    if cell.spec.load.fixed_rate:
+        return Estimate(cost, (cost, cost))
+    rates, hourly = cell.items_per_s_interval, cost * cell.items_per_s
+    return Estimate(cost, rates and (hourly / rates[1], hourly / rates[0]))
 
 
 def lines(results: Results, search: Search) -> list[tuple[str, str]]:
-    choice = choice_of(confirmed(results, search), search.goal)
+    choice = choose_tuned(results.of_search(search), search.goal)
     winner = choice.winner if choice else None
     found = list(_winner(results, search, choice, winner) if choice and winner else _none(choice))
     for outcome, label in _RULED_OUT.items():
@@ -47,32 +92,33 @@ def _winner(
     results: Results, search: Search, choice: Choice, winner: Cell
 ) -> Iterator[tuple[str, str]]:
     objective = METRICS[search.goal.objective]
-    facts = [shown_as(objective.estimate(winner), objective, telling=True)]
-    facts += [f"latency {wording.figure(winner.mean_ms)} ms"] if objective.name != "latency" else []
-    facts += tail_of(winner)
+    figures = wording.summary(winner, objective, hide_wide=True)
     trials = f"{len(winner.trials)} fresh trials" if winner.trials[1:] else "one fresh trial"
-    yield "Deploy:", f"{_name(winner)}: {', '.join(facts)}, in {trials}."
+    yield "Deploy:", f"{_name(winner)}: {figures}, in {trials}."
     [found] = [
         r for r in results.recommendations if (r.machine, r.model) == (winner.machine, winner.model)
     ]
-    baseline = baseline_of(results, search)
-    if is_same(baseline, winner):
+    baseline = results.baseline_of(search)
+    if baseline and baseline.key == winner.key:
         yield "Gain:", "none: this is the model as given, and nothing confirmed is better."
     elif baseline and found.gain:
-        figure = shown_as(objective.estimate(baseline), objective, telling=True)
+        figure = wording.amount(objective, objective.estimate(baseline), hide_wide=True)
         gain = f"{times(found.gain)} {_GAINS.get(objective.name, 'faster than')}"
         yield "Gain:", f"{gain} the model as given, on {baseline.target}: {figure}."
     yield "Accuracy:", _accuracy(results, winner)
-    for rival, comparison in [each for each in choice.rivals if not is_same(baseline, each[0])][:1]:
+    rivals = [
+        (cell, gap) for cell, gap in choice.rivals if not baseline or cell.key != baseline.key
+    ]
+    for rival, comparison in rivals[:1]:
         unproven = "" if comparison.verdict == "different" else f" ({comparison.verdict})"
         yield (
             "Runner-up:",
             f"{_name(rival)}, {times(comparison.ratio)} {objective.worse}{unproven}.",
         )
-    yield from (("Warning:", f"{each.message}; {each.remedy}.") for each in winner.warnings)
+    yield from (("Warning:", f"{w.message}; {w.remedy}.") for w in winner.warnings)
     workload = results.workload_of(winner)
     notes = (winner.notes if winner.lower_precision else []) + (workload.notes if workload else [])
-    notes += [ENGINES] if winner.generation else []
+    notes += winner.spec.workload.caveats(winner)
     yield from (("Note:", f"{note}.") for note in notes)
 
 
@@ -133,7 +179,7 @@ def candidates(search: Search) -> Table:
         for each in search.candidates
     ]
     header = ["target", "batch", objective.name, "score", "error", "", "ruled out, since"]
-    caption = "Every candidate, as the search's short looks saw it"
+    caption = "Every candidate, as the screening rounds measured it"
     return Table(caption, header, rows, keys=2, numeric=False).without_unknown_columns()
 
 

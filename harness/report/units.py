@@ -31,7 +31,7 @@ def seconds(text: str, option: str) -> float:
     return found
 
 
-def rate(text: object, option: str) -> float | None:
+def request_rate(text: object, option: str) -> float | None:
     """In requests a second."""
     try:
         return None if text is None else requests_per_second(text)
@@ -71,15 +71,9 @@ def objective(text: str, option: str) -> Metric:
 
 def budgets(option: str, **given: object) -> dict[str, float]:
     """By metric, each in its unit. `option` spells their names, as in "--max-{}"."""
-    readers = {
-        "latency": milliseconds,
-        "p99": milliseconds,
-        "memory": size_in_bytes,
-        "error": fraction,
-        "drop": percentage,
-    }
+    readers = {"ms": milliseconds, "bytes": size_in_bytes, "": fraction, "%": percentage}
     return {
-        name: readers[name](str(text), option.format(name))
+        name: readers[METRICS[name].unit](str(text), option.format(name))
         for name, text in given.items()
         if text is not None
     }

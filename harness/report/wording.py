@@ -1,15 +1,16 @@
-"""Figures and verdicts in words, the same in every output. Our own text is ASCII."""
+"""Put figures and verdicts into words that are the same in every output. Our text is ASCII."""
 
 import math
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from harness import messages
 from harness.datamodel import Interval
 from harness.matrix.settings import Settings
-from harness.protocol.load import Scenario
-from harness.results import metrics, recommendation
+from harness.protocol.load import Load
+from harness.results import metrics
 from harness.results.cells import Cell, Column, Results
-from harness.results.metrics import METRICS, Metric
+from harness.results.metrics import METRICS, Estimate, Metric
 from harness.results.records import Machine, TargetInfo
 
 UNKNOWN = "-"
@@ -40,12 +41,12 @@ def figure(value: float | None) -> str:
 
 
 def bounds(interval: Interval | None) -> str:
-    telling = telling_interval(interval)
-    return f"({figure(telling[0])}-{figure(telling[1])})" if telling else ""
+    shown = informative(interval)
+    return f"({figure(shown[0])}-{figure(shown[1])})" if shown else ""
 
 
-def telling_interval(interval: Interval | None) -> Interval | None:
-    """None for one so wide that it says nothing, as from two trials."""
+def informative(interval: Interval | None) -> Interval | None:
+    """Return None for an interval so wide that it says nothing, as one from two trials is."""
     return interval if interval and interval[1] <= _WIDEST * interval[0] else None
 
 
@@ -54,7 +55,7 @@ def estimate(value: float | None, interval: Interval | None, unit: str = "") -> 
 
 
 def times(ratio: float) -> str:
-    """To stand beside its interval. In a sentence, `recommendation.times` has fewer digits."""
+    """Format a ratio that stands beside its interval. For a sentence, use `messages.times`."""
     return f"{figure(ratio)}x"
 
 
@@ -66,6 +67,58 @@ def megabytes(size: float | None) -> str:
 
 def error(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:.1e}" if value else "0"
+
+
+def number(metric: Metric, value: float | None) -> str:
+    """Format a metric's value without its unit."""
+    if value is None:
+        return UNKNOWN
+    if metric.number_format:
+        return (
+            "0"
+            if value == 0 and "e" in metric.number_format
+            else format(value, metric.number_format)
+        )
+    if metric.unit == "%":
+        return f"{100 * value:.1f}"
+    return megabytes(value) if metric.unit == "bytes" else figure(value)
+
+
+def unit_of(metric: Metric) -> str:
+    return {"bytes": "MB", "%": "points"}.get(metric.unit, metric.unit)
+
+
+def amount(metric: Metric, measured: Estimate | None, hide_wide: bool = False) -> str:
+    """Format a value with its unit and its interval, as in "12.5 ms (12.1-12.9)"."""
+    if measured is None:
+        return "unknown"
+    interval = informative(measured.interval) if hide_wide else measured.interval
+    between = " to " if metric.unit == "%" else "-"
+    ends = f"({between.join(number(metric, end) for end in interval)})" if interval else ""
+    return " ".join(filter(None, [number(metric, measured.value), unit_of(metric), ends]))
+
+
+def summary(cell: Cell, objective: Metric, hide_wide: bool = False) -> str:
+    """List a chosen cell's main figures, with the objective's first."""
+    facts = [amount(objective, objective.estimate(cell), hide_wide)]
+    for metric in METRICS.values():
+        if (
+            metric.in_summary
+            and metric is not objective
+            and (value := metric.value(cell)) is not None
+        ):
+            facts.append(metric.in_summary.format(amount(metric, Estimate(value, None))))
+    # The tail follows the latency, which is the first or the second figure.
+    after = 1 if objective.name == "latency" else 2
+    return ", ".join([*facts[:after], *_tail(cell), *facts[after:]])
+
+
+def _tail(cell: Cell) -> list[str]:
+    """Give the cell's highest percentile, where that says something."""
+    tail = [f"{name} {figure(value)} ms" for name, value in cell.percentiles_ms.items()][1:]
+    if cell.spec.load.under_load:
+        return tail[-1:]
+    return [f"{tail[-1]} with no queue"] if "p99" in cell.percentiles_ms else []
 
 
 def listed(names: Sequence[str], most: int = _MOST_LISTED) -> Sequence[str]:
@@ -122,7 +175,7 @@ def versions(cells: Iterable[Cell]) -> list[str]:
 
 def place(column: Column) -> str:
     """Where in its model's grid a column is, as in "batch 4, concurrency 2"."""
-    return ", ".join(filter(None, [batch(column.batch_size), column.scenario.qualifier]))
+    return ", ".join(filter(None, [batch(column.batch_size), column.load.qualifier]))
 
 
 def heading(metric: Metric) -> str:
@@ -130,9 +183,9 @@ def heading(metric: Metric) -> str:
     return f"{metric.name.capitalize()} ({metric.unit})"
 
 
-def caption(scenario: Scenario) -> str:
-    """Of a scenario's grid."""
-    return " at ".join(filter(None, [heading(METRICS[scenario.metric]), scenario.qualifier]))
+def caption(load: Load) -> str:
+    """Of a load's grid."""
+    return " at ".join(filter(None, [heading(METRICS[load.metric]), load.qualifier]))
 
 
 def headline(cell: Cell) -> tuple[str, str]:
@@ -141,9 +194,9 @@ def headline(cell: Cell) -> tuple[str, str]:
     return (figure(found.value), bounds(found.interval)) if found else (UNKNOWN, "")
 
 
-def unit(scenario: Scenario) -> str:
+def unit(load: Load) -> str:
     """Of that figure."""
-    return METRICS[scenario.metric].unit
+    return METRICS[load.metric].unit
 
 
 def cost(value: float, objective: Metric) -> str:
@@ -177,7 +230,7 @@ def standing(cell: Cell) -> str:
         return "OVERLOADED" if cell.status == "ok" else "WRONG"
     if cell.standing in ("fastest", "tied"):
         return cell.standing
-    return recommendation.slower(cell.ratio) + ("?" if cell.standing == "undecided" else "")
+    return messages.slower(cell.ratio) + ("?" if cell.standing == "undecided" else "")
 
 
 def choice_mark(cell: Cell) -> str:
@@ -194,3 +247,13 @@ def state(cell: Cell) -> str:
     if cell.status != "ok" or not cell.ruled_out:
         return cell.status
     return f"quality {cell.quality.verdict if cell.quality else 'unproven'}"
+
+
+def explanations(results: Results) -> list[str]:
+    """List how the trials of each workload and load differ from the usual."""
+    kinds = dict.fromkeys(
+        (c.run, kind) for c in results.cells for kind in (c.spec.workload, c.spec.load)
+    )
+    settings = {run.id: run.settings for run in results.runs}
+    texts = (kind.explain(settings[run]) for run, kind in kinds)
+    return list(filter(None, dict.fromkeys(texts)))

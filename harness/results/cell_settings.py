@@ -6,7 +6,7 @@ from typing import Any
 from harness import registry
 from harness.protocol.job import RuntimeSettings
 from harness.protocol.runtime import CellSpec, Option
-from harness.results.records import Actual, TargetInfo, Workload
+from harness.results.records import Actual, TargetInfo, WorkloadRecord
 
 
 def without_paths(settings: RuntimeSettings, options: Mapping[str, Option]) -> RuntimeSettings:
@@ -21,7 +21,7 @@ def with_paths(settings: RuntimeSettings, options: Mapping[str, Option]) -> Runt
 
 
 def rebuilt(
-    spec: TargetInfo, actual: Actual, workload: Workload | None, mode: str
+    spec: TargetInfo, actual: Actual, workload: WorkloadRecord | None, mode: str
 ) -> RuntimeSettings:
     """The settings of a cell that the first release measured, which stored none."""
     kind, _, index = spec.device.partition(":")
@@ -32,7 +32,7 @@ def rebuilt(
         precision=spec.precision,
         threads=spec.threads or actual.threads,
         options=spec.options,
-        clients=spec.scenario.clients,
+        clients=spec.load.clients,
         inference_only=mode == "inference_only",
         model_precision=workload.precision if workload else "fp32",
         version=spec.version,

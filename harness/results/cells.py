@@ -9,12 +9,13 @@ from pydantic import Field
 
 from harness.datamodel import DataModel, Interval
 from harness.protocol.job import RuntimeSettings
-from harness.protocol.load import Scenario
+from harness.protocol.load import Load
 from harness.quality.records import TOLERANCES, Quality, Scores, Verdict
 from harness.quality.verdict import is_exact, judge
 from harness.results.records import (
     FORMAT,
     Actual,
+    CellRecord,
     CellWarning,
     Gate,
     Machine,
@@ -22,7 +23,7 @@ from harness.results.records import (
     Status,
     StoredSettings,
     TargetInfo,
-    Workload,
+    WorkloadRecord,
 )
 
 # Against the fastest cell of the column. "fastest" alone does not say that the lead is proven.
@@ -79,7 +80,9 @@ class Generation(DataModel, frozen=True):
     ttft_interval_ms: Interval | None
     tpot_ms: float | None  # for each further token
     tpot_interval_ms: Interval | None
-    tokens_per_s: float  # of the whole batch, over the whole request
+    ttft_percentiles_ms: dict[str, float] = {}  # p50, and the others that have enough requests
+    tpot_percentiles_ms: dict[str, float] = {}
+    tokens_per_s: float  # of the whole batch, over the whole request; under load, of all clients
     tokens_per_s_interval: Interval | None
     real_time_factor: float | None  # seconds of work for each second of sound
     real_time_factor_interval: Interval | None
@@ -87,13 +90,9 @@ class Generation(DataModel, frozen=True):
     ranks: dict[str, int | None] = {}  # in the column, by ttft_ms, tpot_ms and tokens_per_s
 
 
-class Cell(DataModel, frozen=True):
+class Cell(CellRecord):
     """A model, a batch size and a target, on one machine."""
 
-    machine: str  # a Machine's id
-    model: str
-    batch_size: int | None  # None where `data_shapes` varies it
-    target: str
     matrix_model: str = ""  # `model` is this, numbered where runs meant different things by it
     run: str  # a Run's id
     spec: TargetInfo
@@ -122,7 +121,7 @@ class Cell(DataModel, frozen=True):
     cpu_ms: float | None = None  # of all threads, for each paced request
     cost_per_million: float | None = None  # requests, where the machine has an hourly cost
 
-    # Among the column's `ok` cells of an equal scenario, by that scenario's metric.
+    # Among the column's `ok` cells of an equal load, by that load's metric.
     rank: int | None = None
     standing: Standing | None = None
     ratio: float | None = None  # to the fastest, so at least 1
@@ -204,7 +203,7 @@ class Column:
     machine: str
     model: str
     batch_size: int | None
-    scenario: Scenario
+    load: Load
     cells: list[Cell]
 
     @property
@@ -218,15 +217,11 @@ class Column:
         return min(kept, key=lambda cell: (not cell.recommended, cell.ratio), default=None)
 
 
-class Recommendation(DataModel, frozen=True):
+class Recommendation(CellRecord):
     """The target to deploy, for one column."""
 
-    machine: str
-    model: str
-    batch_size: int | None
     concurrency: int | None = None
     rate: float | Literal["max"] | None = None
-    target: str
     within: float | None  # how much slower than the fastest it can be; None from a single trial
     settled: bool  # that is inside `close_enough`, and nothing disturbed the column
     reason: str
@@ -241,7 +236,7 @@ class Results(DataModel, frozen=True):
     format: int = FORMAT
     runs: list[Run]
     machines: list[Machine]
-    workloads: list[Workload]
+    workloads: list[WorkloadRecord]
     cells: list[Cell]
     recommendations: list[Recommendation] = []
     searches: list[Search] = []  # one for each model that `tune` worked on
@@ -283,7 +278,7 @@ class Results(DataModel, frozen=True):
     def run_of(self, cell: Cell) -> Run:
         return next(run for run in self.runs if run.id == cell.run)
 
-    def workload_of(self, cell: Cell | Column | Recommendation) -> Workload | None:
+    def workload_of(self, cell: Cell | Column | Recommendation) -> WorkloadRecord | None:
         """None where the column was never prepared."""
         wanted = cell.machine, cell.model, cell.batch_size
         return next(
@@ -294,6 +289,15 @@ class Results(DataModel, frozen=True):
             ),
             None,
         )
+
+    def of_search(self, search: Search) -> "Results":
+        """Keep only the finalists of one search."""
+        return self.replace(cells=by_model(self.cells).get((search.machine, search.model), []))
+
+    def baseline_of(self, search: Search) -> Cell | None:
+        """Return the model as it was given to a search, if it was measured."""
+        measured = (cell for cell in self.of_search(search).cells if cell.trials)
+        return next((c for c in measured if (c.batch_size, c.target) == search.baseline), None)
 
     def exit_code(self, strict: bool = False) -> int:
         """Of the command that measured these."""
@@ -306,7 +310,7 @@ def exit_code(statuses: set[Status], strict: bool) -> int:
     return 0 if "ok" in statuses and statuses <= harmless else 1
 
 
-_OfModel = TypeVar("_OfModel", Cell, Workload, Recommendation)
+_OfModel = TypeVar("_OfModel", Cell, WorkloadRecord, Recommendation)
 
 
 def by_model(records: Iterable[_OfModel]) -> dict[tuple[str, str], list[_OfModel]]:
@@ -319,9 +323,9 @@ def by_model(records: Iterable[_OfModel]) -> dict[tuple[str, str], list[_OfModel
 
 def columns_of(cells: Iterable[Cell]) -> list[Column]:
     """In the order of their first appearance."""
-    grouped: dict[tuple[str, str, int | None, Scenario], list[Cell]] = {}
+    grouped: dict[tuple[str, str, int | None, Load], list[Cell]] = {}
     for cell in cells:
-        key = cell.machine, cell.model, cell.batch_size, cell.spec.scenario
+        key = cell.machine, cell.model, cell.batch_size, cell.spec.load
         grouped.setdefault(key, []).append(cell)
     return [Column(*key, members) for key, members in grouped.items()]
 

@@ -10,9 +10,9 @@ from harness.errors import BadInputError
 from harness.quality.verdict import EXACT
 from harness.results.cells import Cell, Results, work_of
 from harness.results.gate import Changes, Difference, apart, cell_change, interleaved
-from harness.results.records import Gate, Machine
+from harness.results.records import CellKey, Gate, Machine
 from harness.results.summary import NOT_REACHED
-from harness.stats.stopping import FEWEST_ROUNDS, MIN_ROUNDS
+from harness.stats.stopping import MIN_ROUNDS, is_unfinished
 
 # How far two runs of one matrix may lie apart on a shared machine, beyond what their trials show.
 DRIFT = 0.35
@@ -42,7 +42,7 @@ def changes(old: Results, new: Results, gate: Gate, drift: float = DRIFT) -> Cha
             names,
             gate,
             times,
-            id(after) in cut_short or not new.cells,
+            after.key in cut_short if after else not new.cells,
             same_work(before, after),
         )
         for before, after in pairs
@@ -81,24 +81,26 @@ def model_changes(results: Results) -> Changes:
         pairs=max(1, sum(bool(0 in pair and pair[0].trials) for pair in pairs.values())),
     )
     cells = [
-        cell_change(old, new, names, results.gate, times, id(new) in cut_short, size in same)
+        cell_change(
+            old, new, names, results.gate, times, bool(new and new.key in cut_short), size in same
+        )
         for (_, size, _), pair in pairs.items()
         for old, new in [(pair.get(0), pair.get(1))]
     ]
     return Changes.of(cells, results.gate, drift=0, outputs=list(outputs.values()))
 
 
-def interrupted(results: Results) -> set[int]:
-    """The `id` of each cell that its run left unfinished."""
+def interrupted(results: Results) -> set[CellKey]:
+    """List the cells that their run left unfinished."""
     found = set()
     for column in results.columns():
         rounds = max(len(cell.trials) for cell in column.cells)
         for cell in column.cells:
-            planned, made = results.run_of(cell).settings.trials, len(cell.trials)
-            of_auto = made < FEWEST_ROUNDS or (rounds < MIN_ROUNDS and not cell.scores)
-            short = of_auto if planned == "auto" else made < planned
+            # A column whose cells all lost on quality ends early by design.
+            most = MIN_ROUNDS if cell.scores else rounds
+            short = is_unfinished(len(cell.trials), most, results.run_of(cell).settings.trials)
             if (cell.status == "ok" and short) or cell.reason == NOT_REACHED.reason:
-                found.add(id(cell))
+                found.add(cell.key)
     return found
 
 
@@ -109,17 +111,17 @@ def _matched(old: Results, new: Results) -> list[tuple[Cell | None, Cell | None]
     ]  # fmt: skip
     if len(old.machines) < 2 and len(new.machines) < 2:
         likenesses.append(lambda machine: None)
-    partners: dict[int, Cell] = {}
+    partners: dict[CellKey, Cell] = {}
     left = list(new.cells)
     for likeness in likenesses:
         waiting: dict[object, list[Cell]] = {}
         for cell in left:
             waiting.setdefault(_key(cell, likeness(new.machine_of(cell))), []).append(cell)
-        for cell in (cell for cell in old.cells if id(cell) not in partners):
+        for cell in (cell for cell in old.cells if cell.key not in partners):
             if found := waiting.get(_key(cell, likeness(old.machine_of(cell)))):
-                partners[id(cell)] = found.pop(0)
+                partners[cell.key] = found.pop(0)
         left = [cell for cells in waiting.values() for cell in cells]
-    return [*((cell, partners.get(id(cell))) for cell in old.cells), *((None, c) for c in left)]
+    return [*((cell, partners.get(cell.key)) for cell in old.cells), *((None, c) for c in left)]
 
 
 def _key(cell: Cell, machine: object) -> object:
@@ -144,12 +146,12 @@ def _all_facts(results: Results, cell: Cell) -> Iterator[tuple[str, Any]]:
     yield "GPUs", ", ".join(gpu.name for gpu in machine.gpus) or "none"
     yield "drivers", ", ".join(gpu.driver for gpu in machine.gpus if gpu.driver) or None
     yield "harness", run.harness
-    unused = {"percentile": not cell.spec.rate, "generation_runs": not cell.spec.generate}
-    yield from ((name, value) for name, value in run.settings if not unused.get(name))
+    unused = cell.spec.load.unused_settings + cell.spec.workload.unused_settings
+    yield from ((name, value) for name, value in run.settings if name not in unused)
     yield f"{cell.target} version", cell.actual.version or cell.spec.version
     for name in ("runtime", "host", "options", "packages"):
         yield f"{cell.target} {name}", getattr(cell.spec, name)
-    for name, value in registry.scenario_keys(cell.spec).items():
+    for name, value in registry.request_keys(cell.spec).items():
         yield f"{cell.target} {name}", value or "none"
     for name in ("device", "device_name", "precision", "threads"):
         yield f"{cell.target} {name}", getattr(cell.actual, name)

@@ -1,22 +1,24 @@
-"""Choose a stack for each model: the best by one objective among those within the budgets."""
+"""Choose what to deploy. The grid, the report, `pick` and `tune` all show what is decided here."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from harness import registry
+from harness import messages, registry
 from harness.errors import BadInputError
+from harness.matrix.settings import Settings
 from harness.results.cells import Cell, Recommendation, Results, by_model, columns_of
 from harness.results.figures import items_per_run
 from harness.results.metrics import METRICS, Estimate, Metric
 from harness.results.ranking import alpha_for, speed
-from harness.results.recommendation import recommend
-from harness.stats.comparisons import Comparison, Comparisons, Series, levelled
+from harness.results.records import CellKey, Goal, Search
+from harness.stats.comparisons import Comparison, Comparisons, Series, levelled, ratio_of
+from harness.stats.stopping import lead_of
 
 
 @dataclass(frozen=True)
 class Miss:
-    """A budget that a cell does not meet, or is not known to."""
+    """A budget that a cell does not meet, or is not known to meet."""
 
     metric: Metric
     limit: float
@@ -26,6 +28,8 @@ class Miss:
 
 @dataclass(frozen=True)
 class Choice:
+    """The best cell of one model on one machine, and why each other cell is not."""
+
     machine: str
     model: str
     winner: Cell | None
@@ -35,16 +39,68 @@ class Choice:
     not_candidates: list[tuple[Cell, str]]
 
     def as_recommendation(self, objective: Metric) -> Recommendation | None:
-        """Also for an objective other than speed, which has no bound."""
+        """Make one also for an objective other than speed, whose lead has no bound."""
         if self.recommendation or not self.winner:
             return self.recommendation
-        return Recommendation(
-            **self.winner.model_dump(include={"machine", "model", "batch_size", "target"}),
-            **registry.scenario_keys(self.winner.spec),
+        return _recommendation(
+            self.winner,
             within=None,
             settled=all(comparison.verdict != "undecided" for _, comparison in self.rivals),
-            reason=f"{self.winner.target} is best for {objective.name}.",
+            reason=messages.BEST_FOR.format(self.winner.target, objective.name),
         )
+
+
+def recommend(column: Sequence[Cell], runs: Sequence[Settings]) -> Recommendation | None:
+    """Recommend a column's fastest cell among those that keep the quality, if any does."""
+    speeds = {cell.target: speed(cell) for cell in column}
+    if not (kept := [cell for cell in column if not cell.ruled_out]):
+        return None
+    close_enough = min(settings.close_enough for settings in runs)
+    sequential = any(settings.trials == "auto" for settings in runs)
+    lead = lead_of([speeds[cell.target] for cell in kept], sequential=sequential)
+    leader = next(cell for cell in kept if speeds[cell.target] is lead.leader)
+    ratios = {target: ratio_of(series, lead.leader) for target, series in speeds.items()}
+    ratios |= {cell.target: max(1, ratios[cell.target]) for cell in kept}
+    others = sorted((c for c in column if c is not leader), key=lambda cell: ratios[cell.target])
+    rivals = [cell for cell in others if not cell.ruled_out]
+    exact = (cell for cell in rivals if leader.lower_precision and not cell.lower_precision)
+    faster = (cell for cell in others if 1 / ratios[cell.target] > 1 + close_enough)
+    # Other programs slow some runtimes far more than others, which interleaving cannot cancel.
+    busy = bool(rivals) and any(w.code == "busy_machine" for c in kept for w in c.warnings)
+    ranking = messages.Ranking(
+        leader=leader,
+        rivals=rivals,
+        ratios=ratios,
+        within=lead.within,
+        close_enough=close_enough,
+        machine_was_busy=busy,
+        any_ruled_out=len(kept) < len(column),
+        best_exact=next(exact, None),
+        faster_unproven=next(faster, None),
+    )
+    baseline = None if _is_plain(leader) else next(filter(_is_plain, rivals), None)
+    return _recommendation(
+        leader,
+        within=lead.within,
+        settled=lead.within is not None and lead.within <= close_enough and not busy,
+        reason=messages.recommendation(ranking),
+        as_good=[cell.target for cell in rivals if ratios[cell.target] <= 1 + close_enough],
+        exact_target=ranking.best_exact and ranking.best_exact.target,
+        unproven_target=ranking.faster_unproven and ranking.faster_unproven.target,
+        baseline=baseline and baseline.target,
+        gain=baseline and ratios[baseline.target],
+    )
+
+
+def _recommendation(cell: Cell, **fields: object) -> Recommendation:
+    names = cell.key._asdict() | registry.request_keys(cell.spec)
+    return Recommendation.model_validate(names | fields)
+
+
+def _is_plain(cell: Cell) -> bool:
+    spec = cell.spec
+    unchanged = spec.precision == "fp32" and not (spec.options or spec.threads or spec.packages)
+    return spec.runtime == registry.BASELINE_RUNTIME and unchanged
 
 
 def choose(
@@ -55,26 +111,55 @@ def choose(
     rate: float | None = None,
     needs_evidence: bool = False,
 ) -> list[Choice]:
-    """One choice for each machine and model. Budgets are by metric, each in its unit.
+    """Make one choice for each machine and model. Budgets are by metric, each in its unit.
 
     With `needs_evidence`, a lower precision must be judged by data or by a budget for its error,
     even where the model has no data.
     """
-    models = by_model(cell for cell in results.cells if batch_size in (None, cell.batch_size))
     if not results.cells:
         raise BadInputError("the results hold no cells")
-    if not models:
+    if not (cells := [cell for cell in results.cells if batch_size in (None, cell.batch_size)]):
         sizes = ", ".join(dict.fromkeys(str(cell.batch_size or "mixed") for cell in results.cells))
         raise BadInputError(f"no cell has batch size {batch_size}; the results have {sizes}")
-    if rate:
-        models = by_model(c for own in models.values() for c in own if fixed_rate(c) == rate)
-    if not models:
-        rates = ", ".join(f"{each:g}" for each in sorted({*map(fixed_rate, results.cells)} - {0}))
+    if not (cells := [cell for cell in cells if not rate or _rate(cell) == rate]):
+        rates = ", ".join(f"{known:g}" for known in sorted({*map(_rate, results.cells)} - {0}))
         raise BadInputError(f"no cell has the rate {rate:g}; the results have {rates or 'none'}")
-    judged = (
-        [_judged(results, c, budgets, needs_evidence) for c in own] for own in models.values()
-    )
-    return [_choose(results, cells, objective, budgets) for cells in judged]
+    judged = (_judged(results, cell, budgets, needs_evidence) for cell in cells)
+    return [_choose(results, own, objective, budgets) for own in by_model(judged).values()]
+
+
+def choose_tuned(results: Results, goal: Goal) -> Choice | None:
+    """Choose among one search's cells. A lower precision must be proven, and must gain speed."""
+    if not results.cells:
+        return None
+    objective = METRICS[goal.objective]
+    [choice] = choose(results, objective, goal.budgets, needs_evidence=True)
+    if choice.winner and choice.winner.lower_precision:
+        near = 1 + results.run_of(choice.winner).settings.close_enough
+        if any(gap.ratio <= near and not cell.lower_precision for cell, gap in choice.rivals):
+            cells = [cell for cell in results.cells if not cell.lower_precision]
+            [exact] = choose(results.replace(cells=cells), objective, goal.budgets)
+            return replace(
+                exact, over_budget=choice.over_budget, not_candidates=choice.not_candidates
+            )
+    return choice
+
+
+def with_searches(results: Results, searches: list[Search]) -> Results:
+    """Recommend for each tuned model by its search's objective and budgets."""
+    tuned = {(search.machine, search.model) for search in searches}
+    found = [r for r in results.recommendations if (r.machine, r.model) not in tuned]
+    for search in searches:
+        objective, baseline = METRICS[search.goal.objective], results.baseline_of(search)
+        choice = choose_tuned(results.of_search(search), search.goal)
+        if not (choice and choice.winner and (best := choice.as_recommendation(objective))):
+            continue
+        if baseline and baseline.key != choice.winner.key and objective.estimate(baseline):
+            costs = (cost_series(results, cell, objective) for cell in (baseline, choice.winner))
+            found.append(best.replace(baseline=baseline.target, gain=ratio_of(*costs)))
+        else:
+            found.append(best.replace(baseline=None, gain=None))
+    return results.replace(searches=searches, recommendations=found)
 
 
 def _judged(results: Results, cell: Cell, budgets: dict[str, float], needs_evidence: bool) -> Cell:
@@ -87,18 +172,18 @@ def _choose(
     results: Results, cells: list[Cell], objective: Metric, budgets: dict[str, float]
 ) -> Choice:
     not_candidates, over_budget, within, costs = [], [], [], {}
-    other_traffic = _other_traffic(cells, objective, "p99" in budgets)
+    unsuitable_load = _unsuitable_load(cells, objective, "p99" in budgets)
     for cell in cells:
         if cell.status != "ok":
             not_candidates.append((cell, f"{cell.status}: {cell.reason}"))
         elif cell.overloaded:
             not_candidates.append((cell, f"overloaded: {cell.overloaded}"))
-        elif reason := other_traffic(cell):
+        elif reason := unsuitable_load(cell):
             not_candidates.append((cell, reason))
         elif objective.estimate(cell) is None:
-            not_candidates.append((cell, f"its {objective.name} was not measured"))
+            not_candidates.append((cell, messages.NOT_MEASURED.format(objective.name)))
         else:
-            costs[id(cell)] = cost_series(results, cell, objective)
+            costs[cell.key] = cost_series(results, cell, objective)
             usual = {"drop": results.run_of(cell).settings.max_drop}
             if misses := list(_misses(cell, usual | budgets)):
                 over_budget.append((cell, misses))
@@ -106,96 +191,90 @@ def _choose(
                 within.append(cell)
     over_budget.sort(key=lambda entry: max(miss.excess for miss in entry[1]))
     # A lighter load is always served sooner, so only the heaviest that fits is compared.
-    heaviest = max((fixed_rate(cell) for cell in within), default=0)
-    not_candidates += [
-        (c, "measured at a lower rate, or with none") for c in within if fixed_rate(c) < heaviest
-    ]
-    within = _best_first([cell for cell in within if fixed_rate(cell) == heaviest], costs)
+    heaviest = max(map(_rate, within), default=0)
+    not_candidates += [(cell, messages.LIGHTER_LOAD) for cell in within if _rate(cell) < heaviest]
+    within = _best_first([cell for cell in within if _rate(cell) == heaviest], costs)
     rivals = _against_best(results, within, cells, costs) if within else []
     winner = within[0] if within else None
     why = None
-    if winner and objective.name in ("throughput", winner.spec.scenario.metric):
+    if winner and objective.name in ("throughput", winner.spec.load.metric):
         lossy = [
             cell for cell, misses in over_budget if {m.metric.name for m in misses} == {"drop"}
         ]
         column = columns_of(within + lossy)[0].cells
-        methods = [results.run_of(cell).settings for cell in column]
-        why = recommend(column, methods)
+        why = recommend(column, [results.run_of(cell).settings for cell in column])
     machine, model = cells[0].machine, cells[0].model
     return Choice(machine, model, winner, why, rivals, over_budget, not_candidates)
 
 
-def fixed_rate(cell: Cell) -> float:
-    """0 without a `rate`, and for `rate: max`."""
-    return cell.spec.rate if isinstance(cell.spec.rate, float) else 0
+def _rate(cell: Cell) -> float:
+    return cell.spec.load.fixed_rate
 
 
-def _other_traffic(
-    cells: list[Cell], objective: Metric, tail: bool
+def _unsuitable_load(
+    cells: list[Cell], objective: Metric, has_p99_budget: bool
 ) -> Callable[[Cell], str | None]:
-    """Gives why a cell's traffic does not suit the question. `tail` is a budget for p99."""
-    measured = [cell for cell in cells if cell.status == "ok"]
-    unloaded = any(not cell.spec.scenario.under_load for cell in measured)
-    fixed, paced = any(map(fixed_rate, measured)), any(cell.spec.rate for cell in measured)
+    """Return a function that says why a cell's load does not suit the question, if so."""
+    loads = {cell.spec.load for cell in cells if cell.status == "ok"}
+    any_single_stream = any(not load.under_load for load in loads)
 
     def reason(cell: Cell) -> str | None:
-        scenario = cell.spec.scenario
+        load = cell.spec.load
         if objective.name == "capacity":
-            return None if cell.spec.rate == "max" else "measured without `rate: max`"
-        if tail and paced and not cell.spec.rate:
-            return "measured without a `rate`, so its p99 has no queue in it"
-        if cell.spec.rate == "max" and fixed:
-            return "measured under load, which counts for capacity"
-        if fixed_rate(cell) and objective.name == "throughput":
-            return "its throughput is the rate that it was given"
-        if cell.spec.rate and not tail and unloaded:
-            return "measured at a rate; give --rate or --max-p99"
-        if scenario.under_load and not cell.spec.rate and unloaded:
-            counts = objective.name == scenario.metric
-            return None if counts else f"measured under load, which counts for {scenario.metric}"
+            return None if load.metric == objective.name else messages.NO_RATE_SEARCH
+        if has_p99_budget and not load.has_queue and any(other.has_queue for other in loads):
+            return messages.NO_QUEUE
+        if load.metric == "capacity" and any(other.fixed_rate for other in loads):
+            return messages.UNDER_LOAD.format(load.metric)
+        if load.fixed_rate and objective.name == "throughput":
+            return messages.RATE_IS_GIVEN
+        if load.has_queue:
+            return messages.RATE_NOT_ASKED if any_single_stream and not has_p99_budget else None
+        if load.under_load and any_single_stream and objective.name != load.metric:
+            return messages.UNDER_LOAD.format(load.metric)
         return None
 
     return reason
 
 
-def _best_first(cells: list[Cell], costs: dict[int, Series]) -> list[Cell]:
+def _best_first(cells: list[Cell], costs: dict[CellKey, Series]) -> list[Cell]:
     """Within a column, cells go by their ratio in shared rounds, as in the grid."""
     order = {}
     for column in columns_of(cells):
-        best, ratios = levelled([costs[id(cell)] for cell in column.cells])
+        best, ratios = levelled([costs[cell.key] for cell in column.cells])
         for cell, ratio in zip(column.cells, ratios, strict=True):
-            order[id(cell)] = best.shown * ratio, costs[id(cell)] is not best
-    return sorted(cells, key=lambda cell: order[id(cell)])
+            order[cell.key] = best.shown * ratio, costs[cell.key] is not best
+    return sorted(cells, key=lambda cell: order[cell.key])
 
 
 def _against_best(
-    results: Results, within: list[Cell], cells: list[Cell], costs: dict[int, Series]
+    results: Results, within: list[Cell], cells: list[Cell], costs: dict[CellKey, Series]
 ) -> list[tuple[Cell, Comparison]]:
     """Cells of the winner's column are compared as in the grid, so that the two agree."""
     winner, *rivals = within
     alpha = min(alpha_for(results.run_of(cell).settings) for cell in within)
     column = {
-        id(cell): costs[id(cell)]
+        cell.key: costs[cell.key]
         for cell in cells
-        if id(cell) in costs
-        and (cell.batch_size, cell.spec.scenario) == (winner.batch_size, winner.spec.scenario)
+        if cell.key in costs
+        and (cell.batch_size, cell.spec.load) == (winner.batch_size, winner.spec.load)
     }
     near = Comparisons(list(column.values()), alpha)
-    far = Comparisons([costs[id(cell)] for cell in within], alpha)
+    far = Comparisons([costs[cell.key] for cell in within], alpha)
     return [
-        (cell, (near if id(cell) in column else far).between(costs[id(cell)], costs[id(winner)]))
+        (cell, (near if cell.key in column else far).between(costs[cell.key], costs[winner.key]))
         for cell in rivals
     ]
 
 
 def cost_series(results: Results, cell: Cell, objective: Metric) -> Series:
-    """By an objective. For throughput, it is milliseconds an item."""
-    if objective.name == cell.spec.scenario.metric and objective.unit != "items/s":
+    """Return each trial's cost by an objective. For throughput, that is milliseconds per item."""
+    if objective.name == cell.spec.load.metric and objective.unit != "items/s":
         return speed(cell)
     if objective.of_trial:
         return Series.of(objective.trial_values(cell), [trial.block for trial in cell.trials])
     workload = results.workload_of(cell)
-    items = items_per_run(workload.groups, cell.spec.scenario) if workload else 1
+    items = items_per_run(workload.groups, cell.spec.load) if workload else 1
     return speed(cell, items)
 
 
@@ -215,6 +294,6 @@ def _misses(cell: Cell, budgets: dict[str, float]) -> Iterator[Miss]:
         elif measured.interval:
             worst = measured.interval[1]
         else:
-            worst = measured.value * metric.spare
+            worst = measured.value * metric.margin
         if worst > limit:
             yield Miss(metric, limit, measured, worst / limit if limit else worst)

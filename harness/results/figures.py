@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from harness.matrix.settings import Settings
-from harness.protocol.load import Scenario
+from harness.protocol.load import Load
 from harness.quality.records import lower_precision_of
 from harness.results.cells import Cell, Shape, TrialResult
-from harness.results.records import GroupInfo, TargetInfo, Trial, Workload
+from harness.results.records import GroupInfo, TargetInfo, Trial, WorkloadRecord
 from harness.results.verdicts import stored_scores
 from harness.stats.comparisons import interval
 from harness.stats.percentiles import Floats, percentile, percentiles
-from harness.workloads.generation import figures as generation
 
 ONE_GROUP = (GroupInfo(dims={}),)
 Fields = dict[str, Any]  # of a Cell
@@ -35,15 +34,16 @@ class MeasuredRuns:
 
     @classmethod
     def of(
-        cls, trial: Trial, groups: Sequence[GroupInfo], settings: Settings, scenario: Scenario
+        cls, trial: Trial, groups: Sequence[GroupInfo], settings: Settings, spec: TargetInfo
     ) -> "MeasuredRuns":
-        groups = groups if groups and not scenario.mixes_shapes else ONE_GROUP
+        load, settings = spec.load, spec.workload.method(settings)
+        groups = groups if groups and not load.mixes_shapes else ONE_GROUP
 
         def keep(samples_ns: list[int]) -> Floats:
             cycles = len(samples_ns) // len(groups)
             table = np.array(samples_ns[: cycles * len(groups)], float).reshape(cycles, len(groups))
             table /= 1e6
-            return table[scenario.measured(settings)]
+            return table[load.measured(settings)]
 
         weights = np.array([group.weight for group in groups])
         execute = keep(trial.execute_ns) if trial.execute_ns else None
@@ -60,6 +60,12 @@ class MeasuredRuns:
         return max(float(self.cycles_ms.mean()), 1e-6)
 
     @property
+    def requests_per_s(self) -> float | None:
+        """What all clients were served together. None for a single stream."""
+        trial = self.trial
+        return trial.requests_per_s or (trial.pacing.achieved_rate if trial.pacing else None)
+
+    @property
     def extended_ms(self) -> float | None:
         """The mean with the extra runs, which serves comparisons only."""
         if not self.trial.extra_ns:
@@ -73,31 +79,31 @@ class MeasuredRuns:
 
 
 def figures(
-    measured: Sequence[MeasuredRuns], spec: TargetInfo, workload: Workload | None
+    measured: Sequence[MeasuredRuns], spec: TargetInfo, workload: WorkloadRecord | None
 ) -> Fields:
     trials = [each.trial for each in measured]
     groups = (workload.groups if workload else None) or ONE_GROUP
     return {
         **_latency(measured),
-        **_throughput(measured, items_per_run(groups, spec.scenario), *_costs(spec, workload)),
+        **_throughput(measured, items_per_run(groups, spec.load), *_costs(spec, workload)),
         **_accuracy(trials),
-        "scores": stored_scores(trials, workload),
+        "scores": stored_scores(trials, spec, workload),
         "lower_precision": lower_precision_of(
             spec.precision, trials[-1].actual.precision, workload.precision if workload else "fp32"
         ),
         **_phases(measured),
         **_memory(trials),
         **_pacing(trials),
-        "generation": generation.of_cell(measured),
+        **spec.workload.cell_figures(list(measured)),
         "actual": trials[-1].actual,
         "shapes": _shapes(measured, groups) if len(measured[0].shares) > 1 else [],
-        "trials": [_trial(each) for each in measured],
+        "trials": [_trial(runs, spec) for runs in measured],
     }
 
 
-def items_per_run(groups: Sequence[GroupInfo], scenario: Scenario) -> float:
+def items_per_run(groups: Sequence[GroupInfo], load: Load) -> float:
     """The mean batch size, where it varies between groups."""
-    weights = scenario.traffic([group.weight for group in groups])
+    weights = load.traffic([group.weight for group in groups])
     return fmean([group.items for group in groups], weights)
 
 
@@ -118,7 +124,7 @@ def _latency(measured: Sequence[MeasuredRuns]) -> Fields:
     }
 
 
-def _costs(spec: TargetInfo, workload: Workload | None) -> tuple[int | None, int | None]:
+def _costs(spec: TargetInfo, workload: WorkloadRecord | None) -> tuple[int | None, int | None]:
     """One run's operations, and its bytes in the types that this target was given."""
     if workload is None:
         return None, None
@@ -130,7 +136,7 @@ def _costs(spec: TargetInfo, workload: Workload | None) -> tuple[int | None, int
 def _throughput(
     measured: Sequence[MeasuredRuns], items: float, flops: int | None, moved: int | None
 ) -> Fields:
-    if rates := _known(_requests_per_s(each.trial) for each in measured):
+    if rates := _known(runs.requests_per_s for runs in measured):
         runs_per_s, bounds = fmean(rates), interval(rates)
     else:
         means = [each.mean_ms for each in measured]
@@ -142,10 +148,6 @@ def _throughput(
         "gflop_per_s": flops * runs_per_s / 1e9 if flops else None,
         "gb_per_s": moved * runs_per_s / 1e9 if moved else None,
     }
-
-
-def _requests_per_s(trial: Trial) -> float | None:
-    return trial.requests_per_s or (trial.pacing.achieved_rate if trial.pacing else None)
 
 
 def _pacing(trials: Sequence[Trial]) -> Fields:
@@ -162,12 +164,14 @@ def _pacing(trials: Sequence[Trial]) -> Fields:
     }
 
 
-def cost_per_million(cell: Cell, workload: Workload | None, hourly: float | None) -> float | None:
+def cost_per_million(
+    cell: Cell, workload: WorkloadRecord | None, hourly: float | None
+) -> float | None:
     """Of requests, on a machine that serves nothing else, at the cell's rate or else flat out."""
     if hourly is None or not (workload and cell.items_per_s and cell.is_valid):
         return None
-    rate = cell.items_per_s / items_per_run(workload.groups, cell.spec.scenario)
-    return hourly / 3600 / (cell.spec.rate if isinstance(cell.spec.rate, float) else rate) * 1e6
+    rate = cell.items_per_s / items_per_run(workload.groups, cell.spec.load)
+    return hourly / 3600 / (cell.spec.load.fixed_rate or rate) * 1e6
 
 
 def _accuracy(trials: Sequence[Trial]) -> Fields:
@@ -224,12 +228,12 @@ def _shapes(measured: Sequence[MeasuredRuns], groups: Sequence[GroupInfo]) -> li
     ]
 
 
-def _trial(measured: MeasuredRuns) -> TrialResult:
+def _trial(measured: MeasuredRuns, spec: TargetInfo) -> TrialResult:
     copied = TrialResult.model_fields.keys() & Trial.model_fields.keys()
     fields = {name: getattr(measured.trial, name) for name in copied}
     means = {"mean_ms": measured.mean_ms, "extended_ms": measured.extended_ms}
     return TrialResult(
-        **fields | means, kept=measured.total.size, generation=generation.of_trial(measured)
+        **fields | means, kept=measured.total.size, **spec.workload.trial_figures(measured)
     )
 
 

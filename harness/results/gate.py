@@ -16,14 +16,12 @@ from harness.results.records import Gate, OutputChange, Status
 from harness.stats.comparisons import (
     ALPHA,
     Comparison,
-    Comparisons,
     Series,
     around,
-    ratio_of,
     student,
     welch,
 )
-from harness.stats.stopping import alpha_at
+from harness.stats.stopping import paired_change
 
 _MEMORY_DRIFT = 0.02
 # What a single trial may be off by, besides drift. A gap beyond both needs no interval.
@@ -123,7 +121,7 @@ def cell_change(
     time = memory = None
     limit = gate.fail_above
     if old and new and old.trials and new.trials:
-        same_metric = old.spec.scenario.metric == new.spec.scenario.metric
+        same_metric = old.spec.load.metric == new.spec.load.metric
         if same_metric and not (old.overloaded or new.overloaded):
             time = compare_times(speed(old), speed(new))
         before, after = (METRICS["memory"].trial_values(cell) for cell in (old, new))
@@ -195,12 +193,8 @@ def interleaved(
     old: Series, new: Series, limit: float | None, sequential: bool, pairs: int
 ) -> Change:
     """For two models in one run. The interval holds over all looks at all `pairs` of cells."""
-    ratio, interval = ratio_of(new, old), None
-    if gap := Comparisons([old, new]).gap(new, old):
-        alpha = alpha_at(len(new.logs), sequential) / pairs
-        low, high = around(math.exp(gap.mean), gap.reach(alpha))
-        interval = min(low, ratio), max(high, ratio)
-    return _change(old, new, Comparison(ratio, interval), limit, (1 + _TRIAL_NOISE) ** 2)
+    comparison = paired_change(old, new, sequential, pairs)
+    return _change(old, new, comparison, limit, (1 + _TRIAL_NOISE) ** 2)
 
 
 def _change(

@@ -17,23 +17,25 @@ from harness.digests import digest
 from harness.errors import BadInputError
 from harness.protocol.job import RuntimeSettings
 from harness.results.records import (
-    FORMAT,
+    FORMAT_WITH_SEARCHES,
+    CellKey,
     Failure,
     Header,
     Machine,
     MachineRecord,
     Planned,
     Record,
+    Search,
+    SearchRecord,
     Stopped,
     TargetInfo,
     Trial,
-    Workload,
+    WorkloadRecord,
 )
 
 NAME = "journal.jsonl"
 
 _RECORD: TypeAdapter[Record] = TypeAdapter(Record)
-CellKey = tuple[str, str, int | None, str]
 ColumnKey = tuple[str, str, int | None]
 
 
@@ -109,13 +111,13 @@ def _line(record: Record) -> bytes:
 
 def _refuse_newer_format(path: Path, header: bytes) -> None:
     try:
-        newer = (version := json.loads(header)["format"]) > FORMAT
+        newer = (version := json.loads(header)["format"]) > FORMAT_WITH_SEARCHES
     except (ValueError, KeyError, TypeError, RecursionError):
         return  # damage is reported with the other lines'
     if newer:
         raise BadInputError(
-            f"{path} has the newer format {version}, and this release reads format {FORMAT}; "
-            "upgrade the harness"
+            f"{path} has the newer format {version}, and this release reads up to "
+            f"{FORMAT_WITH_SEARCHES}; upgrade the harness"
         )
 
 
@@ -150,15 +152,26 @@ class CellState:
 @dataclass
 class RunState:
     header: Header
+    matrix: str = ""  # YAML that repeats the run
+    searches: dict[tuple[str, str], Search] = field(default_factory=dict)  # by machine and model
     machines: dict[str, Machine] = field(default_factory=dict)
-    workloads: dict[ColumnKey, Workload] = field(default_factory=dict)
+    workloads: dict[ColumnKey, WorkloadRecord] = field(default_factory=dict)
     cells: dict[CellKey, CellState] = field(default_factory=dict)
 
     def apply(self, record: Record) -> None:
         match record:
+            case Header():
+                self.header, self.matrix = (
+                    record,
+                    record.matrix if record.searches or not self.searches else self.matrix,
+                )
+                self.searches |= {(s.machine, s.model): s for s in record.searches}
+            case SearchRecord():
+                self.matrix = record.matrix
+                self.searches[record.search.machine, record.search.model] = record.search
             case MachineRecord():
                 self.machines[record.machine.id] = record.machine
-            case Workload():
+            case WorkloadRecord():
                 self.workloads[record.machine, record.model, record.batch_size] = record
             case Planned():
                 cell = self.cells.setdefault(record.key, CellState(record.spec))
@@ -184,7 +197,7 @@ class RunState:
             return (new, *key[1:]) if key[0] == old else key
 
         self.machines[new] = self.machines.pop(old).replace(id=new)
-        self.cells = {moved(key): cell for key, cell in self.cells.items()}
+        self.cells = {CellKey(*moved(key)): cell for key, cell in self.cells.items()}
         self.workloads = {
             moved(key): each.replace(machine=moved(key)[0]) for key, each in self.workloads.items()
         }
@@ -215,11 +228,9 @@ def replay(records: Iterable[Record]) -> list[RunState]:
     for record in records:
         if isinstance(record, Header):
             current = runs.setdefault(record.run, RunState(record))
-            current.header = record
-        elif current is None:
+        if current is None:
             raise BadInputError("the journal is damaged: it does not start with a header")
-        else:
-            current.apply(record)
+        current.apply(record)
     for run in runs.values():
         if any(key[0] not in run.machines for key in run.cells):
             raise BadInputError("the journal is damaged: a cell's machine is not on record")

@@ -1,6 +1,6 @@
-"""The journal's records: facts as measured, with no statistics. This is format 1."""
+"""The journal's records: facts as measured, with no statistics."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field
 
@@ -9,11 +9,13 @@ from harness.datamodel import DataModel
 from harness.matrix.settings import Settings
 from harness.protocol.failures import CellError
 from harness.protocol.job import RuntimeSettings
-from harness.protocol.load import Scenario
+from harness.protocol.load import Load
+from harness.protocol.workload import Workload
 from harness.quality.records import Check, Scores
 from harness.results.recording import Recording
 
 FORMAT = 1
+FORMAT_WITH_SEARCHES = 2  # the same, with SearchRecord, which earlier releases cannot read
 
 Status = Literal[
     "ok", "mismatch", "unavailable", "unsupported", "skipped",
@@ -120,8 +122,12 @@ class TargetInfo(Frozen):
         return self.runtime_title or registry.runtime(self.runtime).title
 
     @property
-    def scenario(self) -> Scenario:
-        return registry.scenario_of(self)
+    def load(self) -> Load:
+        return registry.load_of(self)
+
+    @property
+    def workload(self) -> Workload:
+        return registry.workload_of(self)
 
 
 class Actual(Frozen):
@@ -172,15 +178,28 @@ class Generated(Frozen):
     route: str
 
 
-class CellRecord(Frozen):
-    machine: str
+class CellKey(NamedTuple):
+    """What names a cell, from its plan to its result."""
+
+    machine: str  # its id
     model: str
     batch_size: int | None  # None where `data_shapes` varies it
     target: str
 
     @property
-    def key(self) -> tuple[str, str, int | None, str]:
-        return self.machine, self.model, self.batch_size, self.target
+    def column(self) -> tuple[str, str, int | None]:
+        return self.machine, self.model, self.batch_size
+
+
+class CellRecord(Frozen):
+    machine: str
+    model: str
+    batch_size: int | None
+    target: str
+
+    @property
+    def key(self) -> CellKey:
+        return CellKey(self.machine, self.model, self.batch_size, self.target)
 
 
 class Goal(Frozen):
@@ -245,7 +264,7 @@ class OutputChange(Frozen):
 
 
 class Header(Frozen):
-    """The first line. It is repeated where a run has more to say in it."""
+    """The first line. A resumed run repeats it where it has more to hold unchanged."""
 
     type: Literal["header"] = "header"
     format: int = FORMAT
@@ -257,13 +276,21 @@ class Header(Frozen):
     settings: StoredSettings
     task: Literal["run", "profile"] = "run"  # the command
     fingerprint: dict[str, str]  # what must not change before `--resume`, by name
-    searches: list[Search] = []
+    searches: list[Search] = []  # as release 0.2 stored them
     gate: Gate | None = None  # of `compare`
 
 
 class MachineRecord(Frozen):
     type: Literal["machine"] = "machine"
     machine: Machine
+
+
+class SearchRecord(Frozen):
+    """A search so far. It replaces the earlier ones of its machine and model."""
+
+    type: Literal["search"] = "search"
+    search: Search
+    matrix: str  # YAML that lists the finalists of all searches, in place of the header's
 
 
 class Planned(CellRecord):
@@ -274,7 +301,7 @@ class Planned(CellRecord):
     settings: RuntimeSettings | None = None  # see cell_settings.py; the first release wrote none
 
 
-class Workload(Frozen):
+class WorkloadRecord(Frozen):
     """What a column's cells were given."""
 
     type: Literal["workload"] = "workload"
@@ -345,7 +372,12 @@ class Stopped(CellRecord):
     type: Literal["stopped"] = "stopped"
     failure: Failure
 
+    @classmethod
+    def of(cls, key: CellKey, failure: Failure) -> "Stopped":
+        return cls(**key._asdict(), failure=failure)
+
 
 Record = Annotated[
-    Header | MachineRecord | Planned | Workload | Trial | Stopped, Field(discriminator="type")
+    Header | MachineRecord | SearchRecord | Planned | WorkloadRecord | Trial | Stopped,
+    Field(discriminator="type"),
 ]

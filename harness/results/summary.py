@@ -7,21 +7,21 @@ from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 
+from harness import messages
 from harness.errors import BadInputError
 from harness.matrix.settings import Settings
 from harness.protocol.failures import CellError
+from harness.protocol.workload import Workload
 from harness.results import journal
 from harness.results.cell_settings import rebuilt
 from harness.results.cells import Cell, Recommendation, Results, Run, columns_of
+from harness.results.choice import recommend, with_searches
 from harness.results.figures import MeasuredRuns, cost_per_million, figures
-from harness.results.journal import CellKey, CellState, RunState, replay
+from harness.results.journal import CellState, RunState, replay
 from harness.results.ranking import alpha_for, places, speed
-from harness.results.recommendation import recommend
-from harness.results.records import Failure, Machine, Record, TargetInfo, Workload
-from harness.results.tuned import with_searches
+from harness.results.records import CellKey, Failure, Machine, Record, TargetInfo, WorkloadRecord
 from harness.results.verdicts import with_verdicts
 from harness.results.warnings import notes_of, warnings_of
-from harness.workloads.generation import figures as generation
 
 NOT_REACHED = Failure(status="skipped", reason="not reached")
 
@@ -57,18 +57,16 @@ def summarise(records: Iterable[Record]) -> Results:
     # Pooled with another run's, a model's cells are no longer what its search confirmed.
     shared = {(s.machine, s.model) for s, _ in studies if s.methods[1:] or s.name != s.model}
     searches = [
-        s for run in runs for s in run.header.searches if (s.machine, s.model) not in shared
+        s for run in runs for s in run.searches.values() if (s.machine, s.model) not in shared
     ]
     return _marked(with_searches(results, searches))
 
 
 def _marked(results: Results) -> Results:
     """A comparison of two models recommends nothing to people, whatever its JSON holds."""
-    keys = {(r.machine, r.model, r.batch_size, r.target) for r in results.recommendations}
+    keys = {recommendation.key for recommendation in results.recommendations}
     cells = [
-        cell.replace(recommended=True)
-        if (cell.machine, cell.model, cell.batch_size, cell.target) in keys and not results.gate
-        else cell
+        cell.replace(recommended=True) if cell.key in keys and not results.gate else cell
         for cell in results.cells
     ]
     return results.replace(cells=cells)
@@ -90,7 +88,7 @@ def _measured(
         (study, _cells(study, machines[study.machine], each_alone)) for study in _studies(runs)
     ]
     results = Results(
-        runs=[Run(id=run.header.run, **dict(run.header)) for run in runs],
+        runs=[Run(id=run.header.run, **dict(run.header) | {"matrix": run.matrix}) for run in runs],
         machines=list(machines.values()),
         workloads=[
             workload.replace(model=study.name)
@@ -135,28 +133,28 @@ class _Study:
     settings: Settings
     tuned: bool = False
     methods: list[Settings] = field(default_factory=list)  # of each of its runs
-    workloads: dict[int | None, Workload] = field(default_factory=dict)
+    workloads: dict[int | None, WorkloadRecord] = field(default_factory=dict)
     cells: dict[tuple[int | None, str], list[tuple[str, CellState]]] = field(default_factory=dict)
 
     def accepts(self, run: RunState, keys: list[CellKey]) -> bool:
         def same_workload(key: CellKey) -> bool:
-            ours, theirs = self.workloads.get(key[2]), run.workloads.get(key[:3])
+            ours, theirs = self.workloads.get(key.batch_size), run.workloads.get(key.column)
             if theirs is None or not self.workloads:
                 return True
             if ours is None:  # an identity does not depend on the batch size
                 return any(each.identity == theirs.identity for each in self.workloads.values())
             return (ours.identity, ours.groups) == (theirs.identity, theirs.groups)
 
-        generates = any(run.cells[key].spec.generate for key in keys)
-        ours, theirs = (_method(each, generates) for each in (self.settings, run.header.settings))
-        return ours == theirs and all(map(same_workload, keys))
+        workloads = {run.cells[key].spec.workload for key in keys}
+        same = all(_method(self.settings, w) == _method(run.header.settings, w) for w in workloads)
+        return same and all(map(same_workload, keys))
 
     def add(self, run: RunState, keys: list[CellKey]) -> None:
         self.methods.append(run.header.settings)
-        self.tuned |= any(search.model == self.model for search in run.header.searches)
+        self.tuned |= (self.machine, self.model) in run.searches
         for key in keys:
             _, _, batch_size, target = key
-            if workload := run.workloads.get(key[:3]):
+            if workload := run.workloads.get(key.column):
                 self.workloads[batch_size] = workload
             state, name, number = run.cells[key], target, 1
             while not all(_poolable(state, s) for _, s in self.cells.get((batch_size, name), [])):
@@ -165,10 +163,10 @@ class _Study:
             self.cells.setdefault((batch_size, name), []).append((run.header.run, state))
 
 
-def _method(settings: Settings, generates: bool) -> object:
-    """The settings that change what a trial's figure means."""
-    others = {"trials", "budget", "timeout", "schedule", "close_enough", "max_drop", "percentile"}
-    return settings.model_dump(exclude=others if generates else others | {"generation_runs"})
+def _method(settings: Settings, workload: Workload) -> object:
+    """Return the settings that change what a trial's figure means."""
+    names = {"runs", "average_last", "duration", "seed", "mode"}
+    return workload.method(settings).model_dump(include=names)
 
 
 def _poolable(a: CellState, b: CellState) -> bool:
@@ -223,9 +221,7 @@ def _cell(
     by_id = {id_: t for _, each in attempts if each.measured for id_, t in each.trials.items()}
     trials = list(by_id.values())
     groups = workload.groups if workload else []
-    measured = [
-        MeasuredRuns.of(trial, groups, study.settings, state.spec.scenario) for trial in trials
-    ]
+    measured = [MeasuredRuns.of(trial, groups, study.settings, state.spec) for trial in trials]
     if not all(each.total.size for each in measured):
         raise BadInputError(f"the journal is damaged: a trial of {target} has too few samples")
     if state.settings is None:
@@ -234,14 +230,12 @@ def _cell(
                 state.spec, trials[-1].actual, workload, study.settings.mode
             )
     notes = notes_of(trials, state.spec, workload)
-    if (rows := trials[-1].check.rows) and workload and workload.supplied_rows:
-        notes.append(f"the outputs of {rows:,} of {workload.supplied_rows:,} rows were checked")
     if study.name != study.model:
-        notes.append(f"kept apart from {study.model}: the model, inputs or settings differ")
+        notes.append(messages.OTHER_MODEL.format(study.model))
     if target != trials[0].target:
-        notes.append(f"kept apart from {trials[0].target}: the version or settings differ")
+        notes.append(messages.OTHER_STACK.format(trials[0].target))
     notes += [
-        f"in another run it was {each.failure.status}: {each.failure.reason}"
+        messages.OTHER_OUTCOME.format(each.failure.status, each.failure.reason)
         for _, each in attempts
         if each.failure and each.reached
     ]
@@ -257,6 +251,8 @@ def _ranked(cells: list[Cell], alpha: float) -> list[Cell]:
     ranked = {}
     for column in columns_of(cell for cell in cells if cell.is_valid):
         found = places([speed(cell) for cell in column.cells], alpha)
-        for cell, place in zip(generation.ranked(column.cells, alpha), found, strict=True):
-            ranked[cell.batch_size, cell.target] = cell.replace(**asdict(place))
-    return [ranked.get((cell.batch_size, cell.target), cell) for cell in cells]
+        for cell, place in zip(
+            column.cells[0].spec.workload.with_ranks(column.cells, alpha), found, strict=True
+        ):
+            ranked[cell.key] = cell.replace(**asdict(place))
+    return [ranked.get(cell.key, cell) for cell in cells]

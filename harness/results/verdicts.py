@@ -4,18 +4,20 @@ from harness.quality.intervals import ALPHA
 from harness.quality.records import Scores
 from harness.quality.verdict import LABELS_MISFIT, candidate_alphas, quality_of
 from harness.results.cells import Cell
-from harness.results.records import Trial, Workload
+from harness.results.records import TargetInfo, Trial, WorkloadRecord
 
 _BUILT_IN = ("accuracy", "agreement", "cosine", "wer")
 
 
-def stored_scores(trials: list[Trial], workload: Workload | None) -> Scores | None:
+def stored_scores(
+    trials: list[Trial], spec: TargetInfo, workload: WorkloadRecord | None
+) -> Scores | None:
     """Return a cell's latest scores. Those of release 0.2 get what can be told from their sums."""
     scores = next((trial.scores for trial in reversed(trials) if trial.scores), None)
     if scores is None or scores.by_sample:
         return scores
     sums = scores.reference, scores.lost, scores.gained
-    counted = scores.metric in ("accuracy", "agreement") and not trials[-1].generated
+    counted = scores.metric in ("accuracy", "agreement") and not spec.workload.uses_decoder
     near_chance = workload is not None and LABELS_MISFIT in workload.notes
     chance = scores.reference / scores.samples if near_chance else 0
     return scores.replace(
@@ -49,7 +51,7 @@ def with_verdicts(
 def _unscored_error(cell: Cell) -> float | None:
     """Release 0.2 took the tolerance from every output, and stored only the worst error."""
     assert cell.scores
-    if cell.scores.by_sample or cell.tolerance is not None or cell.generation:
+    if cell.scores.by_sample or cell.tolerance is not None or cell.spec.workload.uses_decoder:
         return cell.unscored_error
     partly_scored = len(cell.output_shapes or []) > 1 or cell.scores.metric == "cosine"
     return cell.error if partly_scored else None

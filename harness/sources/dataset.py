@@ -49,8 +49,8 @@ class _Reader:
         self._task, self._out, self._spec = task, out, task.model.data
         self._declared = {each.name: each for each in task.description.inputs}
         self._axes = _axes(task)
-        self._generation = task.description.generation
-        self._speech = bool(self._generation and self._generation.frames)
+        self._workload = task.model.workload
+        self._label_kind = self._workload.label_kind(task.description.plan)
         self._scratch, self._samples = scratch, self._open(scratch)
         (folder := out / "preprocessor").mkdir()
         sides = [size for size in next(iter(self._axes.values()))[1:] if isinstance(size, int)]
@@ -71,24 +71,25 @@ class _Reader:
         except Exception as error:
             problem = f"cannot load the preprocessor: {in_words(error)}"
             raise InvalidError(problem, "data", "preprocessor") from error
-        # A generation has no classes, and of its labels only a clip's transcript is of use.
-        self._numbered = self._samples.labelled and not (self._spec.metric or self._generation)
+        as_classes = self._label_kind == "class" and not self._spec.metric
+        self._numbered = self._samples.labelled and as_classes
         self._total, self._notes = 0, list[str]()
         self._most_held = self._spec.held_back or _MOST_CALIBRATED
 
     def _open(self, scratch: Path) -> Samples:
-        return samples_of(self._spec, [*self._declared], scratch, self._task.scored, self._speech)
+        speech = self._label_kind == "transcript"
+        return samples_of(self._spec, [*self._declared], scratch, self._task.scored, speech)
 
     def dataset(self) -> Dataset:
         task, spec = self._task, self._spec
         metric_files = _files_of_metric(*spec.metric) if spec.metric else []
         choice, chosen = self._choose()
         most = min(len(chosen), spec.samples)
-        splits = task.scored and bool(spec.held_back or (task.calibrate and not self._generation))
+        splits = task.scored and bool(spec.held_back or task.calibrate)
         held = min(self._most_held, len(chosen) // _SHARE_HELD_BACK)
         held = held if splits and len(chosen) >= _FEWEST_TO_SPLIT else 0
         first_held = min(most, len(chosen) - held)
-        spare = 0 if self._generation else len(chosen) - first_held  # it is never calibrated
+        spare = 0 if self._workload.uses_decoder else len(chosen) - first_held
         first_guiding = first_held + min(_MOST_CALIBRATED, spare // 2 if spec.guide else spare)
         scored_count = first_held if spec.held_back else most
 
@@ -225,8 +226,7 @@ class _Reader:
                 raise InvalidError(
                     "{} has the shape {}, and the model takes {}".format(name, *shapes)
                 )
-        if self._generation and "input_ids" in arrays:
-            self._generation.check_prompt(len(arrays["input_ids"]))
+        self._workload.check_sample(self._task.description.plan, arrays)
         inputs = {}
         for name, declared in self._declared.items():
             value, setting = self._task.model.inputs.get(name, InputSpec()).value, "file"
@@ -247,8 +247,8 @@ class _Reader:
         label, (sizes, inputs) = sample.label, made
         if self._numbered:
             label = self._labels.number(sample)
-        elif self._generation and not self._spec.metric:
-            label = str(label) if self._speech and label is not None else None
+        elif self._label_kind != "class" and not self._spec.metric:
+            label = str(label) if self._label_kind and label is not None else None
         elif isinstance(label, str) and self._samples.folders is None:
             with suppress(ValueError):  # a CSV has no types
                 label = int(label) if label.strip().isdecimal() else float(label)
@@ -275,7 +275,7 @@ class _Reader:
             if split.distinct < 0.9 * split.rows:
                 differ = f"only {split.distinct:,} of the scored samples differ"
                 split.notes.append(f"{differ}, and intervals count those")
-        if not (calibrates or self._generation):
+        if not calibrates:
             uncalibrated.notes.append(
                 f"{chosen} distinct samples are too few to split, so all are scored and none "
                 f"calibrates int8; give at least {_FEWEST_TO_SPLIT}"
@@ -285,9 +285,7 @@ class _Reader:
         numbers = [int(name) for name in folders if name.isdecimal()]
         notes = {
             "no `label` was found, so cells are scored against the reference": not (
-                self._samples.labelled
-                or self._spec.metric
-                or (self._generation and not self._speech)
+                self._samples.labelled or self._spec.metric or not self._label_kind
             ),
             "the model names no classes, so folders count in order of name": self._labels.by_order,
             "a folder's number is its class, though ImageFolder would put 10 before 2": (

@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from harness.build.requests import Describe, Description
@@ -13,7 +14,6 @@ from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import Recipe
 from harness.sources.hub import Repository
-from harness.workloads.generation import describe as generation
 
 
 def describe(task: Describe, out: Path) -> Description:
@@ -35,8 +35,9 @@ def describe(task: Describe, out: Path) -> Description:
     inputs = [item for item in _transformer_inputs(architecture, config) if item.name in accepted]
     recipe = Recipe("huggingface", name, path=str(folder))
     found = FoundModule(recipe, "pretrained", inputs, files, commit=repository.commit)
-    if model.generate:
-        return generation.describe(task, found, repository, config, out)
+    if own_way := model.workload.describe:
+        described: Description = resolve_name(own_way)(task, found, repository, config, out)
+        return described
     if architecture.can_generate():
         found.notes.append("this is one forward pass, not a generation; `generate` measures that")
     return describe_module(task, found)

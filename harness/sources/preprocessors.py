@@ -11,7 +11,6 @@ from harness.build.requests import Description, Preprocessing
 from harness.data.samples import Kind
 from harness.matrix.models import ModelSpec, split_revision
 from harness.protocol.failures import InvalidError, UnavailableError, one_line
-from harness.protocol.job import SILENT_FRAMES
 from harness.sources.hub import Repository
 
 _TOKENIZER_FILES = (
@@ -56,8 +55,7 @@ def find(
     if "pretrained_cfg" in config and takes == "image":
         return _timm(config, sides)
     plan = _transformers(repository, config, takes, sides, folder)
-    if found.generation:  # a prompt or a clip is never cut
-        plan.settings = {"silent_frames": SILENT_FRAMES} if takes == "audio" else {"whole": True}
+    plan.settings = model.workload.preprocessor_settings(takes)
     return plan
 
 

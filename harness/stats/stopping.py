@@ -1,10 +1,21 @@
-"""How far a column's leader can be from the fastest, and which cells still have a chance."""
+"""When a race has enough rounds: the stopping rule, and the sequential tests behind it."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from harness.stats.comparisons import ALPHA, Comparisons, Series, levelled, obviously_slower
+from harness.stats.comparisons import (
+    ALPHA,
+    Comparison,
+    Comparisons,
+    Series,
+    around,
+    interval,
+    levelled,
+    obviously_slower,
+    ratio_of,
+)
 
 FEWEST_ROUNDS = 2  # of `trials: auto`, for a cell that is obviously slower
 MIN_ROUNDS = 3
@@ -45,8 +56,64 @@ def lead_of(cells: Sequence[Series], sequential: bool) -> Lead:
     return Lead(leader, within, [leader, *in_reach])
 
 
-def still_open(cells: Sequence[Series], close_enough: float) -> list[Series]:
-    """The cells that `trials: auto` gives another round, of those that have FEWEST_ROUNDS."""
-    lead = lead_of(cells, sequential=True)
-    settled = lead.within is not None and lead.within <= close_enough
-    return [] if settled and len(lead.leader.logs) >= MIN_ROUNDS else lead.contenders
+def paired_change(old: Series, new: Series, sequential: bool, pairs: int) -> Comparison:
+    """Compare two interleaved cells. The interval holds over all rounds, and all `pairs`."""
+    ratio, gap = ratio_of(new, old), Comparisons([old, new]).gap(new, old)
+    if gap is None:
+        return Comparison(ratio, None)
+    alpha = alpha_at(len(new.logs), sequential) / pairs
+    low, high = around(math.exp(gap.mean), gap.reach(alpha))
+    return Comparison(ratio, (min(low, ratio), max(high, ratio)))
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    """Under `trials: auto`, a cell gets rounds while an open question depends on it."""
+
+    trials: int | Literal["auto"] = "auto"
+    budget: float = math.inf  # seconds, for the rounds after MIN_ROUNDS
+    close_enough: float = 0.05  # to the fastest, which the leader must be shown to be
+    max_latency: float = math.inf  # which every cell must be shown to meet or to miss
+    # With `pairs`, the cells are an old and a new one, and the question is how much slower it is.
+    pairs: int = 0
+    max_slowdown: float | None = None
+
+    def takes_all(self, round: int) -> bool:
+        """Say whether every cell takes part in a round, counted from 0, whatever it has shown."""
+        return round < (FEWEST_ROUNDS if self.trials == "auto" else self.trials)
+
+    def allows(self, seconds: Sequence[float]) -> bool:
+        """Say whether there is room for a further round, given the seconds of those so far."""
+        if self.trials != "auto" or len(seconds) >= MAX_ROUNDS:
+            return False
+        return len(seconds) < MIN_ROUNDS or sum(seconds[MIN_ROUNDS:]) + seconds[-1] <= self.budget
+
+    def undecided(self, rivals: Sequence[Series]) -> list[Series]:
+        """List those of a column's cells that need another round."""
+        if self.pairs:
+            return list(rivals) if self._change_is_open(rivals) else []
+        lead = lead_of(rivals, sequential=True)
+        settled = lead.within is not None and lead.within <= self.close_enough
+        contenders = [] if settled and len(lead.leader.logs) >= MIN_ROUNDS else lead.contenders
+        return [cell for cell in rivals if cell in contenders or self._budget_is_open(cell)]
+
+    def _budget_is_open(self, cell: Series) -> bool:
+        _, high = interval(list(map(math.exp, cell.logs))) or (0, 0)
+        return cell.shown < self.max_latency < high
+
+    def _change_is_open(self, pair: Sequence[Series]) -> bool:
+        if any(len(cell.logs) < MIN_ROUNDS for cell in pair):
+            return True
+        if len(pair) < 2:
+            return False
+        change = paired_change(pair[0], pair[1], sequential=True, pairs=self.pairs)
+        if self.max_slowdown is None or change.interval is None:
+            return change.verdict == "undecided"
+        return change.interval[0] <= 1 + self.max_slowdown < change.interval[1]
+
+
+def is_unfinished(made: int, most_in_column: int, planned: int | Literal["auto"]) -> bool:
+    """Say whether a cell lacks trials that every finished race would have given it."""
+    if planned != "auto":
+        return made < planned
+    return made < FEWEST_ROUNDS or most_in_column < MIN_ROUNDS

@@ -12,7 +12,7 @@ from harness.system.processes.process import Launcher
 _INSTALL = {
     "compiler": {
         "win32": "winget install Microsoft.VisualStudio.2022.BuildTools --override "
-        '"--passive --add Microsoft.VisualStudio.Workload.VCTools --includeRecommended"',
+        '"--passive --add Microsoft.VisualStudio.WorkloadRecord.VCTools --includeRecommended"',
         "darwin": "xcode-select --install",
         "linux": "apt-get install g++ make",
     },

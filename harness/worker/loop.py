@@ -1,5 +1,6 @@
-"""The timing loop: the one place where Python reads a clock around an inference."""
+"""The timing loop. A workload's client makes each request, and a load's driver says when."""
 
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterator
 from time import perf_counter_ns
@@ -8,77 +9,102 @@ from typing import Any
 from harness.protocol.backend import Backend
 from harness.protocol.tensors import Array, Inputs
 
+Outputs = list[tuple[str, Array]]
+# A request's row holds these clock readings, and then whatever parts its client reports.
+DUE, STARTED, ENDED, FIRST_PART = range(4)
+
+
+class Client(ABC):
+    """Makes one caller's requests, one at a time."""
+
+    parts: int  # how many numbers a request reports besides its start and its end
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Have the backend compile the model for these requests."""
+
+    @abstractmethod
+    def another(self) -> "Client":
+        """Return a client that shares the prepared model, and can run on another thread."""
+
+    @abstractmethod
+    def request(self, inputs: Inputs) -> tuple[int, ...]:
+        """Make a request, and return the clock at its start and its end, and then its parts."""
+
+    @abstractmethod
+    def last_outputs(self) -> Outputs:
+        """Return the outputs of the last request."""
+
+    @abstractmethod
+    def name_parts(self, waits: Array, *parts: Array) -> dict[str, Array]:
+        """Return the columns to store, given all requests' parts and their waits in a queue."""
+
+    def facts(self, groups: list[Inputs]) -> dict[str, Any]:
+        """Return what else the trial's result tells of its requests."""
+        return {}
+
+    def infer(self, inputs: Inputs) -> Outputs:
+        """Make a request whose time does not count."""
+        self.request(inputs)
+        return self.last_outputs()
+
 
 class Loop:
-    """Times cycles: one run of each group of inputs, in order. Most jobs have one group."""
+    """Times cycles: one request for each group of inputs, in order. Most jobs have one group."""
 
-    def __init__(self, backend: Backend, groups: list[Inputs]) -> None:
-        self._backend = backend
-        self._groups = groups
-        self._full = not backend.job.inference_only
-        self._refill = self._full or max(len(groups), len(backend.job.groups)) > 1
-        self._outputs: Any = None
-        self._next = 0
-        # Allocated up front, so that no run pays for growing them.
-        self.total_ns = array("q", bytes(8 * backend.job.runs * len(groups)))
-        self.execute_ns = array("q", self.total_ns)
-        if not self._refill:
-            backend.set_inputs(groups[0])
+    def __init__(self, client: Client, groups: list[Inputs]) -> None:
+        self.client, self.groups = client, groups
+        self.rows = array("q")  # one after another
+        self._cycle_size = len(groups) * (FIRST_PART + client.parts)
 
     def run(self, cycles: int, warmup_ns: int) -> None:
         """Run untimed for `warmup_ns`, then time `cycles` cycles with no pause in between."""
-        backend, full, refill, clock = self._backend, self._full, self._refill, perf_counter_ns
-        set_inputs, execute, get_outputs = backend.set_inputs, backend.execute, backend.get_outputs
-        groups, total_ns, execute_ns = self._groups, self.total_ns, self.execute_ns
-        slot, outputs, self._outputs = self._next, None, None
-        last = slot + cycles * len(groups)
+        request, rows, clock = self.client.request, self.rows, perf_counter_ns
         warm = clock() + warmup_ns if warmup_ns else 0
         before = after = 0  # warm-up cycles, around its deadline
-        while slot < last:
+        while cycles:
             # On a busy machine the deadline usually passes while we are descheduled, which leaves
             # the caches cold. So a short run is repeated a few times more.
             if warming_up := clock() < warm:
                 before += 1
             elif warming_up := after < min(32, before // 16):
                 after += 1
-            for inputs in groups:
-                outputs = None
-                backend.release_outputs()
-                backend.reset_state()
-                start = clock()
-                if refill:
-                    set_inputs(inputs)
-                filled = clock()
-                execute()
-                executed = end = clock()
-                if full:
-                    outputs = get_outputs()
-                    end = clock()
-                execute_ns[slot] = executed - filled
-                total_ns[slot] = end - (start if full else filled)
-                slot += 1
-            if warming_up:  # same code, so equally warm; the next cycle overwrites these samples
-                slot -= len(groups)
-        self._next, self._outputs = slot, outputs
-
-    def repeat_first_cycle(self) -> None:
-        self._next = 0
-        self.run(1, 0)
+            for inputs in self.groups:
+                row = request(inputs)
+                rows.append(row[0])  # it is due when it starts
+                rows.extend(row)
+            if warming_up:  # the same code ran, so it is equally warm
+                del rows[-self._cycle_size :]
+            else:
+                cycles -= 1
 
     def last_cycle_ns(self) -> int:
-        return sum(self.total_ns[self._next - len(self._groups) : self._next])
+        cycle, width = self.rows[-self._cycle_size :], FIRST_PART + self.client.parts
+        return sum(cycle[ENDED::width]) - sum(cycle[STARTED::width])
 
-    def outputs(self) -> Iterator[tuple[int, list[tuple[str, Array]]]]:
-        """Each group's outputs. Runtimes reuse buffers, so all but the last are computed again."""
-        backend, last = self._backend, len(self._groups) - 1
-        yield last, backend.named(self._outputs if self._full else backend.get_outputs())
+    def outputs(self) -> Iterator[tuple[int, Outputs]]:
+        """Give each group's outputs. Buffers are reused, so all but the last are computed again."""
+        last = len(self.groups) - 1
+        yield last, self.client.last_outputs()
         for number in range(last):
-            yield number, infer(backend, self._groups[number])
+            yield number, self.client.infer(self.groups[number])
 
 
-def infer(backend: Backend, inputs: Inputs) -> list[tuple[str, Array]]:
-    """One run, untimed."""
-    backend.reset_state()
-    backend.set_inputs(inputs)
-    backend.execute()
-    return backend.named(backend.get_outputs())
+class Driver:
+    """A load's side in a worker. This one goes on with the loop that made the first run."""
+
+    def __init__(self, first: Loop) -> None:
+        self.first, self.job = first, first.client.backend.job
+        self.rows = first.rows  # of the requests that are stored
+        self.checked = first  # the loop whose outputs are checked
+        self.facts: dict[str, Any] = {}  # fields of the journal's Trial
+
+    def run(self, amount: int, warmup_ns: int) -> None:
+        """Take one turn."""
+        self.first.run(amount, warmup_ns)
+
+    def new_loops(self, count: int) -> list[Loop]:
+        return [Loop(self.first.client.another(), self.first.groups) for _ in range(count)]

@@ -7,8 +7,7 @@ from itertools import product
 from typing import Any
 
 from harness.build.models import Described, batch_sizes
-from harness.engine.plan import Survey
-from harness.engine.probe import Probed
+from harness.engine.probe import Probed, Survey
 from harness.matrix.matrix import Matrix
 from harness.matrix.targets import Target
 from harness.protocol.runtime import SearchFacts, SearchSpace, Variant
@@ -75,7 +74,7 @@ def families_of(matrix: Matrix, model: Described, survey: Survey, objective: str
         allowed = [size for size in sizes if not matrix.why_skipped(model.label, size, target)]
         if probed.failure or not allowed or not model.spec.format_for(target.runtime_spec):
             continue
-        facts = _facts(probed, model, survey, objective == "throughput" or bool(target.rate))
+        facts = _facts(probed, model, survey, objective == "throughput" or target.load.has_queue)
         for family in _families(
             target, probed, model, facts, allowed if objective == "throughput" else allowed[:1]
         ):
@@ -98,8 +97,8 @@ def _facts(probed: Probed, model: Described, survey: Survey, throughput: bool) -
         device_precisions=probed.device_precisions,
         images=any(len(each.axes) > 3 for each in model.shapes.inputs),
         small=(model.description.size_bytes or 0) < _SMALL_BYTES,
-        throughput=throughput and not model.spec.generate,
-        generates=bool(model.spec.generate),
+        throughput=throughput and not model.spec.workload.uses_decoder,
+        generates=model.spec.workload.uses_decoder,
     )
 
 

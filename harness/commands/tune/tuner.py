@@ -5,25 +5,32 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from harness.build.cells import PreparedColumn
 from harness.build.models import Described
 from harness.commands.tune.space import Candidate, Family
 from harness.commands.tune.standings import Evidence, Standings
 from harness.commands.tune.strategy import finalists, first_look, next_look
-from harness.engine.plan import plan_columns
-from harness.engine.race import contenders, race
-from harness.engine.rounds import Entrant, Rounds
-from harness.engine.session import RunContext
-from harness.matrix.matrix import Matrix
+from harness.engine.plan import PlannedColumn, plan_cell
+from harness.engine.race import Race
+from harness.engine.session import Session
 from harness.protocol.load import SAMPLES_FOR
 from harness.quality.verdict import EXACT
 from harness.report import wording
 from harness.results.cells import Results
+from harness.results.choice import choose_tuned
 from harness.results.metrics import METRICS
-from harness.results.records import Failure, Goal, Record, Search, Stopped
+from harness.results.records import (
+    CellKey,
+    CellRecord,
+    Failure,
+    Goal,
+    Record,
+    Search,
+    Stopped,
+    WorkloadRecord,
+)
 from harness.results.summary import unranked
-from harness.results.tuned import choice_of
-from harness.stats.comparisons import Series, interval
-from harness.stats.stopping import FEWEST_ROUNDS, MIN_ROUNDS
+from harness.stats.stopping import FEWEST_ROUNDS, MIN_ROUNDS, StoppingRule
 from harness.system.processes import deadline
 
 _MOST_FOR_ONE_LOOK = 0.4  # of the time, so that a conversion which hangs costs only itself
@@ -34,71 +41,64 @@ _OVERRUN = 0.08  # that a round of the confirmation may take to finish
 
 
 @dataclass
-class Course:
-    """One model's part of a journal."""
+class TuningPhase:
+    """One model's screening, or its confirmation, on one machine. Each has a journal of its own."""
 
-    matrix: Matrix
+    session: Session
     model: Described
     machine: str
-    context: RunContext
     guides: bool = False  # its scores only guide the search, and prove nothing
-    _entrants: dict[Candidate, Entrant] = field(default_factory=dict)
+    _columns: dict[Candidate, PreparedColumn] = field(default_factory=dict)  # of one cell each
 
     def __post_init__(self) -> None:
         # A resumed search tries again what the machine, or the time then left, put a stop to.
         self._stale = {
             id(record)
-            for record in self.context.recorder.records
+            for record in self.session.recorder.records
             if isinstance(record, Stopped) and not record.failure.is_final
         }
 
     def results(self) -> Results:
         def is_ours(record: Record) -> bool:
-            own = getattr(record, "model", self.model.label) == self.model.label
-            return own and id(record) not in self._stale
+            if not isinstance(record, CellRecord | WorkloadRecord):
+                return True
+            place = record.machine, record.model
+            return place == (self.machine, self.model.label) and id(record) not in self._stale
 
-        return unranked(filter(is_ours, self.context.recorder.records), self.guides)
+        return unranked(filter(is_ours, self.session.recorder.records[:]), self.guides)
 
-    def entrants(
+    def prepare(
         self, candidates: Iterable[Candidate], scored: Callable[[Candidate], bool]
-    ) -> dict[Candidate, Entrant]:
-        """Those whose files can be made. The others' failures are recorded."""
+    ) -> dict[Candidate, PreparedColumn]:
+        """Return those whose files can be made. The others' failures are recorded."""
         wanted = list(dict.fromkeys(candidates))
-        known = {c for c, made in self._entrants.items() if made.work.scoring or not scored(c)}
-        new = [each for each in wanted if each not in known]
-        for size in dict.fromkeys(each.batch_size for each in new):
-            self._prepare([each for each in new if each.batch_size == size], size, scored)
-        return {each: self._entrants[each] for each in wanted if each in self._entrants}
+        ready = {c for c, column in self._columns.items() if column.scoring or not scored(c)}
+        new = [candidate for candidate in wanted if candidate not in ready]
+        for size in dict.fromkeys(candidate.batch_size for candidate in new):
+            self._prepare_column([c for c in new if c.batch_size == size], scored)
+        return {c: self._columns[c] for c in wanted if c in self._columns}
 
     def give_up(self, candidates: Iterable[Candidate], failure: Failure) -> None:
-        place = {"machine": self.machine, "model": self.model.label, "failure": failure}
-        self.context.recorder.add(
-            *(Stopped(**place, batch_size=c.batch_size, target=c.target.label) for c in candidates)
-        )
+        self.session.recorder.add(*(Stopped.of(self._key(c), failure) for c in candidates))
 
-    def _prepare(
-        self, candidates: list[Candidate], size: int | None, scored: Callable[[Candidate], bool]
+    def _key(self, candidate: Candidate) -> CellKey:
+        return CellKey(self.machine, self.model.label, *candidate.key)
+
+    def _prepare_column(
+        self, candidates: list[Candidate], scored: Callable[[Candidate], bool]
     ) -> None:
-        model, by_label = self.model, {each.target.label: each for each in candidates}
+        model, session, by_key = self.model, self.session, {self._key(c): c for c in candidates}
         if model.data and not any(map(scored, candidates)):  # so that the reference is not, either
             model = replace(model, data=replace(model.data, scored=False))
-        matrix = replace(
-            self.matrix,
-            models=[model.spec.replace(batch_sizes=size and [size])],
-            targets=[each.target for each in candidates],
-            exclude=[],
-            only=[],
-        )
-        probed = [each.probed for each in candidates]
-        [column] = plan_columns(matrix, {model.label: model}, probed, profiled=False)
-        self.context.lay_out([column], self.machine)
-        if not (prepared := self.context.prepare(column, self.machine)):
-            return
-        work = prepared[0]
-        for cell in work.cells:
-            each = by_label[cell.target.label]
-            own = work if scored(each) else work.replace(scoring=None)
-            self._entrants[each] = Entrant(own, cell)
+        cells = [
+            plan_cell(key, candidate.probed, model.spec, model, session.settings)
+            for key, candidate in by_key.items()
+        ]
+        session.lay_out([planned := PlannedColumn(model, cells)])
+        if column := session.prepare(planned):
+            for cell in column.cells:
+                scoring = column.scoring if scored(by_key[cell.key]) else None
+                self._columns[by_key[cell.key]] = column.replace(cells=[cell], scoring=scoring)
 
 
 @dataclass
@@ -106,9 +106,8 @@ class Tuner:
     families: list[Family]
     goal: Goal
     evidence: Evidence
-    searching: Course
-    confirming: Course
-    rounds: Rounds
+    screening: TuningPhase
+    confirming: TuningPhase
     seconds: float  # that this model has in all
     publish: Callable[[Search], None]
     _finished: bool = False
@@ -134,7 +133,11 @@ class Tuner:
         )
         # Something to show for Ctrl-C. With a rate, that would take much of the time.
         leader = self._standings.leader
-        if leader and not (leader.target.rate or self.confirmed) and next_look(self._standings):
+        if (
+            leader
+            and not (leader.target.load.has_queue or self.confirmed)
+            and next_look(self._standings)
+        ):
             self._confirm([leader], briefly=True)
         done: list[Candidate] = []
         while True:
@@ -161,7 +164,7 @@ class Tuner:
                 if left <= limit or not new:
                     return False
                 reason = f"not ready after {limit:.0f} s, which is all that `--time` leaves it"
-                self.searching.give_up(new, Failure(status="timeout", reason=reason, external=True))
+                self.screening.give_up(new, Failure(status="timeout", reason=reason, external=True))
                 self._update()
         return True
 
@@ -177,21 +180,21 @@ class Tuner:
             new = each.family.lowers and each.family.plain not in standings.cells
             return new and bool(self.evidence.guiding)
 
-        entrants = self.searching.entrants([*candidates, *anchors], scored)
-        for each, entrant in entrants.items():
+        columns = self.screening.prepare([*candidates, *anchors], scored)
+        for each, column in columns.items():
             # Its family's quality is known, so its outputs only have to be like theirs.
             if standings.quality(each) and (error := standings.cells[each.family.plain].error):
-                entrant.cell = entrant.cell.replace(tolerance=2 * error + EXACT)
+                column.cells = [column.cells[0].replace(tolerance=2 * error + EXACT)]
+        if columns.keys() & set(candidates):
+            title = f"{self.screening.model.label}, screening"
+            race = Race(title, [*columns.values()], StoppingRule(1), first_round=self._looks)
+            self.screening.session.race(race)
         self._looks += 1
-        if entrants.keys() & set(candidates):
-            title = f"{self.searching.model.label}, look {self._looks}"
-            emit = self.searching.context.recorder.add_with_logs
-            self.rounds.run(list(entrants.values()), self._looks - 1, title, emit)
         self._update()
         if (leader := self._standings.leader) and leader is not standings.leader:
             best = wording.cost(self._standings.costs[leader], METRICS[self.goal.objective])
             where = f"{leader.target.label} at {wording.batch(leader.batch_size)}"
-            self.rounds.progress.notice(f"best so far: {where}, about {best}")
+            self.screening.session.progress.notice(f"best so far: {where}, about {best}")
 
     def _confirm(self, best: list[Candidate], briefly: bool = False) -> None:
         """Fresh trials, beside the baseline and whatever was confirmed before."""
@@ -202,30 +205,22 @@ class Tuner:
         self._publish()
         # An exact winner's score is only for show, so it gets one where there is time to spare.
         spare = not briefly and self._time_left() > 3 * self._time_to_confirm()
-        made = self.confirming.entrants(
+        columns = self.confirming.prepare(
             chosen, lambda each: each.family.lowers or (spare and each in best[:1])
         )
-        for entrant in made.values():
-            settings = self.confirming.context.settings
-            changes: dict[str, object] = {"budget": min(settings.budget, self.seconds / 10)}
-            changes |= {"trials": FEWEST_ROUNDS} if briefly else {}
-            entrant.work = entrant.work.replace(settings=settings.replace(**changes))
-        if made:
+        session = self.confirming.session
+        under_load = any(each.target.load.under_load for each in chosen)
+        rule = replace(
+            session.rule,
+            trials=FEWEST_ROUNDS if briefly else session.rule.trials,
+            budget=min(session.rule.budget, self.seconds / 10),
+            max_latency=math.inf if under_load else self.goal.budgets.get("latency", math.inf),
+        )
+        if columns:
             title = f"{self.confirming.model.label}, confirming"
-            emit = self.confirming.context.recorder.add_with_logs
-            race(list(made.values()), title, self.rounds, self._undecided, emit)
+            reserve = self.seconds * _OVERRUN
+            session.race(Race(title, [*columns.values()], rule, reserve_seconds=reserve))
         self._update()
-
-    def _undecided(self, costs: dict[Series, Entrant]) -> list[Series]:
-        """Also those whose interval still reaches over the latency budget."""
-        limit = self.goal.budgets.get("latency", math.inf)
-        unsure = [
-            cost
-            for cost, entrant in costs.items()
-            if not entrant.cell.target.scenario.under_load
-            and cost.shown < limit < (interval(list(map(math.exp, cost.logs))) or (0, 0))[1]
-        ]
-        return contenders(costs) + unsure if self._time_left() > 0 else []
 
     def _baseline(self) -> Candidate | None:
         """The model as given: in the first runtime that runs it, on that one's best device."""
@@ -239,13 +234,14 @@ class Tuner:
 
     def _time_to_confirm(self) -> float:
         """In seconds. The baseline stands for the reference, which is scored too."""
-        settings, total = self.confirming.context.settings, 0.0
+        settings, total = self.confirming.session.settings, 0.0
+        settings = self.confirming.model.spec.workload.method(settings)
         costs, best = self._standings.costs, finalists(self._standings)
         for each in filter(None, {*best, self._baseline()}):
             rounds = MIN_ROUNDS if costs[each] < _CLOSE * costs[best[0]] else FEWEST_ROUNDS
-            scenario = (cell := self._standings.cells[each]).spec.scenario
+            load = (cell := self._standings.cells[each]).spec.load
             cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
-            runs = scenario.seconds(settings) or scenario.runs(settings) * cycle + 2
+            runs = load.seconds(settings) or load.runs(settings) * cycle + 2
             if cell.capacity_per_s:  # a trial makes about two attempts
                 runs = min(
                     runs, 2 * max(settings.duration, SAMPLES_FOR["p99"] / cell.capacity_per_s)
@@ -256,15 +252,15 @@ class Tuner:
         return total
 
     def _update(self) -> None:
-        confirmed = choice_of(self.confirming.results(), self.goal)
-        searched = self.searching.results()
+        confirmed = choose_tuned(self.confirming.results(), self.goal)
+        searched = self.screening.results()
         self._standings = Standings(self.families, searched, confirmed, self.goal, self.evidence)
 
     def _publish(self) -> None:
         baseline = self._baseline()
         search = Search(
-            machine=self.searching.machine,
-            model=self.searching.model.label,
+            machine=self.screening.machine,
+            model=self.screening.model.label,
             goal=self.goal,
             baseline=baseline and baseline.key,
             finished=self._finished,

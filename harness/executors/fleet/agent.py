@@ -3,23 +3,26 @@
 import os
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from distributed import get_worker
 from distributed.metrics import time as clock
 
-from harness.build.work import ColumnWork
+from harness.build.cells import PreparedColumn
 from harness.digests import digest
 from harness.engine.probe import Probed, probe
-from harness.engine.race import measure_column
+from harness.engine.race import Race, Racer
 from harness.engine.rounds import Outcome
 from harness.matrix.targets import Target
 from harness.report import units
-from harness.results.records import Machine, Trial
+from harness.results.records import Machine
 from harness.system.cache import Cache, folder_digests
 from harness.system.hardware.machine import describe_machine
 from harness.system.lock import machine_reserved
+from harness.system.processes import deadline
 from harness.system.progress import Progress
 
 Listing = dict[str, str]  # the digests of some files, by their paths within one folder
@@ -80,9 +83,22 @@ def survey(targets: list[Target], link: Link) -> list[Probed]:
     return probe(targets, link.cache, link.progress)
 
 
-def measure(work: dict[str, Any], machine: str, earlier: list[Trial], link: Link) -> None:
-    column = ColumnWork.model_validate(work)
-    measure_column(column, machine, earlier, link.cache, link.progress, link.emit)
+def race(
+    session: str, bare: Race, columns: list[dict[str, Any]], seconds: float, link: Link
+) -> bool:
+    """Race the columns, whose paths lead into this machine's cache. False if the time ran out."""
+    race = replace(bare, columns=list(map(PreparedColumn.model_validate, columns)))
+    try:
+        with deadline.within(seconds):
+            _racer(session).run(race, link.cache, link.progress, link.emit)
+    except deadline.OutOfTimeError:
+        return False
+    return True
+
+
+@lru_cache(maxsize=1)
+def _racer(session: str) -> Racer:
+    return Racer()
 
 
 def receive(listing: Listing, parts: list[tuple[str, int, bytes]], link: Link) -> None:

@@ -19,9 +19,9 @@ from distributed import Client, KilledWorker
 from distributed.comm import CommClosedError
 
 from harness import __version__
-from harness.engine.rounds import Outcome
+from harness.engine.rounds import Emit
 from harness.errors import BadInputError
-from harness.executors.fleet import agent as fleet_agent
+from harness.executors.fleet import agent
 from harness.executors.fleet.agent import TOPIC, Link
 from harness.results.records import Machine
 from harness.system.processes.background import started
@@ -83,7 +83,7 @@ class Cluster:
         if problems:
             raise BadInputError(*problems)
         members: dict[str, Member] = {}
-        described = self.client.run(fleet_agent.identify, workers=list(found))
+        described = self.client.run(agent.identify, workers=list(found))
         for address, (worker, machine) in sorted(described.items()):
             members.setdefault(machine.id, Member(self, machine)).workers.append((address, worker))
         return sorted(members.values(), key=lambda member: member.machine.name)
@@ -100,13 +100,13 @@ class Member:
     def call(
         self,
         step: Callable[[Link], Answer],
-        emit: Callable[[list[Outcome]], None] = lambda outcomes: None,
+        emit: Emit = lambda outcomes: None,
     ) -> Answer:
         """Wait for a step, passing on its progress and its outcomes as they come."""
         cluster, (address, worker) = self.cluster, self.workers[0]
         key = f"harness-{uuid.uuid4().hex}"
         inbox = cluster.inboxes[key] = queue.SimpleQueue()
-        task = partial(fleet_agent.perform, step, worker, key)
+        task = partial(agent.perform, step, worker, key)
         with self._reaching():
             future = cluster.client.submit(task, key=key, workers=[address])
             future.add_done_callback(lambda _: inbox.put(None))
@@ -136,7 +136,7 @@ class Member:
             with suppress(queue.Empty):
                 return inbox.get(timeout=_HEARTBEAT_SECONDS)
             with self._reaching():
-                ask = partial(self.cluster.client.run_on_scheduler, fleet_agent.health, address)
+                ask = partial(self.cluster.client.run_on_scheduler, agent.health, address)
                 health = _within(_SILENT_SECONDS, ask)
             if health is None:  # Dask would wait for ever for it to come back
                 raise self._lost()
@@ -157,7 +157,7 @@ class Member:
             if unreachable or self.cluster.client.status != "running":
                 self.workers.clear()
                 raise RemoteError("was lost with the scheduler") from error
-            if isinstance(error, fleet_agent.AbandonedError | KilledWorker):
+            if isinstance(error, agent.AbandonedError | KilledWorker):
                 raise self._lost() from error
             del self.workers[0]
             raise RemoteError(f"failed with {type(error).__name__}: {error}") from error

@@ -7,10 +7,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from harness.build.models import Described
-from harness.build.work import ColumnWork
+from harness.build.cells import PreparedColumn
 from harness.digests import digest, file_digest
-from harness.executors.fleet import agent as fleet_agent
+from harness.executors.fleet import agent
 from harness.executors.fleet.agent import Listing
 from harness.executors.fleet.cluster import Member, RemoteError
 from harness.quality.scorers import FunctionScorer, TranscriptScorer
@@ -26,9 +25,9 @@ class FileSender:
     _digests: dict[Path, str] = field(default_factory=dict)
     _delivered: dict[tuple[str, str], str] = field(default_factory=dict)  # by machine and content
 
-    def delivered(self, work: ColumnWork, model: Described, member: Member) -> dict[str, Any]:
-        """The work as data, with its paths leading into that machine's cache."""
-        own = [_absolute(model.folder / file) for file in model.description.files]
+    def deliver(self, column: PreparedColumn, member: Member) -> dict[str, Any]:
+        """Return the column as data, with its paths leading into that machine's cache."""
+        own = list(map(_absolute, column.model_files))
 
         @cache
         def sent(path: Path) -> tuple[Path, str]:
@@ -48,9 +47,11 @@ class FileSender:
                 for item in value.values() if isinstance(value, dict) else value:
                     relocate(item)
 
-        data = work.model_dump(mode="json", exclude={"sources"})  # its copies never change
+        data = column.model_dump(
+            mode="json", exclude={"sources", "model_files"}
+        )  # its copies never change
         relocate([data["groups"], data["scoring"], [cell["inputs"] for cell in data["cells"]]])
-        scorer = work.scoring and work.scoring.scorer
+        scorer = column.scoring and column.scoring.scorer
         if isinstance(scorer, FunctionScorer):  # it travels with the files that it reads
             files = [
                 scorer.file,
@@ -60,7 +61,7 @@ class FileSender:
             data["scoring"]["scorer"]["file"] = f"{folder}/{scorer.file.name}"
         elif isinstance(scorer, TranscriptScorer):
             data["scoring"]["scorer"]["tokenizer"] = there(str(scorer.tokenizer))
-        for cell, original in zip(data["cells"], work.cells, strict=True):
+        for cell, original in zip(data["cells"], column.cells, strict=True):
             cell["target"] = original.target  # its paths are that machine's own
             artifact, recipe = cell["artifact"], cell["artifact"]["recipe"] or {}
             for holder, key in ((artifact, "path"), (recipe, "path"), (recipe, "weights")):
@@ -72,7 +73,7 @@ class FileSender:
         listing = {file.relative_to(root).as_posix(): self._digest(file) for file in files}
         key = member.machine.id, digest(listing)
         if key not in self._delivered:
-            look = partial(fleet_agent.folder_of, listing)
+            look = partial(agent.folder_of, listing)
             if not (folder := member.call(look)):
                 _upload(root, listing, member)
                 folder = member.call(look)
@@ -119,6 +120,6 @@ def _upload(root: Path, listing: Listing, member: Member) -> None:
             for offset in range(0, size or 1, _CHUNK_BYTES):
                 parts.append((name, offset, file.read(_CHUNK_BYTES)))
                 if sum(len(data) for *_, data in parts) >= _CHUNK_BYTES:
-                    member.call(partial(fleet_agent.receive, listing, parts))
+                    member.call(partial(agent.receive, listing, parts))
                     parts = []
-    member.call(partial(fleet_agent.receive, listing, parts))
+    member.call(partial(agent.receive, listing, parts))

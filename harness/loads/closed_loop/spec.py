@@ -1,22 +1,20 @@
 """Closed loop: `concurrency` clients, each of which sends a request when its last has returned."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from harness.protocol.load import (
     LONG_WARMUP_NS,
-    MOST_LATENCIES,
+    Load,
     Method,
-    Scenario,
     TrialState,
     Turn,
 )
 
 
 @dataclass(frozen=True)
-class ClosedLoop(Scenario):
+class ClosedLoop(Load):
     concurrency: int
 
     name = "closed_loop"
@@ -26,7 +24,7 @@ class ClosedLoop(Scenario):
     under_load = True
 
     @classmethod
-    def of(cls, target: Any) -> Scenario | None:
+    def of(cls, target: Any) -> Load | None:
         return cls(target.concurrency) if target.concurrency else None
 
     @property
@@ -53,12 +51,9 @@ class ClosedLoop(Scenario):
     def seconds(self, method: Method) -> float:
         return method.duration
 
-    def stored(self, samples: int) -> slice:
-        return slice(None, None, math.ceil(samples / MOST_LATENCIES))
-
     def traffic(self, weights: Sequence[float]) -> Sequence[float]:
         """Clients cycle through the shapes, whatever their weights."""
         return [1] * len(weights)
 
 
-SCENARIO = ClosedLoop
+LOAD = ClosedLoop

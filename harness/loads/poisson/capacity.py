@@ -28,7 +28,8 @@ def find_capacity(
     """
     saturation = workers * 1e9 / float(np.mean(pilot.services))
     if np.median(pilot.services) > limit_ns:
-        return saturation, pilot._replace(latencies=pilot.services), False
+        pilot.rows[:, 0] = pilot.rows[:, 1]  # its queue was of our own making
+        return saturation, pilot, False
     # A runtime is slower after an idle gap, so the prediction is made again from a real load.
     rate = predicted(pilot.services, limit_ns, workers) or _LIGHT_LOAD * saturation
     rate = predicted(attempt(rate, _SHORT).services, limit_ns, workers) or rate
@@ -48,7 +49,9 @@ def predicted(services: Sequence[int], limit_ns: float, workers: int) -> float |
     low, high = 0.0, 0.97 * workers * 1e9 / float(np.mean(services))
     for _ in range(9):
         rate = (low + high) / 2
-        latencies = replay((at_one / rate).tolist(), itertools.cycle(services), workers)
+        latencies = replay(
+            (at_one / rate).tolist(), itertools.cycle(np.asarray(services).tolist()), workers
+        )
         low, high = (rate, high) if p99(latencies) <= limit_ns else (low, rate)
     return low or None
 

@@ -1,4 +1,4 @@
-"""Paced requests in a worker. Its one turn is the whole trial."""
+"""Poisson arrivals in a worker. Its one turn is the whole trial."""
 
 import itertools
 import math
@@ -13,8 +13,8 @@ from typing import Any
 from harness.loads.poisson.capacity import find_capacity
 from harness.loads.poisson.serving import Served, arrivals, is_overloaded, request_count, serve
 from harness.protocol.backend import Backend
-from harness.worker.driver import Driver, Measurement
-from harness.worker.loop import Loop
+from harness.protocol.tensors import Inputs
+from harness.worker.loop import ENDED, Client, Driver
 
 _PILOT_NS, _PILOT_MOST = 1_000_000_000, 5000
 
@@ -34,46 +34,36 @@ class _Threads(ThreadPoolExecutor):
         return super().submit(in_context)
 
 
-class PacedDriver(Driver):
+class PoissonDriver(Driver):
     def run(self, amount: int, warmup_ns: int) -> None:
-        self._keys = keys = self.backend.job.scenario
-        workers = keys["concurrency"] or 1
-        clients = [self.backend.client() for _ in range(workers)]
-        self._loops = [[Loop(client, [inputs]) for inputs in self.groups] for client in clients]
+        self._keys = keys = self.job.scenario
+        self._loops = self.new_loops(workers := keys["concurrency"] or 1)
         self._attempts = itertools.count()
-        with _Threads(workers, self.backend) as self._pool:
-            list(self._pool.map(self._warm_up, self._loops, [warmup_ns] * workers))
+        with _Threads(workers, self.first.client.backend) as self._pool:
+            list(self._pool.map(lambda loop: loop.run(1, warmup_ns), self._loops))
             if keys["rate"] == "max":
                 limit_ns = keys["max_p99"] * 1e6
                 rate, served, met = find_capacity(self._attempt, self._pilot(), limit_ns, workers)
             else:
                 served = self._attempt(rate := keys["rate"])
                 met = not is_overloaded(served, rate, workers)
-        count = len(served.latencies)
-        self._latencies = array("q", served.latencies)
-        self._facts = {
+        count = len(served.rows)
+        self.rows, self.checked = array("q", served.rows.tobytes()), self._loops[0]
+        if self.checked.groups[1:]:  # the last request may have had any shape
+            self.checked.run(1, 0)
+        self.facts = {
             "requests_per_s": rate if met and keys["rate"] == "max" else None,
             "pacing": {
-                "achieved_rate": count / served.span * 1e9,
-                "service_ms": sum(served.services) / count / 1e6,
+                "achieved_rate": count / served.rows[:, ENDED].max() * 1e9,
+                "service_ms": served.services.mean() / 1e6,
                 "cpu_ms": self._cpu_ns / count / 1e6,
                 "overloaded": not met,
             },
         }
 
-    def measurement(self) -> Measurement:
-        if self.groups[1:]:  # each shape has a loop of its own, and all of them are checked
-            self.first.repeat_first_cycle()
-        last = self.first if self.groups[1:] else self._loops[0][0]
-        return Measurement(self._latencies, None, last, self._facts)
-
-    def _warm_up(self, loops: list[Loop], warmup_ns: int) -> None:
-        for loop in loops:
-            loop.run(1, warmup_ns // len(loops))
-
     def _pilot(self) -> Served:
-        cycles = _PILOT_NS * len(self.groups) // max(1, self.first.last_cycle_ns())
-        return self._serve([0] * min(max(10, cycles), _PILOT_MOST), "pilot")
+        requests = _PILOT_NS * len(self.first.groups) // max(1, self.first.last_cycle_ns())
+        return self._serve([0] * min(max(10, requests), _PILOT_MOST), "pilot")
 
     def _attempt(self, rate: float, share: float = 1) -> Served:
         keys = self._keys
@@ -84,13 +74,13 @@ class PacedDriver(Driver):
     def _serve(self, due: Sequence[int], seed: str) -> Served:
         """Each request has a shape, drawn by the weights."""
         draw = random.Random(f"{seed} shapes").choices
-        shapes = draw(range(len(self.groups)), self._keys["weights"], k=len(due))
-        workers = [partial(_answer, loops, shapes) for loops in self._loops]
+        requests = draw(self.first.groups, self._keys["weights"], k=len(due))
+        workers = [partial(_answer, loop.client, requests) for loop in self._loops]
         before = process_time_ns()
         served = serve(workers, due, self._pool)
         self._cpu_ns = process_time_ns() - before
         return served
 
 
-def _answer(loops: list[Loop], shapes: list[int], request: int) -> None:
-    loops[shapes[request]].repeat_first_cycle()
+def _answer(client: Client, requests: list[Inputs], number: int) -> Sequence[int]:
+    return client.request(requests[number])[2:]  # `serve` reads the clock around it by itself

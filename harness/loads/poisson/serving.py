@@ -7,7 +7,9 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 LONGEST_SECONDS = 120  # that a trial goes on for a percentile's sake
 _MOST_REQUESTS = 1_000_000
@@ -15,12 +17,18 @@ _HOPELESS_BACKLOG, _HOPELESS_WAIT_NS = 200, 2_000_000_000
 
 
 class Served(NamedTuple):
-    """In nanoseconds, by request, in the order of their arrival."""
+    # A row for each request that was answered, in the order of their arrival: the nanoseconds at
+    # which it was due, started and ended, and then whatever its worker returned.
+    rows: Any
+    gave_up: bool = False
 
-    latencies: Sequence[int]  # from when it was due
-    services: Sequence[int]  # from when a worker began it
-    span: int  # until the last answer
-    gave_up: bool
+    @property
+    def latencies(self) -> Any:
+        return self.rows[:, 2] - self.rows[:, 0]
+
+    @property
+    def services(self) -> Any:
+        return self.rows[:, 2] - self.rows[:, 1]
 
 
 def request_count(rate: float, duration: float, least: int) -> int:
@@ -35,7 +43,7 @@ def arrivals(rate: float, count: int, seed: str) -> Sequence[int]:
 
 
 def serve(
-    workers: Sequence[Callable[[int], object]],
+    workers: Sequence[Callable[[int], Sequence[int]]],
     due: Sequence[int],
     pool: Executor,
     clock: Callable[[], int] = time.perf_counter_ns,
@@ -45,7 +53,6 @@ def serve(
 
     So there is no sender to compete for the CPU, and no queue to grow.
     """
-    latencies, services = (array("q", [-1]) * len(due) for _ in range(2))
     numbers, start = itertools.count(), clock()
 
     def is_hopeless(number: int, now: int) -> bool:
@@ -54,24 +61,22 @@ def serve(
         later = number + _HOPELESS_BACKLOG
         return (later < len(due) and due[later] < now) or now > 1.5 * due[-1]
 
-    def work(answer: Callable[[int], object]) -> int:
-        ended = 0
+    def work(answer: Callable[[int], Sequence[int]]) -> Any:
+        rows, count = array("q"), 0
         while (number := next(numbers)) < len(due):
             while (now := clock() - start) < due[number]:
                 sleep((due[number] - now) / 1e9)
             if number and is_hopeless(number, now):
                 break
-            answer(number)
-            ended = clock() - start
-            latencies[number], services[number] = ended - due[number], ended - now
-        return ended
+            parts = answer(number)
+            rows.extend((due[number], now, clock() - start, *parts))
+            count += 1
+        return np.frombuffer(rows, np.int64).reshape(count, -1) if count else None
 
-    span = max(pool.map(work, workers))
-    answered = [array("q", (ns for ns in each if ns >= 0)) for each in (latencies, services)]
-    return Served(answered[0], answered[1], span, gave_up=len(answered[0]) < len(due))
+    rows = np.concatenate([table for table in pool.map(work, workers) if table is not None])
+    return Served(rows[rows[:, 0].argsort(kind="stable")], gave_up=len(rows) < len(due))
 
 
 def is_overloaded(served: Served, rate: float, workers: int) -> bool:
     """At a load of 1 or more the queue grows without end, however short it still was."""
-    load = rate * sum(served.services) / len(served.services) / 1e9 / workers
-    return served.gave_up or load >= 1
+    return served.gave_up or rate * float(served.services.mean()) / 1e9 >= workers

@@ -1,6 +1,5 @@
 """Paced requests: they arrive at random, at a `rate`, whether or not a worker is free."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -8,10 +7,9 @@ from typing import Any, Literal
 from harness.loads.poisson.serving import LONGEST_SECONDS, request_count
 from harness.protocol.load import (
     LONG_WARMUP_NS,
-    MOST_LATENCIES,
     SAMPLES_FOR,
+    Load,
     Method,
-    Scenario,
     TrialState,
     Turn,
 )
@@ -20,26 +18,31 @@ _MOST_ATTEMPTS = 6
 
 
 @dataclass(frozen=True)
-class Paced(Scenario):
+class Poisson(Load):
     rate: float | Literal["max"]
     concurrency: int | None = None
     max_p99: float | None = None  # in milliseconds
 
     name = "poisson"
-    driver = "harness.loads.poisson.driver:PacedDriver"
+    driver = "harness.loads.poisson.driver:PoissonDriver"
     metric = "latency"
     interleaves = False
     under_load = True
-    mixes_shapes = True
+    mixes_shapes = has_queue = True
+    unused_settings = ()
 
     @classmethod
-    def of(cls, target: Any) -> Scenario | None:
+    def of(cls, target: Any) -> Load | None:
         kind = CapacitySearch if target.rate == "max" else cls
         return kind(target.rate, target.concurrency, target.max_p99) if target.rate else None
 
     @property
     def clients(self) -> int:
         return self.concurrency or 1
+
+    @property
+    def fixed_rate(self) -> float:
+        return 0 if self.rate == "max" else self.rate
 
     @property
     def suffix(self) -> str:
@@ -76,12 +79,9 @@ class Paced(Scenario):
         rate, least = float(self.rate), self.parameters(method)["least_requests"]
         return 1.5 * request_count(rate, method.duration, least) / rate
 
-    def stored(self, samples: int) -> slice:
-        return slice(None, None, math.ceil(samples / MOST_LATENCIES))
-
 
 @dataclass(frozen=True)
-class CapacitySearch(Paced):
+class CapacitySearch(Poisson):
     """`rate: max`: each trial finds the highest rate whose p99 is within `max_p99`."""
 
     metric = "capacity"
@@ -94,4 +94,4 @@ class CapacitySearch(Paced):
         return _MOST_ATTEMPTS * max(method.duration, LONGEST_SECONDS if method.percentile else 0)
 
 
-SCENARIO = Paced
+LOAD = Poisson

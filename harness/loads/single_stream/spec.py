@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from harness.protocol.load import LONG_WARMUP_NS, Method, Scenario, TrialState, Turn
+from harness.protocol.load import LONG_WARMUP_NS, Load, Method, TrialState, Turn
 
 # After a pause, caches are cold and threads asleep, which costs the next run up to about 4 ms.
 WARMUP_NS = 20_000_000
@@ -14,15 +14,15 @@ _TURNS_ALONE = 4  # just enough to see whether memory grows
 
 
 @dataclass(frozen=True)
-class SingleStream(Scenario):
+class SingleStream(Load):
     name = "single_stream"
-    driver = "harness.loads.single_stream.driver:SingleStreamDriver"
+    driver = "harness.worker.loop:Driver"
     metric = "latency"
     interleaves = True
     under_load = False
 
     @classmethod
-    def of(cls, target: Any) -> Scenario:
+    def of(cls, target: Any) -> Load:
         return cls()
 
     def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
@@ -43,9 +43,11 @@ class SingleStream(Scenario):
 
 def warmup_ns(trial: TrialState, measured: bool) -> int:
     """The warm-up before a turn. One whose runs will not count gets it only where it is cheap."""
+    if not trial.warms_up:
+        return 0
     if not trial.on_cpu and not trial.turns_taken:
         return LONG_WARMUP_NS
     return WARMUP_NS if trial.cycle_ns < (_NO_WARMUP_ABOVE_NS if measured else WARMUP_NS) else 0
 
 
-SCENARIO = SingleStream
+LOAD = SingleStream

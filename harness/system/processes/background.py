@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import TypeVar
 
 from harness.system.processes import signals
@@ -21,7 +22,7 @@ def started(work: Callable[[], Answer]) -> tuple[Future[Answer], threading.Threa
         except BaseException as error:
             answer.set_exception(error)
 
-    thread = threading.Thread(target=attempt, daemon=True)
+    thread = threading.Thread(target=copy_context().run, args=[attempt], daemon=True)
     thread.start()
     return answer, thread
 

@@ -1,11 +1,12 @@
-"""A time past which no process is waited for, in any thread."""
+"""A time past which no process is waited for. Threads get it with a copy of the context."""
 
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-_end = math.inf
+_end = ContextVar("deadline", default=math.inf)
 
 
 class OutOfTimeError(Exception):
@@ -15,14 +16,13 @@ class OutOfTimeError(Exception):
 @contextmanager
 def within(seconds: float) -> Iterator[None]:
     """An earlier deadline still holds."""
-    global _end
-    earlier, _end = _end, min(_end, time.monotonic() + seconds)
+    token = _end.set(min(_end.get(), time.monotonic() + seconds))
     try:
         yield
     finally:
-        _end = earlier
+        _end.reset(token)
 
 
 def left() -> float:
     """In seconds."""
-    return max(0, _end - time.monotonic())
+    return max(0, _end.get() - time.monotonic())

@@ -2,7 +2,7 @@
 
 import inspect
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,25 +48,24 @@ def describe(
         found.notes.append(f"the loop is greedy, without the model's own {', '.join(own)}")
 
     described = describe_module(task, replace(found, inputs=[prompt]))
-    described.generation = plan
+    described.plan = asdict(plan)
     (folder := out / "preprocessor").mkdir()
     own_files = model.replace(data=None)
     with suppress(InvalidError):  # its prompts are then token numbers
-        described.prompting = preprocessors.find(own_files, described, "text", [], folder)
+        described.preprocessing = preprocessors.find(own_files, described, "text", [], folder)
         if plan.frames:
-            described.prompting = preprocessors.find(own_files, described, "audio", [], folder)
-    if described.prompting and not (plan.frames or model.data):
+            described.preprocessing = preprocessors.find(own_files, described, "audio", [], folder)
+            described.preprocessing.libraries.append("tokenizers")  # which spells out its answer
+    if described.preprocessing and not (plan.frames or model.data):
         # After random tokens every next one is a near tie, which would understate agreement.
         preprocess = preprocessing.preprocessor("tokenizer", "text", {}, folder)
         text = Path(__file__).with_name("prompt.txt").read_text(encoding="utf-8")
         described.inputs[0].text = preprocess(text.strip())["input_ids"]
     if plan.frames and model.data:
-        if not (described.prompting and described.prompting.takes == "audio"):
+        if not (described.preprocessing and described.preprocessing.takes == "audio"):
             raise InvalidError("the model lacks its tokenizer or its feature extractor", "data")
         extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-        described.generation = replace(
-            plan, frame_seconds=extractor.hop_length / extractor.sampling_rate
-        )
+        described.plan["frame_seconds"] = extractor.hop_length / extractor.sampling_rate
     return described
 
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from harness.results.cells import Cell, Generation
+from harness.results.figures import MeasuredRuns
+from harness.results.ranking import places
 from harness.stats.comparisons import Series, interval
+from harness.stats.percentiles import Floats, percentile, percentiles
 
-INTERVALS = {
+_INTERVALS = {
     "ttft_ms": "ttft_interval_ms",
     "tpot_ms": "tpot_interval_ms",
     "tokens_per_s": "tokens_per_s_interval",
@@ -17,60 +19,80 @@ INTERVALS = {
 }
 
 
-def of_trial(measured: Any) -> dict[str, float]:
-    """Empty for a trial of another scenario."""
-    if not (made := measured.trial.generated):
-        return {}
-
-    def mean(values: Sequence[int]) -> float:
-        """Of the requests that count, which are the last of those that have a sample."""
-        table = np.reshape(values[: len(measured.trial.samples_ns)], (-1, len(measured.shares)))
-        return float((table[-len(measured.total) :] @ measured.shares).mean())
-
-    whole, first, steps = measured.mean_ms, mean(made.first_token_ns) / 1e6, mean(made.steps)
-    found = {
+def of_trial(measured: MeasuredRuns) -> dict[str, float]:
+    made = measured.trial.generated
+    assert made
+    first_ns, steps, tokens = (
+        float((_counted(measured, column) @ measured.shares).mean())
+        for column in (made.first_token_ns, made.steps, made.tokens)
+    )
+    whole, first = measured.mean_ms, first_ns / 1e6
+    figures = {
         "new_tokens": steps,
         "ttft_ms": first,
-        "tokens_per_s": 1000 * mean(made.tokens) / whole,
+        "tokens_per_s": tokens * (measured.requests_per_s or 1000 / whole),
     }
     if steps > 1 + 1e-9:
-        found["tpot_ms"] = (whole - first) / (steps - 1)
+        figures["tpot_ms"] = (whole - first) / (steps - 1)
     if made.audio_seconds:
-        found["real_time_factor"] = whole / 1000 / float(made.audio_seconds @ measured.shares)
-    return found
+        figures["real_time_factor"] = whole / 1000 / float(made.audio_seconds @ measured.shares)
+    return figures
 
 
-def of_cell(measured: Sequence[Any]) -> Generation | None:
-    if not (made := measured[-1].trial.generated):
-        return None
+def of_cell(measured: Sequence[MeasuredRuns]) -> Generation:
     trials, fields = list(map(of_trial, measured)), dict[str, object]()
-    for name, bounds in INTERVALS.items():
+    for name, bounds in _INTERVALS.items():
         values = [trial[name] for trial in trials if name in trial]
         fields |= {name: fmean(values) if values else None, bounds: interval(values)}
-    shares = [each.trial.check.top1_agreement for each in measured]
+    first, further = zip(*map(_token_times, measured), strict=True)
+    agreements = [runs.trial.check.top1_agreement for runs in measured]
+    last = measured[-1].trial.generated
+    assert last
     return Generation(
-        route=made.route,
+        route=last.route,
         new_tokens=fmean(trial["new_tokens"] for trial in trials),
-        agreement=min((share for share in shares if share is not None), default=None),
+        agreement=min((share for share in agreements if share is not None), default=None),
+        ttft_percentiles_ms=_percentiles(first, measured[0].shares),
+        tpot_percentiles_ms=_percentiles(further, measured[0].shares),
         **fields,
     )
 
 
-def ranked(cells: list[Cell], alpha: float) -> list[Cell]:
-    """A column's cells, with their ranks by each part."""
-    from harness.results.ranking import places
+def _counted(measured: MeasuredRuns, column: Sequence[int]) -> Floats:
+    """Select the requests that count, which are the last of those that have a sample."""
+    table = np.reshape(column[: len(measured.trial.samples_ns)], (-1, len(measured.shares)))
+    return table[-len(measured.total) :].astype(np.float64)
 
-    ranks: list[dict[str, int | None]] = [{} for _ in cells]
+
+def _token_times(measured: MeasuredRuns) -> tuple[Floats, Floats]:
+    """Return each request's milliseconds to its first token, and for each further one or NaN."""
+    made = measured.trial.generated
+    assert made
+    first, steps = _counted(measured, made.first_token_ns) / 1e6, _counted(measured, made.steps)
+    return first, (measured.total - first) / np.where(steps > 1, steps - 1, np.nan)
+
+
+def _percentiles(tables: Sequence[Floats], shares: Floats) -> dict[str, float]:
+    """The median is always given, and the others where there are enough requests."""
+    if any(np.isnan(table).any() for table in tables):  # some requests made one token only
+        tables, shares = [table[~np.isnan(table), None] for table in tables], np.ones(1)
+    if not all(table.size for table in tables):
+        return {}
+    return {"p50": percentile(tables, shares, [50])[0]} | percentiles(tables, shares)[0]
+
+
+def with_ranks(column: list[Cell], alpha: float) -> list[Cell]:
+    ranks: list[dict[str, int | None]] = [{} for _ in column]
     for name, power in (("ttft_ms", 1), ("tpot_ms", 1), ("tokens_per_s", -1)):
-        if not all(name in trial.generation for cell in cells for trial in cell.trials):
+        if not all(name in trial.generation for cell in column for trial in cell.trials):
             continue
         costs = [
             Series.of([t.generation[name] ** power for t in c.trials], [t.block for t in c.trials])
-            for c in cells
+            for c in column
         ]
-        for own, place in zip(ranks, places(costs, alpha), strict=True):
-            own[name] = place.rank
+        for cell_ranks, place in zip(ranks, places(costs, alpha), strict=True):
+            cell_ranks[name] = place.rank
     return [
-        c.replace(generation=c.generation.replace(ranks=own)) if c.generation else c
-        for c, own in zip(cells, ranks, strict=True)
+        cell.replace(generation=cell.generation and cell.generation.replace(ranks=cell_ranks))
+        for cell, cell_ranks in zip(column, ranks, strict=True)
     ]

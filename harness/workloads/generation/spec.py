@@ -1,67 +1,122 @@
-"""Generation: a request is a whole greedy loop, and its first token is timed too."""
+"""A request is a whole greedy generation, and its first token is timed too."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
 
 import numpy as np
 
-from harness.build.work import Group
-from harness.protocol.job import NO_TOKEN
-from harness.protocol.load import Method, Scenario, TrialState, Turn
-from harness.quality.outputs import OutputCheck
+from harness.build.cells import Group
+from harness.matrix.settings import Settings
+from harness.protocol.failures import UnsupportedError
+from harness.protocol.format import Format
+from harness.protocol.job import FORCED, NO_TOKEN, SILENT_FRAMES, GenerationPlan
+from harness.protocol.runtime import Runtime
+from harness.protocol.tensors import Array
+from harness.protocol.workload import Plan, Workload
+from harness.quality.outputs import Limits, OutputCheck
 from harness.quality.records import Check
+from harness.quality.scorers import AnyScorer, TokenScorer, TranscriptScorer
+from harness.results.cells import Cell
+from harness.results.figures import MeasuredRuns
+from harness.results.records import Generated, Trial
 from harness.tensors import Tensor
+from harness.workloads.generation import figures
+
+_ENGINES = (
+    "these are plain greedy loops: the vendors' own generation engines were 1.2 to 1.6 times "
+    "faster than a plain export"
+)
 
 
-@dataclass(frozen=True)
-class Generating(Scenario):
-    generate: bool = True
-
+class Generating(Workload):
     name = "generation"
-    driver = "harness.workloads.generation.client:GenerationDriver"
-    metric = "latency"
-    interleaves = True
-    under_load = False
+    key = "generate"
+    client = "harness.workloads.generation.client:GenerationClient"
+    parts = ("first_token_ns", "steps", "tokens")
+    describe = "harness.workloads.generation.describe:describe"
+    uses_decoder = True
+    warms_up = False  # a request is many runs of the model, so it warms itself up
 
-    @classmethod
-    def of(cls, target: Any) -> Scenario | None:
-        return cls() if target.generate else None
+    def method(self, settings: Settings) -> Settings:
+        runs, last = settings.generation_runs, settings.average_last
+        kept = last if runs == settings.runs else max(1, min(last, runs - 1))
+        return settings.replace(runs=runs, average_last=kept)
 
-    def explain(self, method: Method) -> str:
+    def explain(self, settings: Settings) -> str:
+        method = self.method(settings)
         return (
-            f"In a generation, a trial makes {method.generation_runs} whole requests, of which "
-            f"the last {_kept(method)} count. Every target is fed the reference's tokens."
+            f"In a generation, a trial makes {method.runs} whole requests, of which "
+            f"the last {method.average_last} count. Every target is fed the reference's tokens."
         )
 
-    def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
-        """A request is many runs of the model, so it warms itself up."""
-        return iter([Turn(1, 0)] * (method.generation_runs - 1))
+    def check_target(self, runtime: Runtime, host: str) -> None:
+        if not (runtime.generates and host == "python"):
+            who = f"the {host} host" if runtime.generates else runtime.title
+            raise UnsupportedError(f"{who} is not set up to generate")
 
-    def runs(self, method: Method) -> int:
-        return method.generation_runs
+    def exporter(self, model_format: Format) -> str | None:
+        return model_format.export_decoder
 
-    def measured(self, method: Method) -> slice:
-        return slice(-_kept(method), None)
+    def label_kind(self, plan: Plan) -> Literal["class", "transcript"] | None:
+        return "transcript" if plan["frames"] else None
+
+    def preprocessor_settings(self, takes: str) -> dict[str, Any]:
+        """A prompt or a clip is never cut."""
+        return {"silent_frames": SILENT_FRAMES} if takes == "audio" else {"whole": True}
+
+    def check_sample(self, plan: Plan, inputs: dict[str, Array]) -> None:
+        if "input_ids" in inputs:
+            GenerationPlan(**plan).check_prompt(len(inputs["input_ids"]))
+
+    def scorer(self, model_folder: Path, labelled: bool) -> AnyScorer:
+        tokenizer = model_folder / "preprocessor/tokenizer.json"
+        return TranscriptScorer(tokenizer=tokenizer) if labelled else TokenScorer()
+
+    def model_fields(self, plan: Plan) -> dict[str, Any]:
+        return {"generation": GenerationPlan(**plan)}
+
+    def timed_inputs(self, group: Group) -> list[Tensor]:
+        """Every cell is fed the reference's tokens, since free text diverges on one near tie."""
+        return group.inputs + [tokens.replace(name=FORCED) for tokens in group.reference[:1]]
+
+    def check(self, groups: list[Group], timed: list[list[Tensor]], limits: Limits) -> Check:
+        """The error is that of the logits, and the agreement is that of the chosen tokens."""
+        logits, agreed = OutputCheck(), []
+        for group, outputs in zip(groups, timed, strict=True):
+            logits.add(outputs[1:], group.reference[1:])
+            chosen, expected = outputs[0].read(), group.reference[0].read()
+            agreed.append((chosen == expected)[expected != NO_TOKEN])
+        return logits.result(*limits).replace(top1_agreement=np.concatenate(agreed).mean())
+
+    def trial_fields(
+        self, parts: dict[str, list[int]], result: dict[str, Any], shares: list[float] | None
+    ) -> dict[str, Any]:
+        seconds = result["audio_seconds"]
+        seconds = [fmean(seconds, shares)] if seconds and shares else seconds
+        return {"generated": Generated(**parts, audio_seconds=seconds, route=result["route"])}
+
+    def trial_figures(self, measured: MeasuredRuns) -> dict[str, Any]:
+        return {"generation": figures.of_trial(measured)}
+
+    def cell_figures(self, measured: list[MeasuredRuns]) -> dict[str, Any]:
+        return {"generation": figures.of_cell(measured)}
+
+    def with_ranks(self, column: list[Cell], alpha: float) -> list[Cell]:
+        return figures.with_ranks(column, alpha)
+
+    def notes(self, trial: Trial) -> list[str]:
+        assert trial.generated
+        cache = trial.actual.cache_precision
+        return [
+            f"the route is {trial.generated.route}" + (f"; the cache is {cache}" if cache else "")
+        ]
+
+    def caveats(self, cell: Cell) -> list[str]:
+        agreement = cell.generation.agreement if cell.generation else None
+        if not cell.lower_precision or agreement is None:
+            return [_ENGINES]
+        return [f"it chooses the reference's token at {agreement:.0%} of steps", _ENGINES]
 
 
-def _kept(method: Method) -> int:
-    if method.generation_runs == method.runs:
-        return method.average_last
-    return max(1, min(method.average_last, method.generation_runs - 1))
-
-
-SCENARIO = Generating
-
-
-def check_generation(
-    groups: list[Group], timed: list[list[Tensor]], limits: tuple[float, bool, list[int]]
-) -> Check:
-    """The error is that of the logits, and the agreement that of the tokens which they choose."""
-    logits, agreed = OutputCheck(), []
-    for group, outputs in zip(groups, timed, strict=True):
-        logits.add(outputs[1:], group.reference[1:])
-        chosen, expected = (t[0].read() for t in (outputs, group.reference))
-        agreed.append((chosen == expected)[expected != NO_TOKEN])
-    agreement = float(np.concatenate(agreed).mean())
-    return logits.result(*limits).replace(top1_agreement=agreement)
+WORKLOAD = Generating()

@@ -1,17 +1,22 @@
-"""How a target's processes are started."""
+"""Start a target's worker, and make requests of it."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from harness import registry
 from harness.matrix.targets import Target
+from harness.protocol.failures import UnavailableError
 from harness.protocol.runtime import Runtime
 from harness.system.cache import Cache
 from harness.system.environments import is_built, own_python, python_for
-from harness.system.processes.process import Launcher
+from harness.system.processes.process import Launcher, Process
 from harness.system.progress import Progress
+from harness.tensors import Tensor
 
 
 @dataclass(frozen=True)
@@ -75,3 +80,29 @@ def _python(target: Target, cache: Cache, progress: Progress) -> Launcher:
     name = f"{target.runtime}-{target.kind}"
     why = f"{name} needs another {runtime.title} wheel than the installed one: "
     return python_for(runtime.missing_packages(target.kind), cache, progress, why=why)
+
+
+def backend_fields(name: str) -> dict[str, Any]:
+    """The part of a job that leads a worker to a runtime's backend."""
+    runtime = registry.runtime(name)
+    if isinstance(runtime, registry.BrokenRuntime):
+        raise UnavailableError(runtime.problem, remedy="repair or reinstall the plug-in")
+    mount = registry.mount(runtime.backend)
+    return {"runtime": name, "package": runtime.package, "backend": runtime.backend, "mount": mount}
+
+
+def start_worker(launcher: Launcher, job: dict[str, Any], timeout: float) -> Process:
+    """With the variables of the job's settings."""
+    return Process(launcher.with_environment(job["settings"]["environment"]), job, timeout)
+
+
+def tensors_in(folder: Path, described: list[dict[str, object]]) -> list[Tensor]:
+    """The outputs that a worker wrote into its folder."""
+    return [Tensor.model_validate(each).within(folder) for each in described]
+
+
+def infer(process: Process, inputs: list[Tensor]) -> list[Tensor]:
+    """One untimed run in a worker that has sent its result. The next overwrites these outputs."""
+    described = [each.model_dump(mode="json") for each in inputs]
+    (process.folder / "batch.json").write_text(json.dumps(described), encoding="ascii")
+    return tensors_in(process.folder, process.ask("infer", "outputs")["outputs"])

@@ -1,0 +1,189 @@
+"""The sentences that stored results carry: warnings, notes, and the reasons for a choice.
+
+`results/` finds the facts, and this module words them.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from harness.results.cells import Cell
+
+
+class WarningText(NamedTuple):
+    code: str
+    message: str  # {{}} stands for the measured figure
+    remedy: str
+
+
+_QUIETER = "close other programs, or raise {length} and `trials`"
+WARNINGS = {
+    "not_settled": WarningText(
+        "not_settled",
+        "the later measured runs take {{}}% {direction} than the earlier ones",
+        "raise `runs`, so that the warm-up is longer; if they slow down, check cooling",
+    ),
+    "runs_scatter": WarningText(
+        "noisy", "the measured runs scatter by {{}}% of their mean", _QUIETER
+    ),
+    "trials_scatter": WarningText(
+        "noisy", "its slowest trial took {{}} times its fastest", _QUIETER
+    ),
+    "no_rate_fits": WarningText(
+        "overloaded",
+        "no rate keeps p99 within {limit:g} ms; serving a request takes {{}} ms",
+        "raise `max_p99`",
+    ),
+    "overloaded": WarningText(
+        "overloaded",
+        "it serves about {{}} requests a second at most, and its queue grew without end",
+        "lower `rate`, or find the highest with `rate: max`",
+    ),
+    "busy_machine": WarningText(
+        "busy_machine",
+        "other programs kept {{}} CPUs busy meanwhile",
+        "stop them and measure again",
+    ),
+    "power_saving": WarningText(
+        "power_saving",
+        "the machine was saving power ({state})",
+        "plug it in and choose the power mode that it will have in production",
+    ),
+    "memory_growth": WarningText(
+        "memory_growth",
+        "memory climbs with the runs, by {{}} MB in a trial",
+        "raise `runs` to see whether it levels off; if not, the model or runtime leaks",
+    ),
+    "cpu_fallback": WarningText(
+        "cpu_fallback",
+        "operators left on the CPU: {operators}",
+        "`harness profile` shows what they cost; shape arithmetic there is harmless",
+    ),
+    "unchecked_output": WarningText(
+        "unchecked_output",
+        "{part} was not checked: {why}",
+        "give real inputs with `file` or `images`, or a valid `range` or `value`",
+    ),
+    "emulated_precision": WarningText(
+        "emulated_precision",
+        "this device computes {asked} in {computed}",
+        "expect no gain here; measure on a device that has {asked}",
+    ),
+}
+# By status and by the code of a warning.
+TITLES = {
+    "mismatch": "The output is wrong", "unavailable": "Not available on this machine",
+    "unsupported": "Cannot take this model", "skipped": "Not measured", "failed": "Failed",
+    "crashed": "Crashed", "timeout": "Took too long", "out_of_memory": "Ran out of memory",
+    "not_settled": "Not warmed up", "noisy": "Noisy", "busy_machine": "The machine was busy",
+    "power_saving": "Power saving was on", "memory_growth": "Memory grows",
+    "cpu_fallback": "Partly on the CPU", "unchecked_output": "Output not checked",
+    "emulated_precision": "Emulated precision", "guessed_axis": "The batch axis is a guess",
+    "overloaded": "Overloaded",
+}  # fmt: skip
+
+# Notes on a cell.
+TOO_FEW_REQUESTS = "{count:,} requests were served, and {needs}; raise `duration` or `trials`"
+UNDELEGATED = "operators outside the delegate: {}"
+LOWER_BY_DEFAULT = "by default the runtime would compute in {}; `precision: auto` measures that"
+RANDOM_WEIGHTS = "the weights are random, so the error predicts nothing about accuracy"
+ROWS_CHECKED = "the outputs of {:,} of {:,} rows were checked"
+OTHER_MODEL = "kept apart from {}: the model, inputs or settings differ"
+OTHER_STACK = "kept apart from {}: the version or settings differ"
+OTHER_OUTCOME = "in another run it was {}: {}"
+
+# Why a cell is not a candidate.
+NOT_MEASURED = "its {} was not measured"
+LIGHTER_LOAD = "measured at a lower rate, or with none"
+NO_RATE_SEARCH = "measured without `rate: max`"
+NO_QUEUE = "measured without a `rate`, so its p99 has no queue in it"
+RATE_IS_GIVEN = "its throughput is the rate that it was given"
+RATE_NOT_ASKED = "measured at a rate; give --rate or --max-p99"
+UNDER_LOAD = "measured under load, which counts for {}"
+
+BEST_FOR = "{} is best for {}."
+_WIDEST_BOUND = 1  # a larger bound on a lead tells nothing
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """What a recommendation rests on."""
+
+    leader: "Cell"
+    rivals: "list[Cell]"  # the other cells that keep the quality, the fastest first
+    ratios: dict[str, float]  # of each cell's time to the leader's, by target
+    within: float | None  # how much slower than the fastest the leader may be
+    close_enough: float
+    machine_was_busy: bool
+    any_ruled_out: bool
+    best_exact: "Cell | None"  # set where the leader has a lower precision
+    faster_unproven: "Cell | None"
+
+
+def recommendation(ranking: Ranking) -> str:
+    leader = ranking.leader
+    parts = [_lead(ranking)]
+    if (precision := leader.lower_precision) and leader.quality:
+        parts.append(f"in {precision} {leader.quality.reason}")
+    elif precision:
+        parts.append(f"it computes in {precision}, whose accuracy has not been judged on data")
+        if exact := ranking.best_exact:
+            gap = slower(ranking.ratios[exact.target])
+            parts[-1] += f", and the best exact target is {exact.target}, {gap}"
+    if faster := ranking.faster_unproven:
+        gain = times(1 / ranking.ratios[faster.target])
+        parts.append(f"{faster.target} is {gain} faster, but {faster.ruled_out}")
+    parts += leader.spec.workload.caveats(leader)
+    misfit = leader.quality and not leader.quality.labels_fit
+    preface = (
+        "The labels prove nothing, so agreement with the reference decides. " if misfit else ""
+    )
+    return f"{preface}{'; '.join(parts)}."
+
+
+def _lead(ranking: Ranking) -> str:
+    name = ranking.leader.target
+    if ranking.machine_was_busy:
+        return f"{name} leads, but the machine was busy, so that is unproven"
+    if ranking.rivals:
+        preface = "Of those that keep the quality, " if ranking.any_ruled_out else ""
+        return f"{preface}{name} {_against_rivals(ranking)}"
+    if ranking.any_ruled_out:
+        return f"{name} is the only target that is shown to keep the quality"
+    unproven = ", and one trial leaves that figure unproven" if ranking.within is None else ""
+    where = f" at {load}" if (load := ranking.leader.spec.load.qualifier) else ""
+    return f"{name} is the only target with a valid figure{where}{unproven}"
+
+
+def _against_rivals(ranking: Ranking) -> str:
+    within, second = ranking.within, ranking.rivals[0].target
+    if within is None:
+        return "leads, but with one trial that is unproven"
+    if within == 0 and all((c.rank or 0) > (ranking.leader.rank or 0) for c in ranking.rivals):
+        return f"is fastest; the next, {second}, is {slower(ranking.ratios[second])}"
+    if within == 0:
+        return "leads, and no other target is likely to be faster"
+    bound = f"{max(1, math.ceil(100 * within))}%"
+    if within <= ranking.close_enough:
+        return f"leads, and is at most {bound} slower than the fastest"
+    doubt = (
+        f"could be up to {bound} slower than another" if within < _WIDEST_BOUND else "is unproven"
+    )
+    return f"leads, but {doubt}; more trials would settle it"
+
+
+def times(ratio: float) -> str:
+    """Format a ratio with as many digits as matter: 1.03x, 2.6x, 168x."""
+    return f"{ratio:.{2 if ratio < 1.5 else 1 if ratio < 10 else 0}f}x"
+
+
+def slower(ratio: float) -> str:
+    return f"{times(ratio)} slower"
+
+
+def counted(operators: dict[str, int]) -> str:
+    """Give the total, and the five commonest types."""
+    commonest = sorted(operators.items(), key=lambda item: -item[1])
+    listed = ", ".join(f"{count} {kind}" for kind, count in commonest[:5])
+    return f"{sum(operators.values())} ({listed}{', ...' if commonest[5:] else ''})"

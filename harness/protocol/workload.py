@@ -1,0 +1,102 @@
+"""A workload says what one request is. Any workload goes with any load."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from harness.protocol.format import Format
+from harness.protocol.runtime import Runtime
+from harness.protocol.tensors import Array
+
+if TYPE_CHECKING:
+    from harness.build.cells import Group
+    from harness.matrix.settings import Settings
+    from harness.quality.outputs import Limits
+    from harness.quality.records import Check
+    from harness.quality.scorers import AnyScorer
+    from harness.results.cells import Cell
+    from harness.results.figures import MeasuredRuns
+    from harness.results.records import Trial
+    from harness.tensors import Tensor
+
+Plan = dict[str, Any]  # a workload's own rules for one model, as its `describe` found them
+
+
+class Workload:
+    """The defaults are those of one forward pass. A folder of harness/workloads sets WORKLOAD."""
+
+    name: ClassVar[str]  # of its folder
+    key: ClassVar[str | None] = None  # of a model's entry that asks for it, and of a cell's `spec`
+    client: ClassVar[str]  # its worker's side, as "module:Class"
+    parts: ClassVar[tuple[str, ...]]  # the columns that its client may store for each request
+    describe: ClassVar[str | None] = None  # describes a Hugging Face model in its own way
+    # The model is run step by step through a Decoder, which takes inputs of any size. So one
+    # export serves them all, nothing is calibrated, and only the timed inputs are checked.
+    uses_decoder: ClassVar[bool] = False
+    warms_up: ClassVar[bool] = True  # before a turn
+    unused_settings: ClassVar[tuple[str, ...]] = ()
+
+    def method(self, settings: "Settings") -> "Settings":
+        """Return the settings, with the `runs` and `average_last` that hold for its requests."""
+        return settings
+
+    def explain(self, settings: "Settings") -> str:
+        """Give a sentence for the report's method, where a request is not one run."""
+        return ""
+
+    def check_target(self, runtime: Runtime, host: str) -> None:
+        """Raise UnsupportedError where the target cannot make these requests."""
+
+    def exporter(self, model_format: Format) -> str | None:
+        return model_format.export
+
+    def label_kind(self, plan: Plan) -> Literal["class", "transcript"] | None:
+        """Say what a label in the model's data is, or None where labels are of no use."""
+        return "class"
+
+    def preprocessor_settings(self, takes: str) -> dict[str, Any]:
+        return {}
+
+    def check_sample(self, plan: Plan, inputs: dict[str, Array]) -> None:
+        """Raise InvalidError for a preprocessed sample that cannot be a request."""
+
+    def scorer(self, model_folder: Path, labelled: bool) -> "AnyScorer | None":
+        """Return its own scorer, or None where the model's outputs must tell which fits."""
+        return None
+
+    def model_fields(self, plan: Plan) -> dict[str, Any]:
+        """Return what it adds to the job's `model`."""
+        return {}
+
+    def timed_inputs(self, group: "Group") -> "list[Tensor]":
+        return group.inputs
+
+    def check(
+        self, groups: "list[Group]", timed: "list[list[Tensor]]", limits: "Limits"
+    ) -> "Check | None":
+        """Check a trial's outputs in its own way, or return None for the usual one."""
+        return None
+
+    def trial_fields(
+        self, parts: dict[str, list[int]], result: dict[str, Any], shares: list[float] | None
+    ) -> dict[str, Any]:
+        """Return its fields of the journal's Trial. `shares` are set where shapes are mixed."""
+        raise NotImplementedError
+
+    def trial_figures(self, measured: "MeasuredRuns") -> dict[str, Any]:
+        """Return its fields of a TrialResult."""
+        return {}
+
+    def cell_figures(self, measured: "list[MeasuredRuns]") -> dict[str, Any]:
+        """Return its fields of a Cell."""
+        return {}
+
+    def with_ranks(self, column: "list[Cell]", alpha: float) -> "list[Cell]":
+        """Rank a column's cells by the parts of their requests."""
+        return column
+
+    def notes(self, trial: "Trial") -> list[str]:
+        return []
+
+    def caveats(self, cell: "Cell") -> list[str]:
+        """List what a recommendation of the cell must add."""
+        return []
