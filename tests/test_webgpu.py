@@ -90,4 +90,4 @@ INTEGRATED, DISCRETE, SOFTWARE = (1, "Iris"), (2, "Radeon"), (4, "llvmpipe (LLVM
     ],
 )
 def test_names_an_adapter_only_when_the_choice_is_certain(present, low_power, expected):
-    assert adapters.foreseen_choice(present, low_power) == expected
+    assert adapters.predict_adapter(present, low_power) == expected

@@ -20,7 +20,7 @@ _NAMES_SHOWN = 3
 
 
 def complete(inputs: list[DeclaredInput], model: ModelSpec) -> list[str]:
-    """Fill in what each input's name and data files tell. Returns notes for the results."""
+    """Complete the inputs from their names and data files. Return notes for the results."""
     sources: list[RowSource] = []
     folders: dict[str, Folder] = {}
     for declared, shape in zip(inputs, find_batch(model, inputs).shapes, strict=True):
@@ -40,11 +40,11 @@ def complete(inputs: list[DeclaredInput], model: ModelSpec) -> list[str]:
             sources.append(source)
     if sources:
         _add_sample(inputs, by_content(sources), folders)
-    return [note for name, folder in folders.items() if (note := _passed_over(name, folder))]
+    return [note for name, folder in folders.items() if (note := _skipped_files_note(name, folder))]
 
 
 def choose_fill(declared: DeclaredInput) -> None:
-    """What an input holds when the matrix does not say."""
+    """Choose the values that fill an input when the matrix gives none."""
     name = declared.name.lower()
     if holds_length(declared):
         declared.fill = "length"
@@ -56,7 +56,7 @@ def choose_fill(declared: DeclaredInput) -> None:
 
 
 def _add_values(declared: DeclaredInput, spec: InputSpec, axes: list[Axis]) -> RowSource | None:
-    """Every value is cast once, a piece at a time, so that one that does not fit is found now."""
+    """Attach an input's `file` or `value`, casting it now so that bad values fail early."""
     array, setting = data.given(declared.name, spec), "file" if spec.file else "value"
     if array is None:
         return None
@@ -72,8 +72,8 @@ def _add_values(declared: DeclaredInput, spec: InputSpec, axes: list[Axis]) -> R
     fixed = axes[axis] if spec.file and axes[1:] and isinstance(axes[axis], int) else None
     if declared.file_shape and declared.supplied and isinstance(fixed, int):
         declared.file_shape[axis] = fixed
-    at_once = fixed if isinstance(fixed, int) else 1 if BATCH in axes else declared.supplied
-    if declared.supplied <= at_once:
+    batch_rows = fixed if isinstance(fixed, int) else 1 if BATCH in axes else declared.supplied
+    if declared.supplied <= batch_rows:
         data.cast(array, declared.dtype, declared.name, setting)
         return None
     declared.row_axis = axis
@@ -113,7 +113,7 @@ def _add_sample(inputs: list[DeclaredInput], rows: list[int], folders: dict[str,
             declared.image_sizes = [folder.picture(row).size for row in sample]
 
 
-def _passed_over(name: str, folder: "Folder") -> str | None:
+def _skipped_files_note(name: str, folder: "Folder") -> str | None:
     others = sorted(set(folder.passed_over))
     more = f" and {len(others) - _NAMES_SHOWN} more" if others[_NAMES_SHOWN:] else ""
     listed = ", ".join(others[:_NAMES_SHOWN]) + more

@@ -29,35 +29,35 @@ class Values:
 
 
 def make(task: MakeInputs, out: Path) -> MadeInputs:
-    """The timed batch holds the first rows of the sample, and the others hold all of it."""
+    """Write the timed batch, from the sample's first rows, and batches of the whole sample."""
     feed, dims = Feed(task.inputs, task.seed), task.dims
     sample, step = feed.sample(dims), feed.rows_at_once(dims)
-    timed, origins = _written(feed, dims, sorted(sample)[:step], out, "input")
-    size = sum((out / each.file).stat().st_size for each in timed.inputs)
+    timed, origins = _write_batch(feed, dims, sorted(sample)[:step], out, "input")
+    size = sum((out / tensor.file).stat().st_size for tensor in timed.inputs)
     count = len(sample) if task.checked and sample[1:] else 0
     others = [
-        _written(feed, dims, sample[start : start + step], out, f"rows_{start}")[0]
+        _write_batch(feed, dims, sample[start : start + step], out, f"rows_{start}")[0]
         for start in range(0, count, step)[: max(1, limits.CHECKED_BYTES // max(1, size))]
     ]
     return MadeInputs(timed=timed, others=others, origins=origins)
 
 
-def _written(
+def _write_batch(
     feed: "Feed", dims: dict[str, int], rows: list[int], out: Path, stem: str
 ) -> tuple[Batch, dict[str, str]]:
-    made, origins = [], {}
+    written, origins = [], {}
     for number, item in enumerate(feed.inputs):
         name, dtype, file = item.declared.name, item.declared.dtype, Path(f"{stem}_{number}.bin")
-        found = feed.values(item, dims, rows)
+        values = feed.values(item, dims, rows)
         if dtype == "string":
-            tensors.write(name, _joined(found, item, dims), out / file)
+            tensors.write(name, _join_chunks(values, item, dims), out / file)
         else:
             with (out / file).open("wb") as stream:
-                for chunk in found.chunks:
+                for chunk in values.chunks:
                     stream.write(chunk.tobytes())
-        made.append(Tensor(name=name, dtype=dtype, shape=item.shape(dims), file=file))
-        origins[name] = found.origin
-    return Batch(inputs=made, rows=rows), origins
+        written.append(Tensor(name=name, dtype=dtype, shape=item.shape(dims), file=file))
+        origins[name] = values.origin
+    return Batch(inputs=written, rows=rows), origins
 
 
 def arrays(inputs: list[Input], dims: dict[str, int], seed: int) -> Inputs:
@@ -67,7 +67,7 @@ def arrays(inputs: list[Input], dims: dict[str, int], seed: int) -> Inputs:
 
 
 class Feed:
-    """Makes batches of a model's inputs. Their `rows` are numbers of the user's rows."""
+    """Makes batches of a model's inputs. `rows` are indices into the user's data."""
 
     def __init__(self, inputs: list[Input], seed: int) -> None:
         self.inputs, self._seed = inputs, seed
@@ -75,18 +75,20 @@ class Feed:
         self._data: dict[str, Any] = {}  # by input: its array, or its folder of images
 
     def sample(self, dims: dict[str, int] | None = None) -> list[int]:
-        """The rows that are used, by content. With `dims`, pictures of those sizes if any are."""
+        """Return the sampled rows. With `dims`, prefer the pictures that have those sizes."""
         rows = self._by_row[0].declared.rows if self._by_row else []
         for item in self._by_row:
             if dims and item.declared.timed:
-                stored = _stored(item, dims)
+                stored = _find_stored_rows(item, dims)
                 return rows[: stored.shape[0]] if stored else []
             if dims and item.declared.layout:
                 sides = slice(2, 4) if item.declared.layout == "nchw" else slice(1, 3)
                 size = tuple(item.shape(dims)[sides])
                 if all(isinstance(axis, str) for axis in item.axes[sides]):
                     sizes = item.declared.image_sizes
-                    return [r for r, own in zip(rows, sizes, strict=True) if own == size] or rows
+                    return [
+                        r for r, image_size in zip(rows, sizes, strict=True) if image_size == size
+                    ] or rows
         return rows
 
     def rows_at_once(self, dims: dict[str, int]) -> int:
@@ -94,19 +96,19 @@ class Feed:
         return max(1, min(sizes, default=dims.get(BATCH, 1)))
 
     def arrays(self, dims: dict[str, int], rows: list[int], turn: int = 0) -> Inputs:
-        """Each `turn` gives other random values."""
+        """Make one batch. Each `turn` gives different random values."""
         return {
-            item.declared.name: _joined(self.values(item, dims, rows, turn), item, dims)
+            item.declared.name: _join_chunks(self.values(item, dims, rows, turn), item, dims)
             for item in self.inputs
         }
 
     def values(self, item: Input, dims: dict[str, int], rows: list[int], turn: int = 0) -> Values:
         declared, spec, shape = item.declared, item.spec, item.shape(dims)
-        if stored := _stored(item, dims):
+        if stored := _find_stored_rows(item, dims):
             chosen = np.resize(rows, shape[0])
             return Values(iter([stored_rows(stored, declared.dtype, chosen)]), str(declared.origin))
         if declared.name not in self._data:
-            self._data[declared.name] = _opened(item)
+            self._data[declared.name] = _open_data(item)
         given = self._data[declared.name]
         if spec.images:
             return _images(item, given, shape, rows)
@@ -124,9 +126,10 @@ class Feed:
             value = data.cast(np.array(length), declared.dtype, declared.name, "value")
             return _constant(value, shape, f"the full length, {declared.length}")
         if declared.text and not spec.range:
-            places = np.add.outer(np.arange(shape[0]) * _PROMPT_STEP, np.arange(shape[1]))
+            positions = np.add.outer(np.arange(shape[0]) * _PROMPT_STEP, np.arange(shape[1]))
             return Values(
-                iter([np.take(declared.text, places, mode="wrap").astype(dtype)]), "a short story"
+                iter([np.take(declared.text, positions, mode="wrap").astype(dtype)]),
+                "a short story",
             )
         # Seeded by name, so that adding an input leaves the others as they were.
         entropy = int(digests.of_values(self._seed, turn, declared.name), 16)
@@ -139,15 +142,15 @@ def stored_rows(stored: StoredRows, dtype: str, rows: Array) -> Array:
     )
 
 
-def _stored(item: Input, dims: dict[str, int]) -> StoredRows | None:
-    """The samples of the model's `data` that have these sizes."""
+def _find_stored_rows(item: Input, dims: dict[str, int]) -> StoredRows | None:
+    """Find the preprocessed samples of the model's `data` that have these sizes."""
     timed = item.declared.timed
     return next(
         (s for s in timed if all(dims.get(n, size) == size for n, size in s.dims.items())), None
     )
 
 
-def _opened(item: Input) -> Any:
+def _open_data(item: Input) -> Any:
     if not item.spec.images:
         return data.given(item.declared.name, item.spec)
     from harness.data.images import Folder  # only pictures pay for importing Pillow
@@ -155,22 +158,22 @@ def _opened(item: Input) -> Any:
     return Folder(item.declared.name, item.spec.images)
 
 
-def _joined(found: Values, item: Input, dims: dict[str, int]) -> Array:
+def _join_chunks(values: Values, item: Input, dims: dict[str, int]) -> Array:
     nothing = np.empty(0, data.numpy_type(item.declared.dtype))
-    return np.concatenate([nothing, *map(np.ravel, found.chunks)]).reshape(item.shape(dims))
+    return np.concatenate([nothing, *map(np.ravel, values.chunks)]).reshape(item.shape(dims))
 
 
-def _counts(shape: list[int]) -> Iterator[int]:
+def _chunk_sizes(shape: list[int]) -> Iterator[int]:
     total = math.prod(shape)
     return (min(_CHUNK, total - start) for start in range(0, total, _CHUNK))
 
 
 def _constant(value: Array, shape: list[int], origin: str) -> Values:
-    return Values((np.repeat(value, count) for count in _counts(shape)), origin)
+    return Values((np.repeat(value, count) for count in _chunk_sizes(shape)), origin)
 
 
 def _random(item: Input, shape: list[int], random: np.random.Generator) -> Values:
-    declared, bounds, counts = item.declared, item.spec.range, _counts(shape)
+    declared, bounds, counts = item.declared, item.spec.range, _chunk_sizes(shape)
     dtype = data.numpy_type(declared.dtype)
     match data.kind(dtype):
         case "string":
@@ -192,7 +195,7 @@ def _random(item: Input, shape: list[int], random: np.random.Generator) -> Value
 
 
 def _rows(item: Input, given: Array, shape: list[int], rows: list[int]) -> Values:
-    """Rows repeat until they fill the batch."""
+    """Repeat the given rows until they fill the batch."""
     name, spec = item.declared.name, item.spec
     axis = item.declared.row_axis or (item.axes.index(BATCH) if BATCH in item.axes else 0)
     array = data.as_rows(given, name, spec, shape, axis)

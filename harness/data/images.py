@@ -37,7 +37,7 @@ class Folder:
         self.passed_over: list[str] = []
         for entry in visible_files(path) if path.is_dir() else [path]:
             try:
-                self.pictures.append(_opened(entry))
+                self.pictures.append(_read_header(entry))
             except Exception:  # each format has its own ways to be damaged
                 self.passed_over.append(entry.name)
         if not self.pictures:
@@ -55,7 +55,7 @@ class Folder:
         return RowSource(len(self.pictures), 1, np.array(self.digests).take)
 
     def decodes(self, row: int) -> bool:
-        """One that is cut short shows only now, and is passed over too."""
+        """Return whether a picture decodes. A truncated one fails only here, and is skipped."""
         try:
             _decoded(self.picture(row).path)
         except Exception:
@@ -64,12 +64,12 @@ class Folder:
         return True
 
 
-def _opened(path: Path) -> Picture:
+def _read_header(path: Path) -> Picture:
     with Image.open(path, formats=_FORMATS) as image:
         if image.format == "PPM":  # any text may start as one does
             image.load()
-        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-        return Picture(path, image.size if turned else image.size[::-1])
+        rotated = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        return Picture(path, image.size if rotated else image.size[::-1])
 
 
 def _decoded(path: Path) -> Image.Image:
@@ -91,7 +91,7 @@ def _decoded(path: Path) -> Image.Image:
 
 
 def layout_of(name: str, spec: InputSpec, shape: Sequence[Axis] | None) -> Layout:
-    """The given layout, or the only one in which the shape has 1, 3 or 4 channels."""
+    """Return the given layout, or the only one in which the shape has 1, 3 or 4 channels."""
     if shape is None or len(shape) != 4:
         problem = "images need a `shape` of four axes, such as [batch, 3, 224, 224]"
         raise InvalidError(problem, "inputs", name, "images")
@@ -113,7 +113,7 @@ def layout_of(name: str, spec: InputSpec, shape: Sequence[Axis] | None) -> Layou
 
 
 def pixels(picture: Picture, spec: InputSpec, layout: Layout, shape: Sequence[int]) -> Array:
-    """One row of a tensor of `shape`: (pixel - mean) / scale, with pixels from 0 to 255."""
+    """Make one row of a tensor of `shape`: (pixel - mean) / scale, for pixels of 0 to 255."""
     channels, height, width = (shape[axis] for axis in AXES[layout])
     image = _decoded(picture.path)
     image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)

@@ -10,11 +10,11 @@ import numpy as np
 def preprocessor(
     kind: str, takes: str, settings: dict[str, Any], folder: Path
 ) -> Callable[..., Any]:
-    """From texts, a picture, a sound or arrays, to an array or to arrays by name."""
+    """Return the function that turns texts, a picture, a sound or arrays into inputs."""
     if kind == "tokenizer":
         return _tokenizer(folder, **settings)
     if kind == "transform":
-        return lambda picture: _transformed(picture, **settings)
+        return lambda picture: _transform(picture, **settings)
     if kind == "processor":
         return _processor(takes, folder, **settings)
     if kind == "function":
@@ -30,7 +30,7 @@ def preprocessor(
 
 
 def opened(takes: str, file: Any) -> tuple[Any, ...]:
-    """A picture, upright; or a sound's samples in mono, and their rate."""
+    """Decode a file into (picture,) or (mono samples, sample rate)."""
     if takes == "audio":
         import soundfile
 
@@ -45,13 +45,13 @@ def opened(takes: str, file: Any) -> tuple[Any, ...]:
     return (picture,)
 
 
-def by_input(made: Any, ranks: dict[str, int]) -> dict[str, Any]:
-    """What a preprocessor made, by input and with no batch axis. `ranks` count that axis."""
-    if not hasattr(made, "keys"):
-        made = dict(zip(ranks, made if isinstance(made, tuple) else [made], strict=False))
-    elif len(ranks) == len(made) == 1:
-        made = dict(zip(ranks, made.values(), strict=True))
-    arrays = {name: np.asarray(made[name]) for name in ranks if name in made}
+def by_input(result: Any, ranks: dict[str, int]) -> dict[str, Any]:
+    """Map a preprocessor's result to inputs, without the batch axis that `ranks` counts."""
+    if not hasattr(result, "keys"):
+        result = dict(zip(ranks, result if isinstance(result, tuple) else [result], strict=False))
+    elif len(ranks) == len(result) == 1:
+        result = dict(zip(ranks, result.values(), strict=True))
+    arrays = {name: np.asarray(result[name]) for name in ranks if name in result}
     return {n: a[0] if a.ndim == ranks[n] and len(a) == 1 else a for n, a in arrays.items()}
 
 
@@ -75,7 +75,7 @@ def _tokenizer(folder: Path, whole: bool = False) -> Callable[..., Any]:
 
 
 def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[..., Any]:
-    """With `silent_frames`, a clip's features end that soon after it, and so tell its length."""
+    """Load a transformers processor. `silent_frames` trims the padding after a clip."""
     import transformers
 
     if takes == "image":
@@ -88,24 +88,24 @@ def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[...
 
     def features(sound: Any, rate: int) -> Any:
         sound = sound if rate == wanted else soxr.resample(sound, rate, wanted)
-        made = extractor(sound, sampling_rate=wanted)
+        extracted = extractor(sound, sampling_rate=wanted)
         if not silent_frames:
-            return made
+            return extracted
         if len(sound) > extractor.n_samples:
             most = extractor.chunk_length
             raise ValueError(
                 f"it lasts {len(sound) / wanted:.1f} s, and the model hears {most} s; split it"
             )
         frames = -(-len(sound) // extractor.hop_length) + silent_frames
-        return {"input_features": np.asarray(made["input_features"])[..., :frames]}
+        return {"input_features": np.asarray(extracted["input_features"])[..., :frames]}
 
     return features
 
 
-def _transformed(
+def _transform(
     picture: Any, resize: list[int], crop: list[int], resampling: str, mean: Any, std: Any
 ) -> Any:
-    """As torchvision's Resize, CenterCrop and Normalize. One size is that of the shorter side."""
+    """Apply torchvision's Resize, CenterCrop and Normalize. One size means the short side."""
     from PIL import Image
 
     picture = picture.convert("L" if len(mean) == 1 else "RGB")

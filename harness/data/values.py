@@ -26,7 +26,7 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
 
 
 def kind(dtype: np.dtype[Any]) -> str:
-    """One of float, integer, bool and string, or the type's name where it is none of them."""
+    """Return float, integer, bool or string, or else the type's name."""
     return "float" if dtype.name == "bfloat16" else _KINDS.get(dtype.kind, dtype.name)
 
 
@@ -35,7 +35,7 @@ def spell(shape: Sequence[Axis]) -> str:
 
 
 def given(name: str, spec: InputSpec) -> Array | None:
-    """The input's `file` or `value` as it is stored. A .npy file is mapped, not read."""
+    """Load an input's `file` or `value` without casting it. A .npy file is memory-mapped."""
     if spec.file:
         return _read(spec.file, name)
     if spec.value is None:
@@ -57,7 +57,7 @@ def _read(path: Path, name: str) -> Array:
         raise InvalidError(f"{path.name} is not a .npy, .npz or ONNX .pb file{hint}", *key)
     try:
         stored = _read_tensor_proto(path) if suffix == ".pb" else np.load(path, mmap_mode="r")
-        array = stored if isinstance(stored, np.ndarray) else _member(stored, path, name)
+        array = stored if isinstance(stored, np.ndarray) else _read_npz_member(stored, path, name)
     except InvalidError:
         raise
     except Exception as error:  # each format has its own ways to be damaged
@@ -68,7 +68,7 @@ def _read(path: Path, name: str) -> Array:
     return array
 
 
-def _member(archive: Any, path: Path, name: str) -> Array:
+def _read_npz_member(archive: Any, path: Path, name: str) -> Array:
     with archive:
         if name not in archive.files and len(archive.files) != 1:
             problem = f"{path.name} has no array '{name}'; {suggest(name, archive.files)}"
@@ -89,8 +89,8 @@ def cast(array: Array, dtype: str, name: str, setting: str) -> Array:
     """Convert within a kind, and never so that a value wraps around or overflows."""
     target = numpy_type(dtype)
     have, want = kind(array.dtype), kind(target)
-    if setting == "value":  # YAML has no types to speak of: 1 is as good as 1.0, and 1e-3 is text
-        array = _typed(array, want)
+    if setting == "value":  # YAML is loosely typed: 1 may mean 1.0, and 1e-3 is text
+        array = _coerce(array, want)
         have = kind(array.dtype)
     if have != want:
         stored = have if have == "string" or setting == "value" else array.dtype.name
@@ -106,7 +106,7 @@ def cast(array: Array, dtype: str, name: str, setting: str) -> Array:
     return array.astype(target, copy=False)
 
 
-def _typed(array: Array, want: str) -> Array:
+def _coerce(array: Array, want: str) -> Array:
     have = kind(array.dtype)
     if want == "float" and have in ("integer", "string"):
         try:
@@ -142,14 +142,14 @@ def _check_fit(low: float, high: float, dtype: str, name: str, setting: str) -> 
 
 
 def take(rows: Array, indices: Array, axis: int) -> Array:
-    """Some rows. A mapped file is mapped anew, so that its pages leave our memory again."""
+    """Select rows. A mapped file is mapped again, so that its pages are released afterwards."""
     if isinstance(rows, np.memmap) and rows.filename:
         rows = np.load(rows.filename, mmap_mode="r")
     return np.moveaxis(np.moveaxis(np.asarray(rows), axis, 0)[indices], 0, axis)
 
 
 def as_rows(array: Array, name: str, spec: InputSpec, shape: Sequence[Axis], axis: int) -> Array:
-    """The array with the input's rank: one sample without a batch axis becomes one row."""
+    """Give an array the input's rank: a sample without a batch axis becomes one row."""
     if not shape and array.size == 1:
         return array.reshape(())
     rows = np.expand_dims(np.asarray(array), axis) if array.ndim == len(shape) - 1 else array

@@ -1,1 +1,1 @@
-"""A folder a model format: how to describe such a file, and how to export to it."""
+"""Model formats, one folder each: how to describe a file and how to export to it."""

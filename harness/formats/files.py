@@ -9,7 +9,7 @@ from harness.protocol.failures import InvalidError
 
 
 def check_present(path: Path, key: str) -> bytes:
-    """Returns the file's first bytes."""
+    """Check that a model file is readable and not a placeholder, and return its first bytes."""
     if path.is_dir():
         raise InvalidError(f"{path.name} is a folder; name the file in it", key)
     try:
@@ -27,7 +27,7 @@ def check_present(path: Path, key: str) -> bytes:
 def description_of(
     files: list[Path], weights: Path, inputs: list[DeclaredInput], precision: str, notes: list[str]
 ) -> Description:
-    """Of a model that is known by its bytes alone."""
+    """Describe a model that is identified by the content of its files."""
     content = digests.of_files(files)
     return Description(
         inputs=inputs,

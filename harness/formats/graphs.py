@@ -11,7 +11,7 @@ _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16"}
 
 @dataclass
 class Lookups:
-    """Where a graph's values end up as indices, or as the lengths of sequences."""
+    """Tracks which of a graph's values are used as table indices or as sequence lengths."""
 
     _lengths: dict[Hashable, Axis] = field(default_factory=dict)
     _rows: dict[Hashable, list[int]] = field(default_factory=lambda: defaultdict(list))
@@ -24,15 +24,15 @@ class Lookups:
             self._rows[indices].append(rows)
 
     def add_length(self, value: Hashable, axis: Axis) -> None:
-        """`value` says how much of an axis counts. That is its size or name, where known."""
+        """Record that `value` is the valid length of `axis`, which is a size, a name or None."""
         self._lengths[value] = self._lengths.get(value) or axis
 
     def add_flow(self, source: Hashable, result: Hashable, offset: int = 0) -> None:
-        """`result` holds elements of `source`, each at most `offset` larger."""
+        """Record that `result` holds elements of `source`, increased by at most `offset`."""
         self._flows[source].append((result, offset))
 
     def mark(self, declared: DeclaredInput, start: Hashable) -> None:
-        """Tell an input which values fit every table that it reaches, and if it is a length."""
+        """Set an input's index bound from the tables it reaches, and whether it is a length."""
         bounds: list[int] = []
         seen, pending = set(), [(start, 0)]
         while pending:
@@ -50,7 +50,7 @@ class Lookups:
 
 
 def float_precision(tensors: Iterable[tuple[str, int]]) -> str:
-    """The precision of most floating-point elements, given each tensor's type and size."""
+    """Return the precision of most floating-point elements, given (dtype, size) pairs."""
     elements: Counter[str] = Counter()
     for dtype, size in tensors:
         if "float" in dtype:

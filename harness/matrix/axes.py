@@ -22,12 +22,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floor": math.floor, "ceil": math.ceil, "ceiling": math.ceil, "min": min, "max": max,
     "floordiv": operator.floordiv, "mod": operator.mod,
 }  # fmt: skip
-_LONGEST = 200  # characters
+_MAX_EXPRESSION = 200  # characters
 BATCH = "batch"
 ALWAYS_BATCH = {"batch", "batch_size"}  # also where `dims` sizes them
-# The surest first: beside a `batch` or a `B`, an `N` counts something else.
-_USUAL = (r"(?i)(dynamic|input|n|num)?[-_ ]?batch([-_ ]?(size|dim))?", r"B|bs", r"N")
-_MEANINGLESS = re.compile(  # short for the batch, or made up by an exporter
+# The most reliable come first: beside a `batch` or a `B`, an `N` is something else.
+_BATCH_NAMES = (r"(?i)(dynamic|input|n|num)?[-_ ]?batch([-_ ]?(size|dim))?", r"B|bs", r"N")
+_GENERIC_NAME = re.compile(  # short for the batch, or made up by an exporter
     r"[bnBN]|bs|.*batch.*|unk_*\d+|[sud]\d+|(.*_)?dim_?\d+|.*dynamic_?(axes|dimension).*",
     re.IGNORECASE,
 )
@@ -81,67 +81,69 @@ class Input(DataModel):
 
 
 def names_in(axis: object) -> set[str]:
-    """The axes that an expression is made of. None for a size or a plain name."""
-    tree = _parsed(axis)
+    """Return the axis names in an expression. A size or a plain name has none."""
+    tree = _parse_expression(axis)
     nodes = ast.walk(tree) if tree else ()
     return {n.id for n in nodes if isinstance(n, ast.Name) and n.id.lower() not in _FUNCTIONS}
 
 
 def evaluate(axis: object, sizes: Mapping[str, int]) -> int | None:
-    """None unless it is an expression that these sizes give a size to."""
-    if tree := _parsed(axis):
+    """Evaluate an axis expression, or return None if it is not one or lacks a size."""
+    if tree := _parse_expression(axis):
         with suppress(LookupError, ArithmeticError, TypeError):
-            return size if (size := math.floor(_value(tree, sizes))) >= 0 else None
+            return size if (size := math.floor(_evaluate_node(tree, sizes))) >= 0 else None
     return None
 
 
-def _parsed(axis: object) -> ast.expr | None:
-    if isinstance(axis, str) and len(axis) <= _LONGEST:
+def _parse_expression(axis: object) -> ast.expr | None:
+    if isinstance(axis, str) and len(axis) <= _MAX_EXPRESSION:
         with suppress(SyntaxError, ValueError):
             tree = ast.parse(axis.strip(), mode="eval").body
             return tree if isinstance(tree, ast.BinOp | ast.Call) else None
     return None
 
 
-def _value(node: ast.expr, sizes: Mapping[str, int]) -> Any:
+def _evaluate_node(node: ast.expr, sizes: Mapping[str, int]) -> Any:
     match node:
         case ast.Constant(int() | float() as number):
             return number
         case ast.Name(name):
             return sizes[name]
         case ast.BinOp(left, sign, right):
-            return _OPERATORS[type(sign)](_value(left, sizes), _value(right, sizes))
+            return _OPERATORS[type(sign)](_evaluate_node(left, sizes), _evaluate_node(right, sizes))
         case ast.UnaryOp(sign, operand):
-            return _OPERATORS[type(sign)](_value(operand, sizes))
+            return _OPERATORS[type(sign)](_evaluate_node(operand, sizes))
         case ast.Call(ast.Name(name), arguments):
-            return _FUNCTIONS[name.lower()](*(_value(each, sizes) for each in arguments))
+            return _FUNCTIONS[name.lower()](
+                *(_evaluate_node(argument, sizes) for argument in arguments)
+            )
     raise LookupError(ast.dump(node))
 
 
 @dataclass(frozen=True)
 class BatchAxis:
     shapes: list[list[Axis]]  # by input, with the batch named BATCH
-    names: set[str]  # that it goes by in the model
+    names: set[str]  # the batch axis's names in the model
     guessed: dict[str, str]  # names that suggest another meaning, each with an input that has it
 
 
 def find_batch(model: ModelSpec, declared: list[DeclaredInput]) -> BatchAxis:
-    """An axis with a batch's usual name is the batch. Failing that, a free first axis is."""
-    specs = [model.inputs.get(each.name, InputSpec()) for each in declared]
+    """Find the batch axis: one with a usual batch name, or else a dynamic first axis."""
+    specs = [model.inputs.get(item.name, InputSpec()) for item in declared]
     shapes = [written_shape(*pair) or [] for pair in zip(declared, specs, strict=True)]
     sized = {*model.dims, *(name for group in model.data_shapes or [] for name in group.dims)}
     # The user's own name for an axis of their file stands for its size there.
     sized |= {str(axis) for spec in specs if spec.file for axis in spec.shape or []}
-    for each, shape in zip(declared, shapes, strict=True):  # no batch is empty
-        for number, size in enumerate((each.file_shape or [])[: len(shape)]):
+    for item, shape in zip(declared, shapes, strict=True):  # no batch is empty
+        for number, size in enumerate((item.file_shape or [])[: len(shape)]):
             shape[number] = shape[number] if size else 0
     named = {axis for shape in shapes for axis in shape if isinstance(axis, str)}
     free = named - (sized - ALWAYS_BATCH)
-    usual = ({name for name in free if re.fullmatch(pattern, name)} for pattern in _USUAL)
+    usual = ({name for name in free if re.fullmatch(pattern, name)} for pattern in _BATCH_NAMES)
     names = ALWAYS_BATCH | next(filter(None, usual), set())
     certain, guessed = set(names), dict[str, str]()
     inner = {axis for shape in shapes for axis in shape[1:]}
-    for each, spec, shape in zip(declared, specs, shapes, strict=True):
+    for item, spec, shape in zip(declared, specs, shapes, strict=True):
         first = shape[0] if shape else 1
         if isinstance(first, int) or spec.shape is not None or certain.intersection(shape):
             continue
@@ -149,28 +151,28 @@ def find_batch(model: ModelSpec, declared: list[DeclaredInput]) -> BatchAxis:
             shape[0] = BATCH
         elif first in free - inner and not names_in(first) & (named | sized):
             names.add(first)
-            guessed |= {} if _MEANINGLESS.fullmatch(first) else {first: each.name}
+            guessed |= {} if _GENERIC_NAME.fullmatch(first) else {first: item.name}
     marked = [[BATCH if axis in names else axis for axis in shape] for shape in shapes]
     return BatchAxis(marked, names, guessed)
 
 
 def written_shape(declared: DeclaredInput, spec: InputSpec) -> list[Axis] | None:
-    """The matrix's, else the model's, else that of its data."""
+    """Return the shape from the matrix, or else from the model, or else from the data."""
     shapes = (spec.shape, declared.shape, declared.file_shape)
     return next(([*shape] for shape in shapes if shape is not None), None)
 
 
 def holds_length(declared: DeclaredInput) -> bool:
-    """By what it feeds, which its format has marked, or by its name."""
+    """Return whether an input is a sequence length, by its use in the graph or its name."""
     name = " ".join(_words(declared.name))
     named = re.search(rf"\b({_LENGTH.pattern})\b", name) and "int" in declared.dtype
-    one_a_row = all(size == 1 for size in (declared.shape or [])[1:])
-    return bool(declared.fill == "length" or named) and one_a_row and not _NO_LENGTH.search(name)
+    one_per_row = all(size == 1 for size in (declared.shape or [])[1:])
+    return bool(declared.fill == "length" or named) and one_per_row and not _NO_LENGTH.search(name)
 
 
 def measured_axis(item: Input, inputs: list[Input]) -> tuple[int | str | None, str | None]:
-    """The size or name of the axis, and, where that is a guess, which axis it is in words."""
-    axes = list(_axes(inputs))
+    """Find the axis whose length an input holds, with a description if it is a guess."""
+    axes = list(_candidate_axes(inputs))
     for wanted in (item.declared.length, item.declared.name):
         for other, number in axes:
             shapes = (other.declared.shape, other.spec.shape)
@@ -200,10 +202,12 @@ def measured_axis(item: Input, inputs: list[Input]) -> tuple[int | str | None, s
     return other.axes[number], f"axis {number} of {other.declared.name}"
 
 
-def _axes(inputs: list[Input]) -> Iterator[tuple[Input, int]]:
-    for each in inputs:
-        if each.declared.fill != "length":
-            yield from ((each, at) for at, axis in enumerate(each.axes) if axis not in (BATCH, 1))
+def _candidate_axes(inputs: list[Input]) -> Iterator[tuple[Input, int]]:
+    for item in inputs:
+        if item.declared.fill != "length":
+            yield from (
+                (item, index) for index, axis in enumerate(item.axes) if axis not in (BATCH, 1)
+            )
 
 
 def _words(name: str) -> list[str]:

@@ -42,13 +42,13 @@ class Document:
     _root: _Node | None = None
 
     def locate(self, key: Key, message: str) -> str:
-        """`file:line: key: message`, at the deepest part of the key that the file has."""
+        """Format `file:line: key: message`, at the deepest part of the key that the file has."""
         node, shown = self._follow(key)
         place = f"{self.name}:{node.line}" if node else self.name
         return ": ".join(filter(None, [place, shown.lstrip("."), message]))
 
     def line_of(self, key: Key) -> int:
-        """0 where the matrix is not a file."""
+        """Return a key's line, or 0 if the matrix is not a file."""
         node, _ = self._follow(key)
         return node.line if node else 0
 
@@ -121,7 +121,7 @@ def _scalar(event: yaml.ScalarEvent) -> Any:
 
 
 def unquoted(text: str) -> Any:
-    """What this text stands for where it has no quotes."""
+    """Parse an unquoted YAML scalar."""
     if _INTEGER.fullmatch(text):
         return int(text.replace("_", ""))
     return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)
@@ -141,24 +141,24 @@ class _Builder:
             if isinstance(event, yaml.DocumentStartEvent):
                 node = self._node(next(self._events), 0)
                 if root and node.value is not None:
-                    raise self._refusal(node.line, "a second document; a matrix is one")
+                    raise self._error(node.line, "a second document; a matrix is one")
                 root = root or node
         return root
 
-    def _refusal(self, line: int, message: str) -> BadInputError:
+    def _error(self, line: int, message: str) -> BadInputError:
         return BadInputError(*self.problems, f"{self._name}:{line}: {message}")
 
     def _node(self, event: Any, depth: int) -> _Node:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._refusal(line, f"*{event.anchor} names no finished anchor; quote a glob")
+                raise self._error(line, f"*{event.anchor} names no finished anchor; quote a glob")
             node = self._anchors[event.anchor]
-            self._spend(node.size, depth + node.depth, line)
+            self._check_limits(node.size, depth + node.depth, line)
             return node
         if event.tag and not re.search(r":(str|int|float|bool|map|seq)$", event.tag):
-            raise self._refusal(line, f"tags such as {event.tag} are not read")
-        self._spend(1, depth, line)
+            raise self._error(line, f"tags such as {event.tag} are not read")
+        self._check_limits(1, depth, line)
         if isinstance(event, yaml.ScalarEvent):
             node = _Node(_scalar(event), line, quoted=bool(event.style))
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -171,19 +171,19 @@ class _Builder:
             self._anchors[event.anchor] = node
         return node
 
-    def _spend(self, values: int, depth: int, line: int) -> None:
+    def _check_limits(self, values: int, depth: int, line: int) -> None:
         self._values += values
         if self._values > limits.VALUES:
-            raise self._refusal(line, f"more than {limits.VALUES:,} values, with aliases expanded")
+            raise self._error(line, f"more than {limits.VALUES:,} values, with aliases expanded")
         if depth > limits.NESTING:
-            raise self._refusal(line, f"nested more than {limits.NESTING} deep")
+            raise self._error(line, f"nested more than {limits.NESTING} deep")
 
     def _items(self, depth: int) -> Iterator[_Node]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._node(event, depth + 1)
 
     def _entries(self, depth: int) -> dict[str | int, _Node]:
-        own: dict[str | int, _Node] = {}
+        entries: dict[str | int, _Node] = {}
         merged: dict[str | int, _Node] = {}
         items = self._items(depth)
         for key in items:
@@ -191,14 +191,14 @@ class _Builder:
             if name == "<<" and (item.children or not key.quoted):
                 for source in item.children.values() if isinstance(item.value, list) else [item]:
                     if not isinstance(source.value, dict):
-                        raise self._refusal(key.line, "<< merges mappings only")
+                        raise self._error(key.line, "<< merges mappings only")
                     merged = source.children | merged
-            elif name in own:
-                first = own[name].line
+            elif name in entries:
+                first = entries[name].line
                 self.problems[f"{self._name}:{key.line}: {name}: repeats line {first}"] = key.line
             else:
-                own[name] = _Node(item.value, key.line, item.children, item.size, item.depth)
-        return merged | own
+                entries[name] = _Node(item.value, key.line, item.children, item.size, item.depth)
+        return merged | entries
 
 
 def _parent(value: Any, line: int, children: dict[str | int, _Node]) -> _Node:

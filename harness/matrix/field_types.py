@@ -1,4 +1,4 @@
-"""Field types that take values as people type them."""
+"""Pydantic field types that accept the usual ways of writing a value."""
 
 import os
 import re
@@ -20,7 +20,7 @@ def listed(value: Any) -> Any:
 
 
 def _split(value: Any) -> Any:
-    """`1, 4` without brackets is one string to YAML. "1,024" might be a number, so it stays."""
+    """Split `1, 4`, which YAML reads as one string. "1,024" may be a number, so it is kept."""
     if isinstance(value, str) and not re.fullmatch(r"\d{1,3}(,0\d\d)+", value):
         return [part.strip() for part in value.split(",")]
     return listed(value)
@@ -69,7 +69,7 @@ def _axis(axis: Any) -> int | str:
 
 
 def locate(value: Any, folder: Path) -> Path:
-    """An absolute path: `~` expanded, relative to `folder`, with either kind of slash."""
+    """Make a path absolute, relative to `folder`, expanding `~` and accepting either slash."""
     if not isinstance(value, str | Path) or not str(value).strip():
         raise ValueError("expected a path")
     path = folder / Path(str(value).replace("\\", "/")).expanduser()
@@ -85,8 +85,8 @@ def existing(value: Any, folder: Path) -> Path:
     try:
         # Systems differ in how they store accents, and a file keeps its form when it is copied.
         forms = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
-        if found := next((each for each in (path, *forms) if each.exists()), None):
-            return found
+        if match := next((candidate for candidate in (path, *forms) if candidate.exists()), None):
+            return match
         neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     except OSError as error:
         raise ValueError(f"cannot read {value}: {error.strerror}") from None
@@ -108,15 +108,15 @@ def function_in(value: Any, info: ValidationInfo) -> tuple[Path, str]:
 
 
 def _share(value: Any) -> Any:
-    """A fraction, or a percentage. A bare 5 could be meant as either."""
-    if found := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", str(value).strip()):
-        return float(found[1]) / 100
+    """Parse a fraction or a percentage. A bare 5 is ambiguous, so it is rejected."""
+    if match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", str(value).strip()):
+        return float(match[1]) / 100
     if isinstance(value, str | bool) or (isinstance(value, int | float) and value >= 1):
         raise ValueError(f"expected a percentage, such as 5%, not '{value}'")
     return value
 
 
-def _distinct(values: list[int]) -> list[int]:
+def _deduplicate(values: list[int]) -> list[int]:
     return list(dict.fromkeys(values))
 
 
@@ -126,11 +126,11 @@ Text = Annotated[
 ]
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1, le=2**31)]
 Counts = Annotated[
-    list[Count], BeforeValidator(_split), Field(min_length=1), AfterValidator(_distinct)
+    list[Count], BeforeValidator(_split), Field(min_length=1), AfterValidator(_deduplicate)
 ]
 Size = Annotated[int, BeforeValidator(_number), Field(ge=0, le=2**31)]  # a cache starts empty
 Sizes = Annotated[
-    list[Size], BeforeValidator(_split), Field(min_length=1), AfterValidator(_distinct)
+    list[Size], BeforeValidator(_split), Field(min_length=1), AfterValidator(_deduplicate)
 ]
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Share = Annotated[float, BeforeValidator(_share), Field(ge=0, lt=1)]

@@ -1,4 +1,4 @@
-"""The matrix that stands for a model which is named on a command line."""
+"""Build the matrix for a model that is named on the command line."""
 
 import re
 from collections.abc import Mapping
@@ -22,13 +22,13 @@ def is_model_file(path: Path) -> bool:
 
 
 def one_model(source: Path) -> dict[str, Any] | None:
-    """None where the source is a matrix file, or nothing that we know."""
+    """Build the matrix for one model, or return None if `source` does not name a model."""
     entry = _entry(source)
     return entry and {"models": [entry], **usual_targets(entry)}
 
 
 def old_and_new(old: Path, new: Path) -> dict[str, Any]:
-    """Two model files, on the usual targets that can run both."""
+    """Build the matrix that compares two model files on the targets that run both."""
     names = (old.name, new.name) if old.name.lower() != new.name.lower() else ("old", "new")
     entries = [
         {"name": name, **(_entry(path) or {})} for name, path in zip(names, (old, new), strict=True)
@@ -40,18 +40,20 @@ def old_and_new(old: Path, new: Path) -> dict[str, Any]:
 
 
 def usual_targets(entry: object) -> dict[str, list[str]]:
-    """For a model file: the default targets that can run it, or else each runtime that can."""
+    """Choose the default targets that can run a model file, or else any runtime that can."""
     if isinstance(entry, str | Path):
         entry = {SUFFIXES.get(Path(entry).suffix.lower()): entry}
     keys = [key for key in SUFFIXES.values() if isinstance(entry, Mapping) and key in entry]
     if not keys:
         return {}
     model: Any = ModelSpec.model_construct(None, **{keys[0]: Path()})
-    able = {name: each for name, each in registry.runtimes().items() if model.format_for(each)}
+    capable = {
+        name: runtime for name, runtime in registry.runtimes().items() if model.format_for(runtime)
+    }
     targets = [
-        name for name in registry.DEFAULT_TARGETS if parse_shorthand(name)["runtime"] in able
+        name for name in registry.DEFAULT_TARGETS if parse_shorthand(name)["runtime"] in capable
     ]
-    others = [f"{n}-{each.devices[0]}" for n, each in able.items() if each.backend]
+    others = [f"{n}-{runtime.devices[0]}" for n, runtime in capable.items() if runtime.backend]
     return {"targets": targets or others}
 
 

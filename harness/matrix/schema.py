@@ -21,7 +21,7 @@ Schema = dict[str, Any]
 
 class _Generator(GenerateJsonSchema):
     def list_schema(self, schema: Any) -> Schema:
-        """One value may stand where a list is usual."""
+        """Allow a single value in place of a list."""
         listed = super().list_schema(schema)
         return {"anyOf": [listed, listed["items"]]}
 
@@ -43,7 +43,7 @@ def json_schema() -> str:
         exclude=(list[Exclusion], None),
     )
     schema = matrix.model_json_schema(schema_generator=_Generator)
-    kinds = {name: each["properties"] for name, each in schema["$defs"].items()}
+    kinds = {name: definition["properties"] for name, definition in schema["$defs"].items()}
     text, number = {"type": "string"}, {"type": "integer"}
     devices = sorted({device for runtime in runtimes().values() for device in runtime.devices})
 

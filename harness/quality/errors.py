@@ -1,4 +1,4 @@
-"""The error of one output against its reference. Large entries must not hide the small ones."""
+"""Measure an output's error against its reference, so large entries do not hide small ones."""
 
 import math
 from collections.abc import Iterator
@@ -15,15 +15,15 @@ _SATURATED = 1e4  # what converters to fp16 make of a mask
 _OCTAVES = math.frexp(_INFINITE / _HUGE)[1] + 1
 _GAP = 32  # between the typical sizes of two tiers
 _SCALE_GAP = 8  # between the peaks of two groups of channels, and the least peak of the upper one
-_LEAST_SCALE = 0.01  # channels that stay below this may be rounding noise
-_FEWEST_IN_CHANNEL, _MOST_CHANNELS = 8, 2048
+_MIN_SCALE = 0.01  # channels that stay below this may be rounding noise
+_MIN_CHANNEL_SIZE, _MAX_CHANNELS = 8, 2048
 _LARGEST_LABEL = 2**24  # a larger number that differs was computed wrongly, and did not flip
-_FEWEST_LEVELS = 64  # that a picture or a sound spans
+_MIN_LEVELS = 64  # that a picture or a sound spans
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One output against its reference. The texts follow the output's name."""
+    """The result of comparing one output. `mismatch` is worded to follow the output's name."""
 
     error: float | None = None
     cosine: float | None = None
@@ -31,7 +31,7 @@ class Finding:
 
 
 class _Sums(NamedTuple):
-    """Over some entries, where r is the reference and f is what was found."""
+    """Sums over some entries, where r is the reference and f is the output under test."""
 
     entries: float
     nonzero: float  # r
@@ -47,17 +47,19 @@ class _Sums(NamedTuple):
 
 
 class FloatTally:
-    """Sums by the octave of the reference's magnitude, so that pieces add up in any order."""
+    """Accumulates sums per power of two of the reference, so chunks may come in any order."""
 
     def __init__(self) -> None:
         self._sums = np.zeros((_OCTAVES, len(_Sums._fields)))
         self._nan = False
 
-    def add(self, found: Array, expected: Array) -> None:
-        """The reference holds no NaN."""
-        self._nan |= bool(np.isnan(found).any())
-        overflowed = np.isinf(found) & (np.abs(expected) < np.float64(_INFINITE))
-        f, r = (each.astype(np.float64).clip(-_INFINITE, _INFINITE) for each in (found, expected))
+    def add(self, actual: Array, expected: Array) -> None:
+        """Add a chunk. `expected` must hold no NaN."""
+        self._nan |= bool(np.isnan(actual).any())
+        overflowed = np.isinf(actual) & (np.abs(expected) < np.float64(_INFINITE))
+        f, r = (
+            array.astype(np.float64).clip(-_INFINITE, _INFINITE) for array in (actual, expected)
+        )
         huge = np.abs(r) >= _HUGE
         if huge.any():
             octaves = np.frexp(r[huge] / _HUGE)[1]
@@ -67,7 +69,7 @@ class FloatTally:
         self._sums[0] += [term.sum() for term in _terms(f, r, overflowed)]
 
     def finding(self, tolerance: float, exact: bool) -> Finding:
-        """The worst relative L2 error of any tier. Unless `exact`, a mask counts by position."""
+        """Report the worst tier's relative L2 error. Unless `exact`, clip masks first."""
         *huge, usual = self._tiers()
         masks = [] if exact else list(filter(_is_mask, huge))
         by_value = [tier for tier in (*huge, usual) if tier not in masks]
@@ -85,7 +87,7 @@ class FloatTally:
         return Finding(error, cosine)
 
     def _tiers(self) -> Iterator[_Sums]:
-        """The entries by size, largest first, split wherever the larger would hide the rest."""
+        """Split the entries by magnitude, largest first, wherever large ones would hide the rest."""
         rows = self._sums[self._sums[:, 0] > 0]
         end = len(rows)
         for start in reversed(range(1, end)):
@@ -97,7 +99,7 @@ class FloatTally:
 
 
 def _terms(f: Array, r: Array, overflowed: Array) -> Iterator[Array]:
-    """In the order of _Sums, one at a time."""
+    """Yield the terms of _Sums in order, one at a time to save memory."""
     yield from (np.ones(r.size, bool), r != 0, overflowed, r)
     yield from (a * b for a, b in ((r, r), (f, f), (f, r)))
     yield (f - r) ** 2
@@ -108,7 +110,7 @@ def _terms(f: Array, r: Array, overflowed: Array) -> Iterator[Array]:
 
 
 def _hides(upper: _Sums, rest: _Sums) -> bool:
-    """Where most entries are large and varied, the small ones may be their rounding noise."""
+    """Return whether `upper` would mask errors in `rest`, unless `rest` is rounding noise."""
     apart = upper.rr / upper.entries * rest.nonzero >= _GAP**2 * rest.rr and upper.rr >= rest.rr
     filled = _are_alike(upper.entries, upper.saturated_r, upper.saturated_rr)
     return apart and (upper.entries <= rest.nonzero or filled)
@@ -119,7 +121,7 @@ def _is_mask(tier: _Sums) -> bool:
 
 
 def _are_alike(count: float, total: float, squares: float) -> bool:
-    """Whether the values deviate by less than about 3% of their mean."""
+    """Return whether the values deviate by less than about 3% of their mean."""
     return total**2 >= 0.999 * count * squares
 
 
@@ -130,12 +132,12 @@ def channels_by_scale(values: Array) -> tuple[int, list[list[int]]] | None:
     """
     magnitudes = np.abs(np.nan_to_num(values.astype(np.float32)))
     for axis, size in enumerate(values.shape):
-        if not axis or not 2 <= size <= _MOST_CHANNELS or values.size < size * _FEWEST_IN_CHANNEL:
+        if not axis or not 2 <= size <= _MAX_CHANNELS or values.size < size * _MIN_CHANNEL_SIZE:
             continue
         peaks = np.moveaxis(magnitudes, axis, 0).reshape(size, -1).max(axis=1)
         order = np.argsort(-peaks, kind="stable")
         upper, lower = peaks[order[:-1]], peaks[order[1:]]
-        gaps = (upper / _SCALE_GAP >= np.maximum(lower, 1)) & (lower >= _LEAST_SCALE)
+        gaps = (upper / _SCALE_GAP >= np.maximum(lower, 1)) & (lower >= _MIN_SCALE)
         if gaps.any():
             groups = np.split(order, np.flatnonzero(gaps) + 1)
             return axis, [sorted(group.tolist()) for group in groups]
@@ -143,7 +145,7 @@ def channels_by_scale(values: Array) -> tuple[int, list[list[int]]] | None:
 
 
 class IntegerTally:
-    """The error of labels, indices or pixels, which rounding alone may change."""
+    """Accumulates the error of labels, indices or pixels, which rounding may change."""
 
     def __init__(self, dtype: str, rank: int) -> None:
         self._narrow, self._rank = np.dtype(dtype).itemsize <= 2, rank
@@ -151,9 +153,9 @@ class IntegerTally:
         self._low, self._high = math.inf, -math.inf
         self._squares = self._excess = 0.0
 
-    def add(self, found: Array, expected: Array) -> None:
-        differs, wanted = found != expected, expected.astype(np.float64)
-        f, r = found[differs].astype(np.float64), wanted[differs]
+    def add(self, actual: Array, expected: Array) -> None:
+        differs, wanted = actual != expected, expected.astype(np.float64)
+        f, r = actual[differs].astype(np.float64), wanted[differs]
         self._size += expected.size
         self._differing += f.size
         self._large += int(np.sum(~(np.maximum(np.abs(f), np.abs(r)) < _LARGEST_LABEL)))
@@ -162,7 +164,7 @@ class IntegerTally:
         self._excess += np.sum((np.abs(f - r) - 1).clip(0) ** 2)
 
     def finding(self, tolerance: float, exact: bool) -> Finding:
-        """The share that differs or, for pixels, the L2 error beyond one level if that is less."""
+        """Report the share that differs or, if lower for pixels, the L2 error beyond one level."""
         error = self._differing / self._size
         if self._are_pixels():
             error = min(error, math.sqrt(self._excess / self._squares))
@@ -173,4 +175,4 @@ class IntegerTally:
 
     def _are_pixels(self) -> bool:
         fit_a_byte = self._rank >= 3 and self._low >= 0 and self._high <= 255
-        return self._high - self._low >= _FEWEST_LEVELS and (self._narrow or fit_a_byte)
+        return self._high - self._low >= _MIN_LEVELS and (self._narrow or fit_a_byte)

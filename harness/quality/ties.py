@@ -1,4 +1,4 @@
-"""Judge the indices of a top-k or a sort by the scores that they select, as ties go either way."""
+"""Compare top-k and sort indices by the scores they select, since ties may break either way."""
 
 import math
 import uuid
@@ -21,45 +21,57 @@ class Selection(NamedTuple):
 
 
 class BadIndicesError(Exception):
-    """No scores would make these indices right."""
+    """The indices are invalid whatever the scores are."""
 
 
 def rankings(selections: list[Selection], outputs: list[Tensor], folder: Path) -> list[Ranking]:
-    """The selections whose indices are among the outputs. Their scores go into `folder`."""
+    """Match selections to the outputs that hold their indices. Scores are saved in `folder`."""
 
-    found = []
-    for place, output in enumerate(outputs):
-        for scores, every, axis, ordered in selections:
+    matches = []
+    for position, output in enumerate(outputs):
+        for scores, all_indices, axis, ordered in selections:
             # A model may return only the first of a sort's indices.
             size = math.prod(output.shape)
-            count = size * every.shape[axis] // every.size if every.ndim and every.size else 0
-            indices = every.take(range(min(count, every.shape[axis])), axis) if count else None
-            if "int" in output.dtype and indices is not None and _holds(output, indices):
+            count = (
+                size * all_indices.shape[axis] // all_indices.size
+                if all_indices.ndim and all_indices.size
+                else 0
+            )
+            indices = (
+                all_indices.take(range(min(count, all_indices.shape[axis])), axis)
+                if count
+                else None
+            )
+            if "int" in output.dtype and indices is not None and _has_values(output, indices):
                 values = np.take_along_axis(scores, indices, axis)
-                beside = [at for at, each in enumerate(outputs) if _holds(each, values)]
+                value_outputs = [
+                    index for index, other in enumerate(outputs) if _has_values(other, values)
+                ]
                 ranking = Ranking(
-                    indices=place,
-                    unordered=[] if ordered else sorted({place, *beside}),
-                    scores=_written("scores", scores, folder),
+                    indices=position,
+                    unordered=[] if ordered else sorted({position, *value_outputs}),
+                    scores=_write("scores", scores, folder),
                     shape=list(indices.shape),
                     axis=axis,
                 )
-                found.append(ranking)
+                matches.append(ranking)
                 break
-    return found
+    return matches
 
 
-def _holds(output: Tensor, array: Array) -> bool:
+def _has_values(output: Tensor, array: Array) -> bool:
     fits = math.prod(output.shape) == array.size and output.dtype != "string"
     return fits and np.array_equal(_read(output).ravel(), array.ravel())
 
 
 def by_score(outputs: list[Tensor], ranking: Ranking, folder: Path) -> list[Tensor]:
-    """The outputs in a form that every right answer shares."""
-    places, axis = {ranking.indices, *ranking.unordered}, ranking.axis
-    if any(math.prod(outputs[place].shape) != math.prod(ranking.shape) for place in places):
+    """Replace indices with the scores they select, so that all correct answers are equal."""
+    positions, axis = {ranking.indices, *ranking.unordered}, ranking.axis
+    if any(
+        math.prod(outputs[position].shape) != math.prod(ranking.shape) for position in positions
+    ):
         raise BadIndicesError("has another shape than the reference")
-    arrays = {place: _read(outputs[place]).reshape(ranking.shape) for place in places}
+    arrays = {position: _read(outputs[position]).reshape(ranking.shape) for position in positions}
     indices, scores = arrays[ranking.indices].astype(np.int64), _read(ranking.scores)
     if indices.min() < 0 or indices.max() >= scores.shape[axis]:
         raise BadIndicesError("holds an index that is out of range")
@@ -67,10 +79,10 @@ def by_score(outputs: list[Tensor], ranking: Ranking, folder: Path) -> list[Tens
         raise BadIndicesError("selects an entry twice")
     arrays[ranking.indices] = np.take_along_axis(scores, indices, axis)
     changed = list(outputs)
-    for place, array in arrays.items():
+    for position, array in arrays.items():
         array = np.sort(array, axis) if ranking.unordered else array
-        # With an axis more, so that they are not taken for the scores of classes.
-        changed[place] = _written(outputs[place].name, array.reshape(1, 1, -1), folder)
+        # The extra axis stops them being treated as class scores.
+        changed[position] = _write(outputs[position].name, array.reshape(1, 1, -1), folder)
     return changed
 
 
@@ -78,7 +90,7 @@ def _read(tensor: Tensor) -> Array:
     return np.memmap(tensor.file, tensor.dtype, "r").reshape(tensor.shape)
 
 
-def _written(name: str, array: Array, folder: Path) -> Tensor:
+def _write(name: str, array: Array, folder: Path) -> Tensor:
     file = folder / f"{uuid.uuid4().hex}.bin"
     array.tofile(file)
     return Tensor(name=name, dtype=array.dtype.name, shape=list(array.shape), file=file)

@@ -1,4 +1,4 @@
-"""A few kinds of text, laid out for a terminal or as Markdown. Text never becomes markup."""
+"""Render headings, lists and tables for a terminal or as Markdown, with all text escaped."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -85,31 +85,36 @@ def _print_wrapped(text: Text, console: Console) -> None:
 def _print_table(table: Table, console: Console) -> None:
     rows = [[_text(entry, console, "bold") for entry in table.header]]
     rows += [
-        [_text(entry, console, table.styles.get((row, at), "")) for at, entry in enumerate(entries)]
+        [
+            _text(entry, console, table.styles.get((row, index), ""))
+            for index, entry in enumerate(entries)
+        ]
         for row, entries in enumerate(table.rows)
     ]
     widths = [max(entry.cell_len for entry in column) for column in zip(*rows, strict=True)]
     widths[0] = min(widths[0], console.width // 2)
-    for part, columns in enumerate(_fitting(widths, table.keys, console.width)):
+    for part, columns in enumerate(_split_columns(widths, table.keys, console.width)):
         if part:
             console.print()
         for entries in rows:
-            shown = [entries[at].copy() for at in columns]
+            shown = [entries[index].copy() for index in columns]
             if not any(shown[table.keys :]):
                 continue
             if shown[0].cell_len > widths[0]:  # a long name gets a line of its own
                 _print_wrapped(shown[0], console)
                 shown[0] = Text()
-            for at, entry in zip(columns, shown, strict=True):
-                entry.align("right" if table.numeric and at >= table.keys else "left", widths[at])
+            for index, entry in zip(columns, shown, strict=True):
+                entry.align(
+                    "right" if table.numeric and index >= table.keys else "left", widths[index]
+                )
             _print_wrapped(Text(" " * _GAP).join(shown), console)
 
 
-def _fitting(widths: list[int], keys: int, room: int) -> Iterator[list[int]]:
-    """The columns, in as many parts as it takes to fit."""
+def _split_columns(widths: list[int], keys: int, room: int) -> Iterator[list[int]]:
+    """Split the columns into as many groups as it takes to fit the width."""
     part = list(range(keys))
     for column in range(keys, len(widths)):
-        if len(part) > keys and sum(widths[at] + _GAP for at in part) + widths[column] > room:
+        if len(part) > keys and sum(widths[index] + _GAP for index in part) + widths[column] > room:
             yield part
             part = list(range(keys))
         part.append(column)
@@ -122,25 +127,26 @@ def markdown(blocks: Iterable[Block]) -> str:
 
 def _markdown(block: Block) -> str:
     if isinstance(block, Heading):
-        return f"## {_escaped(block.text)}"
+        return f"## {_escape(block.text)}"
     if isinstance(block, Items):
-        return "\n".join(f"- **{_escaped(label)}** {_escaped(text)}" for label, text in block.items)
+        return "\n".join(f"- **{_escape(label)}** {_escape(text)}" for label, text in block.items)
     rule = [
-        "---:" if block.numeric and at >= block.keys else "---" for at in range(len(block.header))
+        "---:" if block.numeric and index >= block.keys else "---"
+        for index in range(len(block.header))
     ]
     rows = [
         [
-            f"**{_escaped(entry)}**"
-            if "bold" in block.styles.get((row, at), "")
-            else _escaped(entry)
-            for at, entry in enumerate(entries)
+            f"**{_escape(entry)}**"
+            if "bold" in block.styles.get((row, index), "")
+            else _escape(entry)
+            for index, entry in enumerate(entries)
         ]
         for row, entries in enumerate(block.rows)
     ]
-    lines = (f"| {' | '.join(row)} |" for row in ([*map(_escaped, block.header)], rule, *rows))
-    return "\n".join([_escaped(block.caption), "", *lines])
+    lines = (f"| {' | '.join(row)} |" for row in ([*map(_escape, block.header)], rule, *rows))
+    return "\n".join([_escape(block.caption), "", *lines])
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
     line = " ".join(plain(text).split()).replace("&", "&amp;").replace("<", "&lt;")
     return _MARKUP.sub(r"\\\g<0>", line)

@@ -1,4 +1,4 @@
-"""Three kinds of picture, as inline SVG. They know nothing of results.
+"""Draw bar charts, line plots and traces as inline SVG.
 
 Each is as wide as a phone. Text is left as text with no colour of its own, so that it follows the
 page into dark mode. Layout is by arithmetic: matplotlib's layout engines would triple the time.
@@ -27,8 +27,8 @@ from harness.report.wording import figure, plain
 from harness.stats.percentiles import Floats
 
 _WIDTH, _MARGIN, _LINE = 340, 14, 14  # in points
-_LETTERS = 54  # that fit on a line
-_MOST_POINTS = 120  # of a trace
+_LINE_CHARS = 54  # that fit on a line
+_MAX_POINTS = 120  # of a trace
 _GREY = "#808080"  # shows on white and on black
 _MARKERS = "osD^vPX*<>ph"
 _LINE_STYLES: dict[str, dict[str, Any]] = {
@@ -82,7 +82,7 @@ Tick = tuple[float, str]
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Draw inside this: it sets aside the user's own matplotlibrc."""
+    """Apply our style in place of the user's matplotlibrc. Draw inside this context."""
     defaults: Any = {
         key: mpl.rcParamsDefault[key] for key in mpl.rcParamsDefault if key != "backend"
     }
@@ -92,7 +92,7 @@ def styled() -> Iterator[None]:
 
 
 def bars(rows: Sequence[Row], unit: str) -> Markup:
-    """Horizontal bars from zero, each row below its label."""
+    """Draw horizontal bars from zero, each row below its label."""
     thickness = 10
     pitch = _LINE + thickness + 8
     bottom = pitch * len(rows)
@@ -121,7 +121,7 @@ def bars(rows: Sequence[Row], unit: str) -> Markup:
 
 
 def plot(lines: Sequence[Line], ticks: Sequence[Tick], across: str, up: str) -> Markup:
-    """Marked lines over a vertical axis from zero, with a key below."""
+    """Draw lines with markers over a vertical axis from zero, with a legend below."""
     left, right, top, bottom = 48, _WIDTH - _MARGIN, 24, 170
     key = bottom + 3 * _LINE + 6
     canvas = _Canvas(key + _LINE * len(lines) - 8)
@@ -147,12 +147,12 @@ def plot(lines: Sequence[Line], ticks: Sequence[Tick], across: str, up: str) -> 
         style |= _LINE_STYLES[line.style]
         canvas.axes.plot(*zip(*[(x(a), y(b)) for a, b in line.points], strict=True), **style)
         canvas.axes.plot([left], [key + number * _LINE - 3], **style)
-        canvas.text(left + 10, key + number * _LINE, _shortened(line.label, _LETTERS - 8))
+        canvas.text(left + 10, key + number * _LINE, _shorten(line.label, _LINE_CHARS - 8))
     return canvas.svg()
 
 
 def strips(rows: Sequence[Strip], unit: str) -> Markup:
-    """Traces on logarithmic scales, a scale for each strip, with the marked part shaded."""
+    """Draw each strip's traces on its own log scale, with the marked part shaded."""
     height, pitch = 40, 40 + _LINE + 8
     canvas = _Canvas(pitch * len(rows) + _LINE)
     for number, strip in enumerate(rows):
@@ -187,15 +187,15 @@ def _tick_label(value: float) -> str:
 
 
 def _extremes(values: Floats) -> np.ndarray[Any, Any]:
-    """Which values to draw: all, or the least and greatest of each stretch, so spikes stay."""
-    if len(values) <= _MOST_POINTS:
+    """Downsample to the indices of each bucket's minimum and maximum, which keeps spikes."""
+    if len(values) <= _MAX_POINTS:
         return np.arange(len(values))
-    parts = np.array_split(np.arange(len(values)), _MOST_POINTS // 2)
+    parts = np.array_split(np.arange(len(values)), _MAX_POINTS // 2)
     return np.unique([part[[values[part].argmin(), values[part].argmax()]] for part in parts])
 
 
-def _shortened(text: str, room: int) -> str:
-    """Names of targets differ at their ends, so the middle goes."""
+def _shorten(text: str, room: int) -> str:
+    """Elide the middle of a long text, since target names differ at their ends."""
     text, half = plain(text).encode(errors="replace").decode(), max(room, 12) // 2
     return text if len(text) <= 2 * half else f"{text[: half - 1]}…{text[-half:]}"
 
@@ -214,7 +214,7 @@ class _Canvas:
         self.axes.text(x, y, text, ha=align)
 
     def caption(self, label: str, value: str, y: float) -> None:
-        self.text(_MARGIN, y, _shortened(label, _LETTERS - len(value)))
+        self.text(_MARGIN, y, _shorten(label, _LINE_CHARS - len(value)))
         self.text(_WIDTH - _MARGIN, y, value, "right")
 
     def box(self, x0: float, x1: float, y0: float, y1: float, colour: str, alpha: float) -> None:
@@ -250,14 +250,14 @@ class _Canvas:
 
 
 def _inline(document: str) -> str:
-    """Without what would clash inside a page: its style sheet, its fonts and repeated ids."""
-    own = f"{zlib.crc32(document.encode()):x}"
+    """Remove an SVG's style sheet and fonts, and make its ids unique within a page."""
+    id_prefix = f"{zlib.crc32(document.encode()):x}"
 
     def tidied(tag: re.Match[str]) -> str:
         text = re.sub(
             r'(?<=^<g) id="[^"]*"|font[\w-]*: [^;"]*;? ?| xmlns[:\w]*="[^"]*"', "", tag[0]
         )
-        text = re.sub(r'( id="|href="#)', rf"\g<1>{own}", text)
+        text = re.sub(r'( id="|href="#)', rf"\g<1>{id_prefix}", text)
         return " ".join(text.replace("stroke: #000000", "stroke: currentColor").split())
 
     svg = re.sub(r"<defs>\s*<style.*?</defs>", "", document[document.index("<svg") :], flags=re.S)

@@ -1,4 +1,4 @@
-"""A profile side by side, and its full lists as CSV."""
+"""Render profiles as side-by-side tables and as CSV."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ _NOT_EXPOSED = "not exposed"
 _OUTSIDE = "outside operators"
 _CAUSES_SHOWN = 3
 _SMALLEST_CAUSE = 0.01  # of the slower run
-_NEAR = 1.05  # one process a cell cannot tell closer runs apart
+_TIE_RATIO = 1.05  # one process per cell cannot resolve a smaller ratio
 _HEAVY_PROFILER = 1.25
 _SLOWEST_SHOWN = 10
 
@@ -24,13 +24,13 @@ def profile_blocks(profile: Profile) -> list[Block]:
 
 
 def column_blocks(cells: list[ProfiledCell]) -> list[Block]:
-    """The cells of one model and batch size."""
-    measured = sorted((cell for cell in cells if cell.run_ms), key=_real_ms)
+    """Render the cells of one model and batch size."""
+    measured = sorted((cell for cell in cells if cell.run_ms), key=_unprofiled_ms)
     blocks: list[Block] = [Heading(f"{cells[0].model}, {wording.batch(cells[0].batch_size)}")]
     if measured:
         blocks.append(_side_by_side(measured))
     if len(measured) == 1:
-        blocks.append(_slowest(measured[0]))
+        blocks.append(_slowest_operators(measured[0]))
     items = [(f"{cell.target}:", _why_slower(cell, measured[0])) for cell in measured[1:]]
     remarks: dict[str, list[str]] = {}
     for cell in cells:
@@ -75,8 +75,8 @@ def _side_by_side(cells: list[ProfiledCell]) -> Table:
         row("without the profiler", lambda cell: _ms(cell.unprofiled_ms)),
         row("profiler's slowdown", lambda c: wording.times(c.slowdown) if c.slowdown else UNKNOWN),
         row("load and prepare, once", _startup),
-        row("GFLOP (time covered)", lambda cell: _covered(cell, "flops")),
-        row("MB moved (time covered)", lambda cell: _covered(cell, "bytes")),
+        row("GFLOP (time covered)", lambda cell: _cost_with_coverage(cell, "flops")),
+        row("MB moved (time covered)", lambda cell: _cost_with_coverage(cell, "bytes")),
     ]
     order = "largest differences first" if cells[1:] else "slowest first"
     caption = f"Time in one run (ms), {order}; * includes fused operators"
@@ -94,7 +94,7 @@ def _startup(cell: ProfiledCell) -> str:
     return figure(sum(times)) if times else UNKNOWN
 
 
-def _covered(cell: ProfiledCell, cost: str) -> str:
+def _cost_with_coverage(cell: ProfiledCell, cost: str) -> str:
     total = cell.total
     if total is None or not (coverage := getattr(total, f"{cost}_coverage")):
         return UNKNOWN
@@ -103,7 +103,7 @@ def _covered(cell: ProfiledCell, cost: str) -> str:
     return f"{figure(amount)} ({int(coverage * 100 + 1e-9)}%)"
 
 
-def _slowest(cell: ProfiledCell) -> Table:
+def _slowest_operators(cell: ProfiledCell) -> Table:
     ops = sorted(cell.ops, key=lambda op: -op.mean_ms)[:_SLOWEST_SHOWN]
     rows = [
         [
@@ -118,22 +118,24 @@ def _slowest(cell: ProfiledCell) -> Table:
     return Table("The slowest operators", ["", "type", "ms", "share", "GFLOP/s", "GB/s"], rows)
 
 
-def _real_ms(cell: ProfiledCell) -> float:
+def _unprofiled_ms(cell: ProfiledCell) -> float:
     return cell.unprofiled_ms or cell.run_ms or 0
 
 
 def _why_slower(cell: ProfiledCell, fastest: ProfiledCell) -> str:
-    """Profilers slow runtimes unequally, so the gap itself is the one without them."""
-    if _real_ms(cell) < _NEAR * _real_ms(fastest):
+    """Explain a gap. It is measured without the profilers, whose overheads differ."""
+    if _unprofiled_ms(cell) < _TIE_RATIO * _unprofiled_ms(fastest):
         return f"about tied with {fastest.target}; `harness run` gives a verdict"
-    ours, theirs = _parts_ms(cell), _parts_ms(fastest)
-    gaps = sorted(((ms - theirs.get(name, 0), name) for name, ms in ours.items()), reverse=True)
+    parts, fastest_parts = _parts_ms(cell), _parts_ms(fastest)
+    gaps = sorted(
+        ((ms - fastest_parts.get(name, 0), name) for name, ms in parts.items()), reverse=True
+    )
     causes = ", ".join(
         f"{name} +{_ms(gap)}"
         for gap, name in gaps[:_CAUSES_SHOWN]
-        if gap >= _SMALLEST_CAUSE * _real_ms(cell)
+        if gap >= _SMALLEST_CAUSE * _unprofiled_ms(cell)
     )
-    text = f"{_ms(_real_ms(cell) - _real_ms(fastest))} ms slower than {fastest.target}"
+    text = f"{_ms(_unprofiled_ms(cell) - _unprofiled_ms(fastest))} ms slower than {fastest.target}"
     return f"{text}; as profiled, {causes}" if causes else text
 
 
@@ -150,16 +152,16 @@ def _remarks(cell: ProfiledCell) -> Iterator[str]:
 
 
 def profile_csv(profile: Profile, listed: str, kind: type[Figures]) -> str:
-    """A row for each entry of the cells' field `listed`, which holds records of that `kind`."""
+    """Write a row for each `kind` record in the cells' field `listed`."""
     keys = ["model", "batch_size", "target"]
     fields = list(dict.fromkeys(["name", *kind.model_fields]))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(keys + fields)
     for cell in profile.cells:
-        place = [getattr(cell, key) for key in keys]
+        key_values = [getattr(cell, key) for key in keys]
         for row in getattr(cell, listed):
-            writer.writerow(map(_entry, [*place, *(getattr(row, name) for name in fields)]))
+            writer.writerow(map(_entry, [*key_values, *(getattr(row, name) for name in fields)]))
     return text.getvalue()
 
 

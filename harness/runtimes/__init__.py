@@ -1,1 +1,1 @@
-"""A folder a runtime. Each registers through an entry point, as a plug-in does."""
+"""Runtimes, one folder each. They register through entry points, as plug-ins do."""

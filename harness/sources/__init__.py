@@ -1,1 +1,1 @@
-"""From a name or a factory in the matrix to a model. The exporter runs these."""
+"""Model sources, which turn a name or a factory into a model. They run in the exporter."""

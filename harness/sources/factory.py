@@ -19,7 +19,7 @@ def describe(task: Describe, out: Path) -> Description:
 
 
 def _inputs_of_data(model: ModelSpec) -> list[DeclaredInput]:
-    """Where the matrix declares none, they are the arrays of its .npz."""
+    """Infer the inputs from the model's .npz data, if the matrix declares none."""
     if model.inputs or not model.data:
         return []
     with TemporaryDirectory(prefix=scratch.prefix("task"), ignore_cleanup_errors=True) as folder:

@@ -1,4 +1,4 @@
-"""Fetch models from the Hugging Face hub. What its cache holds is used without asking the hub."""
+"""Fetch models from the Hugging Face hub. Cached files are used without contacting it."""
 
 import importlib.util
 import json
@@ -17,7 +17,7 @@ _INDEX = "model.safetensors.index.json"
 
 
 class Repository:
-    """A model on the hub, all of whose files come from one commit, or a folder in its place."""
+    """A model on the hub, pinned to one commit, or a local folder."""
 
     def __init__(self, name: str, key: str) -> None:
         """`name` may end in `@revision`. `key` is the matrix key that gave it."""
@@ -26,7 +26,7 @@ class Repository:
         self.commit: str | None = None  # known once a file has been found
 
     def weights(self) -> tuple[Path, list[Path]]:
-        """The model's folder, and its files: the configuration first, then safetensors weights."""
+        """Return the model's folder and its files: the configuration, then the weights."""
         config = self.required("config.json")
         # Look for both in the cache first, or a sharded model would always ask for the single file.
         for download in (False, True):
@@ -46,7 +46,7 @@ class Repository:
         return path
 
     def any_of(self, files: Sequence[str]) -> bool:
-        """Fetch those that it has, unless some are in the cache already."""
+        """Fetch whichever of `files` exist, unless one is cached. Return whether any was found."""
         return any(
             any([self._fetch(file, download) for file in files])  # noqa: C419
             for download in (False, True)
@@ -55,18 +55,18 @@ class Repository:
     def _fetch(self, file: str, download: bool) -> Path | None:
         if self._local:
             return path if (path := Path(self._name, file)).is_file() else None
-        hub, found = _client(), None
+        hub, result = _client(), None
         fetch = hub.hf_hub_download if download else hub.try_to_load_from_cache
-        with self._explaining(hub.errors):
-            found = fetch(self._name, file, revision=self.commit or self._revision)
-        if not isinstance(found, str):
+        with self._translate_errors(hub.errors):
+            result = fetch(self._name, file, revision=self.commit or self._revision)
+        if not isinstance(result, str):
             return None
-        self.commit = Path(found).parents[len(Path(file).parts) - 1].name
-        return Path(found)
+        self.commit = Path(result).parents[len(Path(file).parts) - 1].name
+        return Path(result)
 
     @contextmanager
-    def _explaining(self, errors: Any) -> Iterator[None]:
-        """A file that the repository lacks is no error."""
+    def _translate_errors(self, errors: Any) -> Iterator[None]:
+        """Translate the hub's errors into ours. A missing file is not an error."""
         name = self._name
         try:
             yield
@@ -81,7 +81,7 @@ class Repository:
         except errors.RevisionNotFoundError as error:
             problem = f"{name} has no revision '{self.commit or self._revision}'"
             raise InvalidError(problem, self._key) from error
-        except Exception as error:  # the hub's client, and the HTTP library of its day
+        except Exception as error:  # the type depends on the client's HTTP library
             cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
             status = getattr(getattr(cause or error, "response", None), "status_code", None)
             if status == 404:  # a mirror's answer lacks the hub's own error code
@@ -92,7 +92,7 @@ class Repository:
 
 
 def describe_onnx(task: Describe, out: Path) -> Description:
-    """The file `owner/repository/path.onnx`, with its external data."""
+    """Fetch and describe `owner/repository/path.onnx`, with its external data."""
     key, given = "huggingface", task.model.huggingface
     if isinstance(given, Path) or Path(str(given)).is_absolute():
         return onnx_files.describe_file(task, Path(str(given)))
@@ -102,10 +102,10 @@ def describe_onnx(task: Describe, out: Path) -> Description:
     repository, file = Repository(f"{parts[0]}/{parts[1]}@{revision or ''}", key), Path(parts[2])
     path = repository.required(file.as_posix())
     tensors = onnx_graphs.stored_tensors(onnx_files.read(path, key))
-    places = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
-    for place in map(Path, places):
-        if not place.anchor and ".." not in place.parts:  # any other is refused on reading
-            repository.required((file.parent / place).as_posix())
+    locations = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    for location in map(Path, locations):
+        if not location.anchor and ".." not in location.parts:  # any other is refused on reading
+            repository.required((file.parent / location).as_posix())
     return onnx_files.describe_file(task, path).replace(commit=repository.commit)
 
 

@@ -1,4 +1,4 @@
-"""A module that lives in the caller's process, as files that a factory loads in any other."""
+"""Save an in-memory module as files that a factory can load in another process."""
 
 import inspect
 import io
@@ -29,14 +29,14 @@ def build():
 
 
 def entry_for(module: Any, example_inputs: Any, values: bool) -> tuple[dict[str, Any], int]:
-    """Its entry of `models`, and the example's batch size. With `values`, the example is timed."""
+    """Return a module's `models` entry and batch size. With `values`, the example is timed."""
     if not isinstance(module, torch.nn.Module):
         kind = type(module).__name__
         raise BadInputError(
             f"model: expected a name, a path, a mapping or a torch.nn.Module, not {kind}"
         )
-    arrays = _by_name(module, example_inputs)
-    files = {"module.pickle": _pickled(module), "model.py": _FACTORY.encode()}
+    arrays = _example_arrays(module, example_inputs)
+    files = {"module.pickle": _pickle_module(module), "model.py": _FACTORY.encode()}
     for number, (array, _) in enumerate(arrays.values()):
         np.save(stream := io.BytesIO(), array)
         files[f"example_{number}.npy"] = stream.getvalue()
@@ -63,17 +63,19 @@ def entry_for(module: Any, example_inputs: Any, values: bool) -> tuple[dict[str,
     return entry, batch
 
 
-def _by_name(module: Any, example: Any) -> dict[str, tuple[Any, str]]:
-    """Each example as an array, with the type that the model takes."""
+def _example_arrays(module: Any, example: Any) -> dict[str, tuple[Any, str]]:
+    """Map each input's name to its example array and the dtype that the model takes."""
     if example is None:
         raise BadInputError("example_inputs: a module needs them, as in example_inputs=(x,)")
     if not isinstance(example, Mapping):
         given = example if isinstance(example, tuple | list) else [example]
         parameters = inspect.signature(module.forward).parameters.values()
-        names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+        names = [param.name for param in parameters if param.kind == param.POSITIONAL_OR_KEYWORD]
         names += [f"input_{number}" for number in range(len(names), len(given))]
         example = dict(zip(names, given, strict=False))
-    weights = next((each.dtype for each in module.parameters() if each.is_floating_point()), None)
+    weights = next(
+        (param.dtype for param in module.parameters() if param.is_floating_point()), None
+    )
     arrays = {}
     for name, value in example.items():
         if isinstance(value, np.ndarray):
@@ -89,16 +91,18 @@ def _by_name(module: Any, example: Any) -> dict[str, tuple[Any, str]]:
     return arrays
 
 
-def _pickled(module: Any) -> bytes:
-    """With the code of the caller's own classes, which no other process could import."""
-    homes = {sys.modules.get(kind.__module__) for m in module.modules() for kind in type(m).__mro__}
+def _pickle_module(module: Any) -> bytes:
+    """Pickle a module with the code of the caller's classes, which others cannot import."""
+    python_modules = {
+        sys.modules.get(kind.__module__) for m in module.modules() for kind in type(m).__mro__
+    }
     registered = cloudpickle.list_registry_pickle_by_value()
     with ExitStack() as undo:
-        for home in filter(None, homes):
-            own = not_installed({Path(getattr(home, "__file__", None) or "")})
-            if own and home.__name__ not in registered:
-                cloudpickle.register_pickle_by_value(home)
-                undo.callback(cloudpickle.unregister_pickle_by_value, home)
+        for python_module in filter(None, python_modules):
+            is_user_code = not_installed({Path(getattr(python_module, "__file__", None) or "")})
+            if is_user_code and python_module.__name__ not in registered:
+                cloudpickle.register_pickle_by_value(python_module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, python_module)
         try:
             torch.save(module, stream := io.BytesIO(), pickle_module=cloudpickle)
         except Exception as error:

@@ -31,7 +31,7 @@ def _find(model: ModelSpec) -> FoundModule:
     if name not in classifiers:
         arguments["weights_backbone"] = None  # or it is downloaded
     if isinstance(model.weights, str) and model.weights.lower() != "random":
-        published = _published(models.get_model_weights(name), model.weights)
+        published = _download_weights(models.get_model_weights(name), model.weights)
         arguments["weights"] = published.name
         weights, seeded = f"pretrained ({published.name})", False
         side = max(side, *published.meta.get("min_size", [side]))
@@ -53,7 +53,7 @@ def _find(model: ModelSpec) -> FoundModule:
     return FoundModule(recipe, weights, [image])
 
 
-def _published(choices: Any, wanted: str) -> Any:
+def _download_weights(choices: Any, wanted: str) -> Any:
     name = "DEFAULT" if wanted.lower() in PRETRAINED else wanted.upper()
     if name not in choices.__members__:
         hint = suggest(wanted, ["random", "pretrained", *(choice.name for choice in choices)])

@@ -1,4 +1,4 @@
-"""What torchvision and timm have in common."""
+"""Load image models from torchvision and timm."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ PRETRAINED = ("pretrained", "default")
 
 
 def classes_in(path: Path) -> dict[str, int]:
-    """A fine-tuned classifier ends in a layer with a row for each of its own classes."""
+    """Read a fine-tuned classifier's number of classes from its last layer."""
     state = checked_state(path)
     heads = ("fc.", "head.", "heads.", "classifier.")
     layers = [key for key in state if bare_key(key).startswith(heads) and "weight" in key]
@@ -19,6 +19,6 @@ def classes_in(path: Path) -> dict[str, int]:
 
 
 def picture(model: ModelSpec, size: list[int]) -> DeclaredInput:
-    """An image model's one input, under the name that the matrix gives it."""
+    """Declare an image model's one input, under the name that the matrix gives it."""
     name = next(iter(model.inputs)) if len(model.inputs) == 1 else "input"
     return DeclaredInput(name=name, dtype="float32", shape=["batch", *size], fill="normal")

@@ -15,8 +15,8 @@ from harness.system.disks import disk_error
 from harness.system.processes.containment import SPAWN_OPTIONS, Container
 from harness.system.processes.process import child_environment
 
-_TIMEOUT = 3600  # several gigabytes may be on their way
-_LONGEST_REASON = 400
+_TIMEOUT = 3600  # a build may download several gigabytes
+_MAX_REASON_LENGTH = 400
 # Each tool starts a paragraph with its first error; uv goes on with the causes.
 _FIRST_ERROR = re.compile(
     r"^(?:error:| *× |CMake Error)(?:.|\n(?=[ \t]))*|\b(?:fatal )?error(?: [A-Z]+\d+)?: .*",
@@ -26,7 +26,7 @@ _failures: WeakKeyDictionary[Cache, dict[str, CellError]] = WeakKeyDictionary()
 
 
 class Build:
-    """The steps that fill one cache entry. A failure carries the log of them all."""
+    """Runs the steps that fill one cache entry. A failure carries the log of all steps."""
 
     def __init__(self, what: str, folder: Path, remedy: str | None = None) -> None:
         self._what, self._folder, self._remedy = what, folder, remedy
@@ -37,7 +37,7 @@ class Build:
         command = [str(word) for word in words]
         self._log += f"$ {shlex.join(command)}\n"
         try:
-            code, output = _contained(command, self._folder, environment or {})
+            code, output = _run_contained(command, self._folder, environment or {})
         except OSError as error:
             raise self.failed(f"cannot start {Path(command[0]).name}: {error.strerror}") from error
         self._log += output
@@ -54,7 +54,7 @@ class Build:
 
 
 def built(cache: Cache, kind: str, key: object, fill: Callable[[Path], None]) -> Path:
-    """The cache entry. What fails once is not tried again by this command."""
+    """Return a cache entry, building it if needed. A failed build is not retried."""
     failures, name = _failures.setdefault(cache, {}), digest([kind, key])
     if name not in failures:
         try:
@@ -67,10 +67,10 @@ def built(cache: Cache, kind: str, key: object, fill: Callable[[Path], None]) ->
     raise failures[name]
 
 
-def _contained(
+def _run_contained(
     command: list[str], folder: Path, environment: Mapping[str, str]
 ) -> tuple[int | None, str]:
-    """The exit code, None after a timeout, and the output. No compiler outlives an interruption."""
+    """Run a command and kill its children. Return the exit code (None on timeout) and output."""
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
             command,
@@ -95,9 +95,9 @@ def _contained(
 
 
 def _cause(output: str) -> str:
-    found = _FIRST_ERROR.search(output)
-    text = found[0] if found else output.strip().rpartition("\n")[2]
+    match = _FIRST_ERROR.search(output)
+    text = match[0] if match else output.strip().rpartition("\n")[2]
     text = re.sub(r"\s*(?:[├╰]─▶|Caused by:|cause:)", ":", text)
     text = " ".join(re.sub(r"^error:|[×│]", " ", text).split()).removesuffix(".")
-    half = _LONGEST_REASON // 2
-    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
+    half = _MAX_REASON_LENGTH // 2
+    return text if len(text) <= _MAX_REASON_LENGTH else f"{text[:half]} ... {text[-half:]}"

@@ -20,7 +20,7 @@ from harness.system.progress import Progress
 
 ABOUT = "about.txt"  # one line in a cache entry, for `harness cache`
 _MANIFEST = "manifest.json"
-_NOT_OURS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
+_NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 _ENTRY = re.compile(r"[0-9a-f]{24}(\.partial)?")
 
 
@@ -41,7 +41,7 @@ def folder_digests(
 
 
 class Cache:
-    """Entries lie at ROOT/KIND/DIGEST."""
+    """Stores entries at ROOT/KIND/DIGEST."""
 
     def __init__(self, progress: Progress | None = None, root: Path | None = None) -> None:
         self.root = root or default_root()
@@ -56,19 +56,19 @@ class Cache:
         build: Callable[[Path], None],
         fingerprint: Callable[[Path], str] = file_digest,
     ) -> Path:
-        """The entry's folder. If it is missing or damaged, `build` fills a new one first."""
+        """Return an entry's folder. If it is missing or damaged, `build` fills a new one first."""
         name = f"{kind}/{digest(key)}"
         if name not in self._verified:
             folder = self.root / name
-            if not _is_whole(folder, fingerprint):
-                with ExitStack() as held:
+            if not _is_intact(folder, fingerprint):
+                with ExitStack() as locks:
                     try:
-                        missing = self._claim(folder, fingerprint, held)
+                        missing = self._claim(folder, fingerprint, locks)
                     except OSError as error:
-                        if error.errno not in _NOT_OURS:
+                        if error.errno not in _NOT_WRITABLE:
                             raise
-                        folder = self._private(error) / name
-                        missing = self._claim(folder, fingerprint, held)
+                        folder = self._fallback_root(error) / name
+                        missing = self._claim(folder, fingerprint, locks)
                     if missing:
                         _fill(folder, build, fingerprint)
             self._verified[name] = folder
@@ -76,18 +76,18 @@ class Cache:
 
     @cached_property
     def temporary(self) -> "Cache":
-        """A cache that no other command sees."""
+        """Return a private cache that is deleted on exit."""
         return Cache(self._progress, scratch.until_exit("cache"))
 
     def has(self, kind: str, key: object) -> bool:
-        """Whether the entry was ever made. It may be damaged."""
+        """Return whether an entry exists, without verifying it."""
         return (self.root / kind / digest(key) / _MANIFEST).exists()
 
-    def _claim(self, folder: Path, fingerprint: Callable[[Path], str], held: ExitStack) -> bool:
-        """Lock the entry, and make room for it. False where another command made it meanwhile."""
+    def _claim(self, folder: Path, fingerprint: Callable[[Path], str], locks: ExitStack) -> bool:
+        """Lock an entry and clear its folder. Return False if another command has just built it."""
         folder.parent.mkdir(parents=True, exist_ok=True)
-        held.enter_context(FileLock(folder.with_suffix(".lock")))
-        if _is_whole(folder, fingerprint):
+        locks.enter_context(FileLock(folder.with_suffix(".lock")))
+        if _is_intact(folder, fingerprint):
             return False
         partial = folder.with_suffix(".partial")
         if damaged := folder.exists():
@@ -99,8 +99,8 @@ class Cache:
             self._progress.notice(f"rebuilding a damaged cache entry ({folder.parent.name})")
         return True
 
-    def _private(self, error: OSError) -> Path:
-        """For entries whose place is read-only, or another user's."""
+    def _fallback_root(self, error: OSError) -> Path:
+        """Return a temporary root, for when the cache is not writable."""
         if self._private_root is None:
             self._progress.notice(
                 f"cannot write to the cache ({error.strerror}), so new exports are not kept; "
@@ -121,7 +121,7 @@ def _fill(folder: Path, build: Callable[[Path], None], fingerprint: Callable[[Pa
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _is_whole(folder: Path, fingerprint: Callable[[Path], str]) -> bool:
+def _is_intact(folder: Path, fingerprint: Callable[[Path], str]) -> bool:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         return all(fingerprint(folder / name) == known for name, known in manifest.items())
@@ -144,12 +144,12 @@ def stored(root: Path) -> list[Stored]:
     return [
         Stored(folder, _size(folder), _about(folder))
         for folder in sorted(root.glob("*/*"))
-        if _ENTRY.fullmatch(folder.name) and _is_ours(folder)
+        if _ENTRY.fullmatch(folder.name) and _is_entry(folder)
     ]
 
 
 def remove(entry: Stored) -> bool:
-    """False where another command is building the entry, or its files cannot be deleted."""
+    """Delete an entry. Return False if it is being built or cannot be deleted."""
     lock = entry.folder.with_suffix(".lock")
     with suppress(Timeout, OSError):
         with FileLock(lock, blocking=False):
@@ -159,7 +159,7 @@ def remove(entry: Stored) -> bool:
     return not entry.folder.exists()
 
 
-def _is_ours(folder: Path) -> bool:
+def _is_entry(folder: Path) -> bool:
     return folder.is_dir() and (folder.suffix == ".partial" or (folder / "manifest.json").exists())
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from harness.protocol.failures import ExternalError
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
-_NEARLY_NOTHING = 2**20  # bytes
+_MIN_FREE = 2**20  # bytes
 
 
 def disk_error(error: OSError, folder: Path | None, phase: str, log: str = "") -> ExternalError:
-    """For an error while writing to the cache's `folder` or, with None, to the temporary folder."""
+    """Explain a failed write to the cache's `folder` or, with None, the temporary folder."""
     if folder is None or (is_full(None) and not is_full(folder)):
         place, variable = "the temporary folder", "TMPDIR"
     else:
@@ -28,14 +28,14 @@ def disk_error(error: OSError, folder: Path | None, phase: str, log: str = "") -
 
 
 def blame(reason: str, folder: Path | None, phase: str, log: str) -> ExternalError | None:
-    """Where a child failed on a full disk. Libraries report that in many ways, or crash."""
-    said = any(os.strerror(number) in reason for number in _FULL)
-    if said or is_full(None) or is_full(folder):
+    """Return an error if a child failed on a full disk, which libraries report in many ways."""
+    reported = any(os.strerror(number) in reason for number in _FULL)
+    if reported or is_full(None) or is_full(folder):
         return disk_error(OSError(errno.ENOSPC, reason), folder, phase, log)
     return None
 
 
 def is_full(folder: Path | None) -> bool:
     with suppress(OSError):
-        return shutil.disk_usage(folder or tempfile.gettempdir()).free < _NEARLY_NOTHING
+        return shutil.disk_usage(folder or tempfile.gettempdir()).free < _MIN_FREE
     return False

@@ -32,7 +32,7 @@ def python_for(
     why: str = "",
     named: Sequence[str] = (),
 ) -> Launcher:
-    """Starts a worker in `python`, or in an environment of `packages` that is built on it.
+    """Return a launcher for `python`, or for an environment of `packages` built on it.
 
     With neither, it is our own. `why` leads the announcement of a download, which lists `named`.
     """
@@ -55,7 +55,7 @@ def python_for(
 
 
 def own_python(packages: Sequence[str], cache: Cache, progress: Progress) -> Launcher:
-    """In the environment that a runtime or a format names for itself, or with none in ours."""
+    """Return a launcher for a runtime's or format's `packages`, or ours if there are none."""
     needs = [*packages, *_EXPORTER_NEEDS] if packages else []
     why = "once, for a runtime or its converter, which may take gigabytes: "
     try:
@@ -67,19 +67,21 @@ def own_python(packages: Sequence[str], cache: Cache, progress: Progress) -> Lau
 
 
 def is_built(packages: Sequence[str], cache: Cache) -> bool:
-    """Whether `own_python` has nothing to download."""
+    """Return whether `own_python` has nothing to download."""
     key = _key(Path(sys.executable), [*packages, *_EXPORTER_NEEDS], None)
     return not packages or cache.has("environment", key)
 
 
 def _key(base: Path, packages: Sequence[str], index: str | None) -> object:
-    return [str(base.resolve()), [_identity(each) for each in packages], index, _SOURCES]
+    return [str(base.resolve()), [_identity(package) for package in packages], index, _SOURCES]
 
 
 def _install(base: Path, requirements: Sequence[str], index: str | None, folder: Path) -> None:
     from uv import find_uv_bin
 
-    names = ", ".join(Path(each).name if is_archive(each) else each for each in requirements)
+    names = ", ".join(
+        Path(package).name if is_archive(package) else package for package in requirements
+    )
     remedy = "check the target's `packages` and `index`, and the network"
     build = Build(f"the environment for {names}", folder, remedy)
     uv = partial(build.run, find_uv_bin(), environment=_UV_SETTINGS)
@@ -98,22 +100,22 @@ def _install(base: Path, requirements: Sequence[str], index: str | None, folder:
 
 
 def _sources(build: Build, requirements: Sequence[str], index: str, folder: Path) -> dict[str, str]:
-    """Where each requirement comes from. uv passes over an index that lacks it, or is mistyped."""
+    """Find each requirement's index. uv silently skips one that lacks it or is mistyped."""
     from uv import find_uv_bin
 
-    alone = _UV_SETTINGS | dict.fromkeys(("UV_INDEX", "UV_EXTRA_INDEX_URL"), index)
-    alone |= {"UV_DEFAULT_INDEX": index, "UV_FIND_LINKS": str(folder)}
+    index_only = _UV_SETTINGS | dict.fromkeys(("UV_INDEX", "UV_EXTRA_INDEX_URL"), index)
+    index_only |= {"UV_DEFAULT_INDEX": index, "UV_FIND_LINKS": str(folder)}
     shown = re.sub(r"(?<=://)[^/@\s]+@", "", index)
-    sources = {each: "the default index" for each in requirements if not is_archive(each)}
+    sources = {package: "the default index" for package in requirements if not is_archive(package)}
     cause = ""
-    for each in sources:
+    for package in sources:
         try:
             build.run(
                 *(find_uv_bin(), "pip", "install", "--dry-run", "--no-deps", "--no-config"),
-                *("--python", _interpreter(folder), "--", each),
-                environment=alone,
+                *("--python", _interpreter(folder), "--", package),
+                environment=index_only,
             )
-            sources[each] = shown
+            sources[package] = shown
         except CellError:
             cause = build.last_cause
     if sources and shown not in sources.values():
@@ -126,7 +128,7 @@ def _interpreter(folder: Path) -> Path:
 
 
 def _identity(requirement: str) -> str:
-    """A wheel that was built again under the same name is another package."""
+    """Identify a requirement. A local wheel is identified by its content."""
     if is_archive(requirement):
         with suppress(OSError):
             return file_digest(Path(requirement))

@@ -35,18 +35,18 @@ _DOTNET_SETTINGS = {
 def cpp_host(
     target: Target, backend: Path, definition: tuple[str, Path], cache: Cache, progress: Progress
 ) -> Launcher:
-    """Starts the C++ worker, built with the runtime's `backend` folder.
+    """Build the C++ worker with the runtime's `backend` folder, and return its launcher.
 
     `definition` is the CMake variable that leads to the runtime's headers, and their folder.
     """
-    what, (variable, found) = f"the C++ host for {target.runtime_spec.title}", definition
+    what, (variable, headers) = f"the C++ host for {target.runtime_spec.title}", definition
 
     def fill(folder: Path) -> None:
         cmake, scratch = toolchains.cmake(), folder / "build"
         progress.stage(f"building {what}")
         build = Build(what, folder)
         settings = {"CMAKE_BUILD_TYPE": "Release", "RUNTIME": target.runtime}
-        settings |= {"BACKEND": backend.as_posix(), variable: found.as_posix()}
+        settings |= {"BACKEND": backend.as_posix(), variable: headers.as_posix()}
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
         try:
             build.run(cmake, "-S", _CPP_WORKER, "-B", scratch, *definitions)
@@ -63,7 +63,10 @@ def cpp_host(
     key = [
         folder_digests(_CPP_WORKER),
         folder_digests(backend),
-        [str(found), *(file_digest(file) for file in sorted(found.glob("*.*")) if file.is_file())],
+        [
+            str(headers),
+            *(file_digest(file) for file in sorted(headers.glob("*.*")) if file.is_file()),
+        ],
         [sys.platform, platform.machine(), os.environ.get("CXX"), os.environ.get("CXXFLAGS")],
     ]
     name = "host.exe" if sys.platform == "win32" else "host"
@@ -71,7 +74,7 @@ def cpp_host(
 
 
 def csharp_host(target: Target, project: Path, cache: Cache, progress: Progress) -> Launcher:
-    """Starts the C# worker that lies in `project`."""
+    """Build the C# worker in `project`, and return its launcher."""
     what, dotnet = f"the C# host for {target.runtime_spec.title}", toolchains.dotnet()
 
     def fill(folder: Path) -> None:
@@ -94,6 +97,6 @@ def csharp_host(target: Target, project: Path, cache: Cache, progress: Progress)
 
 
 def library_path(root: Path, patterns: Iterable[str]) -> dict[str, str]:
-    """The variable that makes the system look for shared libraries in these folders first."""
-    folders = [str(each) for pattern in patterns for each in sorted(root.glob(pattern))]
+    """Return the variable that puts these folders first on the shared library path."""
+    folders = [str(folder) for pattern in patterns for folder in sorted(root.glob(pattern))]
     return {_SEARCH_PATH: os.pathsep.join(filter(None, [*folders, os.environ.get(_SEARCH_PATH)]))}

@@ -16,9 +16,9 @@ from harness.system.progress import Progress
 def machine_reserved(progress: Progress) -> Iterator[None]:
     shared = os.environ.get("PUBLIC", tempfile.gettempdir()) if sys.platform == "win32" else "/tmp"
     path = Path(os.environ.get("HARNESS_LOCK") or Path(shared, "harness.lock"))
-    with ExitStack() as held:
+    with ExitStack() as cleanup:
         try:
-            acquire = _opened(path, held)
+            acquire = _open_lock(path, cleanup)
             if not acquire(False):
                 progress.notice("waiting for another harness command to finish measuring")
                 acquire(True)
@@ -33,9 +33,9 @@ def machine_reserved(progress: Progress) -> Iterator[None]:
 if sys.platform == "win32":
     from filelock import FileLock, Timeout
 
-    def _opened(path: Path, held: ExitStack) -> Callable[[bool], bool]:
+    def _open_lock(path: Path, cleanup: ExitStack) -> Callable[[bool], bool]:
         lock = FileLock(path, mode=0o666)
-        held.callback(lock.release)
+        cleanup.callback(lock.release)
 
         def acquire(wait: bool) -> bool:
             with suppress(Timeout):
@@ -47,7 +47,7 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-    def _opened(path: Path, held: ExitStack) -> Callable[[bool], bool]:
+    def _open_lock(path: Path, cleanup: ExitStack) -> Callable[[bool], bool]:
         """For reading: in a sticky folder, not even root may open another's file with O_CREAT."""
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -55,7 +55,7 @@ else:
             path.chmod(0o666)
         # On a read-only disk nobody can make the file, so all agree on its folder.
         descriptor = os.open(path if path.exists() else path.parent, os.O_RDONLY)
-        held.callback(os.close, descriptor)
+        cleanup.callback(os.close, descriptor)
 
         def acquire(wait: bool) -> bool:
             try:

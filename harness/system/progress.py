@@ -1,4 +1,4 @@
-"""What is happening and what is left, on stderr. Nothing here runs by itself: no spinner."""
+"""Show progress on stderr. There is no spinner, so nothing runs in the background."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,29 +8,29 @@ Board = Callable[[int], list[str]]  # lines, for a width
 
 
 class Progress:
-    """Silent unless given somewhere to show lines."""
+    """Reports progress through `show`, and is silent without it."""
 
     def __init__(self, show: Callable[[str, bool], None] | None = None) -> None:
         self._show = show or (lambda line, lasting: None)
         self.position = ""
 
     def stage(self, text: str) -> None:
-        """On a terminal, the next line replaces this one."""
+        """Show the current stage. On a terminal, the next line replaces it."""
         self._show(f"{self.position}{text}", False)
 
     def notice(self, text: str) -> None:
-        """A line that stays."""
+        """Show a line that is not replaced."""
         self._show(text, True)
 
     def board(self, board: Board) -> None:
-        """On a terminal, these lines stay above the stage until others replace them."""
+        """Show lines above the stage, on a terminal, until others replace them."""
 
     def clear(self) -> None:
         self.board(lambda width: [])
         self._show("", False)
 
 
-class _OnTerminal(Progress):
+class _TerminalProgress(Progress):
     def __init__(self, size: Callable[[], tuple[int, int]]) -> None:
         super().__init__(self._draw)
         self._size, self._lines, self._drawn = size, list[str](), 0
@@ -48,20 +48,20 @@ class _OnTerminal(Progress):
 
 @contextmanager
 def shown(show: bool = True) -> Iterator[Progress]:
-    """On stderr. Only the notices stay afterwards."""
-    progress = _on_stderr() if show else Progress()
+    """Show progress on stderr. Only the notices remain afterwards."""
+    progress = _stderr_progress() if show else Progress()
     try:
         yield progress
     finally:
         progress.clear()
 
 
-def _on_stderr() -> Progress:
+def _stderr_progress() -> Progress:
     from rich.console import Console
 
     console = Console(stderr=True)
     if sys.stderr.isatty() and console.is_interactive and not console.legacy_windows:
-        return _OnTerminal(lambda: console.size)
+        return _TerminalProgress(lambda: console.size)
     return Progress(lambda line, lasting: _write(f"{_printable(line)}\n" if line else ""))
 
 

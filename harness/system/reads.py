@@ -19,7 +19,7 @@ _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share")
 
 
 class Reads:
-    """What is imported and opened while `watching`, apart from installed libraries."""
+    """Records the files imported and opened while `watching`, except installed libraries."""
 
     def __init__(self, with_torch: bool = False) -> None:
         self._native_readers = _NATIVE_READERS if with_torch else ()
@@ -39,7 +39,7 @@ class Reads:
                 if not hasattr(module := importlib.import_module(name), function):
                     continue  # PyTorch 2.16 has no TorchScript
                 patches.enter_context(
-                    patch.object(module, function, self._noting(module, function))
+                    patch.object(module, function, self._wrap_reader(module, function))
                 )
             before, self._watching = set(sys.modules), True
             try:
@@ -50,28 +50,28 @@ class Reads:
 
     def modules(self) -> list[Path]:
         named = (getattr(sys.modules.get(name), "__dict__", {}) for name in self._imported)
-        return not_installed({Path(each.get("__file__") or "") for each in named})
+        return not_installed({Path(namespace.get("__file__") or "") for namespace in named})
 
     def data(self) -> list[Path]:
-        """A file that the code wrote itself is no input of it."""
+        """List the data files that the code read and did not write itself."""
         compiled = {path for path in self._read if path.suffix == ".pyc"}
         return not_installed(self._read - self._written - compiled - set(self.modules()))
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and self._watching:
             file, _, flags = arguments
-            self._note(file, written=bool(flags & (os.O_WRONLY | os.O_CREAT)))
+            self._record(file, written=bool(flags & (os.O_WRONLY | os.O_CREAT)))
 
-    def _noting(self, module: Any, function: str) -> Any:
+    def _wrap_reader(self, module: Any, function: str) -> Any:
         original = getattr(module, function)
 
         def noting(*arguments: Any, **named: Any) -> Any:
-            self._note(next(iter([*arguments, *named.values()]), None), written=False)
+            self._record(next(iter([*arguments, *named.values()]), None), written=False)
             return original(*arguments, **named)
 
         return noting
 
-    def _note(self, file: object, written: bool) -> None:
+    def _record(self, file: object, written: bool) -> None:
         if isinstance(file, str | bytes | os.PathLike):
             given = Path(os.fsdecode(file))
             path = Path(os.path.normpath(given.absolute()))
@@ -83,13 +83,15 @@ class Reads:
 def imported_beside(script: Path) -> list[Path]:
     """List the modules of a script's own folder that it imports, also inside its functions."""
     finder = ModuleFinder([str(script.parent)])
-    with suppress(SyntaxError):  # running it tells the same, with its place
+    with suppress(SyntaxError):  # running it reports the error, with its line
         finder.run_script(str(script))
-    return not_installed({Path(vars(found)["__file__"] or "") for found in finder.modules.values()})
+    return not_installed(
+        {Path(vars(module)["__file__"] or "") for module in finder.modules.values()}
+    )
 
 
 def in_view(file: Path, folder: Path) -> bool:
-    """Whether the file lies under the folder, and neither it nor what it links to is hidden."""
+    """Return whether a file, and any link target, is under the folder and not hidden."""
     if not file.is_relative_to(folder):
         return False
     real, home = file.resolve(), folder.resolve()

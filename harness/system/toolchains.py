@@ -1,4 +1,4 @@
-"""Find what a native host is built with and runs on. What is missing comes with its remedy."""
+"""Find the tools and libraries that native hosts need, or say how to install them."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ _LOCATE = (
 
 
 def missing(reason: str, remedy: str, log: str = "") -> CellError:
-    """The error for a tool or a library that this machine lacks."""
+    """Make the error for a tool or library that this machine lacks."""
     return UnavailableError(reason, phase="build", remedy=remedy, log=log)
 
 
@@ -38,22 +38,22 @@ def install_command(tool: str) -> str:
 
 
 def cmake() -> str:
-    found = shutil.which("cmake") or shutil.which("cmake", path=Path(sys.executable).parent)
-    if not found:
+    program = shutil.which("cmake") or shutil.which("cmake", path=Path(sys.executable).parent)
+    if not program:
         raise missing("the C++ host is built with CMake, which was not found", "pip install cmake")
-    return found
+    return program
 
 
 def dotnet() -> Path:
     root = os.environ.get("DOTNET_ROOT")
-    found = (root and shutil.which("dotnet", path=root)) or shutil.which("dotnet")
-    if not found:
+    program = (root and shutil.which("dotnet", path=root)) or shutil.which("dotnet")
+    if not program:
         raise missing("the C# host needs .NET 8, which was not found", install_command("dotnet"))
-    return Path(found).absolute()
+    return Path(program).absolute()
 
 
 def package_folder(python: Launcher, package: str) -> Path:
-    """Where the worker that `python` starts would import the package from."""
+    """Return the folder from which the worker of `python` would import a package."""
     command = [*python.command[:-1], "-c", _LOCATE, package]
     try:
         answer = subprocess.run(command, capture_output=True, check=True, timeout=60)
@@ -64,6 +64,8 @@ def package_folder(python: Launcher, package: str) -> Path:
 
 
 def first_file(root: Path, folders: tuple[str, ...], name: str) -> Path | None:
-    """The first that matches `name` in one of these folders of `root`. All may be globs."""
+    """Find the first match of `name` in these folders of `root`. Both may be globs."""
     root = root.expanduser().absolute()
-    return next((file for each in folders for file in sorted(root.glob(f"{each}/{name}"))), None)
+    return next(
+        (file for folder in folders for file in sorted(root.glob(f"{folder}/{name}"))), None
+    )

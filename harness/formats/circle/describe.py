@@ -17,13 +17,13 @@ from harness.protocol.failures import (
 )
 
 INSTALL = "pip install 'inference-harness[onert]'"
-_FEEDABLE = ("float32", "bool", "int8", "uint8", "int16", "int32", "int64")
+_INPUT_DTYPES = ("float32", "bool", "int8", "uint8", "int16", "int32", "int64")
 # Operators whose outputs hold elements of their first input, unchanged.
-_CARRIERS = (
+_PASS_THROUGH_OPS = (
     "broadcast_to", "cast", "expand_dims", "gather", "reshape", "slice", "split", "split_v",
     "squeeze", "strided_slice", "tile", "transpose",
 )  # fmt: skip
-_LONG_OPERATOR_CODE = 127  # in the schema's older one-byte field: see the newer one
+_LONG_OPERATOR_CODE = 127  # in the old one-byte field, it means "see the new field"
 
 
 def describe(task: Describe, out: Path) -> Description:
@@ -34,13 +34,13 @@ def describe(task: Describe, out: Path) -> Description:
     for item in declared:
         spec = task.model.inputs.get(item.name)
         pairs = zip(item.shape or [], spec.shape or [] if spec else [], strict=False)
-        if any(isinstance(own, int) and own != wanted for own, wanted in list(pairs)[1:]):
+        if any(isinstance(size, int) and size != wanted for size, wanted in list(pairs)[1:]):
             notes.append(f"{item.name}: onert does not check that the graph can take this shape")
     return description_of([path], path, declared, graph.precision(), notes)
 
 
 class _Graph:
-    """A file's main graph, in which tensors and operators are known by their numbers."""
+    """A circle file's main graph, whose tensors and operators are identified by index."""
 
     def __init__(self, path: Path) -> None:
         start = check_present(path, "circle")
@@ -61,27 +61,31 @@ class _Graph:
                 raise
             problem = f"{path.name} is damaged or cut short; export or download it again"
             raise InvalidError(problem, "circle") from error
-        self._types = _names(circle.TensorType.TensorType)
-        self._operators = _names(circle.BuiltinOperator.BuiltinOperator)
+        self._types = _enum_names(circle.TensorType.TensorType)
+        self._operators = _enum_names(circle.BuiltinOperator.BuiltinOperator)
 
     def inputs(self) -> list[DeclaredInput]:
-        lookups, found = self._lookups(), []
-        for place, number in enumerate(self._graph.inputs):
+        lookups, inputs = self._lookups(), []
+        for position, number in enumerate(self._graph.inputs):
             tensor = self._graph.tensors[number]
-            name = (tensor.name or b"").decode(errors="replace") or f"input_{place}"
+            name = (tensor.name or b"").decode(errors="replace") or f"input_{position}"
             dtype = self._dtype(tensor)
             check_feedable(name, dtype)
-            found.append(DeclaredInput(name=name, dtype=dtype, shape=_shape(tensor)))
+            inputs.append(DeclaredInput(name=name, dtype=dtype, shape=_shape(tensor)))
             if "int" in dtype:
-                lookups.mark(found[-1], number)
-        return found
+                lookups.mark(inputs[-1], number)
+        return inputs
 
     def precision(self) -> str:
         tensors = self._graph.tensors
-        if any(each.quantization and each.quantization.scale is not None for each in tensors):
+        if any(tensor.quantization and tensor.quantization.scale is not None for tensor in tensors):
             return "int8"
-        stored = [each for each in tensors if self._model.buffers[each.buffer].data is not None]
-        return float_precision((self._dtype(each), math.prod(_sizes(each))) for each in stored)
+        stored = [
+            tensor for tensor in tensors if self._model.buffers[tensor.buffer].data is not None
+        ]
+        return float_precision(
+            (self._dtype(tensor), math.prod(_sizes(tensor))) for tensor in stored
+        )
 
     def _dtype(self, tensor: Any) -> str:
         return self._types.get(tensor.type, "unknown")
@@ -92,7 +96,7 @@ class _Graph:
             code = self._model.operatorCodes[operator.opcodeIndex]
             short = code.deprecatedBuiltinCode
             kind = self._operators.get(code.builtinCode if short == _LONG_OPERATOR_CODE else short)
-            if kind in _CARRIERS:
+            if kind in _PASS_THROUGH_OPS:
                 for result in operator.outputs:
                     lookups.add_flow(operator.inputs[0], result)
             if kind == "gather":
@@ -104,7 +108,7 @@ class _Graph:
         return lookups
 
 
-def _names(enumeration: type) -> dict[int, str]:
+def _enum_names(enumeration: type) -> dict[int, str]:
     return {value: name.lower() for name, value in vars(enumeration).items() if name.isupper()}
 
 
@@ -113,12 +117,12 @@ def _sizes(tensor: Any) -> list[int]:
 
 
 def _shape(tensor: Any) -> list[Axis]:
-    """A free axis is stored as 1, and marked in the signature."""
+    """Return a tensor's shape. A dynamic axis is stored as 1 and marked in the signature."""
     signature = () if tensor.shapeSignature is None else tensor.shapeSignature
     return [int(size) if size >= 0 else None for size in signature] or [*_sizes(tensor)]
 
 
 def check_feedable(name: str, dtype: str) -> None:
     """Refuse an input of a type that onert's binding does not take."""
-    if dtype not in _FEEDABLE:
+    if dtype not in _INPUT_DTYPES:
         raise UnsupportedError(f"the input '{name}' is {dtype}, which onert cannot be fed")

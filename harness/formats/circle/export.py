@@ -24,19 +24,19 @@ def export(task: Export, out: Path) -> Exported:
     with converting("circle"):
         with torch.no_grad():
             program = torch.export.export(module, tuple(map(torch.tensor, example.values())))
-        _suit_onert(program)
+        _work_around_onert_bugs(program)
         converted = tico.convert_from_exported_program(program)
     converted.save(str(out / file))
     return Exported(file=file)
 
 
-def _suit_onert(program: Any) -> None:
-    """Rewrite two common patterns that onert 0.1 gets wrong, into ones that mean the same."""
+def _work_around_onert_bugs(program: Any) -> None:
+    """Rewrite two common patterns that onert 0.1 computes wrongly into equivalent ones."""
     aten, graph = torch.ops.aten, program.graph
     for node in graph.find_nodes(op="call_function", target=aten.mean.dim):
         source, axes, result = node.args[0], node.args[1], node.meta["val"]
         if (source.meta["val"].ndim, result.ndim) == (4, 2):  # it assumes channels come last
-            kept = _follow_with(node, aten.reshape.default, list(result.shape))
+            kept = _append_operator(node, aten.reshape.default, list(result.shape))
             kept.args, kept.kwargs = (source, axes, True), {}
             kept.meta["val"] = source.meta["val"].mean(axes, keepdim=True)
     output = graph.output_node()
@@ -44,14 +44,14 @@ def _suit_onert(program: Any) -> None:
         readers = [user for user in node.users if user is not output]
         # It reuses the memory of an output that later operators read, so the output is a copy.
         if readers and node.op == "call_function" and node.meta["val"].is_floating_point():
-            original = _follow_with(node, aten.mul.Tensor, 1.0)
+            original = _append_operator(node, aten.mul.Tensor, 1.0)
             for reader in readers:
                 reader.replace_input_with(node, original)
     program.graph_module.recompile()
 
 
-def _follow_with(node: Any, operator: Any, operand: Any) -> Any:
-    """Move a node's work to a new one, which is returned: the signature knows outputs by name."""
+def _append_operator(node: Any, operator: Any, operand: Any) -> Any:
+    """Make `node` apply `operator` to a copy of itself, so that it keeps its output name."""
     with node.graph.inserting_before(node):
         moved = node.graph.node_copy(node)
     node.target, node.args, node.kwargs = operator, (moved, operand), {}

@@ -1,4 +1,4 @@
-"""OpenVINO IR as a source."""
+"""Describe an OpenVINO IR file."""
 
 import math
 from pathlib import Path
@@ -20,7 +20,7 @@ _DTYPES = {
     **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }  # fmt: skip
 # Operators whose outputs hold elements of these inputs, unchanged.
-_CARRIERS = {
+_PASS_THROUGH_OPS = {
     **dict.fromkeys(
         (
             "Broadcast", "Convert", "ConvertLike", "Gather", "GatherElements", "Pad", "Reshape",
@@ -50,25 +50,25 @@ def describe(task: Describe, out: Path) -> Description:
             f"cannot read {path.name} as OpenVINO IR: {cause}", "openvino"
         ) from error
     lookups = _lookups(model)
-    inputs = [_declared(port, lookups) for port in model.inputs]
+    inputs = [_declare_input(port, lookups) for port in model.inputs]
     notes = declarations.complete(inputs, task.model)
     return description_of(files, files[-1], inputs, precision(model), notes)
 
 
 def _name(port: Any) -> str:
-    """Of an input's names, the one that its author most likely gave it."""
+    """Choose the name that the model's author most likely gave an input."""
     friendly = port.get_node().get_friendly_name()
     known = sorted(port.get_names(), key=lambda name: (name != friendly, name.isdigit(), name))
     return str([*known, friendly][0])
 
 
-def _declared(port: Any, lookups: Lookups) -> DeclaredInput:
+def _declare_input(port: Any, lookups: Lookups) -> DeclaredInput:
     name, element_type = _name(port), port.get_element_type().get_type_name()
     if element_type not in _DTYPES:
         raise UnsupportedError(f"the input '{name}' is of type {element_type}, which cannot be fed")
     declared = DeclaredInput(name=name, dtype=_DTYPES[element_type], shape=_shape(port))
     if "int" in declared.dtype:
-        lookups.mark(declared, _identity(port))
+        lookups.mark(declared, _port_id(port))
     return declared
 
 
@@ -93,23 +93,23 @@ def precision(model: Any) -> str:
 
 
 def has_attention(model: Any) -> bool:
-    """Whether a softmax's weights multiply other activations, as in a transformer."""
+    """Return whether a softmax's output multiplies other activations, as in a transformer."""
     weights = set()
     for op in model.get_ordered_ops():
         kind = op.get_type_name()
         weighted = any(port.get_node().get_name() in weights for port in op.input_values())
         if "Attention" in kind or (weighted and kind in ("MatMul", "Einsum")):
             return True
-        if kind == "Softmax" or (weighted and kind in _CARRIERS):
+        if kind == "Softmax" or (weighted and kind in _PASS_THROUGH_OPS):
             weights.add(op.get_name())
     return False
 
 
-def _identity(port: Any) -> tuple[str, int]:
+def _port_id(port: Any) -> tuple[str, int]:
     return port.get_node().get_name(), port.get_index()
 
 
-def _largest(port: Any) -> int | None:
+def _constant_max(port: Any) -> int | None:
     node = port.get_node()
     if node.get_type_name() != "Constant" or not port.get_element_type().is_integral():
         return None
@@ -120,21 +120,23 @@ def _lookups(model: Any) -> Lookups:
     lookups = Lookups()
     for op in model.get_ops():
         kind, ports = op.get_type_name(), op.input_values()
-        for source in ports[_CARRIERS.get(kind, slice(0))]:
+        for source in ports[_PASS_THROUGH_OPS.get(kind, slice(0))]:
             for result in op.outputs():
-                lookups.add_flow(_identity(source), _identity(result))
+                lookups.add_flow(_port_id(source), _port_id(result))
         if kind == "Add":
             for source, other in (ports, ports[::-1]):
-                if (offset := _largest(other)) is not None:
-                    lookups.add_flow(_identity(source), _identity(op.output(0)), offset)
+                if (offset := _constant_max(other)) is not None:
+                    lookups.add_flow(_port_id(source), _port_id(op.output(0)), offset)
         elif kind in _SEQUENCE_LENGTHS:
             steps = (_shape(ports[0]) or [None, None])[1]
-            lookups.add_length(_identity(ports[_SEQUENCE_LENGTHS[kind]]), steps)
+            lookups.add_length(_port_id(ports[_SEQUENCE_LENGTHS[kind]]), steps)
         elif kind == "OneHot":
-            lookups.add_table(_identity(ports[0]), _largest(ports[1]))
+            lookups.add_table(_port_id(ports[0]), _constant_max(ports[1]))
         elif kind in ("Gather", "GatherElements") or kind.startswith("Embedding"):
-            axis = _largest(ports[2]) if kind == "Gather" else op.get_attributes().get("axis", 0)
+            axis = (
+                _constant_max(ports[2]) if kind == "Gather" else op.get_attributes().get("axis", 0)
+            )
             shape = _shape(ports[0])
             if shape and axis is not None and isinstance(rows := shape[axis], int):
-                lookups.add_table(_identity(ports[1]), rows)
+                lookups.add_table(_port_id(ports[1]), rows)
     return lookups

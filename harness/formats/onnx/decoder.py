@@ -1,4 +1,4 @@
-"""Export a model that generates: one graph for a prompt and for each further token.
+"""Export a generative model as one graph that serves both prefill and decoding.
 
 Its cache goes in as `past.*` and comes out as `present.*`. An encoder is a second graph, which
 gives each layer's cross-attention keys and values as `cross.*`.
@@ -43,7 +43,7 @@ def _export(model: Any, path: Path, opset: int) -> None:
         if model.main_input_name == "input_features":
             source = torch.zeros(_BATCH, config.num_mel_bins, 2 * config.max_source_positions)
             free = {0: _ANY}
-        cross = _named("cross", _Encoder(model)(source))
+        cross = _name_cache_tensors("cross", _Encoder(model)(source))
         _write(
             _Encoder(model),
             {model.main_input_name: source},
@@ -56,7 +56,9 @@ def _export(model: Any, path: Path, opset: int) -> None:
     cache = cache_of(
         model(**step_arguments(model, _tokens(_PAST), _cache([], [] if cross else None), encoded))
     )
-    past = _named("past", _flat(getattr(cache, "self_attention_cache", cache)))
+    past = _name_cache_tensors(
+        "past", _flatten_cache(getattr(cache, "self_attention_cache", cache))
+    )
     cross_axes = {0: _ANY} | ({2: _ANY} if model.main_input_name == "input_ids" else {})
     _write(
         _Step(model, len(past), 0 if encoded is None else encoded.shape[-1]),
@@ -74,11 +76,11 @@ class _Encoder(torch.nn.Module):  # type: ignore[misc]
         self.model = model
 
     def forward(self, *inputs: Any) -> list[Any]:
-        """One step of the decoder fills the cache. The export drops all else that it computes."""
+        """Run one decoder step to fill the cross-attention cache. The export prunes the rest."""
         encoded = self.model.get_encoder()(inputs[0])[0]
         tokens = torch.zeros(encoded.shape[0], 1, dtype=torch.int64)
         outputs = self.model(**step_arguments(self.model, tokens, _cache([], []), encoded))
-        return _flat(cache_of(outputs).cross_attention_cache)
+        return _flatten_cache(cache_of(outputs).cross_attention_cache)
 
 
 class _Step(torch.nn.Module):  # type: ignore[misc]
@@ -94,11 +96,14 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
             **step_arguments(self.model, tokens, _cache(past, cross or None), encoded)
         )
         cache = cache_of(outputs)
-        return [outputs.logits[:, -1], *_flat(getattr(cache, "self_attention_cache", cache))]
+        return [
+            outputs.logits[:, -1],
+            *_flatten_cache(getattr(cache, "self_attention_cache", cache)),
+        ]
 
 
 def _cache(past: Any, cross: Any) -> Any:
-    """From keys and values in turn. `cross` is None for a model with no encoder."""
+    """Build a cache from alternating keys and values. `cross` is None without an encoder."""
 
     def filled(tensors: Any) -> Any:
         cache = transformers.DynamicCache()
@@ -114,13 +119,15 @@ def _cache(past: Any, cross: Any) -> Any:
     )
 
 
-def _flat(cache: Any) -> list[Any]:
+def _flatten_cache(cache: Any) -> list[Any]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
-def _named(stem: str, tensors: list[Any]) -> dict[str, Any]:
+def _name_cache_tensors(stem: str, tensors: list[Any]) -> dict[str, Any]:
     kinds = ("key", "value")
-    return {f"{stem}.{at // 2}.{kinds[at % 2]}": t.contiguous() for at, t in enumerate(tensors)}
+    return {
+        f"{stem}.{index // 2}.{kinds[index % 2]}": t.contiguous() for index, t in enumerate(tensors)
+    }
 
 
 def _tokens(count: int) -> Any:

@@ -1,4 +1,4 @@
-"""Export a PyTorch model to ONNX, and believe the export only once it agrees with PyTorch."""
+"""Export a PyTorch model to ONNX, and check the export's outputs against PyTorch's."""
 
 import math
 import shutil
@@ -30,9 +30,9 @@ from harness.worker import tensors
 
 OPSET = 18
 IR_VERSION = 10  # the newest that ONNX Runtime 1.20 reads
-_EXAMPLE_BATCH = 2  # an axis of 1 is taken for a constant, or broadcast
+_EXAMPLE_BATCH = 2  # an axis of size 1 would be treated as constant, or broadcast
 _OTHER_BATCH = 3
-_REPEATS = 4  # for small outputs, which chance may repeat
+_REPEATS = 4  # for small random outputs, which may repeat by chance
 _SMALL = 100  # elements
 _SCRATCH = "outputs"
 _FILE = "model.onnx"
@@ -44,7 +44,7 @@ class _Case:
     feed: dict[str, Array]
     outputs: list[Tensor]
     rankings: list[Ranking]
-    random: set[int]  # the outputs that PyTorch itself does not repeat
+    random: set[int]  # the outputs that differ between two PyTorch runs
 
 
 def export(task: Export, out: Path) -> Exported:
@@ -71,7 +71,7 @@ def _export(task: Export, out: Path) -> Exported:
     if any(len(case.outputs) != len(example.outputs) for case in cases):
         return Exported(file=None, problem="its number of outputs depends on the input's size")
 
-    problems, doubtful = [], None
+    problems, mismatched = [], None
     for name in ["torchscript"] if task.recipe.traced else _EXPORTERS:
         path = out / name / _FILE
         path.parent.mkdir()
@@ -89,21 +89,21 @@ def _export(task: Export, out: Path) -> Exported:
             notes.append(
                 f"exported with TorchScript, as torch.export's result failed: {problems[0]}"
             )
-        if (problem := _disagreement(path, cases, out / _SCRATCH)) is None:
+        if (problem := _find_mismatch(path, cases, out / _SCRATCH)) is None:
             return _keep(path, out, notes)
         problems.append(problem)
-        doubtful = doubtful or (path, notes, problem)
-    path, notes, problem = doubtful or (out, [], problems[0])
+        mismatched = mismatched or (path, notes, problem)
+    path, notes, problem = mismatched or (out, [], problems[0])
     if free:
         return Exported(file=None, problem=problem)
-    if not doubtful:
+    if not mismatched:
         raise UnsupportedError(f"it does not export to ONNX: {problem}")
     # Its cells will be measured, and judged by their own outputs.
     return _keep(path, out, [*notes, f"the ONNX export is in doubt: {problem}"])
 
 
 def _sizes(checks: list[dict[str, int]], free: set[str]) -> list[dict[str, int]]:
-    """The example's sizes, then those to check at."""
+    """Return the axis sizes of the export's example, followed by the sizes to check at."""
     wanted = [{axis: dims.get(axis, _OTHER_BATCH) for axis in free} for dims in checks or [{}]]
     example = max(wanted, key=lambda dims: sum(dims.values()) - dims.get("batch", 0))
     if "batch" in free:
@@ -113,18 +113,18 @@ def _sizes(checks: list[dict[str, int]], free: set[str]) -> list[dict[str, int]]
     return [example, *wanted]
 
 
-def _stored(outputs: list[tuple[str, Array]], scratch: Path) -> list[Tensor]:
-    written = (tensors.write(*each, scratch / uuid.uuid4().hex) for each in outputs)
-    return [Tensor.model_validate(each).within(scratch) for each in written]
+def _save_outputs(outputs: list[tuple[str, Array]], scratch: Path) -> list[Tensor]:
+    written = (tensors.write(*output, scratch / uuid.uuid4().hex) for output in outputs)
+    return [Tensor.model_validate(output).within(scratch) for output in written]
 
 
 def _case(module: Flattened, task: Export, dims: dict[str, int], scratch: Path) -> _Case:
     feed = generate.arrays(task.inputs, dims, task.recipe.seed)
-    outputs, random = _stored(module.run(feed), scratch), set[int]()
-    for _ in range(_REPEATS if any(math.prod(each.shape) < _SMALL for each in outputs) else 1):
-        random |= unrepeatable(outputs, _stored(module.run(feed), scratch))
-    made = selections(module, feed) if any("int" in each.dtype for each in outputs) else []
-    return _Case(dims, feed, outputs, rankings(made, outputs, scratch), random)
+    outputs, random = _save_outputs(module.run(feed), scratch), set[int]()
+    for _ in range(_REPEATS if any(math.prod(output.shape) < _SMALL for output in outputs) else 1):
+        random |= unrepeatable(outputs, _save_outputs(module.run(feed), scratch))
+    calls = selections(module, feed) if any("int" in output.dtype for output in outputs) else []
+    return _Case(dims, feed, outputs, rankings(calls, outputs, scratch), random)
 
 
 def _cases(
@@ -142,7 +142,7 @@ def _cases(
 def _arguments(example: _Case, task: Export, path: Path) -> dict[str, Any]:
     outputs = [
         f"output_{name}" if name[0].isdigit() or name in example.feed else name
-        for name in (each.name for each in example.outputs)
+        for name in (output.name for output in example.outputs)
     ]
     return {
         "args": as_tensors(example.feed),
@@ -157,7 +157,7 @@ def _free_axes(item: Input) -> dict[int, str]:
     return {index: axis for index, axis in enumerate(item.axes) if isinstance(axis, str)}
 
 
-def _with_dynamo(module: Flattened, example: _Case, task: Export, path: Path) -> None:
+def _export_with_dynamo(module: Flattened, example: _Case, task: Export, path: Path) -> None:
     shapes = tuple(_free_axes(item) or None for item in task.inputs)
     torch.onnx.export(
         module,
@@ -168,14 +168,14 @@ def _with_dynamo(module: Flattened, example: _Case, task: Export, path: Path) ->
     )
 
 
-def _with_torchscript(module: Flattened, example: _Case, task: Export, path: Path) -> None:
+def _export_with_torchscript(module: Flattened, example: _Case, task: Export, path: Path) -> None:
     axes = {item.declared.name: _free_axes(item) for item in task.inputs}
     torch.onnx.export(module, **_arguments(example, task, path), dynamo=False, dynamic_axes=axes)
 
 
 _EXPORTERS: dict[str, Callable[[Flattened, _Case, Export, Path], None]] = {
-    "dynamo": _with_dynamo,
-    "torchscript": _with_torchscript,
+    "dynamo": _export_with_dynamo,
+    "torchscript": _export_with_torchscript,
 }
 
 
@@ -211,16 +211,18 @@ def cause_of(error: BaseException) -> str:
     return one_line(Exception(" ".join([first, *rest[: first.endswith(":")]])))
 
 
-def _disagreement(path: Path, cases: list[_Case], scratch: Path) -> str | None:
+def _find_mismatch(path: Path, cases: list[_Case], scratch: Path) -> str | None:
     where = ""
     try:
         session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
         for case in cases:
             where = "".join(f" at {axis} {size}" for axis, size in sorted(case.dims.items()))
-            found = _stored([("", array) for array in session.run(None, case.feed)], scratch)
-            half = any(each.dtype == "float16" for each in found)
+            outputs = _save_outputs(
+                [("", array) for array in session.run(None, case.feed)], scratch
+            )
+            half = any(output.dtype == "float16" for output in outputs)
             check = OutputCheck(dict.fromkeys(case.random, "is random"))
-            check.add(found, case.outputs, case.rankings)
+            check.add(outputs, case.outputs, case.rankings)
             if wrong := check.result(TOLERANCES["fp16" if half else "fp32"], not half).mismatch:
                 return f"it differs from PyTorch{where}: {wrong}"
     except Exception as error:

@@ -1,4 +1,4 @@
-"""ONNX files as a source: check one, describe it, and declare other input shapes."""
+"""Read, validate, describe and reshape ONNX files."""
 
 import os
 import shutil
@@ -42,7 +42,7 @@ def describe_file(task: Describe, path: Path) -> Description:
 
 
 def read(path: Path, key: str = "onnx") -> Any:
-    """The model without its external data."""
+    """Load a model without its external data."""
     start = check_present(path, key)
     for signature, what in _OTHER_FORMATS.items():
         if start.lower().startswith(signature.lower()):
@@ -60,18 +60,18 @@ def read(path: Path, key: str = "onnx") -> Any:
 
 
 def external_files(model: Any, path: Path, key: str = "onnx") -> list[str]:
-    """The files that hold the model's weights, relative to its folder. Each is there, whole."""
+    """List the model's external data files, checking that each is present and complete."""
     ends: dict[str, int] = {}
     for tensor in onnx_graphs.stored_tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            place = {entry.key: entry.value for entry in tensor.external_data}
-            name = os.path.normpath(place.get("location", ""))
-            end = int(place.get("offset", 0)) + int(place.get("length", 0))
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            name = os.path.normpath(entries.get("location", ""))
+            end = int(entries.get("offset", 0)) + int(entries.get("length", 0))
             ends[name] = max(end, ends.get(name, 0))
     folders = [path.parent.resolve(), path.resolve().parent]
     # In a hub's cache they are links to blobs: the repository's own, or those that all share.
     for repository in (
-        each for each in path.absolute().parents if each.name.startswith("models--")
+        parent for parent in path.absolute().parents if parent.name.startswith("models--")
     ):
         folders += [(home / "blobs").resolve() for home in (repository, repository.parent)]
     for name, end in ends.items():
@@ -123,6 +123,6 @@ def reshape(task: Reshape, out: Path) -> File:
 
 
 def is_large(path: Path) -> bool:
-    """Whether its weights must lie in a second file: protobuf stops at 2 GB."""
+    """Return whether the model needs external data to stay under protobuf's 2 GB limit."""
     names = [path.name, *external_files(read(path), path)]
     return sum((path.parent / name).stat().st_size for name in names) > 3 * 2**29

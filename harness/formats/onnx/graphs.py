@@ -20,7 +20,7 @@ _QUANTISED = (
     "QLinear", "Quantize", "Dequantize", "Integer", "QGemm", "QAttention", "NBits", "Quantized",
 )  # fmt: skip
 # Operators whose outputs hold elements of these inputs, unchanged.
-CARRIERS = {
+_PASS_THROUGH_OPS = {
     **dict.fromkeys(
         (
             "Cast", "CastLike", "Compress", "Expand", "Flatten", "Gather", "GatherElements",
@@ -35,7 +35,7 @@ CARRIERS = {
 
 
 def graphs(graph: Any) -> Iterator[Any]:
-    """A graph or function, and the bodies of its loops and branches."""
+    """Yield a graph or function, and the bodies of its loops and branches."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -83,7 +83,7 @@ def shape(value: Any) -> list[Axis] | None:
 
 
 def inputs(model: Any) -> list[DeclaredInput]:
-    """The inputs that must be fed."""
+    """List the inputs that must be fed, which excludes initializers."""
     weights = {tensor.name for tensor in model.graph.initializer}
     declared = []
     for value in model.graph.input:
@@ -107,36 +107,36 @@ def precision(model: Any) -> str:
 
 
 def has_attention(model: Any) -> bool:
-    """Whether a softmax's weights multiply other activations, as in a transformer."""
-    every = nodes(model)
-    weights = {name for node in every if node.op_type == "Softmax" for name in node.output}
-    for node in every:
+    """Return whether a softmax's output multiplies other activations, as in a transformer."""
+    all_nodes = nodes(model)
+    weights = {name for node in all_nodes if node.op_type == "Softmax" for name in node.output}
+    for node in all_nodes:
         if weights.intersection(node.input):
             if node.op_type in ("MatMul", "Einsum"):
                 return True
-            weights.update(node.output if node.op_type in CARRIERS else ())
-    return any("Attention" in node.op_type for node in every)
+            weights.update(node.output if node.op_type in _PASS_THROUGH_OPS else ())
+    return any("Attention" in node.op_type for node in all_nodes)
 
 
 def constants(model: Any) -> dict[str, Any]:
-    """The stored tensors, by the names that nodes know them by."""
-    found: dict[str, Any] = {}
+    """Map value names to initializers and the tensors of Constant nodes."""
+    tensors: dict[str, Any] = {}
     for graph in graphs(model.graph):
-        found |= {tensor.name: tensor for tensor in graph.initializer}
+        tensors |= {tensor.name: tensor for tensor in graph.initializer}
         for node in graph.node:
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-                found[node.output[0]] = node.attribute[0].t
-    return found
+                tensors[node.output[0]] = node.attribute[0].t
+    return tensors
 
 
 def attribute(node: Any, name: str, default: int) -> int:
-    return next((each.i for each in node.attribute if each.name == name), default)
+    return next((entry.i for entry in node.attribute if entry.name == name), default)
 
 
 def is_training(model: Any) -> bool:
-    """Whether a Dropout node has its training switch on."""
+    """Return whether any Dropout node is in training mode."""
     stored = constants(model)
-    switches = [
+    flags = [
         stored.get(n) for node in nodes(model) if node.op_type == "Dropout" for n in node.input[2:]
     ]
-    return any(each and onnx.numpy_helper.to_array(each).any() for each in switches)
+    return any(flag and onnx.numpy_helper.to_array(flag).any() for flag in flags)

@@ -10,7 +10,7 @@ import onnx.inliner
 
 from harness.formats.graphs import Lookups
 from harness.formats.onnx.graphs import (
-    CARRIERS,
+    _PASS_THROUGH_OPS,
     attribute,
     constants,
     graphs,
@@ -27,14 +27,14 @@ _SMALL = 2**16  # elements: larger tensors are weights, whose values no shape de
 
 
 def mark_integers(model: Any, declared: list[DeclaredInput]) -> None:
-    """Drops the model's weights on the way."""
+    """Mark the integer inputs that are indices or lengths. This clears the model's weights."""
     if integers := [item for item in declared if "int" in item.dtype]:
-        lookups = _Reader(_with_shapes(model)).lookups
+        lookups = _LookupFinder(_infer_shapes(model)).lookups
         for item in integers:
             lookups.mark(item, item.name)
 
 
-def _with_shapes(model: Any) -> Any:
+def _infer_shapes(model: Any) -> Any:
     for tensor in stored_tensors(model):
         if math.prod(tensor.dims) > _SMALL:  # inference would copy them twice
             tensor.ClearField("raw_data")
@@ -45,7 +45,7 @@ def _with_shapes(model: Any) -> Any:
     return model
 
 
-class _Reader:
+class _LookupFinder:
     def __init__(self, model: Any) -> None:
         self.lookups, self._constants = Lookups(), constants(model)
         self._shapes = {
@@ -53,7 +53,7 @@ class _Reader:
             for graph in graphs(model.graph)
             for value in [*graph.input, *graph.value_info]
         } | {name: list(tensor.dims) for name, tensor in self._constants.items()}
-        self._counting: dict[str, Axis] = {}  # values that hold 0, 1, 2..., with how many
+        self._ranges: dict[str, Axis] = {}  # values that hold 0, 1, 2..., with their lengths
         for node in nodes(model):
             self._add_flows(node)
             self._add_tables(node)
@@ -61,14 +61,14 @@ class _Reader:
 
     def _add_flows(self, node: Any) -> None:
         names = list(node.input)
-        for source in names[CARRIERS.get(node.op_type, slice(0))]:
+        for source in names[_PASS_THROUGH_OPS.get(node.op_type, slice(0))]:
             for result in node.output:
                 self.lookups.add_flow(source, result)
-                if self._counts(source):
-                    self._counting[result] = self._counting[source]
+                if self._is_range(source):
+                    self._ranges[result] = self._ranges[source]
         if node.op_type == "Add":
             for source, other in (names, names[::-1]):
-                if (offset := self._largest(other)) is not None:
+                if (offset := self._constant_max(other)) is not None:
                     self.lookups.add_flow(source, node.output[0], offset)
 
     def _add_tables(self, node: Any) -> None:
@@ -81,7 +81,7 @@ class _Reader:
             for axis in range(first, first + (rows(names[1], -1) or 1)):
                 add_table(names[1], rows(names[0], axis))
         elif node.op_type == "OneHot":
-            add_table(names[0], self._largest(names[1]))
+            add_table(names[0], self._constant_max(names[1]))
         elif node.op_type.endswith("EmbedLayerNormalization"):  # ONNX Runtime's fused BERT input
             for indices, table in ((0, 2), (1, 4), (8, 3)):
                 if max(indices, table) < len(names):
@@ -94,22 +94,22 @@ class _Reader:
         elif node.op_type == "ReverseSequence":
             add_length(names[1], self._axis(names[0], attribute(node, "time_axis", 0)))
         elif node.op_type == "Slice" and names[2:]:
-            axis = self._largest(names[3]) if any(names[3:4]) else 0
+            axis = self._constant_max(names[3]) if any(names[3:4]) else 0
             add_length(names[2], None if axis is None else self._axis(names[0], axis))
         elif node.op_type == "Range":
-            self._counting[node.output[0]] = self._axis(node.output[0], 0)
+            self._ranges[node.output[0]] = self._axis(node.output[0], 0)
         elif node.op_type in _COMPARISONS:  # as a padding mask is made
-            for places, limit in (names, names[::-1]):
-                if self._counts(places):
-                    add_length(limit, self._counting[places])
+            for positions, limit in (names, names[::-1]):
+                if self._is_range(positions):
+                    add_length(limit, self._ranges[positions])
 
-    def _counts(self, name: str) -> bool:
-        """Whether a value holds the places of a sequence. Exporters fold a Range of fixed size."""
-        if name not in self._counting and (stored := self._values(name)) is not None:
+    def _is_range(self, name: str) -> bool:
+        """Return whether a value holds 0, 1, 2... Exporters fold a fixed Range into a constant."""
+        if name not in self._ranges and (stored := self._values(name)) is not None:
             if stored.size < 2 or not np.array_equal(stored.ravel(), np.arange(stored.size)):
                 return False
-            self._counting[name] = stored.size
-        return name in self._counting
+            self._ranges[name] = stored.size
+        return name in self._ranges
 
     def _axis(self, name: str, axis: int) -> Axis:
         axes = self._shapes.get(name, [])
@@ -124,6 +124,6 @@ class _Reader:
             return None
         return np.asarray(onnx.numpy_helper.to_array(tensor))
 
-    def _largest(self, name: str) -> int | None:
+    def _constant_max(self, name: str) -> int | None:
         values = self._values(name)
         return int(values.max()) if values is not None and math.isfinite(values.max()) else None

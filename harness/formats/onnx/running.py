@@ -1,4 +1,4 @@
-"""Run a graph in the exporter: to see whether it is sound, or what it selects from."""
+"""Run an ONNX graph in the exporter, to validate it or to record its TopK inputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ from harness.quality.ties import Selection
 
 
 def run_once(model: Any, feed: Inputs) -> bool:
-    """False where ONNX Runtime lacks an operator or the opset. Any other failure is raised."""
+    """Run a model once. Return False if ONNX Runtime lacks an operator or the opset."""
     ort.disable_telemetry_events()
     try:
         session = ort.InferenceSession(
@@ -30,13 +30,13 @@ def run_once(model: Any, feed: Inputs) -> bool:
 
 
 def selections(task: FindRankings) -> Callable[[Inputs], list[Selection]] | None:
-    """The scores and indices of every TopK become outputs."""
+    """Return a function that runs the model and gives every TopK's scores and indices."""
     assert task.path
     model = files.read(task.path)
-    found = [node for node in model.graph.node if node.op_type == "TopK"]
-    if not found:
+    top_k_nodes = [node for node in model.graph.node if node.op_type == "TopK"]
+    if not top_k_nodes:
         return None
-    names = [name for node in found for name in (node.input[0], node.output[1])]
+    names = [name for node in top_k_nodes for name in (node.input[0], node.output[1])]
     model.graph.output.extend(
         onnx.helper.make_empty_tensor_value_info(name)
         for name in set(names) - {output.name for output in model.graph.output}
@@ -55,7 +55,7 @@ def selections(task: FindRankings) -> Callable[[Inputs], list[Selection]] | None
             Selection(
                 scores, indices, attribute(node, "axis", -1), attribute(node, "sorted", 1) > 0
             )
-            for node, scores, indices in zip(found, values[::2], values[1::2], strict=True)
+            for node, scores, indices in zip(top_k_nodes, values[::2], values[1::2], strict=True)
         ]
 
     return run

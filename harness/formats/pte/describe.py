@@ -1,4 +1,4 @@
-"""Describe an ExecuTorch program. Its inputs have no names, so they go by their places."""
+"""Describe an ExecuTorch program. Its inputs have no names, so they are named by position."""
 
 import struct
 from pathlib import Path
@@ -27,7 +27,7 @@ def describe(task: Describe, out: Path) -> Description:
         DeclaredInput(name=f"input_{number}", dtype=str(port.dtype), shape=[*port.sizes])
         for number, port in enumerate(ports)
     ]
-    precision = "int8" if quantised else float_precision((each.dtype, 1) for each in inputs)
+    precision = "int8" if quantised else float_precision((item.dtype, 1) for item in inputs)
     return description_of(
         [path], path, inputs, precision, declarations.complete(inputs, task.model)
     )

@@ -1,4 +1,4 @@
-"""What ExecuTorch's runtime will not tell of a program. A deployment script holds a copy of this.
+"""Read what ExecuTorch's runtime does not expose. A deployment script holds a copy of this code.
 
 Its own reader takes seconds to import. Fields go by their numbers in program.fbs.
 """
@@ -56,7 +56,7 @@ class Program:
 
 
 def laid_out(tensor: Any, order: list[int]) -> Any:
-    """In the program's own layout. Given another, ExecuTorch computes nonsense, and no error."""
+    """Convert to the program's memory layout. ExecuTorch silently miscomputes with any other."""
     if order == sorted(order):
         return tensor.contiguous()
     return tensor.permute(order).contiguous().permute([order.index(n) for n in sorted(order)])
@@ -83,18 +83,18 @@ class _Fields:
         return int(self._table.GetSlot(4 + 2 * field, 0, kind))
 
     def text(self, field: int) -> str:
-        return str(self._table.String(self._place(field)).decode())
+        return str(self._table.String(self._position(field)).decode())
 
     def table(self, field: int) -> "_Fields":
-        return self.at(self._table.Bytes, self._place(field))
+        return self.at(self._table.Bytes, self._position(field))
 
     def numbers(self, field: int, kind: Any = number_types.Uint8Flags) -> list[int]:
-        return [self._table.Get(kind, place) for place in self._items(field, kind.bytewidth)]
+        return [self._table.Get(kind, position) for position in self._items(field, kind.bytewidth)]
 
     def tables(self, field: int) -> list["_Fields"]:
-        return [self.at(self._table.Bytes, place) for place in self._items(field, 4)]
+        return [self.at(self._table.Bytes, position) for position in self._items(field, 4)]
 
-    def _place(self, field: int) -> int:
+    def _position(self, field: int) -> int:
         return int(self._table.Pos + self._table.Offset(4 + 2 * field))
 
     def _items(self, field: int, width: int) -> range:

@@ -24,21 +24,21 @@ def describe(task: Describe, out: Path) -> Description:
         interpreter = Interpreter(str(path))
     except ValueError as error:
         raise InvalidError(f"cannot read {path.name}: {one_line(error)}", "tflite") from error
-    inputs = [_declared(*each) for each in ports_of(interpreter)[0].items()]
+    inputs = [_declare_input(*named_port) for named_port in ports_of(interpreter)[0].items()]
     notes = declarations.complete(inputs, task.model)
     return description_of([path], path, inputs, precision(interpreter), notes)
 
 
 def precision(interpreter: Any) -> str:
     tensors = interpreter.get_tensor_details()
-    if any(len(each["quantization_parameters"]["scales"]) for each in tensors):
+    if any(len(tensor["quantization_parameters"]["scales"]) for tensor in tensors):
         return "int8"
     return float_precision(
         (np.dtype(t["dtype"]).name, math.prod(t["shape"].tolist())) for t in tensors
     )
 
 
-def _declared(name: str, port: dict[str, Any]) -> DeclaredInput:
+def _declare_input(name: str, port: dict[str, Any]) -> DeclaredInput:
     dtype = np.dtype(port["dtype"])
     if dtype.kind not in "fiub":
         raise UnsupportedError(f"the input '{name}' is of type {dtype.name}, which cannot be fed")

@@ -14,7 +14,7 @@ _KEYS_SHOWN = 3
 
 
 def read_weights(path: Path) -> Any:
-    """The state dict in a file. No pickled code is run."""
+    """Read the state dict in a file without running pickled code."""
     if path.suffix.lower() == ".safetensors":
         from safetensors.torch import load_file
 
@@ -28,27 +28,27 @@ def read_weights(path: Path) -> Any:
 
 
 def bare_key(key: str) -> str:
-    """Without the prefixes of wrappers."""
+    """Strip the prefixes that wrappers add to a state dict key."""
     return _HOLDERS.sub("", _WRAPPERS.sub("", key))
 
 
 def load_weights(module: Any, path: Path) -> None:
-    """Raises ValueError where the keys differ, and RuntimeError where the shapes do."""
+    """Load a checkpoint. Raise ValueError if the keys differ, RuntimeError if the shapes do."""
     state, wanted = read_weights(path), module.state_dict().keys()
-    own = {bare_key(key): key for key in wanted}
-    if not state.keys() <= wanted and len(own) == len(wanted):
-        held = {key: state[key] for key in state if _HOLDERS.match(_WRAPPERS.sub("", key))}
+    model_keys = {bare_key(key): key for key in wanted}
+    if not state.keys() <= wanted and len(model_keys) == len(wanted):
+        nested = {key: state[key] for key in state if _HOLDERS.match(_WRAPPERS.sub("", key))}
         # Beside the model, a trainer may hold others, such as its loss.
-        state = held if held and own.keys() <= set(map(bare_key, held)) else state
-        renamed = {own.get(bare_key(key), key): value for key, value in state.items()}
+        state = nested if nested and model_keys.keys() <= set(map(bare_key, nested)) else state
+        renamed = {model_keys.get(bare_key(key), key): value for key, value in state.items()}
         state = renamed if len(renamed) == len(state) else state
-    lacking, extra = module.load_state_dict(state, strict=False)
-    sides = [("only the model has", lacking), ("only the file has", extra)]
-    if lacking or extra:
+    missing, extra = module.load_state_dict(state, strict=False)
+    sides = [("only the model has", missing), ("only the file has", extra)]
+    if missing or extra:
         raise ValueError("; ".join(f"{side} {some(keys)}" for side, keys in sides if keys))
 
 
 def some(keys: Sequence[str]) -> str:
-    """The first few, and how many more there are."""
+    """Join the first few keys, and say how many more there are."""
     more = f" and {len(keys) - _KEYS_SHOWN} more" if keys[_KEYS_SHOWN:] else ""
     return ", ".join(keys[:_KEYS_SHOWN]) + more

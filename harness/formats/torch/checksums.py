@@ -8,26 +8,28 @@ from typing import Any
 
 import torch
 
-_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
 def checksums(module: Any) -> dict[str, int]:
-    """By dotted name: weights, buffers and plain attributes."""
+    """Checksum a module's weights, buffers and plain attributes, by dotted name."""
     values = dict([*module.named_parameters(), *module.named_buffers()])
     for path, layer in module.named_modules():
-        own = {name: value for name, value in vars(layer).items() if name not in _BOOKKEEPING}
+        attributes = {
+            name: value for name, value in vars(layer).items() if name not in _MODULE_INTERNALS
+        }
         if not isinstance(layer, torch.fx.GraphModule | torch.jit.ScriptModule):
-            values |= {f"{path}.{name}".lstrip("."): value for name, value in own.items()}
-    found = {}
+            values |= {f"{path}.{name}".lstrip("."): value for name, value in attributes.items()}
+    sums = {}
     for name, value in values.items():
-        with suppress(Exception):  # what cannot be pickled cannot be put back either
-            _Summary(stream := io.BytesIO()).dump(value)
-            found[name] = zlib.crc32(stream.getvalue())
-    return found
+        with suppress(Exception):  # what cannot be pickled cannot be restored either
+            _ChecksumPickler(stream := io.BytesIO()).dump(value)
+            sums[name] = zlib.crc32(stream.getvalue())
+    return sums
 
 
-class _Summary(pickle.Pickler):
-    """Pickles a tensor as a checksum, and a module as nothing: its attributes are read apart."""
+class _ChecksumPickler(pickle.Pickler):
+    """Pickles a tensor as its checksum and skips submodules, which are checksummed separately."""
 
     def persistent_id(self, value: Any) -> object:
         if torch.is_tensor(value):

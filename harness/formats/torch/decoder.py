@@ -33,7 +33,7 @@ class TorchDecoder:
 
 
 def step_arguments(module: Any, tokens: Any, cache: Any, encoded: Any) -> dict[str, Any]:
-    """`encoded` is the encoder's output, where the model has one."""
+    """Build the arguments of one decoding step. `encoded` is the encoder's output, if any."""
     accepted = _parameters(module.forward)
     arguments = {"cache" if "cache" in accepted else "past_key_values": cache, "use_cache": True}
     if "logits_to_keep" in accepted:

@@ -30,23 +30,23 @@ _FLOATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 @dataclass
 class FoundModule:
-    """What a source tells of its model before that is built."""
+    """What a source knows about its model before the model is built."""
 
     recipe: Recipe
-    weights: str  # in words
-    inputs: list[DeclaredInput] = field(default_factory=list)  # that it takes by default
+    weights: str  # a description, for reports
+    inputs: list[DeclaredInput] = field(default_factory=list)  # the defaults
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     training: bool = False
     commit: str | None = None
 
 
-def describe_module(task: Describe, found: FoundModule) -> Description:
-    """The last step of every source that gives a PyTorch module."""
-    model, recipe = task.model, replace(found.recipe, seed=task.seed)
+def describe_module(task: Describe, source: FoundModule) -> Description:
+    """Build and describe the PyTorch module that a source has located."""
+    model, recipe = task.model, replace(source.recipe, seed=task.seed)
     if isinstance(model.weights, Path):
         recipe = replace(recipe, weights=str(model.weights))
-        found = replace(found, weights=model.weights.name, files=[*found.files, model.weights])
+        source = replace(source, weights=model.weights.name, files=[*source.files, model.weights])
     seeded = recipe.calibration_shape is not None
     reads = Reads(with_torch=True)
     watching = reads.watching if model.python else nullcontext
@@ -54,48 +54,51 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
         build = modules.builder(recipe)
         module = build()
     sizes = [
-        (str(tensor.dtype).removeprefix("torch."), tensor.numel()) for tensor in _stored(module)
+        (str(tensor.dtype).removeprefix("torch."), tensor.numel())
+        for tensor in _weights_and_buffers(module)
     ]
     precision = float_precision(sizes)
-    inputs = _inputs(model, found.inputs, _FLOATS[precision])
+    inputs = _inputs(model, source.inputs, _FLOATS[precision])
     if model.python or model.huggingface:
         recipe = replace(recipe, keywords=tuple(_keywords(module, [i.name for i in inputs])))
 
-    state, repeatable, files = None, True, found.files
+    state, repeatable, files = None, True, source.files
     if model.python:
         state = _state_digest(module)
         repeatable = _state_digest(build()) == state
-    answers, notes, training = None, list(found.notes), found.training
+    answers, notes, training = None, list(source.notes), source.training
     if unloaded := getattr(module, "unloaded_weights", None):
-        found = replace(found, weights=f"partly random: {len(unloaded)} tensors were not loaded")
+        source = replace(source, weights=f"partly random: {len(unloaded)} tensors were not loaded")
         notes.append(f"the checkpoint lacks these weights, or has other shapes: {some(unloaded)}")
     if not (model.torchvision or model.timm or model.generate):
         with watching():
-            seen = tracing.trace_inputs(module, recipe, inputs, task)
-        recipe = replace(recipe, writes_to_inputs=seen.writes_to_inputs, state=seen.state)
-        training |= seen.training
-        if seen.state:
-            notes.append(f"every run starts from the first value of {some(seen.state)}")
-        if seen.numbers:
-            notes.append(f"outputs that are no tensors are not exported: {some(seen.numbers)}")
-        answers = seen.answers if model.python else None
-    data_files, unseen = [], None
+            trace = tracing.trace_inputs(module, recipe, inputs, task)
+        recipe = replace(recipe, writes_to_inputs=trace.writes_to_inputs, state=trace.state)
+        training |= trace.training
+        if trace.state:
+            notes.append(f"every run starts from the first value of {some(trace.state)}")
+        if trace.numbers:
+            notes.append(f"outputs that are no tensors are not exported: {some(trace.numbers)}")
+        answers = trace.answers if model.python else None
+    data_files, fingerprint = [], None
     if model.python:
         files += [file for file in reads.modules() if file not in files]
-        own, others = _factory_files(model, reads)
+        factory_files, others = _factory_files(model, reads)
         given = {spec.file for spec in model.inputs.values()}
-        data_files = [file for file in own if file not in files and file not in given]
-        # These show what else shapes the model, such as a variable. They stay on this machine.
-        unseen = [answers, re.sub("0x[0-9a-f]+", "", repr(module)), digests.of_files(others)]
-        from_folder = Path.cwd() == model.python[0].parent and reads.by_relative_path & {*own}
+        data_files = [file for file in factory_files if file not in files and file not in given]
+        # These detect other influences, such as environment variables, and are never shared.
+        fingerprint = [answers, re.sub("0x[0-9a-f]+", "", repr(module)), digests.of_files(others)]
+        from_folder = Path.cwd() == model.python[0].parent and reads.by_relative_path & {
+            *factory_files
+        }
         recipe = replace(recipe, in_own_folder=bool(from_folder))
     recipe = replace(recipe, bfloat16=any(item.dtype == "bfloat16" for item in inputs))
 
     portable = {"kind": recipe.kind, "name": recipe.name, "arguments": recipe.arguments}
     seeding = (task.seed, weights.RECIPE) if seeded else None
-    identity = of_code = digests.of_values(portable, seeding, digests.of_files(files), state)
+    identity = code_identity = digests.of_values(portable, seeding, digests.of_files(files), state)
     if data_files:
-        identity = digests.of_values(of_code, digests.of_files(data_files))
+        identity = digests.of_values(code_identity, digests.of_files(data_files))
     notes += declarations.complete(inputs, model)
     if not repeatable:
         notes.append("the factory gave other weights each time, so one set was saved for all cells")
@@ -104,25 +107,27 @@ def describe_module(task: Describe, found: FoundModule) -> Description:
     return Description(
         inputs=inputs,
         precision=precision,
-        content=digests.of_values(identity, unseen, recipe.keywords),
+        content=digests.of_values(identity, fingerprint, recipe.keywords),
         identity=identity,
-        code_identity=of_code,
-        weights=found.weights,
+        code_identity=code_identity,
+        weights=source.weights,
         random_weights=seeded or bool(unloaded),
-        size_bytes=sum(tensor.numel() * tensor.element_size() for tensor in _stored(module)),
+        size_bytes=sum(
+            tensor.numel() * tensor.element_size() for tensor in _weights_and_buffers(module)
+        ),
         files=files + data_files,
         recipe=recipe,
         needs_weights=seeded or not repeatable,
         training=training,
-        commit=found.commit,
+        commit=source.commit,
         notes=notes,
     )
 
 
-def _stored(module: Any) -> list[Any]:
-    """Weights and buffers, each once. A lazy layer has none before its first call."""
-    found = leaves([module.state_dict(keep_vars=True), list(module.buffers())])
-    tensors = {id(item): item for _, item in found if torch.is_tensor(item)}
+def _weights_and_buffers(module: Any) -> list[Any]:
+    """List the distinct weights and buffers, except those of uninitialised lazy layers."""
+    entries = leaves([module.state_dict(keep_vars=True), list(module.buffers())])
+    tensors = {id(item): item for _, item in entries if torch.is_tensor(item)}
     return [tensor for tensor in tensors.values() if not torch.nn.parameter.is_lazy(tensor)]
 
 
@@ -130,7 +135,7 @@ def _inputs(model: ModelSpec, defaults: list[DeclaredInput], floats: str) -> lis
     inputs = {item.name: item for item in defaults}
     for name, spec in model.inputs.items():
         if name not in inputs and (model.python or (model.huggingface and spec.shape is not None)):
-            inputs[name] = _from_settings(name, spec, floats)
+            inputs[name] = _input_from_settings(name, spec, floats)
         elif name in inputs and spec.shape and model.source != "pt2":
             same_rank = len(spec.shape) == len(inputs[name].shape or [])  # or it is refused later
             inputs[name].shape = list(spec.shape) if same_rank else inputs[name].shape
@@ -140,7 +145,7 @@ def _inputs(model: ModelSpec, defaults: list[DeclaredInput], floats: str) -> lis
     return list(inputs.values())
 
 
-def _from_settings(name: str, spec: InputSpec, floats: str) -> DeclaredInput:
+def _input_from_settings(name: str, spec: InputSpec, floats: str) -> DeclaredInput:
     given = data.given(name, spec)
     dtype: str = spec.dtype or floats
     if not spec.dtype and given is not None and data.kind(given.dtype) != "float":
@@ -158,7 +163,7 @@ def _from_settings(name: str, spec: InputSpec, floats: str) -> DeclaredInput:
 
 
 def _keywords(module: Any, names: list[str]) -> list[str]:
-    """The last inputs, which go by name. Those before them go in order."""
+    """Return the trailing inputs that must be passed by keyword. The others are positional."""
     try:
         parameters = inspect.signature(module.forward).parameters.values()
     except ValueError:  # a traced module has no signature
@@ -168,28 +173,29 @@ def _keywords(module: Any, names: list[str]) -> list[str]:
     kinds = {p.kind for p in parameters}
     if not ordered and inspect.Parameter.VAR_KEYWORD in kinds and len(kinds) == 1:
         return names
-    # Whatever already stands in its own place needs no name, and a name unknown has only its place.
-    placed = 0
-    while placed < len(names) and (
-        names[placed] not in known or ordered[placed : placed + 1] == [names[placed]]
+    # An input is positional if it is already in position or its name is unknown.
+    positional = 0
+    while positional < len(names) and (
+        names[positional] not in known
+        or ordered[positional : positional + 1] == [names[positional]]
     ):
-        placed += 1
-    keywords = names[placed:]
+        positional += 1
+    keywords = names[positional:]
     unknown = [name for name in names if name not in known]
-    misplaced = set(keywords) & {*unknown, *ordered[:placed]}
-    if misplaced or (placed > len(ordered) and inspect.Parameter.VAR_POSITIONAL not in kinds):
+    misplaced = set(keywords) & {*unknown, *ordered[:positional]}
+    if misplaced or (positional > len(ordered) and inspect.Parameter.VAR_POSITIONAL not in kinds):
         problem = f"forward() has no parameter '{unknown[-1]}'; {suggest(unknown[-1], known)}"
         raise InvalidError(problem, "inputs", unknown[-1])
     for p in parameters:
         needed = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        if needed and p.name not in (*ordered[:placed], *keywords):
+        if needed and p.name not in (*ordered[:positional], *keywords):
             raise InvalidError(f"forward() also needs '{p.name}'; give its shape", "inputs")
     return keywords
 
 
 def _state_digest(module: Any) -> str:
     digest = hashlib.sha256()
-    for tensor in _stored(module):
+    for tensor in _weights_and_buffers(module):
         dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
         digest.update(f"{tensor.dtype} {tensor.shape}".encode())
         digest.update(dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
@@ -197,7 +203,7 @@ def _state_digest(module: Any) -> str:
 
 
 def _factory_files(model: ModelSpec, reads: Reads) -> tuple[list[Path], list[Path]]:
-    """The data that belongs to a factory, and what else it opened, which may be a secret."""
+    """Return a factory's data files, and the other files it opened, which may be secrets."""
     assert model.python
     listed = [
         file
@@ -205,5 +211,8 @@ def _factory_files(model: ModelSpec, reads: Reads) -> tuple[list[Path], list[Pat
         for file in ([f for f in path.rglob("*") if in_view(f, path)] if path.is_dir() else [path])
         if file.is_file() and "__pycache__" not in file.parts
     ]
-    own = {*listed, *(file for file in reads.data() if in_view(file, model.python[0].parent))}
-    return sorted(own), [file for file in reads.data() if file not in own]
+    data_files = {
+        *listed,
+        *(file for file in reads.data() if in_view(file, model.python[0].parent)),
+    }
+    return sorted(data_files), [file for file in reads.data() if file not in data_files]

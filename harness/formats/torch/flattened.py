@@ -1,4 +1,4 @@
-"""A module in the form that exporters take."""
+"""Adapt a PyTorch module to exporters, and record the top-k and sort calls that it makes."""
 
 import traceback
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from harness.protocol.tensors import Array, Inputs
 
 
 class Flattened(torch.nn.Module):  # type: ignore[misc]
-    """Tensors go in, in order, and a flat tuple of tensors comes out."""
+    """Wraps a model to take positional tensors and return a flat tuple of tensors."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class Flattened(torch.nn.Module):  # type: ignore[misc]
         return modules.caller(self.model, self.recipe)(*tensors)
 
     def run(self, inputs: Inputs) -> list[tuple[str, Array]]:
-        """One run from the first state, to which the module then returns."""
+        """Run the model once, then restore its initial state."""
         try:
             with torch.no_grad():
                 outputs = modules.arrays(self.call(*as_tensors(inputs)))
@@ -55,7 +55,7 @@ def as_tensors(inputs: Inputs) -> tuple[Any, ...]:
 
 @contextmanager
 def converting(title: str) -> Iterator[None]:
-    """A converter's failure says that the model does not suit its format."""
+    """Report a converter's failure as the model being unsupported in the format `title`."""
     try:
         yield
     except Exception as error:

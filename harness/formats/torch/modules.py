@@ -45,7 +45,7 @@ def builder(recipe: Recipe, device: Any = "cpu") -> Builder:
 
 
 def caller(module: Any, recipe: Recipe) -> Callable[..., Any]:
-    """The module as a function of its inputs, in order."""
+    """Wrap a module as a function of positional inputs."""
     call: Callable[..., Any] = module
     if keywords := recipe.keywords:
 
@@ -54,14 +54,14 @@ def caller(module: Any, recipe: Recipe) -> Callable[..., Any]:
             named = dict(zip(keywords, inputs[positional:], strict=True))
             return module(*inputs[:positional], **named)
 
-    if recipe.bfloat16:  # such inputs travel as their bits
-        call = _with_inputs(call, _from_bits)
+    if recipe.bfloat16:  # such inputs arrive as uint16
+        call = _map_inputs(call, _from_bits)
     if recipe.writes_to_inputs:  # or each run would see what the last one left
-        call = _with_inputs(call, torch.clone)
+        call = _map_inputs(call, torch.clone)
     return call
 
 
-def _with_inputs(call: Callable[..., Any], change: Callable[[Any], Any]) -> Callable[..., Any]:
+def _map_inputs(call: Callable[..., Any], change: Callable[[Any], Any]) -> Callable[..., Any]:
     return lambda *inputs: call(*map(change, inputs))
 
 
@@ -70,7 +70,7 @@ def _from_bits(tensor: Any) -> Any:
 
 
 def arrays(outputs: Any) -> list[tuple[str, Array]]:
-    """Whatever a module returned, as named arrays."""
+    """Convert whatever a module returned to named arrays."""
     return [
         (name, (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
         for name, tensor in leaves(outputs)
@@ -113,9 +113,11 @@ def _python(recipe: Recipe) -> Builder:
     spec.loader.exec_module(module)
     factory: Builder | None = getattr(module, str(recipe.name), None)
     if factory is None:
-        own = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == name]
+        defined = [
+            key for key, item in vars(module).items() if getattr(item, "__module__", "") == name
+        ]
         raise InvalidError(
-            f"{path.name} has no {recipe.name}; it defines: {', '.join(own)}", "python"
+            f"{path.name} has no {recipe.name}; it defines: {', '.join(defined)}", "python"
         )
     try:
         inspect.signature(factory).bind(**recipe.arguments or {})
@@ -126,7 +128,7 @@ def _python(recipe: Recipe) -> Builder:
 
 
 def _pt2(recipe: Recipe, device: Any) -> Builder:
-    """Its graph names the device that it was traced on, which `Module.to` does not change."""
+    """Load an exported program. `Module.to` would not change the device named in its graph."""
     from torch.export.passes import move_to_device_pass
 
     return lambda: move_to_device_pass(torch.export.load(recipe.path), device).module()
@@ -148,8 +150,8 @@ def _huggingface(recipe: Recipe) -> Builder:
             output_loading_info=True, ignore_mismatched_sizes=True,
         )  # fmt: skip
         # It fills these at random, and only logs that.
-        misfits = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]
-        module.unloaded_weights = sorted({*loading["missing_keys"], *misfits})
+        mismatched = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]
+        module.unloaded_weights = sorted({*loading["missing_keys"], *mismatched})
         module.config.use_cache = False
         return module
 

@@ -1,4 +1,4 @@
-"""PyTorch's own way to compute an ONNX operator.
+"""PyTorch equivalents of ONNX operators.
 
 An equivalent takes the node's attributes, and returns a function of its inputs: so nothing is
 looked up in a timed run. PyTorch is imported late, as the exporter only asks what there is.
@@ -89,7 +89,7 @@ def _attention(
     def call(q: Any, k: Any, v: Any, mask: Any = None) -> Any:
         if q.dim() == 3:  # the heads lie side by side in the last axis
             heads = zip((q, k, v), (q_num_heads, kv_num_heads, kv_num_heads), strict=True)
-            q, k, v = (each.unflatten(2, (count, -1)).transpose(1, 2) for each, count in heads)
+            q, k, v = (tensor.unflatten(2, (count, -1)).transpose(1, 2) for tensor, count in heads)
             return call(q, k, v, mask).transpose(1, 2).flatten(2)
         grouped = q.shape[1] != k.shape[1]
         if mask is None or not is_causal:
@@ -101,7 +101,7 @@ def _attention(
     return call
 
 
-def _same(name: str) -> Callable[[Any], Function]:
+def _torch_function(name: str) -> Callable[[Any], Function]:
     return lambda torch: getattr(torch, name)
 
 
@@ -117,7 +117,7 @@ _EQUIVALENTS: dict[str, Callable[..., Function]] = {
     ),
     "Attention": _attention,
     **{
-        name: _same(name.lower())
+        name: _torch_function(name.lower())
         for name in ("MatMul", "Add", "Sub", "Mul", "Relu", "Sigmoid", "Tanh", "Exp", "Erf", "Sqrt")
     },
 }
@@ -132,7 +132,7 @@ def has_equivalent(name: str, opset: int, attributes: Mapping[str, Any], inputs:
 
 
 def builder(recipe: Recipe) -> Callable[[], Any]:
-    """The recipe's arguments are the node's `attributes`, and the places of the `fed` inputs."""
+    """Return a builder. The recipe gives the node's `attributes` and its `fed` input positions."""
     assert recipe.name and recipe.arguments and recipe.path
     path = recipe.path
     torch: Any = importlib.import_module("torch")

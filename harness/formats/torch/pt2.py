@@ -43,15 +43,15 @@ def _find(model: ModelSpec) -> FoundModule:
         for name, node in zip([*positional, *keywords], names, strict=True)
     ]
     recipe = Recipe("pt2", path=str(path), keywords=tuple(keywords))
-    found = FoundModule(recipe, path.name, inputs, [path])
+    source = FoundModule(recipe, path.name, inputs, [path])
     if any(map(_is_training, program.graph.nodes)):
-        found.training = True
-        found.notes.append(f"{path.name} was saved in training mode; call eval() before exporting")
-    return found
+        source.training = True
+        source.notes.append(f"{path.name} was saved in training mode; call eval() before exporting")
+    return source
 
 
 def _is_training(node: Any) -> bool:
-    """Whether dropout or batch normalisation was captured with its training switch on."""
+    """Return whether a dropout or batch normalisation node was captured in training mode."""
     schema = getattr(node.target, "_schema", None)
     names = [argument.name for argument in schema.arguments] if schema else []
     arguments = dict(zip(names, node.args, strict=False))

@@ -25,17 +25,17 @@ def of_recipe(task: FindRankings) -> Callable[[Inputs], list[Selection]]:
 
 
 def selections(module: Flattened, inputs: Inputs) -> list[Selection]:
-    """Those of one run."""
-    with _Watcher() as watcher:
+    """Record the top-k and sort calls of one run, whose ties may be broken either way."""
+    with _SelectionRecorder() as recorder:
         module.run(inputs)
-    found: list[Selection] = watcher.found
-    return found
+    recorded: list[Selection] = recorder.selections
+    return recorded
 
 
-class _Watcher(TorchFunctionMode):  # type: ignore[misc]
+class _SelectionRecorder(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[Selection] = []
+        self.selections: list[Selection] = []
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -45,7 +45,7 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
             given = dict(zip(names, args, strict=False)) | (kwargs or {})
             scores, indices = given["input"], result if torch.is_tensor(result) else result[1]
             scores = scores.float() if scores.dtype == torch.bfloat16 else scores
-            arrays = (each.numpy(force=True).copy() for each in (scores, indices))
+            arrays = (tensor.numpy(force=True).copy() for tensor in (scores, indices))
             axis, ordered = given.get("dim", -1), given.get("sorted", True)
-            self.found.append(Selection(next(arrays), next(arrays), axis, ordered))
+            self.selections.append(Selection(next(arrays), next(arrays), axis, ordered))
         return result

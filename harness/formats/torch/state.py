@@ -1,4 +1,4 @@
-"""Put back what a run changes in a module. A deployment script holds a copy of this code."""
+"""Restore what a run changes in a module. A deployment script holds a copy of this code."""
 
 import copy
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ _ABSENT: Any = object()
 
 
 class State:
-    """Some of a module's attributes as they are now, by their dotted names."""
+    """A snapshot of some of a module's attributes, given by dotted name."""
 
     def __init__(self, module: Any, names: Iterable[str]) -> None:
         self._saved: list[tuple[Any, str, Any, Any]] = []

@@ -1,4 +1,4 @@
-"""Run a module and watch it: what its inputs feed, what it returns, and what it changes."""
+"""Trace a run of a module: how it uses its inputs, what it returns, and what it changes."""
 
 import hashlib
 import traceback
@@ -22,9 +22,9 @@ from harness.protocol.containers import leaves
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Recipe
 
-_UNSIZED = 8  # for an axis that nothing has sized yet
+_DEFAULT_AXIS_SIZE = 8  # for an axis that nothing has sized yet
 # Functions whose results hold elements of their first argument, unchanged.
-_CARRIERS = frozenset((
+_PASS_THROUGH_OPS = frozenset((
     "__getitem__", "as_tensor", "cat", "chunk", "clone", "contiguous", "cpu", "detach", "expand",
     "flatten", "int", "long", "narrow", "pad", "permute", "repeat", "reshape", "select", "slice",
     "split", "squeeze", "stack", "t", "to", "transpose", "type", "unbind", "unsqueeze", "view",
@@ -41,7 +41,7 @@ class InputTrace:
     numbers: list[str]  # the outputs that are no tensors
 
 
-class _Watcher(TorchFunctionMode):  # type: ignore[misc]
+class _InputTracer(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.lookups = Lookups()
@@ -62,7 +62,7 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
             given = dict(zip(("input", "p", "train"), args, strict=False)) | (kwargs or {})
             self.training |= bool(given.get("p") and given.get("training", given.get("train")))
         result = function(*args, **(kwargs or {}))
-        if name in _CARRIERS and args:
+        if name in _PASS_THROUGH_OPS and args:
             for source in (tensor for _, tensor in leaves(args[0]) if id(tensor) in self._followed):
                 for _, tensor in leaves(result):
                     self.follow(tensor)
@@ -89,17 +89,17 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
             self.lookups.add_length(id(args[1]), args[0].shape[bool(args[2])])
             self.follow(args[1])
         elif name.strip("_") in ("lt", "le", "gt", "ge"):  # as a padding mask is made
-            for places, limit in (args[:2], args[1::-1]):
-                if id(limit) in self._followed and torch.is_tensor(places) and places.dim():
-                    size = places.shape[-1]
-                    if size > 1 and bool((places == torch.arange(size)).all()):
+            for positions, limit in (args[:2], args[1::-1]):
+                if id(limit) in self._followed and torch.is_tensor(positions) and positions.dim():
+                    size = positions.shape[-1]
+                    if size > 1 and bool((positions == torch.arange(size)).all()):
                         self.lookups.add_length(id(limit), size)
 
 
 def trace_inputs(
     module: Any, recipe: Recipe, inputs: list[DeclaredInput], task: Describe
 ) -> InputTrace:
-    """Marks each input's role. One with no `dtype` that is an index or a length becomes int64."""
+    """Run a module and mark its inputs' roles. Untyped indices and lengths become int64."""
     model = task.model
     sizes = {"batch": task.batch_size} | model.sizes
     sizes |= model.data_shapes[0].dims if model.data_shapes else {}
@@ -112,37 +112,42 @@ def trace_inputs(
     }
 
     def examples(integer: int) -> list[Any]:
-        return [_example(*each, sizes, integer) for each in zip(inputs, written, strict=True)]
+        return [_example(*pair, sizes, integer) for pair in zip(inputs, written, strict=True)]
 
     torch.manual_seed(0)
-    call, tensors, watcher, outputs = modules.caller(module, recipe), examples(0), _Watcher(), None
+    call, tensors, tracer, outputs = (
+        modules.caller(module, recipe),
+        examples(0),
+        _InputTracer(),
+        None,
+    )
     for tensor in tensors:
-        watcher.follow(tensor)
-    with _tolerated(), watcher:
+        tracer.follow(tensor)
+    with _ignore_failure(), tracer:
         outputs = [call(*tensors)]
     before = [(item.dtype, item.fill) for item in inputs]
     for item, spec, tensor in zip(inputs, specs, tensors, strict=True):
         known = item.length
-        watcher.lookups.mark(item, id(tensor))
+        tracer.lookups.mark(item, id(tensor))
         item.length = known or by_size.get(item.length, item.length)
         if (item.index_bound or item.fill == "length") and not spec.dtype and recipe.kind != "pt2":
             item.dtype = "int64" if tensor.is_floating_point() else item.dtype
     if before != [(item.dtype, item.fill) for item in inputs]:
         return trace_inputs(module, recipe, inputs, task)
-    numbers = _other_outputs(outputs[0], model.source) if outputs else []
+    numbers = _scalar_outputs(outputs[0], model.source) if outputs else []
     raw = b"".join(array.tobytes() for _, array in modules.arrays(outputs))
     return InputTrace(
         writes_to_inputs=any(tensor._version for tensor in tensors),
         answers=hashlib.sha256(raw).hexdigest() if outputs else None,
-        training=watcher.training,
-        state=() if model.huggingface else _state(module, lambda: call(*examples(1))),
+        training=tracer.training,
+        state=() if model.huggingface else _stateful_attributes(module, lambda: call(*examples(1))),
         numbers=numbers,
     )
 
 
 @contextmanager
-def _tolerated() -> Iterator[None]:
-    """If real inputs fail too, the cells will say so."""
+def _ignore_failure() -> Iterator[None]:
+    """Log and ignore a failure. If the real inputs fail too, the cells report it."""
     try:
         with torch.no_grad():
             yield
@@ -152,7 +157,7 @@ def _tolerated() -> Iterator[None]:
 
 def _size(axis: Axis, sizes: dict[str, int]) -> int:
     size = axis if isinstance(axis, int) else sizes.get(str(axis), evaluate(axis, sizes))
-    return _UNSIZED if size is None else size
+    return _DEFAULT_AXIS_SIZE if size is None else size
 
 
 def _example(item: DeclaredInput, axes: Sequence[Axis], sizes: dict[str, int], integer: int) -> Any:
@@ -166,8 +171,8 @@ def _example(item: DeclaredInput, axes: Sequence[Axis], sizes: dict[str, int], i
     return torch.full(shape, integer if item.index_bound != 1 else 0, dtype=dtype)
 
 
-def _other_outputs(outputs: Any, key: str) -> list[str]:
-    """The plain numbers among them. Anything that may hide a tensor is refused."""
+def _scalar_outputs(outputs: Any, key: str) -> list[str]:
+    """List the outputs that are plain numbers, and reject objects that may hide a tensor."""
     for name, value in leaves(outputs):
         if not torch.is_tensor(value) and not isinstance(value, _PLAIN):
             problem = (
@@ -178,9 +183,9 @@ def _other_outputs(outputs: Any, key: str) -> list[str]:
     return [name for name, value in leaves(outputs) if isinstance(value, Number)]
 
 
-def _state(module: Any, run: Callable[[], object]) -> tuple[str, ...]:
-    """What a second run changes. A table that the first run fills for good is no state."""
+def _stateful_attributes(module: Any, run: Callable[[], object]) -> tuple[str, ...]:
+    """List the attributes that a second run changes, which excludes caches filled once."""
     before = checksums(module)
-    with _tolerated():
+    with _ignore_failure():
         run()
     return tuple(name for name, now in checksums(module).items() if before.get(name) != now)

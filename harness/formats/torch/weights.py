@@ -1,4 +1,4 @@
-"""Weights that every process loads, and the recipe that makes seeded ones worth checking.
+"""Save the weights that every process loads, and calibrate seeded random ones.
 
 As initialised, many networks give outputs near or at zero, which any runtime would reproduce.
 """
@@ -23,7 +23,7 @@ _NORMS = (nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm)
 
 
 def checked_state(path: Path) -> Any:
-    """The state dict in a user's file."""
+    """Read the state dict in a user's file, reporting a bad file as invalid input."""
     check_present(path, "weights")
     try:
         return read_weights(path)
@@ -46,15 +46,15 @@ def make(task: MakeWeights, out: Path) -> File:
 
 def calibrate(module: Any, samples: Any) -> None:
     """Scale random weights so that the signal neither fades nor explodes on these samples."""
-    _fill_dormant(module)
+    _fill_zero_parameters(module)
     _damp_residuals(module)
     if not any(isinstance(layer, _NORMS) for layer in module.modules()):
         _scale_layers(module, samples)
     _recompute_statistics(module, samples)
 
 
-def _fill_dormant(module: Any) -> None:
-    """Wake what training starts at or near zero: heads, gains and layer scales."""
+def _fill_zero_parameters(module: Any) -> None:
+    """Give values to parameters initialised near zero: heads, gains and layer scales."""
     for name, parameter in module.named_parameters():
         if name.endswith("bias") or parameter.abs().max() > 1e-4:
             continue
@@ -65,7 +65,7 @@ def _fill_dormant(module: Any) -> None:
 
 
 def _damp_residuals(module: Any) -> None:
-    """At full gain, each block of a deep untrained network multiplies rounding errors."""
+    """Scale down residual branches, which amplify rounding errors in an untrained network."""
     for block in module.modules():
         adds = getattr(block, "use_res_connect", getattr(block, "apply_residual", True))
         if type(block).__name__.endswith(_RESIDUAL_BLOCKS) and adds:
@@ -79,7 +79,7 @@ def _damp_residuals(module: Any) -> None:
 
 
 def _scale_layers(module: Any, samples: Any) -> None:
-    """With no normalisation the signal fades until biases are all that is left."""
+    """Scale each layer's output to unit RMS, or the signal vanishes without normalisation."""
 
     def to_unit_size(layer: Any, inputs: Any, output: Any) -> Any:
         size = output.square().mean().sqrt()

@@ -1,1 +1,1 @@
-"""Where the time goes: the runtimes' profiles in shared terms. Imports no runtime."""
+"""Per-operator profiles, in a form that all runtimes share."""

@@ -1,4 +1,4 @@
-"""What one call of an operator costs, from its real shapes. The same rules for every runtime.
+"""Classify operators and count their FLOPs and bytes, by the same rules for every runtime.
 
 Products count as in PyTorch's FLOP counter: 2 a multiply-add, and nothing for a bias. That counter
 knows no other operator and needs PyTorch, and onnx-tool reads only ONNX graphs and counts x86
@@ -34,8 +34,10 @@ def cost_of(node: Node) -> Cost:
             read = _bytes([*node.outputs, *inputs[1:]])
         case "reshape" if not node.type.startswith("aten::"):  # it may or may not have copied
             read = written = None
-    told = all(operand.constant is not None for operand in inputs)
-    parameters = _bytes(operand for operand in inputs if operand.constant) if told else None
+    constants_known = all(operand.constant is not None for operand in inputs)
+    parameters = (
+        _bytes(operand for operand in inputs if operand.constant) if constants_known else None
+    )
     return Cost(_flops(node), read, written, parameters)
 
 
@@ -54,7 +56,7 @@ def _flops(node: Node) -> int | None:
 def _convolution(node: Node) -> int | None:
     if node.attributes.get("transposed"):
         return _transposed_convolution(node)
-    if "conv" in map(kind_of, node.fused):  # the shape between the two is not told
+    if "conv" in map(kind_of, node.fused):  # the intermediate shape is unknown
         return None
     return 2 * prod(node.output_shape) * prod(weights_shape(node)[1:])
 
@@ -65,7 +67,7 @@ def _transposed_convolution(node: Node) -> int:
 
 
 def _linear(node: Node, rows: int = 0) -> int:
-    """Each element of one operand meets each column of the result."""
+    """Count a multiply-add for each element of input `rows` and each output column."""
     return 2 * prod(node.input_shape(rows)) * node.output_shape[-1]
 
 
@@ -80,7 +82,7 @@ def _matmul(node: Node, second: int = 1) -> int:
 
 
 def _attention(node: Node) -> int | None:
-    """Scores, then their weighted sum. A mask saves nothing."""
+    """Count the scores and their weighted sum. A mask does not reduce the count."""
     query, key, result = node.input_shape(0), node.input_shape(1), node.output_shape
     if len(key) == 2 and "num_heads" in node.attributes:  # com.microsoft's, which projects too
         return 2 * prod(query) * key[1] + 4 * query[1] * prod(result)
@@ -90,7 +92,7 @@ def _attention(node: Node) -> int | None:
 
 
 def _subgraph(node: Node) -> int | None:
-    """A generated kernel: a chain of elementwise steps, or attention."""
+    """Count a generated kernel, which is a chain of elementwise steps or attention."""
     kinds = [kind_of(part) for part in node.fused]
     if kinds and set(kinds) <= {"elementwise", "activation"}:
         return len(kinds) * prod(node.output_shape)
@@ -108,7 +110,7 @@ def _pool(node: Node) -> int:
     return prod(node.output_shape) * int(window[0] ** sides if len(window) == 1 else prod(window))
 
 
-def _an_element(flops: int) -> Callable[[Node], int]:
+def _per_element(flops: int) -> Callable[[Node], int]:
     return lambda node: flops * prod(node.output_shape)
 
 
@@ -121,12 +123,12 @@ _RULES: dict[str, Callable[[Node], int | None]] = {
     "linear": _linear,
     "biased linear": lambda node: _linear(node, rows=1),
     "attention": _attention,
-    "batch norm": _an_element(2),  # scale, shift
-    "layer norm": _an_element(7),  # sum, centre, square, sum, divide, scale, shift
-    "rms norm": _an_element(4),  # square, sum, divide, scale
-    "softmax": _an_element(5),  # maximum, subtract, exponential, sum, divide
-    "activation": _an_element(1),
-    "elementwise": _an_element(1),
+    "batch norm": _per_element(2),  # scale, shift
+    "layer norm": _per_element(7),  # sum, centre, square, sum, divide, scale, shift
+    "rms norm": _per_element(4),  # square, sum, divide, scale
+    "softmax": _per_element(5),  # maximum, subtract, exponential, sum, divide
+    "activation": _per_element(1),
+    "elementwise": _per_element(1),
     "pool": _pool,
     "reduce": lambda node: prod(node.input_shape(0)),
     **dict.fromkeys(("copy", "reshape", "slice", "lookup"), lambda node: 0),

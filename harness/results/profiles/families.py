@@ -87,7 +87,7 @@ def kind_of(type_name: str) -> str | None:
 
 
 def family_of(node: Node) -> Family:
-    """A fused node that is named after none of its parts goes by the heaviest of them."""
+    """Return a node's family. A fused node of unknown type takes that of its heaviest part."""
     kind = kind_of(node.type)
     if kind in _WEIGHTS and _is_depthwise(node):
         return "depthwise convolution"
@@ -100,7 +100,7 @@ def family_of(node: Node) -> Family:
 
 
 def weights_shape(convolution: Node) -> list[int]:
-    """Output channels, input channels a group, and the kernel's sides."""
+    """Return the output channels, the input channels per group, and the kernel size."""
     return convolution.input_shape(_WEIGHTS[kind_of(convolution.type) or ""])
 
 

@@ -1,4 +1,4 @@
-"""From a worker's recording to the figures of one run."""
+"""Compute per-run operator statistics from a worker's recording."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
@@ -13,7 +13,7 @@ _COSTS = ("flops", "bytes_read", "bytes_written", "param_bytes")
 
 
 def operator_figures(recording: Recording) -> dict[str, Any]:
-    """Fields of a ProfiledCell."""
+    """Compute the fields of a ProfiledCell that come from a recording."""
     runs, notes = recording.runs, list(recording.notes)
     run_ms = recording.run_ns / runs / 1e6
     ops = [_op(node, runs, run_ms) for node in recording.nodes]
@@ -49,18 +49,18 @@ def _op(node: Node, runs: int, run_ms: float) -> Op:
         fused=node.fused,
         device=node.device,
         kernel=node.kernel,
-        input_shapes=[each.shape for each in node.inputs if each],
-        output_shapes=[each.shape for each in node.outputs],
+        input_shapes=[operand.shape for operand in node.inputs if operand],
+        output_shapes=[operand.shape for operand in node.outputs],
         count=count,
         mean_ms=mean_ms,
         share=mean_ms / run_ms,
         **costs,
     )
-    op.gflop_per_s, op.gb_per_s = _rate(op.flops, mean_ms), _rate(_moved(op), mean_ms)
+    op.gflop_per_s, op.gb_per_s = _rate(op.flops, mean_ms), _rate(_bytes_moved(op), mean_ms)
     return op
 
 
-def _moved(op: Op) -> int | None:
+def _bytes_moved(op: Op) -> int | None:
     if op.bytes_read is None or op.bytes_written is None:
         return None
     return op.bytes_read + op.bytes_written
@@ -84,10 +84,10 @@ def _totals(ops: list[Op], key: Callable[[Op], str], run_ms: float) -> list[Tota
 
 
 def _total(name: str, ops: list[Op], run_ms: float) -> Total:
-    """A rate divides by the time of only those operators whose cost is known."""
+    """Sum operators. A rate counts only the time of operators whose cost is known."""
     mean_ms = sum(op.mean_ms for op in ops)
     counted_ms = sum(op.mean_ms for op in ops if op.flops is not None)
-    sized_ms = sum(op.mean_ms for op in ops if _moved(op) is not None)
+    sized_ms = sum(op.mean_ms for op in ops if _bytes_moved(op) is not None)
     costs: dict[str, Any] = {cost: _sum(getattr(op, cost) for op in ops) for cost in _COSTS}
     return Total(
         name=name,
@@ -97,7 +97,7 @@ def _total(name: str, ops: list[Op], run_ms: float) -> Total:
         mean_ms=mean_ms,
         share=mean_ms / run_ms,
         gflop_per_s=_rate(costs["flops"], counted_ms),
-        gb_per_s=_rate(_sum(map(_moved, ops)), sized_ms),
+        gb_per_s=_rate(_sum(map(_bytes_moved, ops)), sized_ms),
         flops_coverage=counted_ms / mean_ms if mean_ms else None,
         bytes_coverage=sized_ms / mean_ms if mean_ms else None,
         **costs,

@@ -1,4 +1,4 @@
-"""`profile.json`. Times and costs are of one run, and what is unknown is None."""
+"""The contents of `profile.json` and of trace files. Times and costs are per run."""
 
 from pathlib import Path
 from typing import Literal
@@ -53,7 +53,7 @@ class Op(Figures):
 
 
 class Total(Figures):
-    """Several operators. A cost is the sum over those whose cost is known."""
+    """The sum of several operators. Costs include only the operators whose cost is known."""
 
     name: str  # the type or the family
     device: str | None = None
@@ -72,12 +72,12 @@ class ProfiledCell(DataModel):
     remedy: str | None = None
     log: str | None = None  # relative to the folder, as `trace` is
     actual: Actual | None = None
-    runs: int | None = None  # that count
+    runs: int | None = None  # excluding warm-up
     warmup_runs: int | None = None
     run_ms: float | None = None  # `total.mean_ms` and `outside_ms` add up to it
     unprofiled_ms: float | None = None
     slowdown: float | None = None  # with the profiler, as a multiple of without
-    startup_ms: dict[str, float | None] = {}  # once a process: import, load, prepare, first_run
+    startup_ms: dict[str, float | None] = {}  # once per process: import, load, prepare, first_run
     outside_ms: dict[str, float | None] = {}  # by the keys of OUTSIDE; None is "not exposed"
     total: Total | None = None
     families: list[Total] = []  # slowest first, as are the types
@@ -98,7 +98,7 @@ class Profile(DataModel):
     cells: list[ProfiledCell]
 
     def columns(self) -> list[list[ProfiledCell]]:
-        """The cells that share a model and a batch size."""
+        """Group the cells by model and batch size."""
         grouped: dict[tuple[str, int | None], list[ProfiledCell]] = {}
         for cell in self.cells:
             grouped.setdefault((cell.model, cell.batch_size), []).append(cell)

@@ -15,7 +15,7 @@ from harness.protocol.failures import CellError, UnavailableError, UnsupportedEr
 from harness.protocol.job import Job
 from harness.protocol.tensors import Array, Inputs
 
-_LACKING = re.compile(r"0x(14|20)\b|OperatorMissing")  # an operator or a delegate
+_MISSING_KERNEL = re.compile(r"0x(14|20)\b|OperatorMissing")  # an operator or a delegate
 
 
 class ExecuTorch(Backend):
@@ -62,10 +62,10 @@ class ExecuTorch(Backend):
 
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
         tensors = filter(torch.is_tensor, outputs)
-        return [(f"output_{number}", each.numpy()) for number, each in enumerate(tensors)]
+        return [(f"output_{number}", tensor.numpy()) for number, tensor in enumerate(tensors)]
 
     def read_back(self) -> ReadBack:
-        """It computes in the file's types."""
+        """Report the file's precision, which ExecuTorch always computes in."""
         return ReadBack(
             precision=self.job.model.precision,
             threads=portable_lib._threadpool_get_thread_count(),
@@ -73,7 +73,7 @@ class ExecuTorch(Backend):
         )
 
     def explain(self, error: Exception) -> CellError | None:
-        if not _LACKING.search(str(error)):
+        if not _MISSING_KERNEL.search(str(error)):
             return None
         return UnsupportedError(
             f"it needs an operator or a delegate that is missing: {one_line(error)}"

@@ -25,10 +25,10 @@ class ExecuTorchSpec(Runtime):
     sets_threads = True
 
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
-        found = quantization.check_option(key, value, quantization=("static", "dynamic"))
-        if not found or found[0] != "quantization":
+        option = quantization.check_option(key, value, quantization=("static", "dynamic"))
+        if not option or option[0] != "quantization":
             raise ValueError("ExecuTorch's one option is quantization")
-        return found
+        return option
 
     def resolve(self, cell: CellSpec) -> RuntimeSettings:
         if cell.stateful_module:

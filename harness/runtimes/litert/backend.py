@@ -59,12 +59,12 @@ class LiteRt(Backend):
             self._resize(shapes)
         for index, array in zip(self._indices, inputs.values(), strict=True):
             self._interpreter.set_tensor(index, array)
-        self._held = inputs
+        self._last_inputs = inputs
 
     def reset_state(self) -> None:
-        """A run may use its inputs' memory for its own work, so they are set again."""
-        if self.job.inference_only and hasattr(self, "_held"):
-            self.set_inputs(self._held)
+        """Set the inputs again, since a run may reuse their memory."""
+        if self.job.inference_only and hasattr(self, "_last_inputs"):
+            self.set_inputs(self._last_inputs)
 
     def execute(self) -> None:
         self._interpreter.invoke()
@@ -73,7 +73,7 @@ class LiteRt(Backend):
         return [self._interpreter.get_tensor(port["index"]) for port in self._outputs.values()]
 
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
-        """A quantised output becomes the numbers that it stands for."""
+        """Name the outputs, and dequantise those that are quantised."""
         return [
             (name, (array.astype(np.float32) - zero) * scale if scale else array)
             for (name, port), array in zip(self._outputs.items(), outputs, strict=True)
@@ -81,22 +81,26 @@ class LiteRt(Backend):
         ]
 
     def read_back(self) -> ReadBack:
-        """It computes in the file's types, and does not tell its threads."""
-        outside = _undelegated(self._interpreter) if self.job.settings["xnnpack"] else None
+        """Report the file's precision. LiteRT does not expose its thread count."""
+        outside = _count_undelegated(self._interpreter) if self.job.settings["xnnpack"] else None
         return ReadBack(precision=self.job.model.precision, undelegated=outside)
 
     def explain(self, error: Exception) -> CellError | None:
-        lacking = re.search("unresolved custom op|Didn't find op|Select TensorFlow op", str(error))
-        return UnsupportedError(one_line(error)) if lacking else None
+        unsupported = re.search(
+            "unresolved custom op|Didn't find op|Select TensorFlow op", str(error)
+        )
+        return UnsupportedError(one_line(error)) if unsupported else None
 
 
-def _undelegated(interpreter: Any) -> dict[str, int]:
-    """Delegated operators stay in the list, so those that run are found from the outputs back."""
-    operators = interpreter._get_ops_details()  # the delegate's own come last, and so prevail
-    makers = {tensor: each for each in operators for tensor in each["outputs"].tolist()}
+def _count_undelegated(interpreter: Any) -> dict[str, int]:
+    """Count the operators outside the delegate, walking back from the outputs."""
+    operators = (
+        interpreter._get_ops_details()
+    )  # replaced ones stay listed; the delegate's come last
+    producers = {tensor: op for op in operators for tensor in op["outputs"].tolist()}
     waiting, running = [port["index"] for port in interpreter.get_output_details()], {}
     while waiting:
-        if (maker := makers.get(waiting.pop())) and maker["index"] not in running:
-            running[maker["index"]] = maker["op_name"]
-            waiting += maker["inputs"].tolist()
+        if (producer := producers.get(waiting.pop())) and producer["index"] not in running:
+            running[producer["index"]] = producer["op_name"]
+            waiting += producer["inputs"].tolist()
     return dict(Counter(name for name in running.values() if name != "DELEGATE"))

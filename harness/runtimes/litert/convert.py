@@ -15,7 +15,7 @@ from harness.protocol.runtime import Conversion, Converted
 def convert(task: Conversion) -> Converted:
     file, interpreter = task.out / "model.tflite", Interpreter(str(task.path))
     if task.options.get("quantization") == "dynamic":
-        made = Quantizer(str(task.path), recipe.dynamic_wi8_afp32()).quantize()
+        result = Quantizer(str(task.path), recipe.dynamic_wi8_afp32()).quantize()
         note = "int8 is dynamic: nothing is calibrated"
     else:
         quantiser = Quantizer(str(task.path), recipe.static_wi8_ai8())
@@ -27,16 +27,16 @@ def convert(task: Conversion) -> Converted:
             )
         names = [*ports_of(interpreter)[0]]
         batches = [dict(zip(names, batch.values(), strict=True)) for batch in task.calibration]
-        made = quantiser.quantize(_ranges(task, quantiser, {signatures[0]: batches}))
+        result = quantiser.quantize(_calibrate(task, quantiser, {signatures[0]: batches}))
         note = task.calibration.note
-    made.export_model(str(file))
+    result.export_model(str(file))
     if precision(Interpreter(str(file))) != "int8":
         raise UnsupportedError("AI Edge Quantizer finds nothing to quantise in this model")
     return Converted(file, [note])
 
 
-def _ranges(task: Conversion, quantiser: Any, batches: dict[str, Any]) -> Any:
-    """Over all batches. By default it takes a moving average of their ranges, and so clips."""
+def _calibrate(task: Conversion, quantiser: Any, batches: dict[str, Any]) -> Any:
+    """Calibrate with the min and max of all batches. The default moving average would clip."""
     rules = recipe_manager.RecipeManager()
     rules.load_quantization_recipe(quantiser.get_quantization_recipe())
     observer = calibrator.Calibrator(str(task.path), qsv_update_func=qsv_utils.min_max_update)

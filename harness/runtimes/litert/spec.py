@@ -26,19 +26,19 @@ class LiteRtSpec(Runtime):
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
         if key.lower() == "xnnpack" and isinstance(value, bool):
             return "xnnpack", value
-        found = quantization.check_option(key, value, quantization=("static", "dynamic"))
-        if not found or found[0] != "quantization":
+        option = quantization.check_option(key, value, quantization=("static", "dynamic"))
+        if not option or option[0] != "quantization":
             raise ValueError(
                 "LiteRT's options are xnnpack, which is true or false, and quantization"
             )
-        return found
+        return option
 
     def resolve(self, cell: CellSpec) -> RuntimeSettings:
         if cell.stateful_module:
             raise UnsupportedError("a run changes this module, and an export cannot put it back")
         return {
             "device": cell.device,
-            "num_threads": cell.threads or cell.cores,  # left alone, it would take one
+            "num_threads": cell.threads or cell.cores,  # LiteRT defaults to one
             "xnnpack": cell.options.get("xnnpack", True),
             "conversion": quantization.split(cell)[0],
         }

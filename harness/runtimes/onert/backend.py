@@ -82,11 +82,11 @@ class Onert(Backend):
         return [(f"output_{number}", array) for number, array in enumerate(outputs)]
 
     def read_back(self) -> ReadBack:
-        """It computes in the file's types, and does not tell on which backend."""
+        """Report the file's precision. onert does not expose which backend ran."""
         return ReadBack(precision=self.job.model.precision)
 
     def explain(self, error: Exception) -> CellError | None:
-        """onert raises a bare status and prints the cause, so it is made to fail once more."""
+        """Repeat the failure to capture its cause, which onert prints instead of raising."""
         if not isinstance(error, nnfw.exception.OnertError):
             return None
         with tempfile.TemporaryFile() as printed:

@@ -9,7 +9,7 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     if cell.clients > 1:  # it holds the interpreter's lock while it runs
         raise UnsupportedError("onert's Python binding runs one request at a time")
     return {
-        "backends": cell.device,  # one alone, so that no other can stand in
-        # This binds matrix products only: convolutions always take a thread a CPU.
+        "backends": cell.device,  # only one, so that there is no fallback
+        # This limits matrix products only: convolutions always use one thread per CPU.
         "environment": {"NUM_THREADS": str(cell.threads)} if cell.threads else {},
     }

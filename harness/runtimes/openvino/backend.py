@@ -30,7 +30,11 @@ _TYPE_NAMES = {
     "u4": "int4",
 }  # fmt: skip
 _HEAVY_LAYERS = ("Convolution", "FullyConnected", "MatMul", "Gemm", "Deconvolution")
-_OF_THE_CORE = ("CACHE_DIR", "ALLOW_AUTO_BATCHING", "AUTO_BATCH_TIMEOUT")  # no device lists them
+_CORE_PROPERTIES = (
+    "CACHE_DIR",
+    "ALLOW_AUTO_BATCHING",
+    "AUTO_BATCH_TIMEOUT",
+)  # no device lists them
 _SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|basic render", re.IGNORECASE)
 _HINT, _CACHE = "INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"
 
@@ -49,24 +53,24 @@ class OpenVino(Backend):
     @classmethod
     def devices(cls, kind: str) -> list[Device]:
         core = ov.Core()
-        found = [
+        devices = [
             Device(
                 index=None if kind == "cpu" else int(name.partition(".")[2] or 0),
                 name=None if kind == "cpu" else _full_name(core, name),
                 precisions=_native_precisions(core.get_property(name, "OPTIMIZATION_CAPABILITIES")),
                 options=[
-                    *_writable(core.get_property(name, "SUPPORTED_PROPERTIES")),
-                    *_OF_THE_CORE,
+                    *_writable_properties(core.get_property(name, "SUPPORTED_PROPERTIES")),
+                    *_CORE_PROPERTIES,
                     *quantization.KEYS,
                 ],
             )
             for name in core.available_devices
             if name.partition(".")[0] == kind.upper()
         ]
-        if not found:
+        if not devices:
             remedy = f"use an Intel {kind.upper()} and install its compute driver"
             raise UnavailableError(f"OpenVINO finds no {kind.upper()} device", remedy)
-        return found
+        return devices
 
     @classmethod
     def try_kernel(cls, kind: str, device: Device) -> None:
@@ -102,21 +106,21 @@ class OpenVino(Backend):
         return decoder
 
     def properties(self) -> dict[str, str]:
-        """What the model is compiled with."""
+        """Return the properties to compile the model with."""
         return dict(self.job.settings["properties"])
 
     def _start_request(self) -> None:
         self._request = self._compiled.create_infer_request()
         self._states = self._request.query_state()
-        self._wrapped: dict[int, tuple[Array, Any]] = {}  # holding an array keeps its id its own
+        self._wrapped: dict[int, tuple[Array, Any]] = {}  # the reference stops its id being reused
         self._remote = self.job.settings["remote_tensors"]
         if self._remote:
             for port in self._compiled.outputs:
                 if port.get_partial_shape().is_static:
-                    tensor = self._on_device(port.get_element_type(), port.get_shape())
+                    tensor = self._device_tensor(port.get_element_type(), port.get_shape())
                     self._request.set_tensor(port.get_any_name(), tensor)
 
-    def _on_device(self, element_type: Any, shape: Any) -> Any:
+    def _device_tensor(self, element_type: Any, shape: Any) -> Any:
         context = self._core.get_default_context(self._device)
         return context.create_tensor(element_type, shape, {})
 
@@ -128,17 +132,17 @@ class OpenVino(Backend):
     def set_inputs(self, inputs: Inputs) -> None:
         for number, name in enumerate(self._names):
             array = inputs[name]
-            # Wrapping shares the array's memory, so a deployment does it once a buffer.
+            # Wrapping shares the array's memory, so a deployment does it once per buffer.
             _, tensor = self._wrapped.get(id(array)) or self._wrap(array, number)
             if self._remote:
-                host, tensor = tensor, self._on_device(tensor.element_type, tensor.shape)
+                host, tensor = tensor, self._device_tensor(tensor.element_type, tensor.shape)
                 tensor.copy_from(host)
                 self._request.set_tensor(self._compiled.input(number).get_any_name(), tensor)
             else:
                 self._request.set_input_tensor(number, tensor)
 
     def _wrap(self, array: Array, number: int) -> tuple[Array, Any]:
-        if len(self._wrapped) > len(self._names) * len(self.job.groups):  # batches that came once
+        if len(self._wrapped) > len(self._names) * len(self.job.groups):  # drop one-off batches
             self._wrapped.clear()
         return self._wrapped.setdefault(id(array), (array, _tensor(array, self._types[number])))
 
@@ -155,10 +159,10 @@ class OpenVino(Backend):
 
     def get_outputs(self) -> Any:
         if self._remote:
-            return [self._on_host(port) for port in self._compiled.outputs]
+            return [self._copy_to_host(port) for port in self._compiled.outputs]
         return self._result
 
-    def _on_host(self, port: Any) -> Any:
+    def _copy_to_host(self, port: Any) -> Any:
         tensor = self._request.get_tensor(port)
         host = ov.Tensor(port.get_element_type(), tensor.get_shape())
         tensor.copy_to(host)
@@ -184,25 +188,27 @@ class OpenVino(Backend):
             threads=self._compiled.get_property("INFERENCE_NUM_THREADS") if on_cpu else None,
             device_name=None if on_cpu else _full_name(self._core, name),
             default_precision=_precision_name(self._core.get_property(name, _HINT)),
-            cache_precision=self._told(_CACHE) if self.job.model.generation else None,
+            cache_precision=self._precision_property(_CACHE) if self.job.model.generation else None,
         )
 
     def _precision(self, kind: str) -> str | None:
-        # The hint speaks only of the layers that are left in floats.
+        # The hint applies only to the layers that stay in floating point.
         if (stored := self.job.model.precision) in ("int8", "int4"):
             if kind == "npu":
                 return None  # it does not show the graph that it runs
-            found = {
-                t for op in self._compiled.get_runtime_model().get_ops() for t in _types_of(op)
+            precisions = {
+                t
+                for op in self._compiled.get_runtime_model().get_ops()
+                for t in _layer_precisions(op)
             }
-            if integers := [name for name in (stored, "int8") if name in found]:
+            if integers := [name for name in (stored, "int8") if name in precisions]:
                 return integers[0]
-        return self._told(_HINT)
+        return self._precision_property(_HINT)
 
-    def _told(self, key: str) -> str | None:
-        """The precision that a property of the compiled model names, if it has that."""
-        told = key in self._compiled.get_property("SUPPORTED_PROPERTIES")
-        return _precision_name(self._compiled.get_property(key)) if told else None
+    def _precision_property(self, key: str) -> str | None:
+        """Return the precision in a compiled model's property, or None if it has no such key."""
+        supported = key in self._compiled.get_property("SUPPORTED_PROPERTIES")
+        return _precision_name(self._compiled.get_property(key)) if supported else None
 
     def device_memory(self) -> int | None:
         if self._kind != "gpu":
@@ -222,8 +228,8 @@ class OpenVino(Backend):
         return None
 
 
-def _types_of(layer: Any) -> list[str | None]:
-    """Those that a heavy layer computes in, and reads its weights in."""
+def _layer_precisions(layer: Any) -> list[str | None]:
+    """List a convolution's or matrix product's compute and weight precisions."""
     facts = layer.get_rt_info()
     if facts["layerType"].astype(str) not in _HEAVY_LAYERS:
         return []
@@ -241,7 +247,7 @@ def _native_precisions(capabilities: list[str]) -> list[str]:
     return [name for name in PRECISIONS if name.upper() in capabilities]
 
 
-def _writable(properties: dict[str, str]) -> list[str]:
+def _writable_properties(properties: dict[str, str]) -> list[str]:
     return [name for name, access in properties.items() if "W" in access]
 
 

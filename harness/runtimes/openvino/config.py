@@ -15,12 +15,12 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     properties = {"PERFORMANCE_HINT": "THROUGHPUT" if cell.clients > 1 else "LATENCY"}
     if cell.clients > 1:
         properties["PERFORMANCE_HINT_NUM_REQUESTS"] = str(cell.clients)
-    # Or a request would wait a second for a batch that never fills, and that would be its latency.
+    # Automatic batching would add a second's wait for a batch that never fills.
     if cell.device != "cpu" and "AUTO_BATCH_TIMEOUT" not in cell.options:
         properties["ALLOW_AUTO_BATCHING"] = "NO"
     if cell.threads and cell.device == "cpu":
         properties["INFERENCE_NUM_THREADS"] = str(cell.threads)
-    # Left alone, most devices compute in bf16 or f16. A quantised graph may off the CPU.
+    # Most devices default to bf16 or f16, which is allowed for a quantised graph off the CPU.
     if cell.precision != "auto" and (
         cell.precision not in ("int8", "int4") or cell.device == "cpu"
     ):
@@ -38,7 +38,7 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
 
 
 def device_name(kind: str, index: int | None) -> str:
-    """As `compile_model` takes it."""
+    """Return the device's name as `compile_model` takes it."""
     return kind.upper() + (f".{index}" if index else "")
 
 
@@ -46,7 +46,7 @@ def _precision_hint(cell: CellSpec) -> str:
     native, hint = cell.device_precisions, _HINTS.get(cell.precision, "f32")
     if native is None:
         return hint
-    if cell.device == "cpu":  # asked for a type that it lacks, it would take its default
+    if cell.device == "cpu":  # given an unsupported type, it would use its default
         return hint if cell.precision in native else "f32"
     if hint == "f32" and "fp32" not in native:
         reason = f"this {cell.device.upper()} does not compute in fp32"

@@ -10,17 +10,20 @@ _NO_KERNEL = ("Input", "Const", "Result", "Reshape")  # a Result repeats the tim
 
 
 def times_ns(request: Any) -> dict[str, float]:
-    return {each.node_name: each.real_time.total_seconds() * 1e9 for each in request.profiling_info}
+    return {
+        counter.node_name: counter.real_time.total_seconds() * 1e9
+        for counter in request.profiling_info
+    }
 
 
-def told(layer: Any, key: str) -> str:
-    """A fact about a node of the graph that is really run."""
+def runtime_info(layer: Any, key: str) -> str:
+    """Read a field of a node in the compiled graph."""
     facts = layer.get_rt_info()
     return str(facts[key].astype(str)) if key in facts else ""
 
 
 class AcceleratorCounters:
-    """A GPU's `profiling_info` omits some layers and mistypes others, so its graph is read too.
+    """Sums layer times on a GPU or NPU. A GPU's `profiling_info` is incomplete.
 
     The graph has running means for the model's own layers. `profiling_info` has the last run's
     times for the reorders that the plugin inserted, and for every layer of an NPU.
@@ -35,7 +38,7 @@ class AcceleratorCounters:
         self._counter_ns: dict[str, float] = defaultdict(float)
 
     def reading(self, run: Callable[[], Steps], counts: bool) -> Callable[[], Steps]:
-        """A reading may add to the means as a run does, so each run gets exactly one."""
+        """Wrap `run` to read the counters exactly once, since a read may affect their means."""
 
         def run_and_read() -> Steps:
             steps = run()
@@ -51,36 +54,39 @@ class AcceleratorCounters:
     def _read_graph(self, counts: bool) -> None:
         self._graph = self._compiled.get_runtime_model()  # its nodes die with it
         self._layers = {
-            place: layer
-            for place, layer in enumerate(self._graph.get_ordered_ops())
-            if told(layer, "originalLayersNames") and told(layer, "layerType") not in _NO_KERNEL
+            position: layer
+            for position, layer in enumerate(self._graph.get_ordered_ops())
+            if runtime_info(layer, "originalLayersNames")
+            and runtime_info(layer, "layerType") not in _NO_KERNEL
         }
-        for place, layer in self._layers.items():
-            if (mean_us := told(layer, "execTimeMcs")).isdecimal():
+        for position, layer in self._layers.items():
+            if (mean_us := runtime_info(layer, "execTimeMcs")).isdecimal():
                 total = int(mean_us) * 1e3 * self._runs
-                self._layer_ns[place] += (total - self._so_far.get(place, 0)) * counts
-                self._so_far[place] = total
+                self._layer_ns[position] += (total - self._so_far.get(position, 0)) * counts
+                self._so_far[position] = total
 
     def finish(self, runs: int, device: str, original_types: dict[str, str]) -> OperatorTimes:
         recording = OperatorTimes(runs)
-        for place, layer in self._layers.items():
-            first, *fused = told(layer, "originalLayersNames").split(",")
-            if place not in self._layer_ns:
-                recording.untimed += [first] if "undef" not in told(layer, "primitiveType") else []
+        for position, layer in self._layers.items():
+            first, *fused = runtime_info(layer, "originalLayersNames").split(",")
+            if position not in self._layer_ns:
+                recording.untimed += (
+                    [first] if "undef" not in runtime_info(layer, "primitiveType") else []
+                )
                 continue
-            recording.nodes[place] = {
+            recording.nodes[position] = {
                 "name": first,
-                "type": told(layer, "layerType"),
-                "kernel": told(layer, "primitiveType"),
+                "type": runtime_info(layer, "layerType"),
+                "kernel": runtime_info(layer, "primitiveType"),
                 "device": device,
                 "fused": [original_types.get(name, "unknown") for name in fused],
             }
-            recording.add(place, max(0, self._layer_ns[place]), calls=runs)
+            recording.add(position, max(0, self._layer_ns[position]), calls=runs)
         in_graph = {layer.get_friendly_name() for layer in self._layers.values()}
-        for each in self._request.profiling_info:
-            name, ran = each.node_name, each.status == each.Status.EXECUTED
-            if ran and name not in in_graph and each.node_type not in ("Parameter", "Result"):
-                node = {"name": name, "type": each.node_type, "kernel": each.exec_type}
+        for counter in self._request.profiling_info:
+            name, ran = counter.node_name, counter.status == counter.Status.EXECUTED
+            if ran and name not in in_graph and counter.node_type not in ("Parameter", "Result"):
+                node = {"name": name, "type": counter.node_type, "kernel": counter.exec_type}
                 recording.nodes[name] = {**node, "device": device}
                 recording.add(name, self._counter_ns[name], calls=runs)
         return recording

@@ -9,7 +9,7 @@ from openvino._offline_transformations import apply_make_stateful_transformation
 
 
 class OpenVinoDecoder:
-    """The cache becomes the model's own state, which needs a fixed batch size."""
+    """Keeps the KV cache as model state, which requires a fixed batch size."""
 
     route = "a plain ONNX export, with its cache as the state of the model"
 
@@ -17,11 +17,11 @@ class OpenVinoDecoder:
         self, core: Any, model: Any, encoder: Any, batch: int, device: str, properties: Any
     ) -> None:
         # `reshape` would rewrite the layers that unpack int4 weights, which then become floats.
-        for each in filter(None, (model, encoder)):
-            for parameter in each.get_parameters():
+        for graph in filter(None, (model, encoder)):
+            for parameter in graph.get_parameters():
                 shape = [ov.Dimension(batch), *list(parameter.get_partial_shape())[1:]]
                 parameter.set_partial_shape(ov.PartialShape(shape))
-            each.validate_nodes_and_infer_types()
+            graph.validate_nodes_and_infer_types()
         pasts = [name for port in model.inputs for name in port.names if name.startswith("past.")]
         apply_make_stateful_transformation(
             model, {n: n.replace("past.", "present.") for n in pasts}

@@ -25,7 +25,7 @@ _RANGES = {
 
 
 def quantise(model: Any, task: Conversion) -> tuple[Any, list[str]]:
-    """The model, and notes on how it was made."""
+    """Return the quantised model, and notes on how it was quantised."""
     if task.generates or task.options.get("quantization") == "weights":
         folding = ov.passes.Manager()  # NNCF overlooks a weight that is transposed on its way
         folding.register_pass(ov.passes.ConstantFolding())
@@ -33,7 +33,7 @@ def quantise(model: Any, task: Conversion) -> tuple[Any, list[str]]:
         model = nncf.compress_weights(model, **_COMPRESSIONS[task.precision])
         notes = [f"only the weights are stored in {task.precision}: nothing is calibrated"]
     else:
-        model, notes = _static(model, task)
+        model, notes = _quantise_static(model, task)
     if ir_files.precision(model) != "int8":
         limit = task.options.get("int8_error")
         within = f", within an error of {limit}" if limit else ""
@@ -41,7 +41,7 @@ def quantise(model: Any, task: Conversion) -> tuple[Any, list[str]]:
     return model, notes
 
 
-def _static(model: Any, task: Conversion) -> tuple[Any, list[str]]:
+def _quantise_static(model: Any, task: Conversion) -> tuple[Any, list[str]]:
     names = input_names(model, task.shapes)
     model.reshape({number: ov.PartialShape(task.shapes[name]) for number, name in enumerate(names)})
     keys = [port.get_any_name() for port in model.inputs]
@@ -67,13 +67,15 @@ def _static(model: Any, task: Conversion) -> tuple[Any, list[str]]:
     feeds = map(by_port, judged_batches(task.calibration))
     cases = [(feed, exact(feed).to_tuple()) for feed in feeds]
 
-    def closeness(compiled: Any, some: Iterable[Any]) -> float:
-        return 1 - relative_error((compiled(feed).to_tuple(), right) for feed, right in some)
+    def closeness(compiled: Any, subset: Iterable[Any]) -> float:
+        return 1 - relative_error(
+            (compiled(feed).to_tuple(), expected) for feed, expected in subset
+        )
 
     quantised = nncf.quantize_with_accuracy_control(
         model, batches, nncf.Dataset(cases, lambda case: case[0]),
-        lambda compiled, some: (closeness(compiled, some), None),
+        lambda compiled, subset: (closeness(compiled, subset), None),
         max_drop=limit, advanced_quantization_parameters=advanced, **settings,
     )  # fmt: skip
-    left = f"NNCF left in floating point whatever layers an error of {limit} takes"
-    return quantised, [task.calibration.note, left]
+    note = f"NNCF left in floating point whatever layers an error of {limit} takes"
+    return quantised, [task.calibration.note, note]

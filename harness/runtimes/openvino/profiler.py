@@ -1,10 +1,10 @@
-"""OpenVINO's performance counters, with shapes from the graph that it really runs."""
+"""Profile OpenVINO with its performance counters, and shapes from the compiled graph."""
 
 from collections.abc import Callable
 from typing import Any
 
 from harness.runtimes.openvino.backend import OpenVino
-from harness.runtimes.openvino.counters import AcceleratorCounters, times_ns, told
+from harness.runtimes.openvino.counters import AcceleratorCounters, runtime_info, times_ns
 from harness.worker.profile import NodeData, OperatorTimes, Profiler, Steps
 
 # Anything under a microsecond reads as not run, but these have arithmetic to count.
@@ -35,7 +35,7 @@ class OpenVinoProfiler(Profiler, OpenVino):
     def warm(self, run: Callable[[], Steps], count: int) -> None:
         if self._accelerator:
             super().warm(self._accelerator.reading(run, counts=False), count)
-        elif not any(self._counts):  # each stretch taken out of rounded means adds to their error
+        elif not any(self._counts):  # subtracting more warm-ups would add rounding error
             super().warm(run, count)
             self._warm, self._warmups = times_ns(self._request), len(self._counts)
 
@@ -44,7 +44,7 @@ class OpenVinoProfiler(Profiler, OpenVino):
         return super().watch(read, count)
 
     def _totals_ns(self, runs: int) -> dict[str, float]:
-        """The CPU's counters are means since compiling, so the warm-up has to be taken out."""
+        """Return each node's total time. CPU counters are running means, so subtract warm-up."""
         return {
             name: max(0, mean * (self._warmups + runs) - self._warm.get(name, 0) * self._warmups)
             for name, mean in times_ns(self._request).items()
@@ -54,15 +54,17 @@ class OpenVinoProfiler(Profiler, OpenVino):
         if self._accelerator:
             return self._accelerator.finish(runs, self._kind, self._original_types)
         recording, totals = OperatorTimes(runs), self._totals_ns(runs)
-        counters = {each.node_name: each for each in self._request.profiling_info}
+        counters = {counter.node_name: counter for counter in self._request.profiling_info}
         layers, constants = self._layers()
-        absorbed = {name: each.node_type for name, each in counters.items() if name not in layers}
+        absorbed = {
+            name: counter.node_type for name, counter in counters.items() if name not in layers
+        }
         types = self._original_types | absorbed
         for name, counter in counters.items():
             layer = layers.get(name)
             ran = counter.status == counter.Status.EXECUTED
             if name in constants or not (
-                ran or (layer and told(layer, "layerType") in _ALWAYS_RUN)
+                ran or (layer and runtime_info(layer, "layerType") in _ALWAYS_RUN)
             ):
                 continue
             recording.nodes[name] = {
@@ -82,26 +84,26 @@ class OpenVinoProfiler(Profiler, OpenVino):
         return recording
 
     def _layers(self) -> tuple[dict[str, Any], set[str]]:
-        """The nodes that are run, by name, and the names of those that are worked out once."""
+        """Return the compiled graph's nodes by name, and the names of the constant ones."""
         self._graph = self._compiled.get_runtime_model()
         layers = {op.get_friendly_name(): op for op in self._graph.get_ordered_ops()}
         constants: set[str] = set()
         for name, layer in layers.items():
             sources = {_source(port) for port in layer.inputs()}
-            if told(layer, "layerType") == "Const" or (sources and sources <= constants):
+            if runtime_info(layer, "layerType") == "Const" or (sources and sources <= constants):
                 constants.add(name)
         return layers, constants
 
     def _details(
         self, layer: Any, kind: str, types: dict[str, str], constants: set[str]
     ) -> NodeData:
-        names = list(filter(None, told(layer, "originalLayersNames").split(",")))
+        names = list(filter(None, runtime_info(layer, "originalLayersNames").split(",")))
         parts = [types.get(name, "unknown") for name in names]
         inputs = [_operand(port, _source(port) in constants) for port in layer.inputs()]
         outputs = [_operand(port, False) for port in layer.outputs()]
         window = next(filter(None, map(self._windows.get, names)), None)
         attributes: NodeData = {"kernel_shape": window} if window else {}
-        if told(layer, "layerType") == "Convolution" and inputs[1:]:
+        if runtime_info(layer, "layerType") == "Convolution" and inputs[1:]:
             weights, image = inputs[1]["shape"], inputs[0]["shape"]
             if weights and image and len(weights) > len(image):  # groups come first: as in ONNX
                 attributes["group"], channels, *rest = weights

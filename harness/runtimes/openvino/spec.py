@@ -37,14 +37,14 @@ class OpenVinoSpec(Runtime):
     search_space = staticmethod(search.search_space)
 
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
-        """The device itself lists its properties, so names are checked after probing."""
-        if found := quantization.check_option(key, value, **_INT8):
-            return found
+        """Normalise an option. Its name is checked later, against the probed device's list."""
+        if option := quantization.check_option(key, value, **_INT8):
+            return option
         name = _OPTION_ALIASES.get(key.upper(), key.upper())
         if name == "PERFORMANCE_HINT":
             return name, canonical(value, _HINTS, {}, "performance hint").upper()
         return name, value
 
     def converts(self, device: str, precision: str) -> bool:
-        """bf16 is a setting of the compiler, which rounds fp32 weights itself."""
+        """Return whether a file is converted. For bf16 the compiler rounds the weights itself."""
         return precision in ("fp16", "int8", "int4")

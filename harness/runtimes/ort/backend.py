@@ -65,10 +65,10 @@ class OnnxRuntime(Backend):
             )
         if kind == "cpu":
             return [Device()]
-        found = [Device(index, name) for index, name in _gpu_names(kind).items()]
-        if not found:
+        devices = [Device(index, name) for index, name in _gpu_names(kind).items()]
+        if not devices:
             raise UnavailableError(f"no GPU for {PROVIDERS[kind]} was found", _REMEDIES[kind])
-        return found
+        return devices
 
     @classmethod
     def try_kernel(cls, kind: str, device: Device) -> None:
@@ -90,7 +90,9 @@ class OnnxRuntime(Backend):
             self._refuse_if_all_on_cpu()
 
     def _open(self, path: str) -> Any:
-        providers = [(each["name"], each["options"]) for each in self.job.settings["providers"]]
+        providers = [
+            (provider["name"], provider["options"]) for provider in self.job.settings["providers"]
+        ]
         session = ort.InferenceSession(
             path, self.session_options(), providers, enable_fallback=False
         )
@@ -107,10 +109,12 @@ class OnnxRuntime(Backend):
             return
         if self._kind == "webgpu":  # the record omits its operators: see if any are missing
             try:
-                alone = ort.InferenceSession(self.job.model.path, self.session_options(), [_CPU])
+                cpu_session = ort.InferenceSession(
+                    self.job.model.path, self.session_options(), [_CPU]
+                )
             except ort.capi.onnxruntime_pybind11_state.NotImplemented:
                 return
-            if self._placement(alone) != placement:
+            if self._placement(cpu_session) != placement:
                 return
         raise UnsupportedError(f"{self._provider} takes none of this model's operators")
 
@@ -130,7 +134,7 @@ class OnnxRuntime(Backend):
         job, outputs = self.job, self._session.get_outputs()
         self._output_names = [output.name for output in outputs]
         types = [value.type for value in [*self._session.get_inputs(), *outputs]]
-        # run() speaks NumPy, which has no bfloat16.
+        # run() uses NumPy arrays, which have no bfloat16.
         if job.inference_only or "tensor(bfloat16)" in types:
             if not all(kind.startswith("tensor(") and "string" not in kind for kind in types):
                 raise UnsupportedError(
@@ -197,41 +201,41 @@ class OnnxRuntime(Backend):
         return [(name, np.asarray(value)) for name, value in leaves(values)]
 
     def read_back(self) -> ReadBack:
-        """Threads stay unknown: the session's options only repeat what they were given."""
+        """Report the settings in effect. Threads are unknown: session options only echo them."""
         self._refuse_if_all_on_cpu()
         provider = self._session.get_providers()[0]
         kind, given = _KINDS[provider], self.job.settings["providers"][0]["options"]
-        told = self._session.get_provider_options().get(provider, {})
-        # DirectML tells no options, but does not start on any other adapter than the given one.
-        index = int(told.get("device_id", given.get("device_id", 0)))
+        reported = self._session.get_provider_options().get(provider, {})
+        # DirectML reports no options, but starts only on the requested adapter.
+        index = int(reported.get("device_id", given.get("device_id", 0)))
         has_tf32 = kind in NVIDIA and cuda_gpus()[index].has_tf32
         low_power = given.get("powerPreference") == "low-power"
         return ReadBack(
             device=kind if kind == "cpu" else f"{kind}:{index}",
-            precision=self._precision(kind, told, has_tf32),
+            precision=self._precision(kind, reported, has_tf32),
             device_name=None if kind == "cpu" else _gpu_names(kind, low_power).get(index),
             default_precision="tf32" if has_tf32 else None,
             cpu_operators=dict(self._placement(self._session).get(_CPU, {})),
         )
 
-    def _precision(self, kind: str, told: dict[str, str], has_tf32: bool) -> str | None:
-        """ONNX Runtime computes in the file's types, except where a provider does otherwise."""
+    def _precision(self, kind: str, reported: dict[str, str], has_tf32: bool) -> str | None:
+        """Return the compute precision, which is the file's unless the provider changes it."""
         stored = self.job.model.precision
         if kind == "coreml":
             return None
-        if stored == "int8" and kind in NVIDIA and told.get("trt_int8_enable") not in _TRUE:
+        if stored == "int8" and kind in NVIDIA and reported.get("trt_int8_enable") not in _TRUE:
             stored = "fp32"  # CUDA dequantises, and runs each operator in floats
-        if told.get("trt_fp16_enable") in _TRUE:
+        if reported.get("trt_fp16_enable") in _TRUE:
             return "fp16"
         if stored == "fp32" and has_tf32:
-            off = told.get("use_tf32") == "0" or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+            off = reported.get("use_tf32") == "0" or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
             return "fp32" if off else "tf32"
         if kind == "cpu" and stored in ("fp16", "bf16"):
             return None if platform.machine().lower() in ("arm64", "aarch64") else "fp32"
         return stored
 
     def _placement(self, session: Any) -> dict[str, Counter[str]]:
-        """Operator types by provider. Empty on the CPU, and before release 1.24."""
+        """Count operator types by provider. It is empty on the CPU and before release 1.24."""
         placement: dict[str, Counter[str]] = {}
         if self._provider != _CPU and hasattr(session, "get_provider_graph_assignment_info"):
             for part in session.get_provider_graph_assignment_info():
@@ -251,7 +255,7 @@ class OnnxRuntime(Backend):
 
 
 class _WebGpuFence:
-    """On WebGPU `synchronize_outputs` does nothing. A read from the device waits for its queue."""
+    """Waits for WebGPU's queue with a device read, as `synchronize_outputs` does not."""
 
     def __init__(self) -> None:
         self._session = ort.InferenceSession(str(PROBE_MODEL), providers=[PROVIDERS["webgpu"]])
@@ -282,7 +286,7 @@ def _from_host_value(value: Any) -> Any:
 
 
 def _maps_as_rows(output: Any) -> Any:
-    """A classifier's list of {label: score} becomes one tensor of scores."""
+    """Convert a classifier's list of {label: score} to one tensor of scores."""
     if isinstance(output, list) and output and isinstance(output[0], dict):
         return np.array([[scores[label] for label in sorted(scores)] for scores in output])
     return output

@@ -51,7 +51,7 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         "session_config": _as_text(session),
         "captures_graph": bool(_graph_capture(cell)),
         "preload_dlls": cell.device in NVIDIA,
-        # Where bound tensors lie. Only CUDA numbers its memory by GPU.
+        # The device of bound tensors. Only CUDA memory has a device index.
         "binding": {
             "device_type": _MEMORY.get(cell.device, "cpu"),
             "device_id": (cell.index or 0) if cell.device in NVIDIA else 0,
@@ -66,10 +66,10 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     }
 
 
-def _providers(cell: CellSpec, theirs: dict[str, Option]) -> list[dict[str, object]]:
-    """The first is the target's own. TensorRT leaves to CUDA what it cannot take."""
+def _providers(cell: CellSpec, user_options: dict[str, Option]) -> list[dict[str, object]]:
+    """List the providers, the target's first. TensorRT falls back to CUDA."""
     gpu: dict[str, Option] = {"device_id": cell.index or 0}
-    ours: dict[str, dict[str, Option]] = {
+    defaults: dict[str, dict[str, Option]] = {
         "cuda": gpu | ({} if cell.precision == "auto" else {"use_tf32": cell.precision == "tf32"}),
         "tensorrt": gpu
         | {"trt_fp16_enable": cell.precision == "fp16"}
@@ -77,17 +77,17 @@ def _providers(cell: CellSpec, theirs: dict[str, Option]) -> list[dict[str, obje
         "directml": gpu,
         "coreml": {"ModelFormat": "MLProgram"},  # the older format may compute in fp16
     }
-    chosen = {cell.device: ours.get(cell.device, {}) | theirs}
+    chosen = {cell.device: defaults.get(cell.device, {}) | user_options}
     if cell.device == "tensorrt":
-        chosen["cuda"] = ours["cuda"]
+        chosen["cuda"] = defaults["cuda"]
     return [
-        {"name": PROVIDERS[kind], "options": _as_text(own, kind in ("tensorrt", "directml"))}
-        for kind, own in chosen.items()
+        {"name": PROVIDERS[kind], "options": _as_text(options, kind in ("tensorrt", "directml"))}
+        for kind, options in chosen.items()
     ]
 
 
 def _graph_capture(cell: CellSpec) -> str | None:
-    """The option that asks to record the device's work once, and then to replay it."""
+    """Return the name of the option that enables graph capture, if one is set."""
     on = (key for key in _GRAPH_CAPTURE if str(cell.options.get(key)).lower() in ("1", "true"))
     return next(on, None)
 
@@ -97,7 +97,7 @@ def _is_tensorrt_int8(cell: CellSpec) -> bool:
 
 
 def _as_text(options: Mapping[str, Option], in_words: bool = False) -> dict[str, str]:
-    """Two providers want "True". Everything else wants "1", and CoreML reads "True" as false."""
+    """Format options as strings. Two providers need "True", and all others need "1"."""
     return {
         key: str(int(value) if isinstance(value, bool) and not in_words else value)
         for key, value in options.items()

@@ -1,4 +1,4 @@
-"""Lower an ONNX file's precision with ONNX Runtime's own tools."""
+"""Convert an ONNX file to fp16, int8 or int4 with ONNX Runtime's own tools."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ def convert(task: Conversion) -> Converted:
     ort.disable_telemetry_events()
     match task.precision:
         case "fp16":
-            return _ort_fp16(task, task.out / "model.onnx")
+            return _convert_to_fp16(task, task.out / "model.onnx")
         case "int8" | "int4":
             return int8.quantise(task, task.out / "model.onnx")
     raise UnavailableError(
@@ -24,14 +24,14 @@ def convert(task: Conversion) -> Converted:
     )
 
 
-def _ort_fp16(task: Conversion, to: Path) -> Converted:
+def _convert_to_fp16(task: Conversion, to: Path) -> Converted:
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     # Inferring types serialises the model, which is possible only before large weights are in it.
     typed = onnx.shape_inference.infer_shapes(onnx_files.read(task.path))
     onnx.load_external_data_for_model(typed, str(task.path.parent))
-    ports = [each.name for each in (*typed.graph.input, *typed.graph.output)]
+    ports = [port.name for port in (*typed.graph.input, *typed.graph.output)]
     # A cache goes from one step to the next, and would be cast twice each time.
     kept = [name for name in ports if not (task.generates and "." in name)]
     model = OnnxModel(convert_float_to_float16(typed, keep_io_types=kept, disable_shape_infer=True))

@@ -7,24 +7,24 @@ import onnxruntime as ort
 
 
 class OrtDecoder:
-    """A step's outputs are bound as the next one's inputs, so the cache stays on the device."""
+    """Binds each step's outputs as the next step's inputs, to keep the cache on the device."""
 
     route = "a plain ONNX export, with its cache bound on the device"
 
     def __init__(self, session: Any, encoder: Any, device: dict[str, Any]) -> None:
         self._session, self._encoder, self._device = session, encoder, device
-        self._pasts = [each for each in session.get_inputs() if each.name.startswith("past.")]
-        self._presents = [each.name.replace("past.", "present.") for each in self._pasts]
+        self._pasts = [past for past in session.get_inputs() if past.name.startswith("past.")]
+        self._presents = [past.name.replace("past.", "present.") for past in self._pasts]
 
     def client(self) -> "OrtDecoder":
         return OrtDecoder(self._session, self._encoder, self._device)
 
     def start(self, batch: int, source: Any) -> None:
         self._cache = {}
-        for each in self._pasts:
-            dtype = np.float16 if each.type == "tensor(float16)" else np.float32
-            empty = np.empty((batch, each.shape[1], 0, each.shape[3]), dtype)
-            self._cache[each.name] = ort.OrtValue.ortvalue_from_numpy(empty)
+        for past in self._pasts:
+            dtype = np.float16 if past.type == "tensor(float16)" else np.float32
+            empty = np.empty((batch, past.shape[1], 0, past.shape[3]), dtype)
+            self._cache[past.name] = ort.OrtValue.ortvalue_from_numpy(empty)
         if self._encoder:
             binding, names = (
                 self._encoder.io_binding(),
@@ -40,7 +40,7 @@ class OrtDecoder:
             binding.bind_ortvalue_input(name, value)
         binding.bind_output("logits")
         logits, *cache = self._run(self._session, binding, self._presents)
-        self._cache |= zip((each.name for each in self._pasts), cache, strict=True)
+        self._cache |= zip((past.name for past in self._pasts), cache, strict=True)
         return logits.numpy()
 
     def _run(self, session: Any, binding: Any, on_device: list[str]) -> list[Any]:

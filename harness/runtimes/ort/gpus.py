@@ -1,4 +1,4 @@
-"""Name GPUs in the order that ONNX Runtime numbers them, which it does not tell itself."""
+"""List GPU names in the order that ONNX Runtime numbers them, which it does not expose."""
 
 import ctypes
 import sys
@@ -24,19 +24,22 @@ _SOFTWARE_FLAG, _MICROSOFT_BASIC_RENDERER = 2, [0x1414, 0x8C]
 
 
 def directx_adapters() -> dict[int, str]:
-    """Hardware adapters by DXGI index. DirectML refuses software ones."""
+    """List the hardware adapters by DXGI index. DirectML refuses software ones."""
     adapters: dict[int, str] = {}
     if sys.platform == "win32":
         factory, adapter, index = ctypes.c_void_p(), ctypes.c_void_p(), 0
         if ctypes.WinDLL("dxgi").CreateDXGIFactory1(_IDXGI_FACTORY1, ctypes.byref(factory)):
             return adapters
         # Wine gives a well-known GPU's name to whatever it has, a software adapter too.
-        doubt = ", as Wine names it" if hasattr(ctypes.WinDLL("ntdll"), "wine_get_version") else ""
+        caveat = ", as Wine names it" if hasattr(ctypes.WinDLL("ntdll"), "wine_get_version") else ""
         while _call(factory, _ENUM_ADAPTERS1, index, ctypes.byref(adapter)) == 0:
-            found = _AdapterDescription()
-            _call(adapter, _GET_DESC1, ctypes.byref(found))
-            if not found.flags & _SOFTWARE_FLAG and found.ids[:2] != _MICROSOFT_BASIC_RENDERER:
-                adapters[index] = found.name + doubt
+            description = _AdapterDescription()
+            _call(adapter, _GET_DESC1, ctypes.byref(description))
+            if (
+                not description.flags & _SOFTWARE_FLAG
+                and description.ids[:2] != _MICROSOFT_BASIC_RENDERER
+            ):
+                adapters[index] = description.name + caveat
             _call(adapter, _RELEASE)
             index += 1
         _call(factory, _RELEASE)
@@ -44,7 +47,7 @@ def directx_adapters() -> dict[int, str]:
 
 
 def _call(interface: ctypes.c_void_p, slot: int, *arguments: Any) -> int:
-    """Call a COM method by its place in the object's table."""
+    """Call a COM method by its vtable slot."""
     table = ctypes.cast(interface, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p)))[0]
     method = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * (1 + len(arguments)))
     return int(method(table[slot])(interface, *arguments))
@@ -64,25 +67,25 @@ class _VulkanProperties(ctypes.Structure):  # VkPhysicalDeviceProperties
 
 
 _INTEGRATED, _DISCRETE, _SOFTWARE = 1, 2, 4
-_INSTANCE_CREATE_INFO, _MOST_ADAPTERS = 1, 64
+_INSTANCE_CREATE_INFO, _MAX_ADAPTERS = 1, 64
 
 
 def webgpu_adapters(low_power: bool = False) -> dict[int, str | None]:
-    """The one adapter that WebGPU picks, if any. It has no name where that cannot be foreseen."""
+    """Return the adapter that WebGPU will pick, with no name if that is unpredictable."""
     if sys.platform == "win32":  # DXGI does not tell integrated from discrete
         hardware = [(_DISCRETE, name) for name in directx_adapters().values()]
-        return foreseen_choice([*hardware, (_SOFTWARE, "Microsoft Basic Render Driver")], low_power)
+        return predict_adapter([*hardware, (_SOFTWARE, "Microsoft Basic Render Driver")], low_power)
     if sys.platform == "darwin":
         return {0: None}
-    return foreseen_choice(_vulkan_adapters(), low_power)
+    return predict_adapter(_vulkan_adapters(), low_power)
 
 
-def foreseen_choice(adapters: list[tuple[int, str]], low_power: bool) -> dict[int, str | None]:
-    """From each adapter's Vulkan type and name."""
+def predict_adapter(adapters: list[tuple[int, str]], low_power: bool) -> dict[int, str | None]:
+    """Predict WebGPU's choice from each adapter's Vulkan type and name."""
     first, second = (_INTEGRATED, _DISCRETE) if low_power else (_DISCRETE, _INTEGRATED)
     best = (
-        [each for each in adapters if each[0] == first]
-        or [each for each in adapters if each[0] == second]
+        [adapter for adapter in adapters if adapter[0] == first]
+        or [adapter for adapter in adapters if adapter[0] == second]
         or adapters
     )
     names = {software_adapter(name) if kind == _SOFTWARE else name for kind, name in best}
@@ -97,12 +100,12 @@ def _vulkan_adapters() -> list[tuple[int, str]]:
     request, instance = _InstanceRequest(_INSTANCE_CREATE_INFO), ctypes.c_void_p()
     if vulkan.vkCreateInstance(ctypes.byref(request), None, ctypes.byref(instance)):
         return []
-    count, handles = ctypes.c_uint32(_MOST_ADAPTERS), (ctypes.c_void_p * _MOST_ADAPTERS)()
+    count, handles = ctypes.c_uint32(_MAX_ADAPTERS), (ctypes.c_void_p * _MAX_ADAPTERS)()
     status = vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
     adapters = []
     for handle in handles[: count.value if status >= 0 else 0]:
-        found = _VulkanProperties()
-        vulkan.vkGetPhysicalDeviceProperties(ctypes.c_void_p(handle), ctypes.byref(found))
-        adapters.append((found.kind, found.name.decode(errors="replace")))
+        properties = _VulkanProperties()
+        vulkan.vkGetPhysicalDeviceProperties(ctypes.c_void_p(handle), ctypes.byref(properties))
+        adapters.append((properties.kind, properties.name.decode(errors="replace")))
     vulkan.vkDestroyInstance(instance, None)
     return adapters

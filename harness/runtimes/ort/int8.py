@@ -19,12 +19,12 @@ from harness.protocol.tensors import Inputs
 from harness.runtimes.ort.sensitivity import Sensitivity
 
 _PER_CHANNEL_OPSET = 13  # where DequantizeLinear gained its axis
-_PRODUCTS = ["MatMul", "Gemm"]
-_WEIGHTED = ["Conv", "ConvTranspose", *_PRODUCTS]
+_MATMULS = ["MatMul", "Gemm"]
+_WEIGHTED = ["Conv", "ConvTranspose", *_MATMULS]
 # TensorRT refuses an int32 bias and any zero point, which a quantised Softmax always has.
 _FOR_TENSORRT = {"ActivationSymmetric": True, "QuantizeBias": False, "DedicatedQDQPair": True}
 _CALIBRATIONS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}
-_INT8_PRODUCTS = 4  # as MatMulNBits numbers its levels of accuracy
+_INT8_ACCURACY_LEVEL = 4  # as MatMulNBits numbers its levels of accuracy
 _BLOCKS = {
     "int8": {"bits": 8, "block_size": 128, "is_symmetric": True},
     "int4": {"bits": 4, "block_size": 32, "is_symmetric": False},
@@ -34,28 +34,28 @@ Quantiser = Callable[[list[str]], None]  # it leaves the nodes of these names in
 
 
 def quantise(task: Conversion, to: Path) -> Converted:
-    attends = onnx_graphs.has_attention(onnx_files.read(task.path))
+    has_attention = onnx_graphs.has_attention(onnx_files.read(task.path))
     # Fixed ranges cannot hold a transformer's outliers.
-    usual = "dynamic" if attends and not task.options.get("symmetric") else "static"
-    usual = "weights" if task.generates or task.precision == "int4" else usual
-    method = task.options.get("quantization", usual)
+    default = "dynamic" if has_attention and not task.options.get("symmetric") else "static"
+    default = "weights" if task.generates or task.precision == "int4" else default
+    method = task.options.get("quantization", default)
     # The quantiser writes beside the file that it reads, which must not be the user's folder.
     with tempfile.TemporaryDirectory(dir=to.parent) as scratch:
         folded, run = Path(scratch, "folded.onnx"), None
-        _fold(task.path, folded)
+        _fold_constants(task.path, folded)
         if method == "weights":
-            _weights_only(folded, to, task.precision, onnx_files.is_large(task.path))
+            _quantise_weights(folded, to, task.precision, onnx_files.is_large(task.path))
             notes = [f"only the weights are stored in {task.precision}: nothing is calibrated"]
         elif method == "dynamic":
-            run, types = _dynamic(task, folded, to), _PRODUCTS
-            advised = ", as ONNX Runtime advises for transformers" if attends else ""
+            run, types = _dynamic_quantiser(task, folded, to), _MATMULS
+            advised = ", as ONNX Runtime advises for transformers" if has_attention else ""
             notes = [f"int8 is dynamic{advised}: nothing is calibrated"]
         else:
-            run, types = _static(task, folded, to, attends), _WEIGHTED
+            run, types = _static_quantiser(task, folded, to, has_attention), _WEIGHTED
             notes = [task.calibration.note]
         if run and (limit := task.options.get("int8_error")):
             layers = Sensitivity(folded, types, task.calibration)
-            notes.append(_within(float(limit), layers, run, to, method == "static"))
+            notes.append(_quantise_within_error(float(limit), layers, run, to, method == "static"))
         elif run:
             run([])
     if onnx_graphs.precision(onnx_files.read(to)) != "int8":
@@ -63,23 +63,25 @@ def quantise(task: Conversion, to: Path) -> Converted:
     return Converted(to, notes)
 
 
-def _within(limit: float, layers: Sensitivity, run: Quantiser, to: Path, static: bool) -> str:
-    """Leave the most sensitive layers in floating point, until the error is below the limit."""
+def _quantise_within_error(
+    limit: float, layers: Sensitivity, run: Quantiser, to: Path, static: bool
+) -> str:
+    """Leave the most sensitive layers in floating point until the error is within the limit."""
     count = layers.fewest_to_leave(limit)
     while True:
-        left = layers.most_sensitive(count, with_sources=static)
-        if set(layers.errors) <= set(left):
+        excluded = layers.most_sensitive(count, with_sources=static)
+        if set(layers.errors) <= set(excluded):
             raise UnsupportedError(f"no layer can be int8 within an error of {limit}")
-        run(left)
+        run(excluded)
         if layers.error_of(to) <= limit:
-            kept = len(layers.errors.keys() & set(left))
+            kept = len(layers.errors.keys() & set(excluded))
             return f"{kept} of {len(layers.errors)} layers are left in floating point"
         count += 1 + count // 2
 
 
 def _settings(task: Conversion) -> dict[str, Any]:
     return {
-        "per_channel": True,  # one scale a tensor tripled MiniLM's error
+        "per_channel": True,  # one scale per tensor tripled MiniLM's error
         # Full 8-bit weights saturate on x86 processors without VNNI.
         "reduce_range": not task.options.get("symmetric"),
         "weight_type": quantization.QuantType.QInt8,
@@ -87,43 +89,45 @@ def _settings(task: Conversion) -> dict[str, Any]:
     }
 
 
-def _dynamic(task: Conversion, path: Path, to: Path) -> Quantiser:
-    run = partial(quantization.quantize_dynamic, path, to, _PRODUCTS, **_settings(task))
+def _dynamic_quantiser(task: Conversion, path: Path, to: Path) -> Quantiser:
+    run = partial(quantization.quantize_dynamic, path, to, _MATMULS, **_settings(task))
     # It first turns each Gemm into a MatMul of another name.
-    return lambda left: run(nodes_to_exclude=[*left, *(f"{name}_MatMul" for name in left)])
+    return lambda excluded: run(
+        nodes_to_exclude=[*excluded, *(f"{name}_MatMul" for name in excluded)]
+    )
 
 
-def _static(task: Conversion, path: Path, to: Path, attends: bool) -> Quantiser:
+def _static_quantiser(task: Conversion, path: Path, to: Path, has_attention: bool) -> Quantiser:
     symmetric, types = task.options.get("symmetric"), quantization.QuantType
     method = _CALIBRATIONS[str(task.options.get("calibration", "minmax"))]
-    # A batch at a time, or it would hold every activation of them all.
+    # Calibrate one batch at a time, or all activations would be held in memory.
     extra = {"CalibStridedMinMax": 1} | (_FOR_TENSORRT if symmetric else {})
     settings = _settings(task) | {
         "per_channel": _raise_opset(path, _PER_CHANNEL_OPSET),
         "activation_type": types.QInt8 if symmetric else types.QUInt8,
-        "op_types_to_quantize": _WEIGHTED if symmetric or attends else None,
+        "op_types_to_quantize": _WEIGHTED if symmetric or has_attention else None,
         "calibrate_method": quantization.CalibrationMethod[method],
         "extra_options": extra,
     }
-    return lambda left: quantization.quantize_static(
-        path, to, _CalibrationReader(task.calibration), nodes_to_exclude=left, **settings
+    return lambda excluded: quantization.quantize_static(
+        path, to, _CalibrationReader(task.calibration), nodes_to_exclude=excluded, **settings
     )
 
 
-def _weights_only(path: Path, to: Path, precision: str, large: bool) -> None:
+def _quantise_weights(path: Path, to: Path, precision: str, large: bool) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
     from onnxruntime.quantization.onnx_model import ONNXModel
 
     model = ONNXModel(onnx.load(path))
     model.replace_gemm_with_matmul()
     quantiser = MatMulNBitsQuantizer(
-        model.model, accuracy_level=_INT8_PRODUCTS, **_BLOCKS[precision]
+        model.model, accuracy_level=_INT8_ACCURACY_LEVEL, **_BLOCKS[precision]
     )
     quantiser.process()
     quantiser.model.save_model_to_file(str(to), large)
 
 
-def _fold(path: Path, to: Path) -> None:
+def _fold_constants(path: Path, to: Path) -> None:
     """Fold constants and batch normalisation into weights, which are what gets quantised."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -134,7 +138,7 @@ def _fold(path: Path, to: Path) -> None:
 
 
 def _raise_opset(path: Path, least: int) -> bool:
-    """Whether the file now has that opset, or a later one."""
+    """Upgrade the file to at least opset `least`, and return whether that succeeded."""
     model = onnx.load(path, load_external_data=False)
     if any(entry.version >= least for entry in model.opset_import if not entry.domain):
         return True
@@ -147,17 +151,17 @@ def _raise_opset(path: Path, least: int) -> bool:
 
 
 class _CalibrationReader:
-    """A calibration in the form that ONNX Runtime reads. It asks for the ranges in order."""
+    """Adapts calibration data to ONNX Runtime, which requests ranges in order."""
 
     def __init__(self, calibration: Calibration) -> None:
-        self._batches, self._count, self._left = iter(calibration), len(calibration), 0
+        self._batches, self._count, self._remaining = iter(calibration), len(calibration), 0
 
     def __len__(self) -> int:
         return self._count
 
     def set_range(self, start_index: int, end_index: int) -> None:
-        self._left = end_index - start_index
+        self._remaining = end_index - start_index
 
     def get_next(self) -> Inputs | None:
-        self._left -= 1
-        return next(self._batches, None) if self._left >= 0 else None
+        self._remaining -= 1
+        return next(self._batches, None) if self._remaining >= 0 else None

@@ -29,7 +29,7 @@ _FUSIONS = {
 
 
 def complete(task: CompleteRecording, out: Path) -> Recording:
-    """Providers that compile their graphs save none, and their recordings stay as they are."""
+    """Add the saved graph's details to a recording. Compiling providers save no graph."""
     recording = Recording.model_validate_json(task.recording.read_bytes())
     if (file := task.recording.with_name("optimised.onnx")).exists():
         _add_graph(recording, onnx.load(file, load_external_data=False).graph, task.inputs)
@@ -38,12 +38,12 @@ def complete(task: CompleteRecording, out: Path) -> Recording:
 
 def _add_graph(recording: Recording, graph: Any, inputs: list[Tensor]) -> None:
     values = {
-        each.name: Operand(shape=list(each.dims), bits=_bits(each.data_type), constant=True)
-        for each in graph.initializer
+        tensor.name: Operand(shape=list(tensor.dims), bits=_bits(tensor.data_type), constant=True)
+        for tensor in graph.initializer
     }
-    for each in inputs:
-        bits = None if each.dtype == "string" else 8 * numpy_type(each.dtype).itemsize
-        values[each.name] = Operand(shape=each.shape, bits=bits)
+    for tensor in inputs:
+        bits = None if tensor.dtype == "string" else 8 * numpy_type(tensor.dtype).itemsize
+        values[tensor.name] = Operand(shape=tensor.shape, bits=bits)
     named = {proto.name: proto for proto in graph.node if proto.name}
     nameless: dict[str, deque[Any]] = defaultdict(deque)  # saved in the order in which they run
     for proto in graph.node:
@@ -56,12 +56,12 @@ def _add_graph(recording: Recording, graph: Any, inputs: list[Tensor]) -> None:
         operands = [] if proto is None else [
             values.get(name, Operand()) if name else None for name in proto.input
         ]  # fmt: skip
-        if proto is None or not _agree(operands, node):
+        if proto is None or not _shapes_match(operands, node):
             node.inputs = []  # the profile's own list may lack weights
             continue
         node.inputs = operands
-        if len(made := list(filter(None, proto.output))) == len(node.outputs):
-            values |= zip(made, node.outputs, strict=True)
+        if len(output_names := list(filter(None, proto.output))) == len(node.outputs):
+            values |= zip(output_names, node.outputs, strict=True)
         _add_attributes(node, proto)
 
 
@@ -73,19 +73,19 @@ def _bits(data_type: int) -> int | None:
     return 4 if is_nibble else int(8 * helper.tensor_dtype_to_np_dtype(data_type).itemsize)
 
 
-def _agree(operands: list[Operand | None], node: Node) -> bool:
-    """Every computed operand is among those that the profile lists."""
-    profiled = [each.shape for each in node.inputs if each]
-    computed = [each.shape for each in operands if each and not each.constant]
+def _shapes_match(operands: list[Operand | None], node: Node) -> bool:
+    """Return whether the profile lists the shape of every non-constant operand."""
+    profiled = [operand.shape for operand in node.inputs if operand]
+    computed = [operand.shape for operand in operands if operand and not operand.constant]
     return all(shape is None or shape in profiled for shape in computed)
 
 
 def _add_attributes(node: Node, proto: Any) -> None:
-    given = {each.name: each for each in proto.attribute}
+    attributes = {attribute.name: attribute for attribute in proto.attribute}
     node.attributes = {
-        name: helper.get_attribute_value(each)
-        for name, each in given.items()
-        if each.type in _PLAIN_ATTRIBUTES
+        name: helper.get_attribute_value(attribute)
+        for name, attribute in attributes.items()
+        if attribute.type in _PLAIN_ATTRIBUTES
     }
     node.fused = list(_FUSIONS.get(node.type, []))
     if node.type in ("Conv", "FusedConv", "NhwcFusedConv") and any(proto.input[3:]):
@@ -93,5 +93,5 @@ def _add_attributes(node: Node, proto: Any) -> None:
     if node.type == "FusedMatMul":
         transposes = any(value for name, value in node.attributes.items() if "trans" in name)
         node.fused.append("Transpose" if transposes else "Mul")
-    if "activation" in given:
-        node.fused.append(given["activation"].s.decode(errors="replace"))
+    if "activation" in attributes:
+        node.fused.append(attributes["activation"].s.decode(errors="replace"))

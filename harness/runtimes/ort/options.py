@@ -44,8 +44,8 @@ _PROVIDER_KEYS = {
 
 
 def check_option(device: str, key: str, value: Option) -> tuple[str, Option]:
-    if found := quantization.check_option(key, value, **_INT8):
-        return found
+    if option := quantization.check_option(key, value, **_INT8):
+        return option
     if key.lower().replace("isation", "ization").removeprefix("graph_") == "optimization_level":
         return "optimization_level", canonical(value, _LEVELS, _LEVEL_ALIASES, "level")
     known = ["optimization_level", *_SESSION_KEYS.split(), *_PROVIDER_KEYS.get(device, "").split()]

@@ -25,7 +25,7 @@ class _Event(NamedTuple):
     name: str
     start_ns: int
     duration_ns: int
-    arguments: str  # JSON, which is parsed once a node
+    arguments: str  # JSON, which is parsed once per node
 
 
 class OnnxRuntimeProfiler(Profiler, OnnxRuntime):
@@ -60,7 +60,7 @@ class OnnxRuntimeProfiler(Profiler, OnnxRuntime):
 
 
 def read_events(lines: Iterable[str], counts: Iterator[bool]) -> OperatorTimes:
-    """An event is written when it ends, so a run is whole once its `model_run` has come."""
+    """Parse the profile. Events are written as they end, so `model_run` closes a run."""
     recording = OperatorTimes()
     nodes: list[_Event] = []
     executor = None
@@ -83,8 +83,8 @@ def _events(lines: Iterable[str]) -> Iterator[_Event]:
     text = ""
     for line in lines:
         text = line if line.startswith('{"cat"') else text + line  # a name may hold a line break
-        if found := _EVENT.search(text):
-            yield _Event(found[3], int(found[2]) * 1000, int(found[1]) * 1000, found[4])
+        if match := _EVENT.search(text):
+            yield _Event(match[3], int(match[2]) * 1000, int(match[1]) * 1000, match[4])
             text = ""
 
 
@@ -128,5 +128,5 @@ def _operands(tensors: list[dict[str, list[int]]], constant: bool | None) -> lis
 
 
 def _bits(dtype: str) -> int | None:
-    found = re.search(r"\d+", dtype)
-    return int(found[0]) if found else _BITS.get(dtype)
+    match = re.search(r"\d+", dtype)
+    return int(match[0]) if match else _BITS.get(dtype)

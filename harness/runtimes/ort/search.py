@@ -3,8 +3,8 @@
 from harness.protocol.quantization import for_generation, int8
 from harness.protocol.runtime import SearchFacts, SearchSpace, Variant
 
-# Its other providers dequantise, or have no kernel for the type.
-_LOWER = {
+# Best-case speed-ups. The other providers dequantise, or have no kernel for the type.
+_GPU_PRECISION_GAINS = {
     "cuda": {"fp16": 5, "tf32": 3},
     "tensorrt": {"int8": 8, "fp16": 6, "tf32": 3},
     "directml": {"fp16": 3},
@@ -14,15 +14,18 @@ _LOWER = {
 
 def search_space(facts: SearchFacts) -> SearchSpace:
     if facts.on_cpu:
-        return _on_cpu(facts)
-    lower = [Variant(name, gain=gain) for name, gain in _LOWER.get(facts.device, {}).items()]
+        return _cpu_search_space(facts)
+    precisions = [
+        Variant(name, gain=gain)
+        for name, gain in _GPU_PRECISION_GAINS.get(facts.device, {}).items()
+    ]
     settings = [facts.sharing] if facts.device in ("cuda", "tensorrt") else []
     if facts.device == "cuda" and facts.images:
         settings.append([Variant(options={"prefer_nhwc": True})])
-    return SearchSpace(lower, settings)
+    return SearchSpace(precisions, settings)
 
 
-def _on_cpu(facts: SearchFacts) -> SearchSpace:
+def _cpu_search_space(facts: SearchFacts) -> SearchSpace:
     # Only static int8 covers convolutions, and its fixed ranges rarely suit a transformer.
     precisions = [
         int8({"quantization": "static"}, 3.5 if facts.images else 2.6, "percentile"),

@@ -1,4 +1,4 @@
-"""Which layers of an ONNX model int8 hurts most.
+"""Find the layers of an ONNX model that are most sensitive to int8.
 
 ONNX Runtime's own debugger gives each tensor's noise, which looks small beside a few huge
 activations while it drowns all the others. So each layer is judged by the model's output.
@@ -20,19 +20,19 @@ _SWITCH = "harness.rounded_layer"
 
 
 class Sensitivity:
-    """It gives the file's nodes names, where they have none, for the quantiser to go by."""
+    """Measures each layer's int8 error. Unnamed nodes in the file are given names."""
 
     def __init__(self, path: Path, types: list[str], calibration: Calibration) -> None:
         model = onnx.load(path, load_external_data=False)
         for number, node in enumerate(model.graph.node):
             node.name = node.name or f"{node.op_type}_{number}"
         onnx.save(model, path)
-        weights = {each.name for each in model.graph.initializer}
+        weights = {tensor.name for tensor in model.graph.initializer}
         layers = [n for n in model.graph.node if n.op_type in types and n.input[1] in weights]
         self._inputs = {node.name: list(node.input) for node in model.graph.node}
         self._sources = {name: node.name for node in model.graph.node for name in node.output}
 
-        onnx.save(_switched(model, layers), switched := path.with_name("switched.onnx"))
+        onnx.save(_add_rounding_switch(model, layers), switched := path.with_name("switched.onnx"))
         session, batches = _session(switched), judged_batches(calibration)
 
         def outputs(layer: int) -> list[Any]:
@@ -41,19 +41,19 @@ class Sensitivity:
             ]
 
         self._batches, self._exact = batches, outputs(-1)
-        # Of the output, where only this layer's input is rounded.
+        # The error of the model's output when only this layer's input is rounded.
         self.errors = {
             layer.name: relative_error(zip(outputs(number), self._exact, strict=True))
             for number, layer in enumerate(layers)
         }
 
     def fewest_to_leave(self, limit: float) -> int:
-        """If the layers' errors are independent, and the weights add none."""
+        """Estimate how many layers must stay in floating point, assuming independent errors."""
         totals = accumulate(error**2 for error in sorted(self.errors.values()))
         return sum(total > limit**2 for total in totals)
 
     def most_sensitive(self, count: int, with_sources: bool) -> list[str]:
-        """Static int8 rounds a tensor where it is made: its sources, back to the last layers."""
+        """List the worst layers and, for static int8, the nodes that produce their inputs."""
         chosen = sorted(self.errors, key=self.errors.__getitem__, reverse=True)[:count]
         waiting = [self._inputs[name][0] for name in chosen] if with_sources else []
         while waiting:
@@ -64,27 +64,27 @@ class Sensitivity:
 
     def error_of(self, quantised: Path) -> float:
         session = _session(quantised)
-        found = (session.run(None, batch) for batch in self._batches)
-        return relative_error(zip(found, self._exact, strict=True))
+        outputs = (session.run(None, batch) for batch in self._batches)
+        return relative_error(zip(outputs, self._exact, strict=True))
 
 
-def _switched(model: Any, layers: list[Any]) -> Any:
-    """The model with one more input: the number of the layer whose input is rounded to 8 bits."""
+def _add_rounding_switch(model: Any, layers: list[Any]) -> Any:
+    """Add an input that selects the one layer whose input is rounded to 8 bits."""
     graph, numbers = model.graph, {layer.name: number for number, layer in enumerate(layers)}
     graph.input.append(make_tensor_value_info(_SWITCH, onnx.TensorProto.INT64, []))
     for layer in layers:
-        exact, own = layer.input[0], f"{_SWITCH}.{numbers[layer.name]}"
-        parts = [f"{own}.{part}" for part in ("bytes", "scale", "zero")]
+        exact, prefix = layer.input[0], f"{_SWITCH}.{numbers[layer.name]}"
+        parts = [f"{prefix}.{part}" for part in ("bytes", "scale", "zero")]
         graph.initializer.append(
-            onnx.numpy_helper.from_array(np.array(numbers[layer.name], np.int64), own)
+            onnx.numpy_helper.from_array(np.array(numbers[layer.name], np.int64), prefix)
         )
-        layer.input[0] = f"{own}.input"
+        layer.input[0] = f"{prefix}.input"
         graph.node.extend(  # ONNX Runtime sorts them
             [
                 make_node("DynamicQuantizeLinear", [exact], parts),
-                make_node("DequantizeLinear", parts, [f"{own}.rounded"]),
-                make_node("Equal", [_SWITCH, own], [f"{own}.on"]),
-                make_node("Where", [f"{own}.on", f"{own}.rounded", exact], [layer.input[0]]),
+                make_node("DequantizeLinear", parts, [f"{prefix}.rounded"]),
+                make_node("Equal", [_SWITCH, prefix], [f"{prefix}.on"]),
+                make_node("Where", [f"{prefix}.on", f"{prefix}.rounded", exact], [layer.input[0]]),
             ]
         )
     return model

@@ -37,5 +37,5 @@ class OnnxRuntimeSpec(Runtime):
     requirement = staticmethod(wheels.requirement)
 
     def converts(self, device: str, precision: str) -> bool:
-        """TensorRT lowers the fp32 file to fp16 itself."""
+        """Return whether a file is converted. TensorRT converts fp32 to fp16 itself."""
         return precision != "fp32" and (device, precision) != ("tensorrt", "fp16")

@@ -22,7 +22,7 @@ _FOR_DEVICE = {
 
 
 def installed_wheels() -> dict[str, str]:
-    """The versions of those in our own environment, by name."""
+    """Return the versions of the ONNX Runtime wheels in this environment, by name."""
     versions = {}
     for name in _WHEELS:
         with suppress(metadata.PackageNotFoundError):
@@ -31,7 +31,7 @@ def installed_wheels() -> dict[str, str]:
 
 
 def conflict() -> str | None:
-    """Two wheels have overwritten each other, though `pip check` finds nothing wrong."""
+    """Report wheels that have overwritten each other, which `pip check` does not detect."""
     wheels = installed_wheels()
     if len(wheels) < 2:
         return None
@@ -44,7 +44,7 @@ def conflict() -> str | None:
 
 
 def missing_packages(device: str) -> list[str]:
-    """`missing_wheel` on this machine."""
+    """List the packages that this machine needs for `device`."""
     if device == "cpu":
         return []
     from harness.system.hardware import gpus  # reading a matrix must not wait for NVML
@@ -60,7 +60,7 @@ def missing_wheel(
     list_gpus: Callable[[], list["Gpu"]],
     has_nvidia: Callable[[], bool],
 ) -> list[str]:
-    """What ONNX Runtime needs for a device that is present, where our own wheel is another."""
+    """Return the wheel to install for a device that is present but not supported by ours."""
     if kind == "cuda" and system in _CUDA_SYSTEMS and "onnxruntime-gpu" not in installed:
         wheel = "onnxruntime-gpu[cuda,cudnn]"
         present = has_nvidia()
@@ -75,8 +75,10 @@ def missing_wheel(
 
 
 def requirement(device: str, version: str, packages: Sequence[str]) -> str:
-    """The wheel that a cell ran on: the target's own, or ours, or else its device's usual one."""
+    """Return the wheel that a cell ran on: the target's, ours, or the device's default."""
     wheels = [name for name in packages if name.startswith("onnxruntime")]
-    wheels += [name for name, own in installed_wheels().items() if own.partition("+")[0] == version]
+    wheels += [
+        name for name, release in installed_wheels().items() if release.partition("+")[0] == version
+    ]
     wheel = next(iter(wheels), _FOR_DEVICE.get(device, "onnxruntime"))
     return f"{wheel}[cuda,cudnn]" if wheel == "onnxruntime-gpu" and device != "cpu" else wheel

@@ -42,7 +42,7 @@ class Torch(Backend):
         self._synchronize = _synchronizer(self._device)
         self._half = settings["dtype"] and getattr(torch, settings["dtype"])
         self._channels_last = settings["channels_last"]
-        self._converts = bool(not self._on_cpu or self._half or self._channels_last)
+        self._needs_conversion = bool(not self._on_cpu or self._half or self._channels_last)
         self._arguments: list[Any] = []
         self._result: Any = None
         self._recipe = job.model.recipe or Recipe("package")
@@ -83,7 +83,7 @@ class Torch(Backend):
         if settings["quantized_engine"]:
             torch.backends.quantized.engine = settings["quantized_engine"]
         if settings["quantize_dynamic"]:
-            module = self._module = self._quantised(module)
+            module = self._module = self._quantise(module)
         module.to(self._device, dtype=self._half)
         if self._channels_last:
             module.to(memory_format=torch.channels_last)
@@ -107,7 +107,7 @@ class Torch(Backend):
         self.prepare()
         return TorchDecoder(self._module, self._device, self._half)
 
-    def _quantised(self, module: Any) -> Any:
+    def _quantise(self, module: Any) -> Any:
         if not any(type(layer) is torch.nn.Linear for layer in module.modules()):
             raise UnsupportedError("PyTorch's int8 covers Linear layers, and this model has none")
         quantization = torch.ao.quantization
@@ -125,11 +125,11 @@ class Torch(Backend):
 
     def set_inputs(self, inputs: Inputs) -> None:
         self._arguments = list(map(torch.from_numpy, inputs.values()))
-        if self._converts:
-            self._arguments = list(map(self._converted, self._arguments))
+        if self._needs_conversion:
+            self._arguments = list(map(self._convert_input, self._arguments))
             self._synchronize()
 
-    def _converted(self, tensor: Any) -> Any:
+    def _convert_input(self, tensor: Any) -> Any:
         tensor = tensor.to(self._device, dtype=self._half if tensor.is_floating_point() else None)
         if self._channels_last and tensor.dim() == 4:
             return tensor.contiguous(memory_format=torch.channels_last)
@@ -169,7 +169,7 @@ class Torch(Backend):
         )
 
     def _uses_tf32(self) -> bool | None:
-        """Left to itself, PyTorch allows it in cuDNN only: in convolutions and recurrent layers."""
+        """Return whether TF32 is used. By default only cuDNN's convolutions and RNNs use it."""
         if not _is_ampere(self._device):
             return False
         if torch.backends.cuda.matmul.allow_tf32 or not torch.backends.cudnn.allow_tf32:
@@ -177,9 +177,9 @@ class Torch(Backend):
         if self.job.model.generation or not self.job.model.recipe:
             return None  # its operators cannot be watched in one call
         self.reset_state()
-        with OperatorNames() as seen:
+        with OperatorNames() as operators:
             modules.caller(self._module, self._recipe)(*self._arguments)
-        return any(map(_IN_CUDNN.search, seen.names))
+        return any(map(_IN_CUDNN.search, operators.names))
 
     def device_memory(self) -> int | None:
         if self._on_cpu:
@@ -200,7 +200,7 @@ class Torch(Backend):
 
 
 class Packaged(Torch):
-    """A package that AOTInductor compiled."""
+    """Runs a package that AOTInductor compiled."""
 
     combined = ("prepare",)
 
@@ -217,13 +217,13 @@ class Packaged(Torch):
         self._call = lambda *tensors: self._package.boxed_run(list(tensors))
 
     def read_back(self) -> ReadBack:
-        """Its outputs show where, and in what type, it computes."""
+        """Infer the device and the precision from the package's outputs."""
         self._module.register_buffer("output", max(self._call(*self._arguments), key=torch.numel))
         return super().read_back()
 
 
 class OperatorNames(TorchDispatchMode):  # type: ignore[misc]
-    """The operators that are called within this context."""
+    """Records the operators that are called within this context."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -235,7 +235,7 @@ class OperatorNames(TorchDispatchMode):  # type: ignore[misc]
 
 
 def cuda_fault(built_for: str | None, driver: int | None) -> UnavailableError | None:
-    """Why PyTorch sees no GPU although there is a driver, which runs CUDA up to that release."""
+    """Explain why PyTorch sees no GPU, given the newest CUDA that the driver supports."""
     reinstall = "uv pip install --reinstall --torch-backend auto torch torchvision"
     if driver is None:
         return None

@@ -8,9 +8,9 @@ _HALF_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
 def resolve(cell: CellSpec) -> RuntimeSettings:
-    """None leaves a setting as PyTorch has it."""
-    lowering = None if cell.precision == cell.model_precision else cell.precision
-    if lowering == "int8" and cell.device != "cpu":
+    """Resolve a cell's settings. None keeps PyTorch's default."""
+    new_precision = None if cell.precision == cell.model_precision else cell.precision
+    if new_precision == "int8" and cell.device != "cpu":
         raise UnavailableError("PyTorch's int8 kernels run on the CPU only")
     if cell.stateful_module and cell.clients > 1:
         raise UnsupportedError("a run changes this module, so several clients cannot share it")
@@ -23,19 +23,19 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     settings: RuntimeSettings = {
         "device": device_name(cell.device, cell.index),
         "num_threads": cell.threads,
-        "dtype": _HALF_TYPES.get(lowering or ""),
-        "quantize_dynamic": lowering == "int8",
-        "quantized_engine": "qnnpack" if lowering == "int8" and on_arm else None,
+        "dtype": _HALF_TYPES.get(new_precision or ""),
+        "quantize_dynamic": new_precision == "int8",
+        "quantized_engine": "qnnpack" if new_precision == "int8" and on_arm else None,
         "channels_last": cell.options.get("channels_last", False),
         "compile_mode": "default" if mode is True else mode or None,
         "cudnn_benchmark": cell.options.get("cudnn_benchmark", False) if on_cuda else None,
         "allow_tf32": cell.precision == "tf32" if on_cuda and cell.precision != "auto" else None,
     }
-    return settings | _ahead_of_time(cell, settings) if cell.options.get("aot") else settings
+    return settings | _aot_settings(cell, settings) if cell.options.get("aot") else settings
 
 
-def _ahead_of_time(cell: CellSpec, settings: RuntimeSettings) -> RuntimeSettings:
-    """The package is cached by its `conversion`, and so by the processor and the release."""
+def _aot_settings(cell: CellSpec, settings: RuntimeSettings) -> RuntimeSettings:
+    """Return the AOTInductor settings. The cache key includes the processor and version."""
     obstacles = {
         f"the {cell.device} device": cell.device not in ("cpu", "cuda"),
         "`compile`": settings["compile_mode"],
@@ -53,5 +53,5 @@ def _ahead_of_time(cell: CellSpec, settings: RuntimeSettings) -> RuntimeSettings
 
 
 def device_name(kind: str, index: int | None) -> str:
-    """As `torch.device` takes it."""
+    """Return the device's name as `torch.device` takes it."""
     return f"{kind}:{index or 0}" if kind in ("cuda", "xpu") else kind

@@ -1,4 +1,4 @@
-"""PyTorch's profiler for the times, and one run under its execution trace for the shapes."""
+"""Profile PyTorch: times come from its profiler, and shapes from one execution trace."""
 
 import json
 from collections import Counter
@@ -15,7 +15,7 @@ from harness.worker.profile import NodeData, OperatorTimes, Profiler, SpanData, 
 
 _RUN = "harness run"
 _COMPILED = "compiled kernels"
-_MOST_RUNS_AT_ONCE = 50  # the profiler keeps every event until it stops
+_MAX_RUNS_PER_SESSION = 50  # the profiler keeps every event until it stops
 _ALLOCATIONS = ("aten::empty", "aten::empty_strided", "aten::resize_")
 # Whole layers that only call other operators.
 _LAYERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
@@ -41,7 +41,7 @@ class _Call:
             yield from child.tree()
 
     def operators(self) -> Iterator["_Call"]:
-        """The outermost ones: what they call is part of their time."""
+        """Yield the outermost operators, whose times include those of their callees."""
         for child in self.children:
             if "::" in child.name and child.name not in _LAYERS:
                 yield child
@@ -51,10 +51,10 @@ class _Call:
             yield from child.operators()
 
     def generated_code(self) -> "_Call":
-        """What torch.compile's graph spends outside the operators that it still calls."""
+        """Return the time that a compiled graph spends outside the operators it calls."""
         called = list(self.operators())
-        kernel_ns = self.all_kernels_ns() - sum(each.all_kernels_ns() for each in called)
-        own_ns = self.duration_ns - sum(each.duration_ns for each in called)
+        kernel_ns = self.all_kernels_ns() - sum(call.all_kernels_ns() for call in called)
+        own_ns = self.duration_ns - sum(call.duration_ns for call in called)
         return _Call(_COMPILED, self.start_ns, own_ns, kernel_ns)
 
     def all_kernels_ns(self) -> int:
@@ -92,7 +92,7 @@ class TorchProfiler(Profiler, Torch):
 
     def watch(self, run: Callable[[], Steps], count: int) -> list[Steps]:
         steps: list[Steps] = []
-        while left := min(count - len(steps), _MOST_RUNS_AT_ONCE):
+        while left := min(count - len(steps), _MAX_RUNS_PER_SESSION):
             # Starting the profiler lets threads fall asleep, which a short run would pay for.
             # Only short runs come several at a time.
             warmups = int(count > 1)
@@ -113,7 +113,7 @@ class TorchProfiler(Profiler, Torch):
             if self._times_kernels:  # the host allocates while the device computes
                 recording.add(key, call.all_kernels_ns())
             else:
-                if allocating_ns := call.allocating_ns():  # some kernels allocate unseen
+                if allocating_ns := call.allocating_ns():  # some allocations are not traced
                     recording.outside_ns["allocate_memory"] += allocating_ns
                 recording.add(key, call.duration_ns - allocating_ns)
             if call.name != _COMPILED:  # it has no start of its own
@@ -131,7 +131,7 @@ class TorchProfiler(Profiler, Torch):
         return recording
 
     def _traced_run(self) -> tuple[_Call, dict[int, str]]:
-        """One more run, with every operand; and the weights' names by their storage."""
+        """Trace one more run. Return its call tree, and the weights' names by storage id."""
         weights = [*self._module.named_parameters(), *self._module.named_buffers()]
         file = self.job.folder / "execution.json"
         observer = ExecutionTraceObserver().register_callback(str(file))
@@ -143,7 +143,7 @@ class TorchProfiler(Profiler, Torch):
         observer.stop()
         observer.unregister_callback()
         traced = json.loads(file.read_text(encoding="utf-8", errors="replace"))["nodes"]
-        calls = {each["id"]: _Call(each["name"], traced=each) for each in traced}
+        calls = {node["id"]: _Call(node["name"], traced=node) for node in traced}
         for number, call in sorted(calls.items()):
             parent = call.traced["ctrl_deps"]
             if parent != number and parent in calls:
@@ -162,7 +162,7 @@ def _label(key: Key) -> str:
 
 
 def _runs(events: list[Any]) -> list[_Call]:
-    """Nest the events of the thread that ran the model."""
+    """Build the call tree of each run from the events of the thread that ran the model."""
     kernels_ns: Counter[int] = Counter()
     on_host = []
     for event in events:
@@ -172,9 +172,11 @@ def _runs(events: list[Any]) -> list[_Call]:
             kernels_ns[event.linked_correlation_id()] += event.duration_ns()
     threads = {event.start_thread_id() for event in on_host if event.name() == _RUN}
     calls = [
-        _Call(each.name(), each.start_ns(), each.duration_ns(), kernels_ns[each.correlation_id()])
-        for each in on_host
-        if each.start_thread_id() in threads and not each.linked_correlation_id()
+        _Call(
+            event.name(), event.start_ns(), event.duration_ns(), kernels_ns[event.correlation_id()]
+        )
+        for event in on_host
+        if event.start_thread_id() in threads and not event.linked_correlation_id()
     ]
     top = _Call("")
     open_calls = [top]
@@ -215,7 +217,7 @@ def _details(traced: NodeData, label: str, parameters: dict[int, str]) -> NodeDa
 
 
 def _schemas(traced: NodeData) -> list[str]:
-    return [each["value"] for each in traced["attrs"] if each["name"] == "op_schema"]
+    return [attribute["value"] for attribute in traced["attrs"] if attribute["name"] == "op_schema"]
 
 
 def _attributes(traced: NodeData) -> NodeData:
@@ -230,7 +232,7 @@ def _attributes(traced: NodeData) -> NodeData:
 
 
 def _tensors(side: NodeData) -> list[NodeData | None]:
-    """A tensor's value is its id, storage, offset, elements, bytes an element and device."""
+    """Parse tensors, each traced as (id, storage, offset, elements, element size, device)."""
     tensors: list[NodeData | None] = []
     for kind, value, shape in zip(side["types"], side["values"], side["shapes"], strict=True):
         if kind.startswith("GenericList[Tensor"):
@@ -238,9 +240,9 @@ def _tensors(side: NodeData) -> list[NodeData | None]:
         else:
             pairs = [(value if kind.startswith("Tensor(") else None, shape)]
         tensors += [
-            {"storage": each[1], "shape": sizes, "bits": 8 * each[4]}
-            if isinstance(each, list) and each[4]
+            {"storage": fields[1], "shape": sizes, "bits": 8 * fields[4]}
+            if isinstance(fields, list) and fields[4]
             else None
-            for each, sizes in pairs
+            for fields, sizes in pairs
         ]
     return tensors

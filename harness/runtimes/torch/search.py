@@ -2,7 +2,10 @@
 
 from harness.protocol.runtime import SearchFacts, SearchSpace, Variant
 
-_COMPILE_MODES: dict[str, list[bool | str]] = {"cpu": [True], "cuda": [True, "reduce-overhead"]}
+_SEARCHED_COMPILE_MODES: dict[str, list[bool | str]] = {
+    "cpu": [True],
+    "cuda": [True, "reduce-overhead"],
+}
 
 
 def search_space(facts: SearchFacts) -> SearchSpace:
@@ -10,7 +13,7 @@ def search_space(facts: SearchFacts) -> SearchSpace:
     precisions = [Variant(p, gain=gain) for p, gain in gains.items() if facts.computes_in(p)]
     if facts.on_cpu:  # it covers Linear layers only
         precisions.append(Variant("int8", gain=1.5 if facts.images else 3))
-    modes = [] if facts.generates else _COMPILE_MODES.get(facts.device, [])
+    modes = [] if facts.generates else _SEARCHED_COMPILE_MODES.get(facts.device, [])
     settings = [
         facts.sharing if facts.device != "mps" else [],
         [Variant(options={"compile": mode}, gain=1.6 if facts.on_cpu else 4) for mode in modes]

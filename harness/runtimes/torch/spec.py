@@ -28,7 +28,7 @@ class TorchSpec(Runtime):
     sets_threads = generates = True
     environment = {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # number GPUs as nvidia-smi does
-        "PYTORCH_ENABLE_MPS_FALLBACK": "0",  # or operators would move to the CPU unseen
+        "PYTORCH_ENABLE_MPS_FALLBACK": "0",  # or operators would silently move to the CPU
     }
     ignored_variables = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",)
     default_options = {
@@ -41,7 +41,7 @@ class TorchSpec(Runtime):
     search_space = staticmethod(search.search_space)
 
     def converts(self, device: str, precision: str) -> bool:
-        """A module is lowered as it is loaded. Only `aot` makes a file."""
+        """Return False: a module is converted as it is loaded, and only `aot` writes a file."""
         return False
 
     def backend_for(self, settings: RuntimeSettings) -> str:

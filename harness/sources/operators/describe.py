@@ -1,4 +1,4 @@
-"""`op:` as a source: a model of one ONNX node."""
+"""Build a model of one ONNX node from an `op:` entry, validated against the operator's schema."""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from harness.results.recording import Operand
 from harness.sources.operators.schemas import Signature
 
 _HALF_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
-_LARGEST_TRY = 2**26  # elements
+_MAX_TEST_RUN_SIZE = 2**26  # elements
 # Others get normal values: with positive ones alone, a Relu that did nothing would pass the check.
 _POSITIVE_ONLY = """
     Acos Asin Atanh BatchNormalization Div Log Mod Pow Reciprocal ReduceLogSum ReduceProd Sqrt
@@ -43,7 +43,7 @@ class _OneNode:
     constants: dict[str, Array]
 
     def model(self, shapes: dict[str, list[Axis]], lowered: dict[str, str]) -> Any:
-        """Raises where ONNX finds that the types or the shapes do not fit."""
+        """Build the ONNX model. Raise if the types or shapes are inconsistent."""
         signature = self.signature
         parts = self.attributes.get("num_outputs")
         if signature.name == "Split" and self.order[-1] in self.constants:
@@ -56,13 +56,13 @@ class _OneNode:
             node.attribute.append(helper.make_attribute(name, stored, attr_type=int(kind)))
         values = [
             helper.make_tensor_value_info(
-                each.name,
+                item.name,
                 helper.np_dtype_to_tensor_dtype(
-                    data.numpy_type(lowered.get(each.name, each.dtype))
+                    data.numpy_type(lowered.get(item.name, item.dtype))
                 ),
-                shapes[each.name],
+                shapes[item.name],
             )
-            for each in self.declared
+            for item in self.declared
         ]
         constants = [
             numpy_helper.from_array(
@@ -82,12 +82,12 @@ class _OneNode:
 
 def describe(task: Describe, out: Path) -> Description:
     spec = task.model
-    node = _read(spec)
+    node = _parse_node(spec)
     notes = declarations.complete(node.declared, spec)
-    shapes = {each.name: _named_axes(each, spec) for each in node.declared}
+    shapes = {item.name: _resolve_axes(item, spec) for item in node.declared}
     try:
         model = node.model(shapes, {})
-        _try_out(node, task)
+        _test_run(node, task)
     except Exception as error:
         if isinstance(error, InvalidError) or is_out_of_memory(error):
             raise
@@ -100,7 +100,7 @@ def describe(task: Describe, out: Path) -> Description:
     content = digests.of_files([path])
     return Description(
         inputs=node.declared,
-        precision=_own_precision(node),
+        precision=_input_precision(node),
         content=content,
         identity=content,
         weights="the given constants" if node.constants else "none",
@@ -111,7 +111,7 @@ def describe(task: Describe, out: Path) -> Description:
     )
 
 
-def _read(spec: ModelSpec) -> _OneNode:
+def _parse_node(spec: ModelSpec) -> _OneNode:
     signature = Signature(spec)
     attributes = signature.attributes(spec.attributes)
     order = signature.ordered(list(spec.inputs))
@@ -127,37 +127,41 @@ def _read(spec: ModelSpec) -> _OneNode:
     positive = signature.name in _POSITIVE_ONLY.split()
     declared, constants = [], {}
     for position, name in given.items():
-        each, allowed = spec.inputs[name], signature.dtypes(position)
+        input_spec, allowed = spec.inputs[name], signature.dtypes(position)
         usual = chosen.get(signature.formal(position).type_str, allowed[0])
-        dtype = each.dtype or usual
+        dtype = input_spec.dtype or usual
         if dtype not in allowed:
             signature.refuse(f"it takes {', '.join(sorted(set(allowed)))}", "inputs", name, "dtype")
         if name not in fed:
-            constants[name] = _constant(name, each, dtype, spec, signature.name)
-        elif each.shape is None and each.value is None and not each.file:
+            constants[name] = _constant(name, input_spec, dtype, spec, signature.name)
+        elif input_spec.shape is None and input_spec.value is None and not input_spec.file:
             signature.refuse("give it a `shape` or a `value`", "inputs", name)
         else:
-            values = data.given(name, each)
-            shape = list(values.shape) if each.shape is None and values is not None else each.shape
+            values = data.given(name, input_spec)
+            shape = (
+                list(values.shape)
+                if input_spec.shape is None and values is not None
+                else input_spec.shape
+            )
             fill = "uniform" if positive else "normal"
             declared.append(DeclaredInput(name=name, dtype=dtype, shape=shape, fill=fill))
     return _OneNode(signature, attributes, order, declared, constants)
 
 
-def _constant(name: str, each: InputSpec, dtype: str, spec: ModelSpec, op: str) -> Array:
-    """Names of `dims` may stand for numbers, in the value as in the shape."""
+def _constant(name: str, input_spec: InputSpec, dtype: str, spec: ModelSpec, op: str) -> Array:
+    """Build a constant input. Its value and its shape may use names from `dims`."""
 
     def sized(value: Any) -> Any:
         if isinstance(value, list):
             return [sized(item) for item in value]
         return spec.sizes.get(value, value) if isinstance(value, str) else value
 
-    array = data.given(name, each.replace(value=sized(each.value)))
+    array = data.given(name, input_spec.replace(value=sized(input_spec.value)))
     assert array is not None
     array = data.cast(array, dtype, name, "value")
-    if each.shape is None:
+    if input_spec.shape is None:
         return np.atleast_1d(array) if op == "TopK" else array
-    shape = sized(list(each.shape))
+    shape = sized(list(input_spec.shape))
     if free := [axis for axis in shape if isinstance(axis, str)]:
         problem = f"a constant has one shape, so {free[0]} needs a size in `dims`"
         raise InvalidError(problem, "inputs", name, "shape")
@@ -168,8 +172,8 @@ def _constant(name: str, each: InputSpec, dtype: str, spec: ModelSpec, op: str) 
         raise InvalidError(problem, "inputs", name, "value") from None
 
 
-def _named_axes(declared: DeclaredInput, spec: ModelSpec) -> list[Axis]:
-    """Size what `dims` sizes, in the description too: the file holds those sizes."""
+def _resolve_axes(declared: DeclaredInput, spec: ModelSpec) -> list[Axis]:
+    """Replace the axis names that `dims` defines with their sizes, in `declared` too."""
     declared.shape = [
         spec.sizes.get(axis, axis) if isinstance(axis, str) else axis
         for axis in declared.shape or []
@@ -177,29 +181,29 @@ def _named_axes(declared: DeclaredInput, spec: ModelSpec) -> list[Axis]:
     return declared.shape
 
 
-def _try_out(node: _OneNode, task: Describe) -> None:
-    """Run the node once, since ONNX's own checks let many a misfit through."""
+def _test_run(node: _OneNode, task: Describe) -> None:
+    """Run the node once, since ONNX's static checks miss many errors."""
     try:
         shapes = resolve_shapes(operator.fed_part(task.model, node.declared), node.declared)
     except ShapeError:
         return  # the orchestrator reports it
     for dims in shapes.dims(task.batch_size):
-        sized: dict[str, Any] = {each.declared.name: each.shape(dims) for each in shapes.inputs}
+        sized: dict[str, Any] = {item.declared.name: item.shape(dims) for item in shapes.inputs}
         model = node.model(sized, {})
-        too_large = sum(map(math.prod, sized.values())) > _LARGEST_TRY
-        if too_large or any(each.dtype == "bfloat16" for each in node.declared):
+        too_large = sum(map(math.prod, sized.values())) > _MAX_TEST_RUN_SIZE
+        if too_large or any(item.dtype == "bfloat16" for item in node.declared):
             continue
         if not run_once(model, generate.arrays(shapes.inputs, dims, task.seed)):
             return  # another runtime may have it
 
 
-def _own_precision(node: _OneNode) -> str:
-    dtypes = {each.dtype for each in node.declared}
+def _input_precision(node: _OneNode) -> str:
+    dtypes = {item.dtype for item in node.declared}
     return next((name for name, dtype in _HALF_TYPES.items() if dtype in dtypes), "fp32")
 
 
 def _write_facts(node: _OneNode, shapes: dict[str, list[Axis]], out: Path) -> None:
-    dtypes = {each.name: each.dtype for each in node.declared}
+    dtypes = {item.name: item.dtype for item in node.declared}
     dtypes |= {name: array.dtype.name for name, array in node.constants.items()}
     lowered = [
         name
@@ -230,7 +234,7 @@ def _write_facts(node: _OneNode, shapes: dict[str, list[Axis]], out: Path) -> No
 
 def _torch_recipe(node: _OneNode, seed: int, out: Path) -> Recipe | None:
     signature = node.signature
-    dtypes = {each.dtype for each in node.declared}
+    dtypes = {item.dtype for item in node.declared}
     is_plain = all(array.dtype.kind in "fiub" for array in node.constants.values())
     if not is_plain or not torch_operators.has_equivalent(
         signature.name, signature.opset, node.attributes, node.order
@@ -238,7 +242,7 @@ def _torch_recipe(node: _OneNode, seed: int, out: Path) -> Recipe | None:
         return None
     positions = {str(node.order.index(name)): array for name, array in node.constants.items()}
     np.savez(out / "constants.npz", allow_pickle=False, **positions)
-    fed = [node.order.index(each.name) for each in node.declared]
+    fed = [node.order.index(item.name) for item in node.declared]
     arguments = {"attributes": node.attributes, "fed": fed}
     return Recipe(
         "op", signature.name, arguments, "constants.npz", seed=seed, bfloat16="bfloat16" in dtypes

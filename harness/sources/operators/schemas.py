@@ -10,7 +10,7 @@ from harness.errors import suggest
 from harness.matrix.models import ModelSpec
 from harness.protocol.failures import InvalidError
 
-_USUAL_OPSET = 20  # the newest that DirectML takes
+_DEFAULT_OPSET = 20  # the newest that DirectML takes
 _OPTION = OpSchema.FormalParameterOption
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _PREFERRED = ("float32", "int64", "bool")
@@ -29,18 +29,20 @@ class Signature:
         ]
         if not versions:
             _refuse_name(self.name)
-        self.opset = model.opset or max(_USUAL_OPSET, min(versions))
+        self.opset = model.opset or max(_DEFAULT_OPSET, min(versions))
         if not min(versions) <= self.opset <= (newest := onnx.defs.onnx_opset_version()):
             raise InvalidError(f"{self.name} is in opsets {min(versions)} to {newest}", "opset")
         self.schema = onnx.defs.get_schema(self.name, self.opset)
 
     def refuse(self, problem: str, *key: str) -> NoReturn:
-        raise InvalidError(f"{problem.rstrip('.')}; the signature is {_spelt(self.schema)}", *key)
+        raise InvalidError(
+            f"{problem.rstrip('.')}; the signature is {_format_signature(self.schema)}", *key
+        )
 
     def ordered(self, given: list[str]) -> list[str]:
-        """Inputs go by ONNX's names where they all have one, and otherwise by position."""
+        """Order the inputs by ONNX's names if they all have one, and otherwise by position."""
         formal = self.schema.inputs
-        names = [each.name for each in formal]
+        names = [parameter.name for parameter in formal]
         if not set(given) <= set(names):
             names = [name.lower() for name in names]
         by_name = {name if name in names else name.lower(): name for name in given}
@@ -51,9 +53,9 @@ class Signature:
                 ordered.pop()
         if len(ordered) > self.schema.max_input:
             self.refuse(f"{self.name} has no place for {len(ordered)} inputs", "inputs")
-        for position, each in enumerate(formal):
-            if each.option != _OPTION.Optional and not any(ordered[position : position + 1]):
-                self.refuse(f"{self.name} needs the input {each.name}", "inputs")
+        for position, parameter in enumerate(formal):
+            if parameter.option != _OPTION.Optional and not any(ordered[position : position + 1]):
+                self.refuse(f"{self.name} needs the input {parameter.name}", "inputs")
         if not ordered:
             self.refuse(f"{self.name} takes no input, so there is nothing to measure", "op")
         return ordered
@@ -62,19 +64,23 @@ class Signature:
         return self.schema.inputs[min(position, len(self.schema.inputs) - 1)]
 
     def dtypes(self, position: int) -> list[str]:
-        """The types that an input may have, with the most usual first."""
-        names = [each[7:-1] for each in self.formal(position).types if each.startswith("tensor(")]
+        """List the types that an input may have, the most common first."""
+        names = [
+            spelling[7:-1]
+            for spelling in self.formal(position).types
+            if spelling.startswith("tensor(")
+        ]
         if not names:
             self.refuse(f"the input {self.formal(position).name} is no tensor", "inputs")
         allowed = sorted(_NUMPY_NAMES.get(name, name) for name in names)
         return [*(name for name in _PREFERRED if name in allowed), *allowed]
 
     def outputs(self, parts: int | None) -> list[str]:
-        """Those that are not optional, or else the first. Only Split has `parts`."""
+        """List the required outputs, or else the first. Only Split has `parts`."""
         first, *others = self.schema.outputs
         if parts:
             return [f"output_{number}" for number in range(parts)]
-        return [first.name, *(each.name for each in others if each.option == _OPTION.Single)]
+        return [first.name, *(output.name for output in others if output.option == _OPTION.Single)]
 
     def attributes(self, given: dict[str, Any]) -> dict[str, Any]:
         known = self.schema.attributes
@@ -84,9 +90,9 @@ class Signature:
         for name in known.keys() - given.keys():
             if known[name].required:
                 self.refuse(f"{self.name} needs the attribute {name}", "attributes")
-        return {name: self._typed(name, value) for name, value in given.items()}
+        return {name: self._convert_attribute(name, value) for name, value in given.items()}
 
-    def _typed(self, name: str, value: Any) -> Any:
+    def _convert_attribute(self, name: str, value: Any) -> Any:
         kind = self.schema.attributes[name].type.name
         convert = _ATTRIBUTE_TYPES.get(kind.removesuffix("S"))
         if convert is None and kind != "TENSOR":
@@ -105,21 +111,22 @@ class Signature:
 
 
 def _refuse_name(name: str) -> NoReturn:
-    known = {each.name: each for each in onnx.defs.get_all_schemas() if not each.domain}
+    known = {op.name: op for op in onnx.defs.get_all_schemas() if not op.domain}
     hint = suggest(name, sorted(known))
-    if nearest := next((each for each in known if f"'{each}'" in hint), None):
-        hint += f" Its signature is {_spelt(known[nearest])}"
+    if nearest := next((op for op in known if f"'{op}'" in hint), None):
+        hint += f" Its signature is {_format_signature(known[nearest])}"
     raise InvalidError(f"ONNX has no operator {name}; {hint}", "op")
 
 
-def _spelt(schema: Any) -> str:
-    """As in `TopK(X, K; axis: int, largest: int, sorted: int) -> Values, Indices`."""
+def _format_signature(schema: Any) -> str:
+    """Format a schema, as in `TopK(X, K; axis: int, largest: int) -> Values, Indices`."""
     forms = {_OPTION.Single: "{}", _OPTION.Optional: "[{}]", _OPTION.Variadic: "{}..."}
     inputs, outputs = (
-        ", ".join(forms[each.option].format(each.name) for each in side)
+        ", ".join(forms[parameter.option].format(parameter.name) for parameter in side)
         for side in (schema.inputs, schema.outputs)
     )
     attributes = ", ".join(
-        f"{name}: {each.type.name.lower()}" for name, each in sorted(schema.attributes.items())
+        f"{name}: {parameter.type.name.lower()}"
+        for name, parameter in sorted(schema.attributes.items())
     )
     return f"{schema.name}({'; '.join(filter(None, (inputs, attributes)))}) -> {outputs}"

@@ -17,7 +17,7 @@ _WINDOWS_POWER_SAVER = "a1841308-3541-4fab-bc81-f71556f20b4a"
 
 
 class LoadMeter:
-    """How many of our CPUs other programs, or other guests of the host, keep busy."""
+    """Measures how many of our CPUs are kept busy by other programs or virtual machines."""
 
     def __init__(self, pids: list[int]) -> None:
         self._pids = [os.getpid(), *pids]

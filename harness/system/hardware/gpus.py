@@ -21,28 +21,28 @@ def installed() -> list[Gpu]:
     with _nvml() as handles:
         nvidia = [
             Gpu(
-                name=_asked(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
-                driver=_asked(pynvml.nvmlSystemGetDriverVersion),
-                memory_bytes=getattr(_asked(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", None),
+                name=_query(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+                driver=_query(pynvml.nvmlSystemGetDriverVersion),
+                memory_bytes=getattr(_query(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", None),
             )
             for handle in handles
         ]
-    return nvidia + [gpu for gpu in _listed() if not (nvidia and "nvidia" in gpu.name.lower())]
+    return nvidia + [gpu for gpu in _system_gpus() if not (nvidia and "nvidia" in gpu.name.lower())]
 
 
 def has_nvidia() -> bool:
-    """NVML answers only where NVIDIA's driver works."""
+    """Return whether there is an NVIDIA GPU with a working driver."""
     with _nvml() as handles:
         return bool(handles)
 
 
 def memory_of(pid: int) -> int | None:
-    """What a process holds on NVIDIA GPUs. Windows and containers often do not tell."""
+    """Return a process's NVIDIA GPU memory. Windows and containers often do not report it."""
     with _nvml() as handles:
         used = [
             process.usedGpuMemory
             for handle in handles
-            for process in _asked(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+            for process in _query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
             if process.pid == pid and process.usedGpuMemory
         ]
     return sum(used) or None
@@ -50,27 +50,27 @@ def memory_of(pid: int) -> int | None:
 
 @contextmanager
 def _nvml() -> Iterator[list[Any]]:
-    _asked(pynvml.nvmlInit)
-    indices = range(_asked(pynvml.nvmlDeviceGetCount) or 0)
-    handles = (_asked(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices)
+    _query(pynvml.nvmlInit)
+    indices = range(_query(pynvml.nvmlDeviceGetCount) or 0)
+    handles = (_query(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices)
     yield [handle for handle in handles if handle is not None]
-    _asked(pynvml.nvmlShutdown)
+    _query(pynvml.nvmlShutdown)
 
 
-def _asked(query: Callable[..., Any], *arguments: object) -> Any:
-    """None where NVML will not say: one GPU may be lost, and under MIG memory needs privileges."""
+def _query(query: Callable[..., Any], *arguments: object) -> Any:
+    """Call NVML, or return None if it fails, as for a lost GPU or for memory under MIG."""
     with suppress(pynvml.NVMLError):
         return query(*arguments)
     return None
 
 
-def _listed() -> Iterator[Gpu]:
+def _system_gpus() -> Iterator[Gpu]:
     if sys.platform == "win32":
         import winreg
 
         for number in range(32):
-            place = rf"{_WINDOWS_ADAPTERS}\{number:04}"
-            with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
+            key_path = rf"{_WINDOWS_ADAPTERS}\{number:04}"
+            with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key_path) as key:
                 name, driver = (
                     winreg.QueryValueEx(key, value)[0] for value in ("DriverDesc", "DriverVersion")
                 )

@@ -20,9 +20,14 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def describe_machine(name: str | None = None, hourly_cost: float | None = None) -> Machine:
-    cpu, found = _cpu_name(), gpus.installed()
-    marks = [text_of(Path("/etc/machine-id")), platform.node(), cpu, *(gpu.name for gpu in found)]
-    identity = hashlib.sha256("\n".join([*marks, name or ""]).encode()).hexdigest()[:12]
+    cpu, installed_gpus = _cpu_name(), gpus.installed()
+    identifiers = [
+        text_of(Path("/etc/machine-id")),
+        platform.node(),
+        cpu,
+        *(gpu.name for gpu in installed_gpus),
+    ]
+    identity = hashlib.sha256("\n".join([*identifiers, name or ""]).encode()).hexdigest()[:12]
     return Machine(
         id=identity,
         name=name or f"{cpu.partition(',')[0]} ({identity[:4]})",  # a host name may be a user's
@@ -30,7 +35,7 @@ def describe_machine(name: str | None = None, hourly_cost: float | None = None) 
         cores=psutil.cpu_count(logical=False),
         usable_cpus=usable_cpus(),
         memory_bytes=min([psutil.virtual_memory().total, *(cap for cap, _ in _memory_limits())]),
-        gpus=found,
+        gpus=installed_gpus,
         os=_os_name(),
         python=platform.python_version(),
         hourly_cost=hourly_cost,
@@ -38,7 +43,7 @@ def describe_machine(name: str | None = None, hourly_cost: float | None = None) 
 
 
 def processor_name(device: str | None) -> str:
-    """What compiled code depends on: the CPU, with the name of another device if it runs on one."""
+    """Name the hardware that compiled code depends on: the CPU and any accelerator."""
     return " with ".join(filter(None, [_cpu_name(), device]))
 
 
@@ -64,7 +69,7 @@ def usable_cores() -> int:
 
 
 def thread_limit() -> int | None:
-    """The threads to ask for where a runtime's default would overrun affinity or a quota."""
+    """Return a thread count if a runtime's default would exceed the affinity or quota."""
     return usable_cores() if usable_cpus() < (os.cpu_count() or 1) else None
 
 
@@ -74,7 +79,7 @@ def available_memory() -> int:
 
 
 def _memory_limits() -> list[tuple[int, int]]:
-    """Each cgroup's cap, and the memory under it that cannot be reclaimed."""
+    """List each cgroup's limit and its unreclaimable memory."""
     limits = []
     for controller, file, field in (
         ("", "memory.max", "anon"),
@@ -89,12 +94,12 @@ def _memory_limits() -> list[tuple[int, int]]:
 
 
 def _cgroup_folders(controller: str) -> list[Path]:
-    """Our cgroup and its ancestors. The controller "" is version 2's single tree."""
+    """List our cgroup and its ancestors. The controller "" means cgroup v2."""
     for line in text_of(Path("/proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):
-            own = Path(group.lstrip("/"))
-            return [_CGROUPS / controller / folder for folder in (own, *own.parents)]
+            cgroup = Path(group.lstrip("/"))
+            return [_CGROUPS / controller / folder for folder in (cgroup, *cgroup.parents)]
     return []
 
 
@@ -103,18 +108,20 @@ def _cpu_name() -> str:
     if sys.platform == "win32":
         import winreg
 
-        place = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
-        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
+        key_path = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key_path) as key:
             name = str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
     elif sys.platform == "darwin":
         name = output_of("sysctl", "-n", "machdep.cpu.brand_string")
     else:  # on Arm, only lscpu has a name
-        name = _listed_cpu(text_of(Path("/proc/cpuinfo"))) or _listed_cpu(output_of("lscpu"))
+        name = _parse_cpu_name(text_of(Path("/proc/cpuinfo"))) or _parse_cpu_name(
+            output_of("lscpu")
+        )
     return " ".join(name.split()) or platform.machine()
 
 
-def _listed_cpu(listing: str) -> str:
-    """Clouds hide the model number, and would give processors years apart the same name."""
+def _parse_cpu_name(listing: str) -> str:
+    """Parse the CPU's name, adding the family and model where a cloud hides the number."""
     lines = (line.partition(":") for line in reversed(listing.splitlines()))
     fields = {key.strip().lower(): value.strip() for key, _, value in lines}
     name = fields.get("model name", "")

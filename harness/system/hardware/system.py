@@ -1,4 +1,4 @@
-"""Ask the operating system for facts that it may not have. No answer is the empty string."""
+"""Read system files and command output, returning an empty string on failure."""
 
 import subprocess
 from pathlib import Path

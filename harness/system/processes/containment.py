@@ -18,7 +18,7 @@ if sys.platform == "win32":
     _KERNEL.CreateJobObjectW.restype = _KERNEL.OpenProcess.restype = ctypes.c_void_p
     _ACCOUNTING, _EXTENDED_LIMITS, _SET_QUOTA_AND_TERMINATE = 1, 9, 0x0101
     _KILL_ON_CLOSE, _NO_CRASH_DIALOG, _CREATE_SUSPENDED = 0x2000, 0x0400, 0x0004
-    _LONGEST_DEATH = 5  # seconds; a process stuck in a driver may never finish dying
+    _EXIT_TIMEOUT = 5  # seconds; a process stuck in a driver may never finish dying
 
     # In a group of its own, a worker does not see Ctrl-C. It starts only once it is in its
     # Container, or a launcher, such as a virtual environment's, could start a child outside.
@@ -53,14 +53,14 @@ if sys.platform == "win32":
             _KERNEL.TerminateProcess(self._first, 1)  # in case a sandbox kept it out of the job
 
         def release(self) -> None:
-            """Killing takes a while, and until it is done their files cannot be deleted."""
-            deadline = time.monotonic() + _LONGEST_DEATH
-            while self._alive() and time.monotonic() < deadline:
+            """Wait for the processes to exit, since their files cannot be deleted until then."""
+            deadline = time.monotonic() + _EXIT_TIMEOUT
+            while self._active_processes() and time.monotonic() < deadline:
                 time.sleep(0.005)
             _KERNEL.CloseHandle(self._first)
             _KERNEL.CloseHandle(self._job)
 
-        def _alive(self) -> int:
+        def _active_processes(self) -> int:
             counts = (ctypes.c_uint32 * 12)()  # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION
             _KERNEL.QueryInformationJobObject(
                 self._job, _ACCOUNTING, counts, ctypes.sizeof(counts), None

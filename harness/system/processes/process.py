@@ -29,15 +29,15 @@ Event = dict[str, Any]
 
 BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 _ENVIRONMENT = {"DOTNET_CLI_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-# Each binds some runtimes and not others, and Dask sets several. `threads` is the fair way.
+# These limit only some runtimes, and Dask sets several. `threads` applies to all.
 _DROPPED = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_",
     "NVIDIA_TF32_OVERRIDE",
 )  # fmt: skip
 _LOG_BYTES = 128 * 1024  # kept from each end of a log
-_LONGEST_EVENT = 16 * 2**20
+_MAX_EVENT_BYTES = 16 * 2**20
 # On Windows a wait cannot be interrupted, so it is cut up for Ctrl-C to get through.
-_LONGEST_WAIT = 0.5 if sys.platform == "win32" else threading.TIMEOUT_MAX
+_MAX_WAIT = 0.5 if sys.platform == "win32" else threading.TIMEOUT_MAX
 _ENDED_FROM_OUTSIDE = (-9, -15)  # SIGKILL and SIGTERM
 _WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "a fail-fast abort"}
 
@@ -60,7 +60,7 @@ OWN_PYTHON = Launcher((sys.executable, "-P", "-X", "utf8", str(BOOT)))
 
 
 def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
-    """The variables of every child. An exporter or a model may import any runtime."""
+    """Return a child's environment, with the variables of every runtime it may import."""
     dropped, ours = set(_DROPPED), dict(_ENVIRONMENT)
     for runtime in runtimes().values():
         dropped.update(runtime.ignored_variables)
@@ -73,7 +73,7 @@ def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 
 class Process:
-    """Whatever goes wrong in the process is raised as a CellError with its phase and log."""
+    """A child process. Its failures are raised as a CellError with the phase and the log."""
 
     def __init__(self, launcher: Launcher, job: Mapping[str, Any], timeout: float) -> None:
         self.phase = "start"
@@ -85,7 +85,7 @@ class Process:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._head, self._tail, self._log_bytes = b"", b"", 0
         self._oom_kills = _oom_kills()
-        self._kept = os.environ.get("HARNESS_KEEP_JOBS")
+        self._keep_jobs_in = os.environ.get("HARNESS_KEEP_JOBS")
         self.folder = self._write(job)
         try:
             with ExitStack() as undo:
@@ -105,9 +105,11 @@ class Process:
 
     def _write(self, job: Mapping[str, Any]) -> Path:
         try:
-            if self._kept:
-                Path(self._kept).mkdir(parents=True, exist_ok=True)
-            folder = Path(tempfile.mkdtemp(prefix=scratch.prefix("job"), dir=self._kept)).absolute()
+            if self._keep_jobs_in:
+                Path(self._keep_jobs_in).mkdir(parents=True, exist_ok=True)
+            folder = Path(
+                tempfile.mkdtemp(prefix=scratch.prefix("job"), dir=self._keep_jobs_in)
+            ).absolute()
             (folder / "job.json").write_text(json.dumps(job, default=str), encoding="ascii")
         except OSError as error:
             raise disks.disk_error(error, None, self.phase) from error
@@ -127,8 +129,8 @@ class Process:
         self.pid = self._popen.pid  # until it reports its own: Windows venvs start a launcher
         self._container = Container(self.pid)
         undo.callback(self._container.release)
-        self._readers = [_in_background(self._read_events), _in_background(self._read_log)]
-        self._watcher = _in_background(self._watch)
+        self._readers = [_start_thread(self._read_events), _start_thread(self._read_log)]
+        self._watcher = _start_thread(self._watch)
 
     def __enter__(self) -> Self:
         return self
@@ -138,7 +140,7 @@ class Process:
 
     def send(self, command: str) -> None:
         assert self._popen.stdin
-        with suppress(OSError):  # it has died, which `wait_for` will tell
+        with suppress(OSError):  # it has died, which `wait_for` reports
             os.write(self._popen.stdin.fileno(), f"{command}\n".encode())
 
     def ask(self, command: str, event: str) -> Event:
@@ -156,7 +158,7 @@ class Process:
         self.send("next")
 
     def kill(self) -> None:
-        """From any thread. The one that waits for the process then learns of its death."""
+        """Kill the process from any thread. The waiting thread then sees it exit."""
         self._container.kill()
 
     def wait_for(self, name: str) -> Event:
@@ -210,7 +212,7 @@ class Process:
 
     def close(self) -> None:
         self.end()
-        if not self._kept:
+        if not self._keep_jobs_in:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _next_event(self) -> Event:
@@ -218,7 +220,7 @@ class Process:
             start, pauses, event = time.perf_counter(), signals.pauses(), None
             with suppress(queue.Empty):
                 left = max(0.0, self.timeout - self.worked)
-                event = self._events.get(timeout=min(left, deadline.left(), _LONGEST_WAIT))
+                event = self._events.get(timeout=min(left, deadline.left(), _MAX_WAIT))
             if signals.pauses() == pauses:
                 self.worked += time.perf_counter() - start
             if event:
@@ -239,12 +241,12 @@ class Process:
             return "crashed", f"the process was ended by {name}"
         if code in _WINDOWS_CRASHES:
             return "crashed", f"the process was ended by {_WINDOWS_CRASHES[code]}"
-        last_words = "".join(f": {line[:200]}" for line in self.end().strip().splitlines()[-1:])
-        return "crashed", f"the process exited with code {code}{last_words}"
+        last_line = "".join(f": {line[:200]}" for line in self.end().strip().splitlines()[-1:])
+        return "crashed", f"the process exited with code {code}{last_line}"
 
     def _read_events(self) -> None:
         with cast(BufferedReader, self._popen.stdout) as stream:
-            while line := stream.readline(_LONGEST_EVENT):
+            while line := stream.readline(_MAX_EVENT_BYTES):
                 if line.startswith(b'{"event"'):
                     with suppress(ValueError):
                         self._events.put(json.loads(line))
@@ -271,7 +273,7 @@ class Process:
         self._events.put({"event": "exited"})
 
 
-def _in_background(work: Any) -> threading.Thread:
+def _start_thread(work: Any) -> threading.Thread:
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     return thread

@@ -24,13 +24,13 @@ _ending = False
 
 
 def pauses() -> int:
-    """How often this process has been stopped and continued. Time across a change means nothing."""
+    """Count this process's suspensions. A time measured across one is invalid."""
     return _pauses
 
 
 @contextmanager
 def handled() -> Iterator[None]:
-    """Treat SIGTERM as Ctrl-C, and take the workers along on Ctrl-Z."""
+    """Treat SIGTERM as Ctrl-C, and suspend the workers too on Ctrl-Z."""
     global _ending
     _ending = False
     handlers: dict[int, Callable[..., None]] = {
@@ -54,7 +54,7 @@ def handled() -> Iterator[None]:
 
 
 def ending() -> None:
-    """From now on a signal changes nothing: all that is left is to clean up and save results."""
+    """Ignore further interrupts, so that cleanup and saving results can finish."""
     global _ending
     _ending = True
 

@@ -17,7 +17,7 @@ _LIBRARY_FOLDERS = (
 
 
 def launcher(target: Target, python: Launcher, cache: Cache, progress: Progress) -> Launcher:
-    """`python` starts the worker of the target's environment."""
+    """Build the native host. `python` is the launcher of the target's environment."""
     root = target.release or package_folder(python, "openvino")
     if not (config := first_file(root, _CMAKE_FOLDERS, "OpenVINOConfig.cmake")):
         remedy = "use a newer wheel, or set `release` to an unpacked release"

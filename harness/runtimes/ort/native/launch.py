@@ -28,7 +28,7 @@ _ORT_LIBRARY = {"win32": "onnxruntime.dll", "darwin": "libonnxruntime*.dylib"}
 
 
 def launcher(target: Target, python: Launcher, cache: Cache, progress: Progress) -> Launcher:
-    """`python` starts the worker of the target's environment."""
+    """Build the native host. `python` is the launcher of the target's environment."""
     wheel = package_folder(python, "onnxruntime")
     environment = {"HARNESS_ORT_LIBRARY": str(_library(target.release or wheel))}
     if target.kind == "cuda":
@@ -42,7 +42,7 @@ def launcher(target: Target, python: Launcher, cache: Cache, progress: Progress)
 
 
 def _headers(release: Path | None) -> Path:
-    """Wheels have no headers. A release brings its own."""
+    """Find ONNX Runtime's headers, which a release includes and a wheel does not."""
     named = os.environ.get("ONNXRUNTIME_ROOT")
     usual = [sys.prefix, os.environ.get("CONDA_PREFIX"), *_USUAL_PREFIXES]
     for root in filter(None, [release, *([named] if named else usual)]):
