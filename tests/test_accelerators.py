@@ -10,7 +10,7 @@ import pytest
 import torch
 from jobs import job_of
 
-from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
+from harness.formats.onnx.spec import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol.failures import UnavailableError, UnsupportedError, describe
 from harness.protocol.job import Model, Recipe
 from harness.runtimes.openvino import backend as openvino_backend

@@ -2,8 +2,7 @@
 
 import pytest
 
-from harness.results.profiles.costs import Cost, cost_of
-from harness.results.profiles.families import family_of
+from harness.results.profiles.costs import Cost, cost_of, family_of
 from harness.results.profiles.operators import operator_figures
 from harness.results.profiles.summary import outcome
 from harness.results.recording import Node, Operand, Recording

@@ -14,7 +14,7 @@ from harness.formats.torch import modules
 from harness.matrix.models import ModelSpec
 from harness.matrix.reading import load_matrix
 from harness.protocol.failures import InvalidError
-from harness.sources.operators.describe import describe
+from harness.sources.operators import describe
 
 QKV = {"Q": [1, 4, 5, 8], "K": [1, 2, 5, 8], "V": [1, 2, 5, 8]}
 IMAGE = {"X": [1, 4, 7, 8], "W": [6, 2, 3, 2]}

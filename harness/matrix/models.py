@@ -105,11 +105,11 @@ class Source(NamedTuple):
 
 SUFFIXES = {each.suffix: each.key for each in registry.formats().values()}
 SOURCES = {  # by matrix key
-    "torchvision": Source(MODULE, "harness.sources.torchvision:describe"),
+    "torchvision": Source(MODULE, "harness.sources.vision:describe_torchvision"),
     "python": Source(MODULE, "harness.sources.factory:describe"),
-    "timm": Source(MODULE, "harness.sources.timm:describe"),
+    "timm": Source(MODULE, "harness.sources.vision:describe_timm"),
     "huggingface": Source(MODULE, "harness.sources.huggingface:describe"),
-    "op": Source("onnx", "harness.sources.operators.describe:describe"),
+    "op": Source("onnx", "harness.sources.operators:describe"),
     **{each.key: Source(name, each.describe) for name, each in registry.formats().items()},
 }
 _HUB_FILE = Source("onnx", "harness.sources.hub:describe_onnx")

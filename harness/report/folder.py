@@ -16,8 +16,7 @@ from harness.report.spreadsheet import grid_csv
 from harness.results import journal
 from harness.results.cells import Results
 from harness.results.profiles import records as profile_file
-from harness.results.profiles.records import Op, Profile, Total
-from harness.results.profiles.trace import trace_json
+from harness.results.profiles.records import Op, Profile, Total, trace_json
 from harness.results.records import Header, Record, Stopped, Trial
 from harness.results.summary import read_results
 

@@ -15,7 +15,16 @@ from harness.protocol.job import Recipe
 
 
 def describe(task: Describe, out: Path) -> Description:
-    return describe_module(task, _find(task.model))
+    model = task.model
+    assert model.python
+    path, function = model.python
+    if isinstance(model.weights, Path):
+        checked_state(model.weights)
+    elif model.weights:
+        raise InvalidError("a factory makes its own weights, or takes them from a file", "weights")
+    recipe = Recipe("python", function, model.args or None, str(path))
+    source = FoundModule(recipe, "the factory's own", _inputs_of_data(model), [path])
+    return describe_module(task, source)
 
 
 def _inputs_of_data(model: ModelSpec) -> list[DeclaredInput]:
@@ -31,18 +40,3 @@ def _inputs_of_data(model: ModelSpec) -> list[DeclaredInput]:
             )
             for name, array in arrays_in(model.data, Path(folder))[0].items()
         ]
-
-
-def _find(model: ModelSpec) -> FoundModule:
-    assert model.python
-    path, function = model.python
-    if isinstance(model.weights, Path):
-        checked_state(model.weights)
-    elif model.weights:
-        raise InvalidError("a factory makes its own weights, or takes them from a file", "weights")
-    return FoundModule(
-        Recipe("python", function, model.args or None, str(path)),
-        "the factory's own",
-        _inputs_of_data(model),
-        [path],
-    )

@@ -8,8 +8,7 @@ import openvino as ov
 
 from harness.build.requests import Describe, Description
 from harness.data import declarations
-from harness.formats.files import check_present, description_of
-from harness.formats.graphs import Lookups, float_precision
+from harness.formats.inspection import Lookups, check_present, description_of, float_precision
 from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
 

@@ -17,8 +17,7 @@ from harness.build.requests import Export, Exported
 from harness.data import generate
 from harness.data import values as data
 from harness.formats.onnx import files as onnx_files
-from harness.formats.torch.flattened import Flattened, as_tensors
-from harness.formats.torch.selections import selections
+from harness.formats.torch.flattened import Flattened, as_tensors, selections
 from harness.matrix.axes import Input
 from harness.protocol.failures import UnsupportedError, in_words, is_out_of_memory, one_line
 from harness.protocol.tensors import Array

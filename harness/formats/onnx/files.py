@@ -9,9 +9,8 @@ import onnx
 
 from harness.build.requests import Copy, Describe, Description, File, Reshape
 from harness.data import declarations
-from harness.formats.files import check_present, description_of
+from harness.formats.inspection import check_present, description_of
 from harness.formats.onnx import graphs as onnx_graphs
-from harness.formats.onnx.integers import mark_integers
 from harness.matrix.axes import Input
 from harness.protocol.failures import InvalidError, is_out_of_memory
 
@@ -33,7 +32,7 @@ def describe_file(task: Describe, path: Path) -> Description:
     precision = onnx_graphs.precision(model)
     inputs = onnx_graphs.inputs(model)
     training = onnx_graphs.is_training(model)
-    mark_integers(model, inputs)
+    onnx_graphs.mark_integers(model, inputs)
     notes = declarations.complete(inputs, task.model)
     if any(node.op_type.endswith("NBits") for node in onnx_graphs.nodes(model)):
         notes.append("its weights are quantised in blocks, perhaps to 4 bits; it counts as int8")

@@ -1,7 +1,12 @@
 """ONNX files."""
 
+from pathlib import Path
+
 from harness.protocol.format import Format, Reference
 
+# Tests that a device works. It has a convolution and a matrix product, to need cuDNN and cuBLAS.
+PROBE_MODEL = Path(__file__).with_name("probe.onnx")
+PROBE_SHAPE = (1, 1, 4, 4)
 FORMAT = Format(
     title="ONNX",
     key="onnx",

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from harness.build.requests import Describe, Description
 from harness.data import declarations
-from harness.formats.files import check_present, description_of
-from harness.formats.graphs import float_precision
+from harness.formats.inspection import check_present, description_of, float_precision
 from harness.formats.pte.program import Program
 from harness.matrix.axes import DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line

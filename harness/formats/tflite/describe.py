@@ -9,8 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from harness.build.requests import Describe, Description
 from harness.data import declarations
-from harness.formats.files import check_present, description_of
-from harness.formats.graphs import float_precision
+from harness.formats.inspection import check_present, description_of, float_precision
 from harness.formats.tflite.ports import ports_of
 from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line

@@ -7,6 +7,6 @@ FORMAT = Format(
     key="pt2",
     suffix=".pt2",
     references=[Reference("PyTorch on the CPU", "torch")],
-    selections="harness.formats.torch.selections:of_recipe",
-    describe="harness.formats.torch.pt2:describe",
+    selections="harness.formats.torch.flattened:selections_of_recipe",
+    describe="harness.formats.torch.describe:describe_pt2",
 )

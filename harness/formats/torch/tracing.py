@@ -1,9 +1,12 @@
 """Trace a run of a module: how it uses its inputs, what it returns, and what it changes."""
 
 import hashlib
+import io
+import pickle
 import traceback
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Number
@@ -13,9 +16,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from harness.build.requests import Describe
-from harness.formats.graphs import Lookups
+from harness.formats.inspection import Lookups
 from harness.formats.torch import modules
-from harness.formats.torch.checksums import checksums
 from harness.matrix.axes import Axis, DeclaredInput, evaluate, holds_length
 from harness.matrix.models import InputSpec
 from harness.protocol.containers import leaves
@@ -30,6 +32,7 @@ _PASS_THROUGH_OPS = frozenset((
     "split", "squeeze", "stack", "t", "to", "transpose", "type", "unbind", "unsqueeze", "view",
 ))  # fmt: skip
 _PLAIN = (Number, str, bytes, Enum, torch.dtype, torch.device)
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
 @dataclass(frozen=True)
@@ -185,7 +188,34 @@ def _scalar_outputs(outputs: Any, key: str) -> list[str]:
 
 def _stateful_attributes(module: Any, run: Callable[[], object]) -> tuple[str, ...]:
     """List the attributes that a second run changes, which excludes caches filled once."""
-    before = checksums(module)
+    before = _checksums(module)
     with _ignore_failure():
         run()
-    return tuple(name for name, now in checksums(module).items() if before.get(name) != now)
+    return tuple(name for name, now in _checksums(module).items() if before.get(name) != now)
+
+
+def _checksums(module: Any) -> dict[str, int]:
+    """Checksum a module's weights, buffers and plain attributes, by dotted name."""
+    values = dict([*module.named_parameters(), *module.named_buffers()])
+    for path, layer in module.named_modules():
+        attributes = {
+            name: value for name, value in vars(layer).items() if name not in _MODULE_INTERNALS
+        }
+        if not isinstance(layer, torch.fx.GraphModule | torch.jit.ScriptModule):
+            values |= {f"{path}.{name}".lstrip("."): value for name, value in attributes.items()}
+    sums = {}
+    for name, value in values.items():
+        with suppress(Exception):  # what cannot be pickled cannot be restored either
+            _ChecksumPickler(stream := io.BytesIO()).dump(value)
+            sums[name] = zlib.crc32(stream.getvalue())
+    return sums
+
+
+class _ChecksumPickler(pickle.Pickler):
+    """Pickles a tensor as its checksum and skips submodules, which are checksummed separately."""
+
+    def persistent_id(self, value: Any) -> object:
+        if torch.is_tensor(value):
+            raw = value.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+            return f"{value.shape} {zlib.crc32(raw)}"
+        return "module" if isinstance(value, torch.nn.Module) else None

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from harness.build.requests import File, MakeWeights
-from harness.formats.files import check_present
+from harness.formats.inspection import check_present
 from harness.formats.torch import modules
 from harness.formats.torch.checkpoints import read_weights
 from harness.protocol.failures import InvalidError

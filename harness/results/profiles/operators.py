@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
 
-from harness.results.profiles.costs import cost_of
-from harness.results.profiles.families import family_of
+from harness.results.profiles.costs import cost_of, family_of
 from harness.results.profiles.records import OUTSIDE, Op, Total
 from harness.results.recording import Node, Recording
 

@@ -1,5 +1,6 @@
 """The contents of `profile.json` and of trace files. Times and costs are per run."""
 
+import json
 from pathlib import Path
 from typing import Literal
 
@@ -116,3 +117,22 @@ def read(folder: Path) -> Profile:
         raise BadInputError(f"{file}: {error.strerror}; `harness profile` writes it") from None
     except ValidationError:
         raise BadInputError(f"{file}: is not a profile that this version can read") from None
+
+
+def trace_json(title: str, spans: list[Span]) -> str:
+    """Format spans in the Trace Event format, which Perfetto opens."""
+    origin = min(span.start_ns for span in spans)
+    place = {"pid": 1, "tid": 1}
+    events: list[object] = [{"ph": "M", "name": "process_name", "args": {"name": title}, **place}]
+    events += [
+        {
+            "ph": "X",
+            "name": span.name,
+            "cat": span.category,
+            "ts": (span.start_ns - origin) / 1e3,
+            "dur": span.duration_ns / 1e3,
+            **place,
+        }
+        for span in spans
+    ]
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})

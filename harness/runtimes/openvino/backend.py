@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 
 from harness.formats.ir.ports import input_names
-from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
+from harness.formats.onnx.spec import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol import quantization
 from harness.protocol.backend import (
     Backend,

@@ -1,11 +1,12 @@
-"""OpenVINO: its devices, hosts and options."""
+"""OpenVINO: its devices, hosts and options, and what `tune` tries."""
 
 from pathlib import Path
 
 from harness.errors import canonical
 from harness.protocol import quantization
-from harness.protocol.runtime import WITH_INT4, Option, Runtime
-from harness.runtimes.openvino import config, search
+from harness.protocol.quantization import for_generation, int8
+from harness.protocol.runtime import WITH_INT4, Option, Runtime, SearchFacts, SearchSpace, Variant
+from harness.runtimes.openvino import config
 
 _OPTION_ALIASES = {"HINT": "PERFORMANCE_HINT", "STREAMS": "NUM_STREAMS"}
 _INT8 = {"quantization": ("static", "weights"), "calibration": ("minmax", "percentile")}
@@ -34,7 +35,6 @@ class OpenVinoSpec(Runtime):
         "device_id": "device",
     }  # fmt: skip
     resolve = staticmethod(config.resolve)
-    search_space = staticmethod(search.search_space)
 
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
         """Normalise an option. Its name is checked later, against the probed device's list."""
@@ -48,3 +48,30 @@ class OpenVinoSpec(Runtime):
     def converts(self, device: str, precision: str) -> bool:
         """Return whether a file is converted. For bf16 the compiler rounds the weights itself."""
         return precision in ("fp16", "int8", "int4")
+
+    def search_space(self, facts: SearchFacts) -> SearchSpace:
+        precisions = [
+            int8({}, 4.5, "percentile"),
+            Variant("bf16", gain=3),
+            Variant("fp16", gain=3),
+            # Convolutions get their weights back in floats, and gain nothing.
+            Variant("int8", {"quantization": "weights"}, gain=1.5 if facts.images else 3.5),
+        ]
+        precisions = [
+            variant for variant in precisions if facts.computes_in(str(variant.precision))
+        ]
+        if facts.generates:
+            precisions = [
+                variant for variant in precisions if variant.precision != "int8"
+            ] + for_generation(facts)
+        # With `concurrency` the hint is THROUGHPUT, which chooses the streams unless they are given.
+        loads = [Variant(concurrency=count, gain=2) for count in facts.clients]
+        loads += [Variant(options={"NUM_STREAMS": n}, concurrency=n, gain=2) for n in facts.clients]
+        hyperthreaded = facts.on_cpu and facts.cpus > facts.cores
+        return SearchSpace(
+            precisions,
+            [
+                [variant for variant in facts.threads if variant.threads != facts.cpus] + loads,
+                [Variant(options={"ENABLE_HYPER_THREADING": True})] if hyperthreaded else [],
+            ],
+        )

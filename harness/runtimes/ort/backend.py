@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from harness.formats.onnx.probe import PROBE_MODEL, PROBE_SHAPE
+from harness.formats.onnx.spec import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol.backend import Backend, Decoder, Device, ReadBack, encoder_of
 from harness.protocol.containers import leaves
 from harness.protocol.failures import CellError, UnavailableError, UnsupportedError, one_line

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.formats.onnx.probe import PROBE_SHAPE
+from harness.formats.onnx.spec import PROBE_SHAPE
 from harness.formats.torch import modules
 from harness.formats.torch.decoder import TorchDecoder
 from harness.formats.torch.state import State

@@ -1,4 +1,4 @@
-"""PyTorch: its devices and options."""
+"""PyTorch: its devices and options, and what `tune` tries."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,10 +6,14 @@ from pathlib import Path
 from harness.errors import canonical
 from harness.protocol.format import MODULE
 from harness.protocol.job import RuntimeSettings
-from harness.protocol.runtime import PRECISIONS, Option, Runtime
-from harness.runtimes.torch import config, search
+from harness.protocol.runtime import PRECISIONS, Option, Runtime, SearchFacts, SearchSpace, Variant
+from harness.runtimes.torch import config
 
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_SEARCHED_COMPILE_MODES: dict[str, list[bool | str]] = {
+    "cpu": [True],
+    "cuda": [True, "reduce-overhead"],
+}
 
 
 class TorchSpec(Runtime):
@@ -38,7 +42,6 @@ class TorchSpec(Runtime):
         "aot": False,
     }
     resolve = staticmethod(config.resolve)
-    search_space = staticmethod(search.search_space)
 
     def converts(self, device: str, precision: str) -> bool:
         """Return False: a module is converted as it is loaded, and only `aot` writes a file."""
@@ -66,3 +69,20 @@ class TorchSpec(Runtime):
         if name == "compile":
             return name, canonical(value, _COMPILE_MODES, {}, "torch.compile mode")
         raise ValueError(f"{name} is true or false, not '{value}'")
+
+    def search_space(self, facts: SearchFacts) -> SearchSpace:
+        gains = {"bf16": 3, "fp16": 3} if facts.on_cpu else {"fp16": 6, "bf16": 5, "tf32": 3}
+        precisions = [Variant(p, gain=gain) for p, gain in gains.items() if facts.computes_in(p)]
+        if facts.on_cpu:  # it covers Linear layers only
+            precisions.append(Variant("int8", gain=1.5 if facts.images else 3))
+        modes = [] if facts.generates else _SEARCHED_COMPILE_MODES.get(facts.device, [])
+        settings = [
+            facts.sharing if facts.device != "mps" else [],
+            [Variant(options={"compile": mode}, gain=1.6 if facts.on_cpu else 4) for mode in modes]
+            + [Variant(options={"aot": True}, gain=2.2 if facts.on_cpu else 4)] * bool(modes),
+        ]
+        if facts.images:
+            settings.append([Variant(options={"channels_last": True}, gain=1.6)])
+        if facts.images and facts.device == "cuda":
+            settings.append([Variant(options={"cudnn_benchmark": True})])
+        return SearchSpace(precisions, settings)
