@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
+from harness.data.preprocessing import IMAGE_FORMATS, decode_image
 from harness.data.sampling import RowSource
 from harness.data.values import spell
 from harness.digests import file_digest, visible_files
@@ -18,8 +19,6 @@ from harness.protocol.tensors import Array
 
 AXES = {"nchw": (1, 2, 3), "nhwc": (3, 1, 2)}  # where channels, height and width lie
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # decoding EPS would run a program
-_WHITES = (255, 65535)
 _QUARTER_TURNS = (5, 6, 7, 8)  # in EXIF's numbering of orientations
 
 
@@ -41,7 +40,7 @@ class Folder:
             except Exception:  # each format has its own ways to be damaged
                 self.passed_over.append(entry.name)
         if not self.pictures:
-            problem = f"{path.name} holds no image; these formats work: {', '.join(_FORMATS)}"
+            problem = f"{path.name} holds no image; these formats work: {', '.join(IMAGE_FORMATS)}"
             raise InvalidError(problem, "inputs", name, "images")
 
     @cached_property
@@ -57,7 +56,7 @@ class Folder:
     def decodes(self, row: int) -> bool:
         """Return whether a picture decodes. A truncated one fails only here, and is skipped."""
         try:
-            _decoded(self.picture(row).path)
+            decode_image(self.picture(row).path)
         except Exception:
             self.passed_over.append(self.picture(row).path.name)
             return False
@@ -65,29 +64,11 @@ class Folder:
 
 
 def _read_header(path: Path) -> Picture:
-    with Image.open(path, formats=_FORMATS) as image:
+    with Image.open(path, formats=IMAGE_FORMATS) as image:
         if image.format == "PPM":  # any text may start as one does
             image.load()
         rotated = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         return Picture(path, image.size if rotated else image.size[::-1])
-
-
-def _decoded(path: Path) -> Image.Image:
-    """Upright, with 8 bits a channel."""
-    with Image.open(path, formats=_FORMATS) as stored:
-        image = ImageOps.exif_transpose(stored)
-    if image.mode[0] not in "IF":
-        return image
-    # Such a file does not say which value is white, and Pillow would take 255.
-    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
-    low, high = values.min(), values.max()
-    if low < 0:
-        values, white = values - low, high - low or 1
-    elif image.mode == "F" and high < 2:
-        white = 1
-    else:
-        white = next((level for level in _WHITES if high <= level), high)
-    return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
 
 
 def layout_of(name: str, spec: InputSpec, shape: Sequence[Axis] | None) -> Layout:
@@ -115,7 +96,7 @@ def layout_of(name: str, spec: InputSpec, shape: Sequence[Axis] | None) -> Layou
 def pixels(picture: Picture, spec: InputSpec, layout: Layout, shape: Sequence[int]) -> Array:
     """Make one row of a tensor of `shape`: (pixel - mean) / scale, for pixels of 0 to 255."""
     channels, height, width = (shape[axis] for axis in AXES[layout])
-    image = _decoded(picture.path)
+    image = decode_image(picture.path)
     image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
     values = np.asarray(image, np.float64).reshape(height, width, channels)
     scaled: Array = (values - np.array(spec.mean or 0)) / np.array(spec.scale or 1)

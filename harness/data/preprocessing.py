@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+# EPS is left out, since decoding it would run a program.
+IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+
 
 def preprocessor(
     kind: str, takes: str, settings: dict[str, Any], folder: Path
@@ -36,13 +39,27 @@ def opened(takes: str, file: Any) -> tuple[Any, ...]:
 
         sound, rate = soundfile.read(file, dtype="float32", always_2d=True)
         return sound.mean(axis=1), rate
+    return (decode_image(file),)
+
+
+def decode_image(file: Any) -> Any:
+    """Decode a picture, upright and with 8 bits per channel."""
     from PIL import Image, ImageOps
 
-    with Image.open(file, formats=("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")) as stored:
-        picture = ImageOps.exif_transpose(stored)
-    if picture.mode.startswith("I;16"):  # Pillow would clip it at 255
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    return (picture,)
+    with Image.open(file, formats=IMAGE_FORMATS) as stored:
+        image = ImageOps.exif_transpose(stored)
+    if image.mode[0] not in "IF":
+        return image
+    # A high bit depth does not say which value is white, and Pillow would clip at 255.
+    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+    low, high = values.min(), values.max()
+    if low < 0:
+        values, white = values - low, high - low or 1
+    elif image.mode == "F" and high < 2:
+        white = 1
+    else:
+        white = next((level for level in (255, 65535) if high <= level), high)
+    return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
 
 
 def by_input(result: Any, ranks: dict[str, int]) -> dict[str, Any]:
