@@ -80,4 +80,4 @@ def test_other_load_leaves_out_our_own_processes(monkeypatch):
     ],
 )
 def test_a_processor_whose_number_is_hidden_is_told_by_its_generation(listed, named):
-    assert machine._listed_cpu(f"cpu family\t: 26\nmodel\t\t: 2\nmodel name\t: {listed}\n") == named
+    assert machine._cpu_model(f"cpu family\t: 26\nmodel\t\t: 2\nmodel name\t: {listed}\n") == named

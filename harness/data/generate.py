@@ -85,10 +85,8 @@ class Feed:
                 sides = slice(2, 4) if item.declared.layout == "nchw" else slice(1, 3)
                 size = tuple(item.shape(dims)[sides])
                 if all(isinstance(axis, str) for axis in item.axes[sides]):
-                    sizes = item.declared.image_sizes
-                    return [
-                        r for r, image_size in zip(rows, sizes, strict=True) if image_size == size
-                    ] or rows
+                    pairs = zip(rows, item.declared.image_sizes, strict=True)
+                    return [row for row, image_size in pairs if image_size == size] or rows
         return rows
 
     def rows_at_once(self, dims: dict[str, int]) -> int:
@@ -127,19 +125,16 @@ class Feed:
             return _constant(value, shape, f"the full length, {declared.length}")
         if declared.text and not spec.range:
             positions = np.add.outer(np.arange(shape[0]) * _PROMPT_STEP, np.arange(shape[1]))
-            return Values(
-                iter([np.take(declared.text, positions, mode="wrap").astype(dtype)]),
-                "a short story",
-            )
+            tokens = np.take(declared.text, positions, mode="wrap").astype(dtype)
+            return Values(iter([tokens]), "a short story")
         # Seeded by name, so that adding an input leaves the others as they were.
         entropy = int(digests.of_values(self._seed, turn, declared.name), 16)
         return _random(item, shape, np.random.Generator(np.random.PCG64(entropy)))
 
 
 def stored_rows(stored: StoredRows, dtype: str, rows: Array) -> Array:
-    return np.array(
-        np.memmap(stored.file, data.numpy_type(dtype), "r", shape=tuple(stored.shape))[rows]
-    )
+    mapped = np.memmap(stored.file, data.numpy_type(dtype), "r", shape=tuple(stored.shape))
+    return np.array(mapped[rows])
 
 
 def _find_stored_rows(item: Input, dims: dict[str, int]) -> StoredRows | None:

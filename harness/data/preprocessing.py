@@ -25,9 +25,8 @@ def preprocessor(
         import sys
 
         sys.path.insert(0, str(folder))
-        function: Callable[..., Any] = runpy.run_path(str(folder / settings["file"]))[
-            settings["name"]
-        ]
+        namespace = runpy.run_path(str(folder / settings["file"]))
+        function: Callable[..., Any] = namespace[settings["name"]]
         return function
     return lambda arrays: arrays
 

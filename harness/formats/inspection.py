@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness import digests
-from harness.build.requests import Description
+from harness.build.requests import Describe, Description
+from harness.data import declarations
 from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import InvalidError
 
@@ -29,10 +29,11 @@ def check_present(path: Path, key: str) -> bytes:
     return start
 
 
-def description_of(
-    files: list[Path], weights: Path, inputs: list[DeclaredInput], precision: str, notes: list[str]
+def describe_files(
+    task: Describe, files: list[Path], weights: Path, inputs: list[DeclaredInput], precision: str
 ) -> Description:
-    """Describe a model that is identified by the content of its files."""
+    """Complete a model's inputs, and describe it as identified by the content of its files."""
+    notes = declarations.complete(inputs, task.model)
     content = digests.of_files(files)
     return Description(
         inputs=inputs,
@@ -46,15 +47,13 @@ def description_of(
     )
 
 
-@dataclass
 class Lookups:
     """Tracks which of a graph's values are used as table indices or as sequence lengths."""
 
-    _lengths: dict[Hashable, Axis] = field(default_factory=dict)
-    _rows: dict[Hashable, list[int]] = field(default_factory=lambda: defaultdict(list))
-    _flows: dict[Hashable, list[tuple[Hashable, int]]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
+    def __init__(self) -> None:
+        self._lengths: dict[Hashable, Axis] = {}
+        self._rows: dict[Hashable, list[int]] = defaultdict(list)
+        self._flows: dict[Hashable, list[tuple[Hashable, int]]] = defaultdict(list)
 
     def add_table(self, indices: Hashable, rows: int | None) -> None:
         if rows:
@@ -79,10 +78,8 @@ class Lookups:
                 bounds += [rows - offset for rows in self._rows[value]]
                 pending += [(result, offset + more) for result, more in self._flows[value]]
                 if value in self._lengths:
-                    declared.fill, declared.length = (
-                        "length",
-                        declared.length or self._lengths[value],
-                    )
+                    declared.fill = "length"
+                    declared.length = declared.length or self._lengths[value]
         declared.index_bound = max(1, min(bounds)) if bounds else None
 
 

@@ -114,9 +114,7 @@ def _evaluate_node(node: ast.expr, sizes: Mapping[str, int]) -> Any:
         case ast.UnaryOp(sign, operand):
             return _OPERATORS[type(sign)](_evaluate_node(operand, sizes))
         case ast.Call(ast.Name(name), arguments):
-            return _FUNCTIONS[name.lower()](
-                *(_evaluate_node(argument, sizes) for argument in arguments)
-            )
+            return _FUNCTIONS[name.lower()](*(_evaluate_node(arg, sizes) for arg in arguments))
     raise LookupError(ast.dump(node))
 
 
@@ -185,10 +183,8 @@ def measured_axis(item: Input, inputs: list[Input]) -> tuple[int | str | None, s
 
     def likelihood(axis: tuple[Input, int]) -> tuple[object, ...]:
         other, number = axis
-        written, size = (
-            (written_shape(other.declared, other.spec) or [])[number],
-            other.axes[number],
-        )
+        written = (written_shape(other.declared, other.spec) or [])[number]
+        size = other.axes[number]
         return (
             len(_stem(other.declared.name) & _stem(item.declared.name)),
             not isinstance(written, int),  # it is free, as a length is
@@ -205,9 +201,7 @@ def measured_axis(item: Input, inputs: list[Input]) -> tuple[int | str | None, s
 def _candidate_axes(inputs: list[Input]) -> Iterator[tuple[Input, int]]:
     for item in inputs:
         if item.declared.fill != "length":
-            yield from (
-                (item, index) for index, axis in enumerate(item.axes) if axis not in (BATCH, 1)
-            )
+            yield from ((item, n) for n, axis in enumerate(item.axes) if axis not in (BATCH, 1))
 
 
 def _words(name: str) -> list[str]:

@@ -47,9 +47,7 @@ def usual_targets(entry: object) -> dict[str, list[str]]:
     if not keys:
         return {}
     model: Any = ModelSpec.model_construct(None, **{keys[0]: Path()})
-    capable = {
-        name: runtime for name, runtime in registry.runtimes().items() if model.format_for(runtime)
-    }
+    capable = {name: spec for name, spec in registry.runtimes().items() if model.format_for(spec)}
     targets = [
         name for name in registry.DEFAULT_TARGETS if parse_shorthand(name)["runtime"] in capable
     ]

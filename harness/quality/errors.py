@@ -57,9 +57,8 @@ class FloatTally:
         """Add a chunk. `expected` must hold no NaN."""
         self._nan |= bool(np.isnan(actual).any())
         overflowed = np.isinf(actual) & (np.abs(expected) < np.float64(_INFINITE))
-        f, r = (
-            array.astype(np.float64).clip(-_INFINITE, _INFINITE) for array in (actual, expected)
-        )
+        f = actual.astype(np.float64).clip(-_INFINITE, _INFINITE)
+        r = expected.astype(np.float64).clip(-_INFINITE, _INFINITE)
         huge = np.abs(r) >= _HUGE
         if huge.any():
             octaves = np.frexp(r[huge] / _HUGE)[1]
@@ -87,7 +86,7 @@ class FloatTally:
         return Finding(error, cosine)
 
     def _tiers(self) -> Iterator[_Sums]:
-        """Split the entries by magnitude, largest first, wherever large ones would hide the rest."""
+        """Split the entries by magnitude, largest first, where large ones would hide the rest."""
         rows = self._sums[self._sums[:, 0] > 0]
         end = len(rows)
         for start in reversed(range(1, end)):

@@ -30,7 +30,7 @@ class OutputCheck:
         """`random` maps the position of a nondeterministic output to the reason."""
         self._random = random or {}
         self._outputs: dict[int, _Output] = {}
-        self._count_mismatch: str | None = None
+        self._wrong_count: str | None = None
 
     def add(
         self, actual: list[Tensor], expected: list[Tensor], rankings: Sequence[Ranking] = ()
@@ -40,9 +40,7 @@ class OutputCheck:
             self._outputs.setdefault(position, _Output(tensor.name, self._random.get(position)))
         if len(actual) != len(expected):
             if len(self._random) < len(expected):
-                self._count_mismatch = (
-                    f"{len(actual)} outputs where the reference has {len(expected)}"
-                )
+                self._wrong_count = f"{len(actual)} outputs where the reference has {len(expected)}"
             return self
         with TemporaryDirectory(prefix=scratch.prefix("task")) as folder:
             for ranking in rankings:
@@ -61,20 +59,16 @@ class OutputCheck:
         The outputs at the positions `scored` are judged by their quality, and have no tolerance.
         """
         outputs = list(self._outputs.values())
-        if self._count_mismatch or not outputs:
+        if self._wrong_count or not outputs:
             unchecked = None if outputs else "there is no output"
-            return Check(tolerance=tolerance, mismatch=self._count_mismatch, unchecked=unchecked)
+            return Check(tolerance=tolerance, mismatch=self._wrong_count, unchecked=unchecked)
         findings = [
             (output, output.finding(math.inf if position in scored else tolerance, exact))
             for position, output in enumerate(outputs)
         ]
-        unscored = [
-            finding.error for index, (_, finding) in enumerate(findings) if index not in scored
-        ]
-        wrong = [(output, finding) for output, finding in findings if finding.mismatch]
-        judged = wrong + [
-            (output, finding) for output, finding in findings if not output.why_uninformative
-        ]
+        unscored = [f.error for position, (_, f) in enumerate(findings) if position not in scored]
+        wrong = [(output, f) for output, f in findings if f.mismatch]
+        judged = wrong + [(output, f) for output, f in findings if not output.why_uninformative]
         # Beside a NaN or a wrong shape, the error of the other outputs would mislead.
         misleading = any(finding.error is None for _, finding in wrong) or (
             not wrong and any(output.is_nan for output in outputs)
@@ -88,14 +82,10 @@ class OutputCheck:
         return Check(
             error=max((f.error for _, f in judged if f.error is not None), default=None),
             cosine=min((f.cosine for _, f in judged if f.cosine is not None), default=None),
-            top1_agreement=min(
-                (output for output in agreements if output is not None), default=None
-            ),
+            top1_agreement=min((share for share in agreements if share is not None), default=None),
             tolerance=tolerance if unscored else None,
             unscored_error=max(filter(None, unscored), default=None) if scored else None,
-            mismatch=next(
-                (f"{output.title} {finding.mismatch}" for output, finding in wrong), None
-            ),
+            mismatch=next((f"{output.title} {f.mismatch}" for output, f in wrong), None),
             unchecked=None if wrong else next(filter(None, reasons), None),
         )
 
@@ -151,9 +141,8 @@ class _Output:
             return
         self._size += math.prod(expected.shape)
         if "string" in (actual.dtype, expected.dtype):
-            self.fault = (
-                self.fault if _strings(actual) == _strings(expected) else "has other strings"
-            )
+            if _strings(actual) != _strings(expected):
+                self.fault = "has other strings"
             return
         for actual_part, expected_part in zip(_chunks(actual), _chunks(expected), strict=True):
             self._add_chunk(actual_part, expected_part, expected)
@@ -183,13 +172,11 @@ class _Output:
         reference = expected.rows(0, count)
         axis, groups = channels_by_scale(reference) or (0, [])
         for position, channels in enumerate(groups[1:]):
-            actual_part, expected_part = (
-                a.take(channels, axis) for a in (actual.rows(0, count), reference)
-            )
-            known = ~np.isnan(expected_part)
-            self._small_channels.setdefault(position, FloatTally()).add(
-                actual_part[known], expected_part[known]
-            )
+            values = actual.rows(0, count).take(channels, axis)
+            wanted = reference.take(channels, axis)
+            known = ~np.isnan(wanted)
+            tally = self._small_channels.setdefault(position, FloatTally())
+            tally.add(values[known], wanted[known])
 
     def finding(self, tolerance: float, exact: bool) -> Finding:
         if self.fault:

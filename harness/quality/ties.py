@@ -26,30 +26,20 @@ class BadIndicesError(Exception):
 
 def rankings(selections: list[Selection], outputs: list[Tensor], folder: Path) -> list[Ranking]:
     """Match selections to the outputs that hold their indices. Scores are saved in `folder`."""
-
     matches = []
     for position, output in enumerate(outputs):
-        for scores, all_indices, axis, ordered in selections:
-            # A model may return only the first of a sort's indices.
-            size = math.prod(output.shape)
-            count = (
-                size * all_indices.shape[axis] // all_indices.size
-                if all_indices.ndim and all_indices.size
-                else 0
-            )
-            indices = (
-                all_indices.take(range(min(count, all_indices.shape[axis])), axis)
-                if count
-                else None
-            )
-            if "int" in output.dtype and indices is not None and _has_values(output, indices):
+        for scores, indices, axis, ordered in selections:
+            if "int" not in output.dtype or not indices.ndim or not indices.size:
+                continue
+            # A model may return only the first few of a sort's indices.
+            count = math.prod(output.shape) * indices.shape[axis] // indices.size
+            indices = indices.take(np.arange(min(count, indices.shape[axis])), axis)
+            if count and _has_values(output, indices):
                 values = np.take_along_axis(scores, indices, axis)
-                value_outputs = [
-                    index for index, other in enumerate(outputs) if _has_values(other, values)
-                ]
+                with_values = [n for n, other in enumerate(outputs) if _has_values(other, values)]
                 ranking = Ranking(
                     indices=position,
-                    unordered=[] if ordered else sorted({position, *value_outputs}),
+                    unordered=[] if ordered else sorted({position, *with_values}),
                     scores=_write("scores", scores, folder),
                     shape=list(indices.shape),
                     axis=axis,
@@ -67,9 +57,8 @@ def _has_values(output: Tensor, array: Array) -> bool:
 def by_score(outputs: list[Tensor], ranking: Ranking, folder: Path) -> list[Tensor]:
     """Replace indices with the scores they select, so that all correct answers are equal."""
     positions, axis = {ranking.indices, *ranking.unordered}, ranking.axis
-    if any(
-        math.prod(outputs[position].shape) != math.prod(ranking.shape) for position in positions
-    ):
+    size = math.prod(ranking.shape)
+    if any(math.prod(outputs[position].shape) != size for position in positions):
         raise BadIndicesError("has another shape than the reference")
     arrays = {position: _read(outputs[position]).reshape(ranking.shape) for position in positions}
     indices, scores = arrays[ranking.indices].astype(np.int64), _read(ranking.scores)

@@ -104,9 +104,8 @@ def _print_table(table: Table, console: Console) -> None:
                 _print_wrapped(shown[0], console)
                 shown[0] = Text()
             for index, entry in zip(columns, shown, strict=True):
-                entry.align(
-                    "right" if table.numeric and index >= table.keys else "left", widths[index]
-                )
+                is_number = table.numeric and index >= table.keys
+                entry.align("right" if is_number else "left", widths[index])
             _print_wrapped(Text(" " * _GAP).join(shown), console)
 
 

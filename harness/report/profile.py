@@ -105,16 +105,10 @@ def _cost_with_coverage(cell: ProfiledCell, cost: str) -> str:
 
 def _slowest_operators(cell: ProfiledCell) -> Table:
     ops = sorted(cell.ops, key=lambda op: -op.mean_ms)[:_SLOWEST_SHOWN]
-    rows = [
-        [
-            op.name,
-            op.type,
-            _ms(op.mean_ms),
-            f"{op.share:.0%}",
-            *map(figure, (op.gflop_per_s, op.gb_per_s)),
-        ]
-        for op in ops
-    ]
+    rows = []
+    for op in ops:
+        rates = map(figure, (op.gflop_per_s, op.gb_per_s))
+        rows.append([op.name, op.type, _ms(op.mean_ms), f"{op.share:.0%}", *rates])
     return Table("The slowest operators", ["", "type", "ms", "share", "GFLOP/s", "GB/s"], rows)
 
 

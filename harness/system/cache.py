@@ -160,7 +160,7 @@ def remove(entry: Stored) -> bool:
 
 
 def _is_entry(folder: Path) -> bool:
-    return folder.is_dir() and (folder.suffix == ".partial" or (folder / "manifest.json").exists())
+    return folder.is_dir() and (folder.suffix == ".partial" or (folder / _MANIFEST).exists())
 
 
 def _size(folder: Path) -> int:

@@ -60,13 +60,11 @@ def cpp_host(
         build.run(cmake, "--install", scratch, "--config", "Release", "--prefix", folder)
         shutil.rmtree(scratch)
 
+    header_digests = [file_digest(file) for file in sorted(headers.glob("*.*")) if file.is_file()]
     key = [
         folder_digests(_CPP_WORKER),
         folder_digests(backend),
-        [
-            str(headers),
-            *(file_digest(file) for file in sorted(headers.glob("*.*")) if file.is_file()),
-        ],
+        [str(headers), *header_digests],
         [sys.platform, platform.machine(), os.environ.get("CXX"), os.environ.get("CXXFLAGS")],
     ]
     name = "host.exe" if sys.platform == "win32" else "host"

@@ -85,9 +85,8 @@ def imported_beside(script: Path) -> list[Path]:
     finder = ModuleFinder([str(script.parent)])
     with suppress(SyntaxError):  # running it reports the error, with its line
         finder.run_script(str(script))
-    return not_installed(
-        {Path(vars(module)["__file__"] or "") for module in finder.modules.values()}
-    )
+    files = {Path(vars(module)["__file__"] or "") for module in finder.modules.values()}
+    return not_installed(files)
 
 
 def in_view(file: Path, folder: Path) -> bool:

@@ -66,6 +66,5 @@ def package_folder(python: Launcher, package: str) -> Path:
 def first_file(root: Path, folders: tuple[str, ...], name: str) -> Path | None:
     """Find the first match of `name` in these folders of `root`. Both may be globs."""
     root = root.expanduser().absolute()
-    return next(
-        (file for folder in folders for file in sorted(root.glob(f"{folder}/{name}"))), None
-    )
+    files = (file for folder in folders for file in sorted(root.glob(f"{folder}/{name}")))
+    return next(files, None)

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.build.requests import Describe, Description
-from harness.data import declarations
-from harness.formats.inspection import Lookups, check_present, description_of, float_precision
+from harness.formats.inspection import Lookups, check_present, describe_files, float_precision
 from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import (
     InvalidError,
@@ -15,7 +14,7 @@ from harness.protocol.failures import (
     is_out_of_memory,
 )
 
-INSTALL = "pip install 'inference-harness[onert]'"
+EXTRA = "'inference-harness[onert]'"
 _INPUT_DTYPES = ("float32", "bool", "int8", "uint8", "int16", "int32", "int64")
 # Operators whose outputs hold elements of their first input, unchanged.
 _PASS_THROUGH_OPS = (
@@ -29,13 +28,14 @@ def describe(task: Describe, out: Path) -> Description:
     path = task.model.file
     graph = _Graph(path)
     declared = graph.inputs()
-    notes = declarations.complete(declared, task.model)
+    described = describe_files(task, [path], path, declared, graph.precision())
+    notes = list(described.notes)
     for item in declared:
         spec = task.model.inputs.get(item.name)
         pairs = zip(item.shape or [], spec.shape or [] if spec else [], strict=False)
         if any(isinstance(size, int) and size != wanted for size, wanted in list(pairs)[1:]):
             notes.append(f"{item.name}: onert does not check that the graph can take this shape")
-    return description_of([path], path, declared, graph.precision(), notes)
+    return described.replace(notes=notes)
 
 
 class _Graph:
@@ -51,7 +51,8 @@ class _Graph:
         try:
             from circle_schema import circle
         except ModuleNotFoundError as error:
-            raise UnavailableError(f"{error.name} is not installed", INSTALL) from error
+            remedy = f"pip install {EXTRA}"
+            raise UnavailableError(f"{error.name} is not installed", remedy) from error
         try:
             self._model = circle.Model.ModelT.InitFromPackedBuf(path.read_bytes())
             self._graph = self._model.subgraphs[0]
@@ -79,12 +80,8 @@ class _Graph:
         tensors = self._graph.tensors
         if any(tensor.quantization and tensor.quantization.scale is not None for tensor in tensors):
             return "int8"
-        stored = [
-            tensor for tensor in tensors if self._model.buffers[tensor.buffer].data is not None
-        ]
-        return float_precision(
-            (self._dtype(tensor), math.prod(_sizes(tensor))) for tensor in stored
-        )
+        weights = [t for t in tensors if self._model.buffers[t.buffer].data is not None]
+        return float_precision((self._dtype(t), math.prod(_sizes(t))) for t in weights)
 
     def _dtype(self, tensor: Any) -> str:
         return self._types.get(tensor.type, "unknown")

@@ -7,16 +7,13 @@ import torch
 
 from harness.build.requests import Export, Exported
 from harness.data import generate
-from harness.formats.circle.describe import INSTALL, check_feedable
+from harness.formats.circle.describe import EXTRA, check_feedable
 from harness.formats.torch.flattened import Flattened, converting
-from harness.protocol.failures import UnavailableError
+from harness.formats.torch.modules import library
 
 
 def export(task: Export, out: Path) -> Exported:
-    try:
-        import tico
-    except ModuleNotFoundError as error:
-        raise UnavailableError(f"{error.name} is not installed", INSTALL) from error
+    tico = library("tico", EXTRA)
     for item in task.inputs:
         check_feedable(item.declared.name, item.declared.dtype)
     module, file = Flattened(task.recipe), Path("model.circle")

@@ -7,8 +7,7 @@ from typing import Any
 import openvino as ov
 
 from harness.build.requests import Describe, Description
-from harness.data import declarations
-from harness.formats.inspection import Lookups, check_present, description_of, float_precision
+from harness.formats.inspection import Lookups, check_present, describe_files, float_precision
 from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
 
@@ -45,13 +44,11 @@ def describe(task: Describe, out: Path) -> Description:
         if weights.is_file():
             check_present(weights, "openvino")
         cause = one_line(error) if weights.is_file() else f"{weights.name} is not beside it"
-        raise InvalidError(
-            f"cannot read {path.name} as OpenVINO IR: {cause}", "openvino"
-        ) from error
+        problem = f"cannot read {path.name} as OpenVINO IR: {cause}"
+        raise InvalidError(problem, "openvino") from error
     lookups = _lookups(model)
     inputs = [_declare_input(port, lookups) for port in model.inputs]
-    notes = declarations.complete(inputs, task.model)
-    return description_of(files, files[-1], inputs, precision(model), notes)
+    return describe_files(task, files, files[-1], inputs, precision(model))
 
 
 def _name(port: Any) -> str:
@@ -108,7 +105,7 @@ def _port_id(port: Any) -> tuple[str, int]:
     return port.get_node().get_name(), port.get_index()
 
 
-def _constant_max(port: Any) -> int | None:
+def _max_value(port: Any) -> int | None:
     node = port.get_node()
     if node.get_type_name() != "Constant" or not port.get_element_type().is_integral():
         return None
@@ -124,17 +121,15 @@ def _lookups(model: Any) -> Lookups:
                 lookups.add_flow(_port_id(source), _port_id(result))
         if kind == "Add":
             for source, other in (ports, ports[::-1]):
-                if (offset := _constant_max(other)) is not None:
+                if (offset := _max_value(other)) is not None:
                     lookups.add_flow(_port_id(source), _port_id(op.output(0)), offset)
         elif kind in _SEQUENCE_LENGTHS:
             steps = (_shape(ports[0]) or [None, None])[1]
             lookups.add_length(_port_id(ports[_SEQUENCE_LENGTHS[kind]]), steps)
         elif kind == "OneHot":
-            lookups.add_table(_port_id(ports[0]), _constant_max(ports[1]))
+            lookups.add_table(_port_id(ports[0]), _max_value(ports[1]))
         elif kind in ("Gather", "GatherElements") or kind.startswith("Embedding"):
-            axis = (
-                _constant_max(ports[2]) if kind == "Gather" else op.get_attributes().get("axis", 0)
-            )
+            axis = _max_value(ports[2]) if kind == "Gather" else op.get_attributes().get("axis", 0)
             shape = _shape(ports[0])
             if shape and axis is not None and isinstance(rows := shape[axis], int):
                 lookups.add_table(_port_id(ports[1]), rows)

@@ -44,21 +44,12 @@ def _export(model: Any, path: Path, opset: int) -> None:
             source = torch.zeros(_BATCH, config.num_mel_bins, 2 * config.max_source_positions)
             free = {0: _ANY}
         cross = _name_cache_tensors("cross", _Encoder(model)(source))
-        _write(
-            _Encoder(model),
-            {model.main_input_name: source},
-            [free],
-            [*cross],
-            encoder_of(path),
-            opset,
-        )
+        feed = {model.main_input_name: source}
+        _write(_Encoder(model), feed, [free], [*cross], encoder_of(path), opset)
         encoded = model.get_encoder()(source)[0]
-    cache = cache_of(
-        model(**step_arguments(model, _tokens(_PAST), _cache([], [] if cross else None), encoded))
-    )
-    past = _name_cache_tensors(
-        "past", _flatten_cache(getattr(cache, "self_attention_cache", cache))
-    )
+    empty = _cache([], [] if cross else None)
+    outputs = model(**step_arguments(model, _tokens(_PAST), empty, encoded))
+    past = _name_cache_tensors("past", _self_attention_tensors(outputs))
     cross_axes = {0: _ANY} | ({2: _ANY} if model.main_input_name == "input_ids" else {})
     _write(
         _Step(model, len(past), 0 if encoded is None else encoded.shape[-1]),
@@ -92,14 +83,9 @@ class _Step(torch.nn.Module):  # type: ignore[misc]
         tokens, past, cross = inputs[0], inputs[1 : 1 + self._count], inputs[1 + self._count :]
         # With its keys and values in the cache, only the shape of the encoder's output is read.
         encoded = torch.zeros(cross[0].shape[0], cross[0].shape[2], self._width) if cross else None
-        outputs = self.model(
-            **step_arguments(self.model, tokens, _cache(past, cross or None), encoded)
-        )
-        cache = cache_of(outputs)
-        return [
-            outputs.logits[:, -1],
-            *_flatten_cache(getattr(cache, "self_attention_cache", cache)),
-        ]
+        cache = _cache(past, cross or None)
+        outputs = self.model(**step_arguments(self.model, tokens, cache, encoded))
+        return [outputs.logits[:, -1], *_self_attention_tensors(outputs)]
 
 
 def _cache(past: Any, cross: Any) -> Any:
@@ -112,22 +98,23 @@ def _cache(past: Any, cross: Any) -> Any:
             cache.layers[layer].keys, cache.layers[layer].values = keys, values
         return cache
 
-    return (
-        filled(past)
-        if cross is None
-        else transformers.EncoderDecoderCache(filled(past), filled(cross))
-    )
+    if cross is None:
+        return filled(past)
+    return transformers.EncoderDecoderCache(filled(past), filled(cross))
 
 
 def _flatten_cache(cache: Any) -> list[Any]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
+def _self_attention_tensors(outputs: Any) -> list[Any]:
+    cache = cache_of(outputs)
+    return _flatten_cache(getattr(cache, "self_attention_cache", cache))
+
+
 def _name_cache_tensors(stem: str, tensors: list[Any]) -> dict[str, Any]:
     kinds = ("key", "value")
-    return {
-        f"{stem}.{index // 2}.{kinds[index % 2]}": t.contiguous() for index, t in enumerate(tensors)
-    }
+    return {f"{stem}.{n // 2}.{kinds[n % 2]}": t.contiguous() for n, t in enumerate(tensors)}
 
 
 def _tokens(count: int) -> Any:

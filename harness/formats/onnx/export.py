@@ -198,9 +198,9 @@ def _finish(path: Path, task: Export) -> list[str]:
     path.write_bytes(model.SerializeToString())
     wanted = task.opset or OPSET
     opset = next((entry.version for entry in model.opset_import if not entry.domain), wanted)
-    return (
-        [] if opset == wanted else [f"exported at opset {opset}: it does not convert to {wanted}"]
-    )
+    if opset == wanted:
+        return []
+    return [f"exported at opset {opset}: it does not convert to {wanted}"]
 
 
 def cause_of(error: BaseException) -> str:
@@ -216,9 +216,8 @@ def _find_mismatch(path: Path, cases: list[_Case], scratch: Path) -> str | None:
         session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
         for case in cases:
             where = "".join(f" at {axis} {size}" for axis, size in sorted(case.dims.items()))
-            outputs = _save_outputs(
-                [("", array) for array in session.run(None, case.feed)], scratch
-            )
+            arrays = session.run(None, case.feed)
+            outputs = _save_outputs([("", array) for array in arrays], scratch)
             half = any(output.dtype == "float16" for output in outputs)
             check = OutputCheck(dict.fromkeys(case.random, "is random"))
             check.add(outputs, case.outputs, case.rankings)

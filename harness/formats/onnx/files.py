@@ -8,8 +8,7 @@ from typing import Any
 import onnx
 
 from harness.build.requests import Copy, Describe, Description, File, Reshape
-from harness.data import declarations
-from harness.formats.inspection import check_present, description_of
+from harness.formats.inspection import check_present, describe_files
 from harness.formats.onnx import graphs as onnx_graphs
 from harness.matrix.axes import Input
 from harness.protocol.failures import InvalidError, is_out_of_memory
@@ -33,11 +32,11 @@ def describe_file(task: Describe, path: Path) -> Description:
     inputs = onnx_graphs.inputs(model)
     training = onnx_graphs.is_training(model)
     onnx_graphs.mark_integers(model, inputs)
-    notes = declarations.complete(inputs, task.model)
+    described = describe_files(task, files, path, inputs, precision)
+    notes = list(described.notes)
     if any(node.op_type.endswith("NBits") for node in onnx_graphs.nodes(model)):
         notes.append("its weights are quantised in blocks, perhaps to 4 bits; it counts as int8")
-    described = description_of(files, path, inputs, precision, notes)
-    return described.replace(training=training)
+    return described.replace(training=training, notes=notes)
 
 
 def read(path: Path, key: str = "onnx") -> Any:
@@ -69,10 +68,9 @@ def external_files(model: Any, path: Path, key: str = "onnx") -> list[str]:
             ends[name] = max(end, ends.get(name, 0))
     folders = [path.parent.resolve(), path.resolve().parent]
     # In a hub's cache they are links to blobs: the repository's own, or those that all share.
-    for repository in (
-        parent for parent in path.absolute().parents if parent.name.startswith("models--")
-    ):
-        folders += [(home / "blobs").resolve() for home in (repository, repository.parent)]
+    for parent in path.absolute().parents:
+        if parent.name.startswith("models--"):
+            folders += [(home / "blobs").resolve() for home in (parent, parent.parent)]
     for name, end in ends.items():
         file = path.parent / name
         escapes = Path(name).anchor or ".." in Path(name).parts
@@ -95,17 +93,17 @@ def declare(model: Any, inputs: list[Input]) -> None:
         shape.CopyFrom(onnx.helper.make_tensor_type_proto(0, item.axes).tensor_type.shape)
 
 
-def _save(model: Any, path: Path, to: Path) -> None:
-    """Save `model`, which was read from `path`, with its external data beside it."""
+def _save(model: Any, path: Path, out: Path) -> File:
+    """Save `model`, which was read from `path`, into `out` with its external data."""
     for name in external_files(model, path):
-        (to.parent / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path.parent / name, to.parent / name)
-    to.write_bytes(model.SerializeToString())
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path.parent / name, out / name)
+    (out / "model.onnx").write_bytes(model.SerializeToString())
+    return File(file=Path("model.onnx"))
 
 
 def copy(task: Copy, out: Path) -> File:
-    _save(read(task.path), task.path, out / "model.onnx")
-    return File(file=Path("model.onnx"))
+    return _save(read(task.path), task.path, out)
 
 
 def reshape(task: Reshape, out: Path) -> File:
@@ -117,8 +115,7 @@ def reshape(task: Reshape, out: Path) -> File:
         for value in graph.output:
             for axis in onnx_graphs.tensor_type(value).shape.dim:
                 axis.Clear()
-    _save(model, task.path, out / "model.onnx")
-    return File(file=Path("model.onnx"))
+    return _save(model, task.path, out)
 
 
 def is_large(path: Path) -> bool:

@@ -191,7 +191,7 @@ class _LookupFinder:
                     self._ranges[result] = self._ranges[source]
         if node.op_type == "Add":
             for source, other in (names, names[::-1]):
-                if (offset := self._constant_max(other)) is not None:
+                if (offset := self._max_value(other)) is not None:
                     self.lookups.add_flow(source, node.output[0], offset)
 
     def _add_tables(self, node: Any) -> None:
@@ -204,7 +204,7 @@ class _LookupFinder:
             for axis in range(first, first + (rows(names[1], -1) or 1)):
                 add_table(names[1], rows(names[0], axis))
         elif node.op_type == "OneHot":
-            add_table(names[0], self._constant_max(names[1]))
+            add_table(names[0], self._max_value(names[1]))
         elif node.op_type.endswith("EmbedLayerNormalization"):  # ONNX Runtime's fused BERT input
             for indices, table in ((0, 2), (1, 4), (8, 3)):
                 if max(indices, table) < len(names):
@@ -217,7 +217,7 @@ class _LookupFinder:
         elif node.op_type == "ReverseSequence":
             add_length(names[1], self._axis(names[0], attribute(node, "time_axis", 0)))
         elif node.op_type == "Slice" and names[2:]:
-            axis = self._constant_max(names[3]) if any(names[3:4]) else 0
+            axis = self._max_value(names[3]) if any(names[3:4]) else 0
             add_length(names[2], None if axis is None else self._axis(names[0], axis))
         elif node.op_type == "Range":
             self._ranges[node.output[0]] = self._axis(node.output[0], 0)
@@ -247,6 +247,6 @@ class _LookupFinder:
             return None
         return np.asarray(onnx.numpy_helper.to_array(tensor))
 
-    def _constant_max(self, name: str) -> int | None:
+    def _max_value(self, name: str) -> int | None:
         values = self._values(name)
         return int(values.max()) if values is not None and math.isfinite(values.max()) else None

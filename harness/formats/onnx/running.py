@@ -43,9 +43,8 @@ def selections(task: FindRankings) -> Callable[[Inputs], list[Selection]] | None
     )
     ort.disable_telemetry_events()
     options, folder = ort.SessionOptions(), str(task.path.parent)
-    options.graph_optimization_level = (
-        ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    )  # as the reference
+    # Unoptimised, like the reference.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 

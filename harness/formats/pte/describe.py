@@ -4,8 +4,7 @@ import struct
 from pathlib import Path
 
 from harness.build.requests import Describe, Description
-from harness.data import declarations
-from harness.formats.inspection import check_present, description_of, float_precision
+from harness.formats.inspection import check_present, describe_files, float_precision
 from harness.formats.pte.program import Program
 from harness.matrix.axes import DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
@@ -27,6 +26,4 @@ def describe(task: Describe, out: Path) -> Description:
         for number, port in enumerate(ports)
     ]
     precision = "int8" if quantised else float_precision((item.dtype, 1) for item in inputs)
-    return description_of(
-        [path], path, inputs, precision, declarations.complete(inputs, task.model)
-    )
+    return describe_files(task, [path], path, inputs, precision)

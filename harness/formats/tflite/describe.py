@@ -8,8 +8,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from harness.build.requests import Describe, Description
-from harness.data import declarations
-from harness.formats.inspection import check_present, description_of, float_precision
+from harness.formats.inspection import check_present, describe_files, float_precision
 from harness.formats.tflite.ports import ports_of
 from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
@@ -24,8 +23,7 @@ def describe(task: Describe, out: Path) -> Description:
     except ValueError as error:
         raise InvalidError(f"cannot read {path.name}: {one_line(error)}", "tflite") from error
     inputs = [_declare_input(*named_port) for named_port in ports_of(interpreter)[0].items()]
-    notes = declarations.complete(inputs, task.model)
-    return description_of([path], path, inputs, precision(interpreter), notes)
+    return describe_files(task, [path], path, inputs, precision(interpreter))
 
 
 def precision(interpreter: Any) -> str:

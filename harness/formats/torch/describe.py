@@ -53,11 +53,8 @@ def describe_module(task: Describe, source: FoundModule) -> Description:
     with watching():
         build = modules.builder(recipe)
         module = build()
-    sizes = [
-        (str(tensor.dtype).removeprefix("torch."), tensor.numel())
-        for tensor in _weights_and_buffers(module)
-    ]
-    precision = float_precision(sizes)
+    tensors = _weights_and_buffers(module)
+    precision = float_precision((str(t.dtype).removeprefix("torch."), t.numel()) for t in tensors)
     inputs = _inputs(model, source.inputs, _FLOATS[precision])
     if model.python or model.huggingface:
         recipe = replace(recipe, keywords=tuple(_keywords(module, [i.name for i in inputs])))
@@ -88,9 +85,8 @@ def describe_module(task: Describe, source: FoundModule) -> Description:
         data_files = [file for file in factory_files if file not in files and file not in given]
         # These detect other influences, such as environment variables, and are never shared.
         fingerprint = [answers, re.sub("0x[0-9a-f]+", "", repr(module)), digests.of_files(others)]
-        from_folder = Path.cwd() == model.python[0].parent and reads.by_relative_path & {
-            *factory_files
-        }
+        in_its_folder = Path.cwd() == model.python[0].parent
+        from_folder = in_its_folder and reads.by_relative_path.intersection(factory_files)
         recipe = replace(recipe, in_own_folder=bool(from_folder))
     recipe = replace(recipe, bfloat16=any(item.dtype == "bfloat16" for item in inputs))
 
@@ -112,9 +108,7 @@ def describe_module(task: Describe, source: FoundModule) -> Description:
         code_identity=code_identity,
         weights=source.weights,
         random_weights=seeded or bool(unloaded),
-        size_bytes=sum(
-            tensor.numel() * tensor.element_size() for tensor in _weights_and_buffers(module)
-        ),
+        size_bytes=sum(t.numel() * t.element_size() for t in _weights_and_buffers(module)),
         files=files + data_files,
         recipe=recipe,
         needs_weights=seeded or not repeatable,
@@ -211,10 +205,8 @@ def _factory_files(model: ModelSpec, reads: Reads) -> tuple[list[Path], list[Pat
         for file in ([f for f in path.rglob("*") if in_view(f, path)] if path.is_dir() else [path])
         if file.is_file() and "__pycache__" not in file.parts
     ]
-    data_files = {
-        *listed,
-        *(file for file in reads.data() if in_view(file, model.python[0].parent)),
-    }
+    folder = model.python[0].parent
+    data_files = {*listed, *(file for file in reads.data() if in_view(file, folder))}
     return sorted(data_files), [file for file in reads.data() if file not in data_files]
 
 

@@ -72,9 +72,8 @@ def converting(title: str) -> Iterator[None]:
             raise
         traceback.print_exc()
         reason = f"it does not convert to {title}: {one_line(error)}"
-        raise UnsupportedError(
-            reason, "the cell's log has the converter's whole message"
-        ) from error
+        remedy = "the cell's log has the converter's whole message"
+        raise UnsupportedError(reason, remedy) from error
 
 
 def selections_of_recipe(task: FindRankings) -> Callable[[Inputs], list[Selection]]:
@@ -87,8 +86,7 @@ def selections(module: Flattened, inputs: Inputs) -> list[Selection]:
     """Record the top-k and sort calls of one run, whose ties may be broken either way."""
     with _SelectionRecorder() as recorder:
         module.run(inputs)
-    recorded: list[Selection] = recorder.selections
-    return recorded
+    return list(recorder.selections)
 
 
 class _SelectionRecorder(TorchFunctionMode):  # type: ignore[misc]

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.formats.torch import operators
 from harness.formats.torch.checkpoints import load_weights
 from harness.protocol.containers import leaves
 from harness.protocol.failures import InvalidError, UnavailableError, one_line
@@ -113,12 +114,10 @@ def _python(recipe: Recipe) -> Builder:
     spec.loader.exec_module(module)
     factory: Builder | None = getattr(module, str(recipe.name), None)
     if factory is None:
-        defined = [
-            key for key, item in vars(module).items() if getattr(item, "__module__", "") == name
-        ]
-        raise InvalidError(
-            f"{path.name} has no {recipe.name}; it defines: {', '.join(defined)}", "python"
-        )
+        members = vars(module).items()
+        defined = [key for key, item in members if getattr(item, "__module__", "") == name]
+        problem = f"{path.name} has no {recipe.name}; it defines: {', '.join(defined)}"
+        raise InvalidError(problem, "python")
     try:
         inspect.signature(factory).bind(**recipe.arguments or {})
     except TypeError as error:
@@ -158,16 +157,10 @@ def _huggingface(recipe: Recipe) -> Builder:
     return construct
 
 
-def _operator(recipe: Recipe) -> Builder:
-    from harness.formats.torch import operators as torch_operators
-
-    return torch_operators.builder(recipe)
-
-
 _CONSTRUCTORS = {
     "torchvision": _torchvision,
     "python": _python,
     "timm": _timm,
     "huggingface": _huggingface,
-    "op": _operator,
+    "op": operators.builder,
 }

@@ -118,12 +118,8 @@ def trace_inputs(
         return [_example(*pair, sizes, integer) for pair in zip(inputs, written, strict=True)]
 
     torch.manual_seed(0)
-    call, tensors, tracer, outputs = (
-        modules.caller(module, recipe),
-        examples(0),
-        _InputTracer(),
-        None,
-    )
+    call, tensors = modules.caller(module, recipe), examples(0)
+    tracer, outputs = _InputTracer(), None
     for tensor in tensors:
         tracer.follow(tensor)
     with _ignore_failure(), tracer:
@@ -198,11 +194,10 @@ def _checksums(module: Any) -> dict[str, int]:
     """Checksum a module's weights, buffers and plain attributes, by dotted name."""
     values = dict([*module.named_parameters(), *module.named_buffers()])
     for path, layer in module.named_modules():
-        attributes = {
-            name: value for name, value in vars(layer).items() if name not in _MODULE_INTERNALS
-        }
         if not isinstance(layer, torch.fx.GraphModule | torch.jit.ScriptModule):
-            values |= {f"{path}.{name}".lstrip("."): value for name, value in attributes.items()}
+            for name, value in vars(layer).items():
+                if name not in _MODULE_INTERNALS:
+                    values[f"{path}.{name}".lstrip(".")] = value
     sums = {}
     for name, value in values.items():
         with suppress(Exception):  # what cannot be pickled cannot be restored either

@@ -139,10 +139,9 @@ def cost_of(node: Node) -> Cost:
             read = _bytes([*node.outputs, *inputs[1:]])
         case "reshape" if not node.type.startswith("aten::"):  # it may or may not have copied
             read = written = None
-    constants_known = all(operand.constant is not None for operand in inputs)
-    parameters = (
-        _bytes(operand for operand in inputs if operand.constant) if constants_known else None
-    )
+    parameters = None
+    if all(operand.constant is not None for operand in inputs):
+        parameters = _bytes(operand for operand in inputs if operand.constant)
     return Cost(_flops(node), read, written, parameters)
 
 

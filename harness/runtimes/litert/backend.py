@@ -15,6 +15,7 @@ from harness.protocol.failures import CellError, UnsupportedError, one_line
 from harness.protocol.tensors import Array, Inputs
 
 _PROBE_MODEL = Path(__file__).with_name("probe.tflite")  # one addition
+_MISSING_OP = re.compile("unresolved custom op|Didn't find op|Select TensorFlow op")
 
 
 class LiteRt(Backend):
@@ -86,17 +87,13 @@ class LiteRt(Backend):
         return ReadBack(precision=self.job.model.precision, undelegated=outside)
 
     def explain(self, error: Exception) -> CellError | None:
-        unsupported = re.search(
-            "unresolved custom op|Didn't find op|Select TensorFlow op", str(error)
-        )
-        return UnsupportedError(one_line(error)) if unsupported else None
+        return UnsupportedError(one_line(error)) if _MISSING_OP.search(str(error)) else None
 
 
 def _count_undelegated(interpreter: Any) -> dict[str, int]:
     """Count the operators outside the delegate, walking back from the outputs."""
-    operators = (
-        interpreter._get_ops_details()
-    )  # replaced ones stay listed; the delegate's come last
+    # Delegated operators stay in the list, but the delegate's nodes come last and override them.
+    operators = interpreter._get_ops_details()
     producers = {tensor: op for op in operators for tensor in op["outputs"].tolist()}
     waiting, running = [port["index"] for port in interpreter.get_output_details()], {}
     while waiting:

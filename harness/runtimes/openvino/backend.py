@@ -30,11 +30,8 @@ _TYPE_NAMES = {
     "u4": "int4",
 }  # fmt: skip
 _HEAVY_LAYERS = ("Convolution", "FullyConnected", "MatMul", "Gemm", "Deconvolution")
-_CORE_PROPERTIES = (
-    "CACHE_DIR",
-    "ALLOW_AUTO_BATCHING",
-    "AUTO_BATCH_TIMEOUT",
-)  # no device lists them
+# These belong to the core, so no device lists them.
+_CORE_PROPERTIES = ("CACHE_DIR", "ALLOW_AUTO_BATCHING", "AUTO_BATCH_TIMEOUT")
 _SOFTWARE = re.compile("llvmpipe|softpipe|swiftshader|basic render", re.IGNORECASE)
 _HINT, _CACHE = "INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"
 
@@ -196,11 +193,8 @@ class OpenVino(Backend):
         if (stored := self.job.model.precision) in ("int8", "int4"):
             if kind == "npu":
                 return None  # it does not show the graph that it runs
-            precisions = {
-                t
-                for op in self._compiled.get_runtime_model().get_ops()
-                for t in _layer_precisions(op)
-            }
+            layers = self._compiled.get_runtime_model().get_ops()
+            precisions = {name for layer in layers for name in _layer_precisions(layer)}
             if integers := [name for name in (stored, "int8") if name in precisions]:
                 return integers[0]
         return self._precision_property(_HINT)

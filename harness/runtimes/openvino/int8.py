@@ -49,10 +49,8 @@ def _quantise_static(model: Any, task: Conversion) -> tuple[Any, list[str]]:
     def by_port(batch: Any) -> dict[str, Any]:
         return {key: batch[name] for key, name in zip(keys, names, strict=True)}
 
-    batches, advanced = (
-        nncf.Dataset(task.calibration, by_port),
-        nncf.AdvancedQuantizationParameters(),
-    )
+    batches = nncf.Dataset(task.calibration, by_port)
+    advanced = nncf.AdvancedQuantizationParameters()
     if ranges := _RANGES.get(str(task.options.get("calibration"))):
         advanced.activations_range_estimator_params = ranges
     settings = {
@@ -68,9 +66,8 @@ def _quantise_static(model: Any, task: Conversion) -> tuple[Any, list[str]]:
     cases = [(feed, exact(feed).to_tuple()) for feed in feeds]
 
     def closeness(compiled: Any, subset: Iterable[Any]) -> float:
-        return 1 - relative_error(
-            (compiled(feed).to_tuple(), expected) for feed, expected in subset
-        )
+        pairs = ((compiled(feed).to_tuple(), expected) for feed, expected in subset)
+        return 1 - relative_error(pairs)
 
     quantised = nncf.quantize_with_accuracy_control(
         model, batches, nncf.Dataset(cases, lambda case: case[0]),

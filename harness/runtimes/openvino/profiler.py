@@ -30,7 +30,7 @@ class OpenVinoProfiler(Profiler, OpenVino):
         super().prepare()
         on_gpu = self._compiled if self._kind == "gpu" else None
         self._accelerator = (
-            None if self._kind == "cpu" else AcceleratorCounters(self._request, on_gpu)
+            None if self._kind == "cpu" else _AcceleratorCounters(self._request, on_gpu)
         )
 
     def warm(self, run: Callable[[], Steps], count: int) -> None:
@@ -38,7 +38,7 @@ class OpenVinoProfiler(Profiler, OpenVino):
             super().warm(self._accelerator.reading(run, counts=False), count)
         elif not any(self._counts):  # subtracting more warm-ups would add rounding error
             super().warm(run, count)
-            self._warm, self._warmups = times_ns(self._request), len(self._counts)
+            self._warm, self._warmups = _times_ns(self._request), len(self._counts)
 
     def watch(self, run: Callable[[], Steps], count: int) -> list[Steps]:
         read = self._accelerator.reading(run, counts=True) if self._accelerator else run
@@ -48,7 +48,7 @@ class OpenVinoProfiler(Profiler, OpenVino):
         """Return each node's total time. CPU counters are running means, so subtract warm-up."""
         return {
             name: max(0, mean * (self._warmups + runs) - self._warm.get(name, 0) * self._warmups)
-            for name, mean in times_ns(self._request).items()
+            for name, mean in _times_ns(self._request).items()
         }
 
     def finish(self, runs: int) -> OperatorTimes:
@@ -64,9 +64,8 @@ class OpenVinoProfiler(Profiler, OpenVino):
         for name, counter in counters.items():
             layer = layers.get(name)
             ran = counter.status == counter.Status.EXECUTED
-            if name in constants or not (
-                ran or (layer and runtime_info(layer, "layerType") in _ALWAYS_RUN)
-            ):
+            always_runs = layer and _rt_info(layer, "layerType") in _ALWAYS_RUN
+            if name in constants or not (ran or always_runs):
                 continue
             recording.nodes[name] = {
                 "name": name,
@@ -91,20 +90,20 @@ class OpenVinoProfiler(Profiler, OpenVino):
         constants: set[str] = set()
         for name, layer in layers.items():
             sources = {_source(port) for port in layer.inputs()}
-            if runtime_info(layer, "layerType") == "Const" or (sources and sources <= constants):
+            if _rt_info(layer, "layerType") == "Const" or (sources and sources <= constants):
                 constants.add(name)
         return layers, constants
 
     def _details(
         self, layer: Any, kind: str, types: dict[str, str], constants: set[str]
     ) -> NodeData:
-        names = list(filter(None, runtime_info(layer, "originalLayersNames").split(",")))
+        names = list(filter(None, _rt_info(layer, "originalLayersNames").split(",")))
         parts = [types.get(name, "unknown") for name in names]
         inputs = [_operand(port, _source(port) in constants) for port in layer.inputs()]
         outputs = [_operand(port, False) for port in layer.outputs()]
         window = next(filter(None, map(self._windows.get, names)), None)
         attributes: NodeData = {"kernel_shape": window} if window else {}
-        if runtime_info(layer, "layerType") == "Convolution" and inputs[1:]:
+        if _rt_info(layer, "layerType") == "Convolution" and inputs[1:]:
             weights, image = inputs[1]["shape"], inputs[0]["shape"]
             if weights and image and len(weights) > len(image):  # groups come first: as in ONNX
                 attributes["group"], channels, *rest = weights
@@ -127,20 +126,18 @@ def _operand(port: Any, constant: bool) -> NodeData:
     return {"shape": shape, "bits": bits, "constant": constant}
 
 
-def times_ns(request: Any) -> dict[str, float]:
-    return {
-        counter.node_name: counter.real_time.total_seconds() * 1e9
-        for counter in request.profiling_info
-    }
+def _times_ns(request: Any) -> dict[str, float]:
+    counters = request.profiling_info
+    return {counter.node_name: counter.real_time.total_seconds() * 1e9 for counter in counters}
 
 
-def runtime_info(layer: Any, key: str) -> str:
+def _rt_info(layer: Any, key: str) -> str:
     """Read a field of a node in the compiled graph."""
     facts = layer.get_rt_info()
     return str(facts[key].astype(str)) if key in facts else ""
 
 
-class AcceleratorCounters:
+class _AcceleratorCounters:
     """Sums layer times on a GPU or NPU. A GPU's `profiling_info` is incomplete.
 
     The graph has running means for the model's own layers. `profiling_info` has the last run's
@@ -161,7 +158,7 @@ class AcceleratorCounters:
         def run_and_read() -> Steps:
             steps = run()
             self._runs += 1
-            for name, time in times_ns(self._request).items():
+            for name, time in _times_ns(self._request).items():
                 self._counter_ns[name] += time * counts
             if self._compiled:
                 self._read_graph(counts)
@@ -174,11 +171,11 @@ class AcceleratorCounters:
         self._layers = {
             position: layer
             for position, layer in enumerate(self._graph.get_ordered_ops())
-            if runtime_info(layer, "originalLayersNames")
-            and runtime_info(layer, "layerType") not in _NO_KERNEL
+            if _rt_info(layer, "originalLayersNames")
+            and _rt_info(layer, "layerType") not in _NO_KERNEL
         }
         for position, layer in self._layers.items():
-            if (mean_us := runtime_info(layer, "execTimeMcs")).isdecimal():
+            if (mean_us := _rt_info(layer, "execTimeMcs")).isdecimal():
                 total = int(mean_us) * 1e3 * self._runs
                 self._layer_ns[position] += (total - self._so_far.get(position, 0)) * counts
                 self._so_far[position] = total
@@ -186,16 +183,15 @@ class AcceleratorCounters:
     def finish(self, runs: int, device: str, original_types: dict[str, str]) -> OperatorTimes:
         recording = OperatorTimes(runs)
         for position, layer in self._layers.items():
-            first, *fused = runtime_info(layer, "originalLayersNames").split(",")
+            first, *fused = _rt_info(layer, "originalLayersNames").split(",")
             if position not in self._layer_ns:
-                recording.untimed += (
-                    [first] if "undef" not in runtime_info(layer, "primitiveType") else []
-                )
+                if "undef" not in _rt_info(layer, "primitiveType"):
+                    recording.untimed.append(first)
                 continue
             recording.nodes[position] = {
                 "name": first,
-                "type": runtime_info(layer, "layerType"),
-                "kernel": runtime_info(layer, "primitiveType"),
+                "type": _rt_info(layer, "layerType"),
+                "kernel": _rt_info(layer, "primitiveType"),
                 "device": device,
                 "fused": [original_types.get(name, "unknown") for name in fused],
             }

@@ -61,17 +61,12 @@ class OpenVinoSpec(Runtime):
             variant for variant in precisions if facts.computes_in(str(variant.precision))
         ]
         if facts.generates:
-            precisions = [
-                variant for variant in precisions if variant.precision != "int8"
-            ] + for_generation(facts)
-        # With `concurrency` the hint is THROUGHPUT, which chooses the streams unless they are given.
+            precisions = [variant for variant in precisions if variant.precision != "int8"]
+            precisions += for_generation(facts)
+        # With `concurrency` the hint is THROUGHPUT, which picks the number of streams by default.
         loads = [Variant(concurrency=count, gain=2) for count in facts.clients]
         loads += [Variant(options={"NUM_STREAMS": n}, concurrency=n, gain=2) for n in facts.clients]
         hyperthreaded = facts.on_cpu and facts.cpus > facts.cores
-        return SearchSpace(
-            precisions,
-            [
-                [variant for variant in facts.threads if variant.threads != facts.cpus] + loads,
-                [Variant(options={"ENABLE_HYPER_THREADING": True})] if hyperthreaded else [],
-            ],
-        )
+        threads = [variant for variant in facts.threads if variant.threads != facts.cpus]
+        siblings = [Variant(options={"ENABLE_HYPER_THREADING": True})] if hyperthreaded else []
+        return SearchSpace(precisions, [threads + loads, siblings])

@@ -90,9 +90,7 @@ class OnnxRuntime(Backend):
             self._refuse_if_all_on_cpu()
 
     def _open(self, path: str) -> Any:
-        providers = [
-            (provider["name"], provider["options"]) for provider in self.job.settings["providers"]
-        ]
+        providers = [(entry["name"], entry["options"]) for entry in self.job.settings["providers"]]
         session = ort.InferenceSession(
             path, self.session_options(), providers, enable_fallback=False
         )
@@ -109,12 +107,10 @@ class OnnxRuntime(Backend):
             return
         if self._kind == "webgpu":  # the record omits its operators: see if any are missing
             try:
-                cpu_session = ort.InferenceSession(
-                    self.job.model.path, self.session_options(), [_CPU]
-                )
+                on_cpu = ort.InferenceSession(self.job.model.path, self.session_options(), [_CPU])
             except ort.capi.onnxruntime_pybind11_state.NotImplemented:
                 return
-            if self._placement(cpu_session) != placement:
+            if self._placement(on_cpu) != placement:
                 return
         raise UnsupportedError(f"{self._provider} takes none of this model's operators")
 

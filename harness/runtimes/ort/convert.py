@@ -35,11 +35,10 @@ Quantiser = Callable[[list[str]], None]  # it leaves the nodes of these names in
 
 def convert(task: Conversion) -> Converted:
     ort.disable_telemetry_events()
-    match task.precision:
-        case "fp16":
-            return _convert_to_fp16(task, task.out / "model.onnx")
-        case "int8" | "int4":
-            return _quantise(task, task.out / "model.onnx")
+    if task.precision == "fp16":
+        return _convert_to_fp16(task, task.out / "model.onnx")
+    if task.precision in ("int8", "int4"):
+        return _quantise(task, task.out / "model.onnx")
     raise UnavailableError(
         f"ONNX Runtime has no tool that converts a model to {task.precision}",
         f"give a model that is {task.precision} already",
@@ -85,7 +84,7 @@ def _quantise(task: Conversion, to: Path) -> Converted:
             notes = [task.calibration.note]
         if run and (limit := task.options.get("int8_error")):
             layers = Sensitivity(folded, types, task.calibration)
-            notes.append(_quantise_within_error(float(limit), layers, run, to, method == "static"))
+            notes.append(_limit_error(float(limit), layers, run, to, method == "static"))
         elif run:
             run([])
     if onnx_graphs.precision(onnx_files.read(to)) != "int8":
@@ -93,9 +92,7 @@ def _quantise(task: Conversion, to: Path) -> Converted:
     return Converted(to, notes)
 
 
-def _quantise_within_error(
-    limit: float, layers: Sensitivity, run: Quantiser, to: Path, static: bool
-) -> str:
+def _limit_error(limit: float, layers: Sensitivity, run: Quantiser, to: Path, static: bool) -> str:
     """Leave the most sensitive layers in floating point until the error is within the limit."""
     count = layers.fewest_to_leave(limit)
     while True:

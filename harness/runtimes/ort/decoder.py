@@ -26,10 +26,8 @@ class OrtDecoder:
             empty = np.empty((batch, past.shape[1], 0, past.shape[3]), dtype)
             self._cache[past.name] = ort.OrtValue.ortvalue_from_numpy(empty)
         if self._encoder:
-            binding, names = (
-                self._encoder.io_binding(),
-                [o.name for o in self._encoder.get_outputs()],
-            )
+            binding = self._encoder.io_binding()
+            names = [output.name for output in self._encoder.get_outputs()]
             binding.bind_cpu_input(self._encoder.get_inputs()[0].name, source)
             self._cache |= zip(names, self._run(self._encoder, binding, names), strict=True)
 

@@ -35,10 +35,8 @@ def directx_adapters() -> dict[int, str]:
         while _call(factory, _ENUM_ADAPTERS1, index, ctypes.byref(adapter)) == 0:
             description = _AdapterDescription()
             _call(adapter, _GET_DESC1, ctypes.byref(description))
-            if (
-                not description.flags & _SOFTWARE_FLAG
-                and description.ids[:2] != _MICROSOFT_BASIC_RENDERER
-            ):
+            software = description.flags & _SOFTWARE_FLAG
+            if not software and description.ids[:2] != _MICROSOFT_BASIC_RENDERER:
                 adapters[index] = description.name + caveat
             _call(adapter, _RELEASE)
             index += 1

@@ -125,10 +125,8 @@ class OnnxRuntimeSpec(Runtime):
     def search_space(self, facts: SearchFacts) -> SearchSpace:
         if facts.on_cpu:
             return _cpu_search_space(facts)
-        precisions = [
-            Variant(name, gain=gain)
-            for name, gain in _GPU_PRECISION_GAINS.get(facts.device, {}).items()
-        ]
+        gains = _GPU_PRECISION_GAINS.get(facts.device, {})
+        precisions = [Variant(name, gain=gain) for name, gain in gains.items()]
         settings = [facts.sharing] if facts.device in ("cuda", "tensorrt") else []
         if facts.device == "cuda" and facts.images:
             settings.append([Variant(options={"prefer_nhwc": True})])

@@ -25,14 +25,14 @@ def convert(task: Conversion) -> Converted:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options["allow_tf32"]
     layout = torch.channels_last if options["channels_last"] else torch.contiguous_format
 
-    def placed(tensor: Any) -> Any:
+    def to_device(tensor: Any) -> Any:
         tensor = tensor.to(device, dtype=floats if tensor.is_floating_point() else None)
         return tensor.contiguous(memory_format=layout) if tensor.dim() == 4 else tensor
 
     module, file = Flattened(task.recipe).to(device, dtype=floats), task.out / "model.pt2"
     if options["channels_last"]:
         module.to(memory_format=layout)
-    example = tuple(map(placed, as_tensors(task.calibration.example())))
+    example = tuple(map(to_device, as_tensors(task.calibration.example())))
     with converting("an AOTInductor package"), torch.no_grad():
         exported = torch.export.export(module, example)
         try:
@@ -41,12 +41,10 @@ def convert(task: Conversion) -> Converted:
             )
         except Exception as error:
             if "InvalidCxxCompiler" in repr(error) + str(error):
-                raise UnavailableError(
-                    "AOTInductor finds no C++ compiler", "install g++ or MSVC"
-                ) from error
+                reason = "AOTInductor finds no C++ compiler"
+                raise UnavailableError(reason, "install g++ or MSVC") from error
             if "CUDA_HOME" in str(error):
-                raise UnavailableError(
-                    "AOTInductor finds no CUDA toolkit", "install it, and set CUDA_HOME"
-                ) from error
+                reason = "AOTInductor finds no CUDA toolkit"
+                raise UnavailableError(reason, "install it, and set CUDA_HOME") from error
             raise
     return Converted(file)

@@ -263,7 +263,7 @@ def _synchronizer(device: Any) -> Callable[[], object]:
 
 
 def _allow_tf32(allowed: bool) -> None:
-    # The older switches exist in every release, and torch.compile raises after the newer ones.
+    # The older flags exist in every release, and torch.compile fails once the newer ones are set.
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed
 

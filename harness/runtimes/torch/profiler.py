@@ -172,11 +172,9 @@ def _runs(events: list[Any]) -> list[_Call]:
             kernels_ns[event.linked_correlation_id()] += event.duration_ns()
     threads = {event.start_thread_id() for event in on_host if event.name() == _RUN}
     calls = [
-        _Call(
-            event.name(), event.start_ns(), event.duration_ns(), kernels_ns[event.correlation_id()]
-        )
-        for event in on_host
-        if event.start_thread_id() in threads and not event.linked_correlation_id()
+        _Call(e.name(), e.start_ns(), e.duration_ns(), kernels_ns[e.correlation_id()])
+        for e in on_host
+        if e.start_thread_id() in threads and not e.linked_correlation_id()
     ]
     top = _Call("")
     open_calls = [top]

@@ -10,10 +10,7 @@ from harness.protocol.runtime import PRECISIONS, Option, Runtime, SearchFacts, S
 from harness.runtimes.torch import config
 
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_SEARCHED_COMPILE_MODES: dict[str, list[bool | str]] = {
-    "cpu": [True],
-    "cuda": [True, "reduce-overhead"],
-}
+_TUNED_MODES: dict[str, list[bool | str]] = {"cpu": [True], "cuda": [True, "reduce-overhead"]}
 
 
 class TorchSpec(Runtime):
@@ -35,12 +32,7 @@ class TorchSpec(Runtime):
         "PYTORCH_ENABLE_MPS_FALLBACK": "0",  # or operators would silently move to the CPU
     }
     ignored_variables = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",)
-    default_options = {
-        "compile": False,
-        "channels_last": False,
-        "cudnn_benchmark": False,
-        "aot": False,
-    }
+    default_options = dict.fromkeys(("compile", "channels_last", "cudnn_benchmark", "aot"), False)
     resolve = staticmethod(config.resolve)
 
     def converts(self, device: str, precision: str) -> bool:
@@ -48,20 +40,16 @@ class TorchSpec(Runtime):
         return False
 
     def backend_for(self, settings: RuntimeSettings) -> str:
-        return (
-            "harness.runtimes.torch.backend:Packaged" if "conversion" in settings else self.backend
-        )
+        packaged = "harness.runtimes.torch.backend:Packaged"
+        return packaged if "conversion" in settings else self.backend
 
     def why_not_profiled(self, options: Mapping[str, Option]) -> str | None:
         return "a compiled package has no operators to time" if options.get("aot") else None
 
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
-        names = (
-            "compile",
-            "aot",
-            "channels_last",
-            *(["cudnn_benchmark"] if device == "cuda" else []),
-        )
+        names = ["compile", "aot", "channels_last"]
+        if device == "cuda":
+            names.append("cudnn_benchmark")
         aliases = {"torch_compile": "compile"}
         name = canonical(key.replace(".", "_"), names, aliases, f"torch-{device} option")
         if isinstance(value, bool):
@@ -75,7 +63,7 @@ class TorchSpec(Runtime):
         precisions = [Variant(p, gain=gain) for p, gain in gains.items() if facts.computes_in(p)]
         if facts.on_cpu:  # it covers Linear layers only
             precisions.append(Variant("int8", gain=1.5 if facts.images else 3))
-        modes = [] if facts.generates else _SEARCHED_COMPILE_MODES.get(facts.device, [])
+        modes = [] if facts.generates else _TUNED_MODES.get(facts.device, [])
         settings = [
             facts.sharing if facts.device != "mps" else [],
             [Variant(options={"compile": mode}, gain=1.6 if facts.on_cpu else 4) for mode in modes]

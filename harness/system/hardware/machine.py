@@ -20,13 +20,9 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def describe_machine(name: str | None = None, hourly_cost: float | None = None) -> Machine:
-    cpu, installed_gpus = _cpu_name(), gpus.installed()
-    identifiers = [
-        text_of(Path("/etc/machine-id")),
-        platform.node(),
-        cpu,
-        *(gpu.name for gpu in installed_gpus),
-    ]
+    cpu, installed = _cpu_name(), gpus.installed()
+    identifiers = [text_of(Path("/etc/machine-id")), platform.node(), cpu]
+    identifiers += [gpu.name for gpu in installed]
     identity = hashlib.sha256("\n".join([*identifiers, name or ""]).encode()).hexdigest()[:12]
     return Machine(
         id=identity,
@@ -35,7 +31,7 @@ def describe_machine(name: str | None = None, hourly_cost: float | None = None) 
         cores=psutil.cpu_count(logical=False),
         usable_cpus=usable_cpus(),
         memory_bytes=min([psutil.virtual_memory().total, *(cap for cap, _ in _memory_limits())]),
-        gpus=installed_gpus,
+        gpus=installed,
         os=_os_name(),
         python=platform.python_version(),
         hourly_cost=hourly_cost,
@@ -114,13 +110,11 @@ def _cpu_name() -> str:
     elif sys.platform == "darwin":
         name = output_of("sysctl", "-n", "machdep.cpu.brand_string")
     else:  # on Arm, only lscpu has a name
-        name = _parse_cpu_name(text_of(Path("/proc/cpuinfo"))) or _parse_cpu_name(
-            output_of("lscpu")
-        )
+        name = _cpu_model(text_of(Path("/proc/cpuinfo"))) or _parse_name(output_of("lscpu"))
     return " ".join(name.split()) or platform.machine()
 
 
-def _parse_cpu_name(listing: str) -> str:
+def _cpu_model(listing: str) -> str:
     """Parse the CPU's name, adding the family and model where a cloud hides the number."""
     lines = (line.partition(":") for line in reversed(listing.splitlines()))
     fields = {key.strip().lower(): value.strip() for key, _, value in lines}

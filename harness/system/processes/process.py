@@ -65,11 +65,8 @@ def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
     for runtime in runtimes().values():
         dropped.update(runtime.ignored_variables)
         ours |= runtime.environment
-    return (
-        {name: value for name, value in os.environ.items() if name not in dropped}
-        | ours
-        | {**extra}
-    )
+    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
+    return {**inherited, **ours, **extra}
 
 
 class Process:
@@ -85,7 +82,7 @@ class Process:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._head, self._tail, self._log_bytes = b"", b"", 0
         self._oom_kills = _oom_kills()
-        self._keep_jobs_in = os.environ.get("HARNESS_KEEP_JOBS")
+        self._keep = os.environ.get("HARNESS_KEEP_JOBS")
         self.folder = self._write(job)
         try:
             with ExitStack() as undo:
@@ -105,11 +102,9 @@ class Process:
 
     def _write(self, job: Mapping[str, Any]) -> Path:
         try:
-            if self._keep_jobs_in:
-                Path(self._keep_jobs_in).mkdir(parents=True, exist_ok=True)
-            folder = Path(
-                tempfile.mkdtemp(prefix=scratch.prefix("job"), dir=self._keep_jobs_in)
-            ).absolute()
+            if self._keep:
+                Path(self._keep).mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix=scratch.prefix("job"), dir=self._keep)).absolute()
             (folder / "job.json").write_text(json.dumps(job, default=str), encoding="ascii")
         except OSError as error:
             raise disks.disk_error(error, None, self.phase) from error
@@ -212,7 +207,7 @@ class Process:
 
     def close(self) -> None:
         self.end()
-        if not self._keep_jobs_in:
+        if not self._keep:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _next_event(self) -> Event:
@@ -235,9 +230,8 @@ class Process:
         if code == -9 and _oom_kills() > self._oom_kills:
             return "out_of_memory", "the system ran out of memory and killed the process"
         if code < 0:
-            name = (
-                signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-            )
+            known = -code in list(signal.Signals)
+            name = signal.Signals(-code).name if known else f"signal {-code}"
             return "crashed", f"the process was ended by {name}"
         if code in _WINDOWS_CRASHES:
             return "crashed", f"the process was ended by {_WINDOWS_CRASHES[code]}"

@@ -30,7 +30,7 @@ internal sealed class OnnxRuntime(Job job)
 
     private readonly string name = job.Settings.GetProperty("providers")[0].GetProperty("name").ToString();
     private readonly Dictionary<string, string> providerOptions = job.Settings.GetProperty("providers")[0]
-        .GetProperty("options").EnumerateObject().ToDictionary(each => each.Name, each => each.Value.ToString());
+        .GetProperty("options").EnumerateObject().ToDictionary(pair => pair.Name, pair => pair.Value.ToString());
 
     private readonly List<(string Provider, string Operator)> placement = [];
     private nint environment;

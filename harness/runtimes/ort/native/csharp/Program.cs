@@ -112,7 +112,7 @@ internal sealed class Program(Job job)
             phases_ns = phasesNs,
             rss_bytes = rssBytes,
             requests_per_s = clients?.RequestsPerSecond,
-            outputs = (clients?.Last ?? loop).Outputs().Select((each, group) => WriteOutputs(each, $"{group}")),
+            outputs = (clients?.Last ?? loop).Outputs().Select((tensors, group) => WriteOutputs(tensors, $"{group}")),
             actual = backend.Actual(),
             combined = backend.Combined,
             device_memory_bytes = (long?)null,

@@ -20,7 +20,7 @@ internal static unsafe class Values
     /// <summary>Shares the tensor's memory, unless it holds strings.</summary>
     public static nint From(Tensor tensor)
     {
-        int type = Array.FindIndex(ElementTypes, each => each.Dtype == tensor.Dtype);
+        int type = Array.FindIndex(ElementTypes, element => element.Dtype == tensor.Dtype);
         if (type < 0)
         {
             throw Failures.Unsupported($"the C# host cannot feed {tensor.Dtype} to input {tensor.Name}");
