@@ -61,7 +61,7 @@ def _write_batch(
 
 
 def arrays(inputs: list[Input], dims: dict[str, int], seed: int) -> Inputs:
-    """One batch, in memory."""
+    """Make one batch in memory."""
     feed = Feed(inputs, seed)
     return feed.arrays(dims, feed.sample(dims))
 

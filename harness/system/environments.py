@@ -34,7 +34,7 @@ def python_for(
 ) -> Launcher:
     """Return a launcher for `python`, or for an environment of `packages` built on it.
 
-    With neither, it is our own. `why` leads the announcement of a download, which lists `named`.
+    With neither, our own Python is used. A download's notice starts with `why` and lists `named`.
     """
     sources = {}
     if packages:

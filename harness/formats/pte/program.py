@@ -1,6 +1,6 @@
 """Read what ExecuTorch's runtime does not expose. A deployment script holds a copy of this code.
 
-Its own reader takes seconds to import. Fields go by their numbers in program.fbs.
+ExecuTorch's own reader takes seconds to import. Field numbers are those of program.fbs.
 """
 
 import mmap

@@ -1,7 +1,7 @@
 """PyTorch equivalents of ONNX operators.
 
 An equivalent takes the node's attributes, and returns a function of its inputs: so nothing is
-looked up in a timed run. PyTorch is imported late, as the exporter only asks what there is.
+looked up in a timed run. PyTorch is imported late, since the exporter needs only the list.
 """
 
 import importlib

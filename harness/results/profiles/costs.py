@@ -1,6 +1,6 @@
 """Classify operators and count their FLOPs and bytes, by the same rules for every runtime.
 
-Products count as in PyTorch's FLOP counter: 2 a multiply-add, and nothing for a bias. That counter
+As in PyTorch's FLOP counter, a multiply-add counts as 2 and a bias is not counted. That counter
 knows no other operator and needs PyTorch, and onnx-tool reads only ONNX graphs and counts x86
 instructions (32 for an exponential), so neither can cost the nodes that a runtime really ran.
 """

@@ -1,7 +1,7 @@
 """Find the layers of an ONNX model that are most sensitive to int8.
 
-ONNX Runtime's own debugger gives each tensor's noise, which looks small beside a few huge
-activations while it drowns all the others. So each layer is judged by the model's output.
+ONNX Runtime's debugger reports each tensor's noise, which a few huge activations make look small
+even when it swamps the rest. So each layer is judged by its effect on the model's output.
 """
 
 from itertools import accumulate
