@@ -110,7 +110,7 @@ def _cpu_name() -> str:
     elif sys.platform == "darwin":
         name = output_of("sysctl", "-n", "machdep.cpu.brand_string")
     else:  # on Arm, only lscpu has a name
-        name = _cpu_model(text_of(Path("/proc/cpuinfo"))) or _parse_name(output_of("lscpu"))
+        name = _cpu_model(text_of(Path("/proc/cpuinfo"))) or _cpu_model(output_of("lscpu"))
     return " ".join(name.split()) or platform.machine()
 
 
