@@ -15,18 +15,17 @@ import numpy as np
 import onnx
 import psutil
 
-from harness.build.cells import PreparedColumn
+from harness.build.cells import PreparedCell, PreparedColumn
 from harness.build.exporter import Exporter
 from harness.build.models import describe_model
 from harness.build.prepare import prepare_column
-from harness.engine.checks import CellOutputs
+from harness.engine.checks import CellChecks
 from harness.engine.plan import plan_columns
 from harness.engine.probe import probe
 from harness.engine.trial import RunningTrial
 from harness.matrix.reading import load_matrix
 from harness.results.records import Trial
 from harness.system.cache import Cache
-from harness.system.processes.process import OWN_PYTHON
 from harness.system.progress import Progress
 
 ROOT = Path(__file__).parent.parent
@@ -78,25 +77,29 @@ def prepared(
     model: object, targets: Sequence[object], batch: int = 1, **keys: Any
 ) -> PreparedColumn:
     """A column, exported and ready for workers."""
-    matrix = load_matrix({"models": [model], "targets": list(targets), **keys})
+    sizes = {"batch_sizes": [batch]} if batch != 1 else {}
+    matrix = load_matrix({"models": [model], "targets": list(targets), **sizes, **keys})
     exporter = Exporter(Cache(), Progress(), matrix.settings.timeout)
     described = describe_model(matrix, matrix.models[0], exporter)
     survey = probe(matrix.targets, exporter.cache, exporter.progress)
-    cells = plan_columns(matrix, {described.label: described}, survey, profiled=False)[0].cells
+    cells = plan_columns(matrix, {described.label: described}, survey)[0].cells
     if refused := [cell.failure for cell in cells if cell.failure]:
         raise SystemExit(refused[0].reason)
-    resolved = [cell.resolved for cell in cells if cell.resolved]
-    column = prepare_column(exporter, matrix.settings, described, batch, resolved)
-    for error in column.stopped.values():
+    column, errors = prepare_column(exporter, matrix.settings, described, cells)
+    for error in errors.values():
         raise error
-    return column.work
+    return column
 
 
-def lone_trial(work: PreparedColumn) -> Trial:
-    """One trial of a column's only cell."""
-    [cell] = work.cells
-    with RunningTrial(OWN_PYTHON, cell, CellOutputs(work)) as trial:
+def started(column: PreparedColumn, cell: PreparedCell) -> RunningTrial:
+    return RunningTrial(cell, CellChecks(column), 0, Cache(), Progress())
+
+
+def lone_trial(column: PreparedColumn) -> Trial:
+    """Make one trial of a column's only cell."""
+    [cell] = column.cells
+    with started(column, cell) as trial:
         trial.first_run()
         while trial.take_turn():
             pass
-        return trial.finish(machine="", round=0, block=None)[0]
+        return trial.finish(round=0, block=None)[0]

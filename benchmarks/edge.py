@@ -34,13 +34,14 @@ def alternate(fields: dict[str, Any]) -> list[tuple[int, int]]:
     from harness.worker.loop import Loop
     from harness.worker.main import load_backend
     from harness.worker.tensors import read_group
+    from harness.workloads.forward.client import ForwardClient
 
-    job = Job.from_data(Path(), {**fields, "runs": _PAIRS})
+    job = Job.from_data(Path(), fields)
     backend, inputs, pairs = load_backend(job)(job), read_group(job.groups[0]), []
     with backend.thread_context():
         backend.load()
         backend.prepare()
-        loop, call = Loop(backend, [inputs]), bare_call(backend, *inputs.values())
+        loop, call = Loop(ForwardClient(backend), [inputs]), bare_call(backend, *inputs.values())
         for _ in range(_PAIRS):
             loop.run(1, 0)
             start = perf_counter_ns()
@@ -51,8 +52,6 @@ def alternate(fields: dict[str, Any]) -> list[tuple[int, int]]:
 
 def main() -> None:
     from common import ROOT, prepared, ratio
-    from harness.build.work import job_for
-
     from harness.build.workers import launchers_for
     from harness.system.cache import Cache
     from harness.system.processes.process import child_environment
@@ -62,7 +61,7 @@ def main() -> None:
     work = prepared("resnet18", ["litert-cpu", "executorch-cpu", aot])
     for cell in work.cells:
         python = launchers_for(cell.target, Cache(), Progress()).trial.command[0]
-        job = json.dumps(job_for(cell, work.groups, work.settings))
+        job = json.dumps(work.job(cell))
         environment = child_environment({"PYTHONPATH": str(ROOT)})
         printed = subprocess.check_output([python, __file__, job], env=environment, text=True)
         ours, bare = zip(*json.loads(printed.splitlines()[-1]), strict=True)

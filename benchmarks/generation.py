@@ -12,20 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 from common import CPU_TARGETS, prepared, ratio
-from harness.build.work import job_for
-
-from harness.build.workers import infer
 from harness.protocol.job import Job
 from harness.worker.main import load_backend
 from harness.worker.tensors import read_group
-from harness.workloads.generation.client import Generator
+from harness.workloads.generation.client import GenerationClient
 
 _CLIP = "/usr/share/pocketsphinx/test/data/librivox/sense_and_sensibility_01_austen_64kb-0870.wav"
 _MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"]
 
 
 def by_transformers(generator: Any, prompt: Any) -> list[int]:
-    module, plan = generator._runtime._module, generator.plan
+    module, plan = generator._runtime._module, generator._plan
     if plan["frames"]:
         prompt = np.pad(prompt, [(0, 0), (0, 0), (0, plan["frames"] - prompt.shape[2])], "edge")
         return list(module.generate(torch.tensor(prompt), use_cache=True)[0].tolist())
@@ -41,32 +38,32 @@ def seconds(call: Any, *arguments: Any) -> float:
     return perf_counter() - start
 
 
-def each_token(generator: Generator, inputs: Any, count: int) -> float:
-    generator.plan["new_tokens"] = count
-    whole = seconds(infer, generator, inputs)
-    return (whole - generator.requests[-1][0] / 1e9) / (count - 1)
+def each_token(generator: GenerationClient, inputs: Any, count: int) -> float:
+    generator._plan["new_tokens"] = count
+    started, ended, first_token, *_ = generator.request(inputs)
+    return (ended - started - first_token) / 1e9 / (count - 1)
 
 
 def compare(model: dict[str, Any]) -> None:
     work, expected = prepared(model, CPU_TARGETS), None
     for cell in work.cells:
-        job = Job.from_data(Path(), job_for(cell, work.groups, work.settings))
-        generator, inputs = Generator(load_backend(job)(job)), read_group(job.groups[0][:1])
-        generator.load()
+        job = Job.from_data(Path(), work.job(cell))
+        generator, inputs = GenerationClient(load_backend(job)(job)), read_group(job.groups[0][:1])
+        generator.backend.load()
         generator.prepare()
         [prompt], facts = inputs.values(), []
         expected = expected or by_transformers(generator, prompt)
         tokens = [
-            t for t in infer(generator, inputs)[0][1][0] if t not in (-1, *generator.plan["stop"])
+            t for t in generator.infer(inputs)[0][1][0] if t not in (-1, *generator._plan["stop"])
         ]
         facts.append(f"{len(tokens)} tokens, {'the same' if tokens == expected else 'OTHERS'}")
         if job.runtime == "torch":
             pairs = [
-                (seconds(infer, generator, inputs), seconds(by_transformers, generator, prompt))
+                (seconds(generator.request, inputs), seconds(by_transformers, generator, prompt))
                 for _ in range(4)
             ]
             facts.append(f"time over generate()'s {ratio(*zip(*pairs, strict=True))} (goal: 1)")
-        if not generator.plan["frames"]:
+        if not generator._plan["frames"]:
             pairs = [
                 (each_token(generator, inputs, 128), each_token(generator, inputs, 16))
                 for _ in range(2)

@@ -11,10 +11,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from common import CPU_TARGETS, prepared, ratio, save_onnx
+from common import CPU_TARGETS, prepared, ratio, save_onnx, started
 
-from harness.engine.checks import CellOutputs
-from harness.engine.trial import RunningTrial
 from harness.loads.single_stream.spec import warmup_ns
 from harness.protocol.load import Turn
 from harness.system.processes.process import OWN_PYTHON
@@ -43,14 +41,14 @@ def compare(model: object, about_ms: float, targets: list[str]) -> None:
         trials = []
         for cell in work.cells:
             trials.append(
-                trial := processes.enter_context(RunningTrial(OWN_PYTHON, cell, CellOutputs(work)))
+                trial := processes.enter_context(started(work, cell))
             )
             trial.first_run()
             trial.interleaved = True
         for trial in trials * TURNS:
             trial.run(Turn(runs, warmup_ns(trial, measured=True)))
         for trial in trials:
-            samples = trial.finish(machine="", round=0, block=None)[0].samples_ns[1:]
+            samples = trial.finish(round=0, block=None)[0].samples_ns[1:]
             first, last = samples[::runs][5:], samples[runs - 1 :: runs][5:]
             print(
                 f"{statistics.median(last) / 1e6:7.2f} ms on {trial.cell.target.label:<13}"

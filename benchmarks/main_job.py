@@ -8,8 +8,6 @@ from pathlib import Path
 
 import yaml
 from common import CPU_TARGETS, HARNESS, ROOT, cost_of, prepared
-from harness.build.work import job_for
-
 from harness.system.processes.process import child_environment
 
 MATRIX = ROOT / "configs/matrix.yaml"
@@ -47,7 +45,7 @@ def bare_round() -> float:
     for batch in (1, 4):
         work = prepared(yaml.safe_load(MATRIX.read_bytes())["models"][0], CPU_TARGETS, batch)
         for cell in work.cells:
-            job = json.dumps(job_for(cell, work.groups, work.settings))
+            job = json.dumps(work.job(cell))
             script = _SETUP + _BARE[cell.target.runtime]
             seconds += cost_of(sys.executable, "-c", script, job, env=child_environment({})).seconds
     return seconds

@@ -3,6 +3,8 @@
 The bare loop runs on the very session that the backend built, in alternation with ours.
 """
 
+import numpy as np
+from harness.workloads.forward.client import ForwardClient
 import os
 import re
 import statistics
@@ -18,12 +20,10 @@ from time import perf_counter_ns
 from typing import Any
 
 from common import CPU_TARGETS, lone_trial, one_node, prepared, ratio
-from harness.build.work import job_for
-
 from harness.protocol.job import Job
 from harness.protocol.tensors import Inputs
 from harness.system.processes.process import child_environment
-from harness.worker.loop import Loop
+from harness.worker.loop import ENDED, FIRST_PART, STARTED, Loop
 from harness.worker.main import load_backend
 from harness.worker.tensors import read_group
 
@@ -43,17 +43,18 @@ def bare_call(backend: Any, inputs: Inputs) -> Callable[[], object]:
 
 
 def alternate(fields: dict[str, Any], block: int) -> str:
-    job = Job.from_data(Path(), {**fields, "runs": PAIRS * block})
+    job = Job.from_data(Path(), fields)
     backend, inputs = load_backend(job)(job), read_group(job.groups[0])
     with backend.thread_context():
         backend.load()
         backend.prepare()
-        loop = Loop(backend, [inputs])
+        loop = Loop(ForwardClient(backend), [inputs])
         loop.run(block, 200_000_000)
         call, ours, bare = bare_call(backend, inputs), [], []
-        for pair in range(1, PAIRS):
+        for _pair in range(1, PAIRS):
             loop.run(block, 0)
-            ours.append(statistics.fmean(loop.total_ns[pair * block : (pair + 1) * block]))
+            rows = np.reshape(loop.rows[-block * (FIRST_PART + 1) :], (block, -1))
+            ours.append(float((rows[:, ENDED] - rows[:, STARTED]).mean()))
             total = 0
             for _ in range(block):
                 start = perf_counter_ns()
@@ -68,7 +69,7 @@ def against_bare(name: str, model: object, block: int, goal: str) -> None:
     work = prepared(model, CPU_TARGETS)
     for cell in work.cells:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            job = job_for(cell, work.groups, work.settings)
+            job = work.job(cell)
             found = process.submit(alternate, job, block).result()
         print(f"{name} on {cell.target.label}, over a bare loop: {found} (goal: {goal})")
 

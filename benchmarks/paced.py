@@ -3,6 +3,7 @@
 It needs `pip install mlcommons-loadgen`.
 """
 
+from harness.workloads.forward.client import ForwardClient
 import queue
 import re
 import tempfile
@@ -15,11 +16,9 @@ from typing import Any
 import mlperf_loadgen as loadgen
 import numpy as np
 from common import prepared, ratio
-from harness.build.work import job_for
-
-from harness.loads.poisson.driver import PacedDriver
+from harness.loads.poisson.driver import PoissonDriver
 from harness.protocol.job import Job
-from harness.worker.loop import Loop
+from harness.worker.loop import DUE, ENDED, FIRST_PART, Loop
 from harness.worker.main import load_backend
 from harness.worker.tensors import read_group
 
@@ -62,30 +61,34 @@ def by_loadgen(answer: Callable[[], object], rate: float, seed: int) -> tuple[fl
 def main() -> None:
     # One thread, so that LoadGen's own threads have the other core.
     work = prepared("mobilenet_v3_small", [{"runtime": "ort", "threads": 1, "rate": 1}])
-    job = Job.from_data(Path(), job_for(work.cells[0], work.groups, work.settings))
+    job = Job.from_data(Path(), work.job(work.cells[0]))
     backend, groups = load_backend(job)(job), [read_group(job.groups[0])]
     backend.load()
     backend.prepare()
-    loop = Loop(backend, groups)
+    loop = Loop(ForwardClient(backend), groups)
+
+    def request() -> None:
+        loop.client.request(groups[0])
 
     def capacity() -> float:
         start = perf_counter()
         for _ in range(200):
-            loop.repeat_first_cycle()
+            request()
         return 200 / (perf_counter() - start)
 
     def ours(rate: float, seed: int) -> tuple[float, float]:
         job.scenario.update(rate=rate, seed=str(seed), duration=0, least_requests=_REQUESTS)
-        driver = PacedDriver(backend, groups, loop)
+        driver = PoissonDriver(loop)
         driver.run(1, 0)
-        latencies = np.array(driver.measurement().total_ns) / 1e6
+        rows = np.reshape(driver.rows, (-1, FIRST_PART + 1))
+        latencies = (rows[:, ENDED] - rows[:, DUE]) / 1e6
         return float(latencies.mean()), float(np.percentile(latencies, 99))
 
     for load in (0.5, 0.8):
         pairs = [
             (
                 ours(load * capacity(), seed),
-                by_loadgen(loop.repeat_first_cycle, load * capacity(), seed),
+                by_loadgen(request, load * capacity(), seed),
             )
             for seed in range(_REPEATS)
         ]

@@ -17,8 +17,6 @@ import onnxruntime as ort
 import torch
 import transformers
 from common import ROOT, prepared, ratio
-from harness.build.work import job_for
-
 from harness.build.answers import collect_answers
 from harness.build.workers import start_worker
 from harness.system.processes.process import OWN_PYTHON
@@ -86,7 +84,7 @@ def compare(model: dict[str, Any], truth: _Truth, repeats: int) -> None:
     ]
     session = ort.InferenceSession(cell.artifact.path, providers=["CPUExecutionProvider"])
     ours, bare = [], []
-    with start_worker(OWN_PYTHON, job_for(cell, work.groups, work.settings), 600) as process:
+    with start_worker(OWN_PYTHON, work.job(cell), 600) as process:
         process.send("finish")
         process.wait_for("result")
         for _ in range(repeats):

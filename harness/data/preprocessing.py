@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
+# EPS is left out, since decoding it would run a program.
+IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+
 
 def preprocessor(
     kind: str, takes: str, settings: dict[str, Any], folder: Path
 ) -> Callable[..., Any]:
-    """From texts, a picture, a sound or arrays, to an array or to arrays by name."""
+    """Return the function that turns texts, a picture, a sound or arrays into inputs."""
     if kind == "tokenizer":
         return _tokenizer(folder, **settings)
     if kind == "transform":
-        return lambda picture: _transformed(picture, **settings)
+        return lambda picture: _transform(picture, **settings)
     if kind == "processor":
         return _processor(takes, folder, **settings)
     if kind == "function":
@@ -22,36 +25,49 @@ def preprocessor(
         import sys
 
         sys.path.insert(0, str(folder))
-        function: Callable[..., Any] = runpy.run_path(str(folder / settings["file"]))[
-            settings["name"]
-        ]
+        namespace = runpy.run_path(str(folder / settings["file"]))
+        function: Callable[..., Any] = namespace[settings["name"]]
         return function
     return lambda arrays: arrays
 
 
 def opened(takes: str, file: Any) -> tuple[Any, ...]:
-    """A picture, upright; or a sound's samples in mono, and their rate."""
+    """Decode a file into (picture,) or (mono samples, sample rate)."""
     if takes == "audio":
         import soundfile
 
         sound, rate = soundfile.read(file, dtype="float32", always_2d=True)
         return sound.mean(axis=1), rate
+    return (decode_image(file),)
+
+
+def decode_image(file: Any) -> Any:
+    """Decode a picture, upright and with 8 bits per channel."""
     from PIL import Image, ImageOps
 
-    with Image.open(file, formats=("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")) as stored:
-        picture = ImageOps.exif_transpose(stored)
-    if picture.mode.startswith("I;16"):  # Pillow would clip it at 255
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    return (picture,)
+    with Image.open(file, formats=IMAGE_FORMATS) as stored:
+        image = ImageOps.exif_transpose(stored)
+    if image.mode[0] not in "IF":
+        return image
+    # A high bit depth does not say which value is white, and Pillow would clip at 255.
+    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+    low, high = values.min(), values.max()
+    if low < 0:
+        values, white = values - low, high - low or 1
+    elif image.mode == "F" and high < 2:
+        white = 1
+    else:
+        white = next((level for level in (255, 65535) if high <= level), high)
+    return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
 
 
-def by_input(made: Any, ranks: dict[str, int]) -> dict[str, Any]:
-    """What a preprocessor made, by input and with no batch axis. `ranks` count that axis."""
-    if not hasattr(made, "keys"):
-        made = dict(zip(ranks, made if isinstance(made, tuple) else [made], strict=False))
-    elif len(ranks) == len(made) == 1:
-        made = dict(zip(ranks, made.values(), strict=True))
-    arrays = {name: np.asarray(made[name]) for name in ranks if name in made}
+def by_input(result: Any, ranks: dict[str, int]) -> dict[str, Any]:
+    """Map a preprocessor's result to inputs, without the batch axis that `ranks` counts."""
+    if not hasattr(result, "keys"):
+        result = dict(zip(ranks, result if isinstance(result, tuple) else [result], strict=False))
+    elif len(ranks) == len(result) == 1:
+        result = dict(zip(ranks, result.values(), strict=True))
+    arrays = {name: np.asarray(result[name]) for name in ranks if name in result}
     return {n: a[0] if a.ndim == ranks[n] and len(a) == 1 else a for n, a in arrays.items()}
 
 
@@ -75,7 +91,7 @@ def _tokenizer(folder: Path, whole: bool = False) -> Callable[..., Any]:
 
 
 def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[..., Any]:
-    """With `silent_frames`, a clip's features end that soon after it, and so tell its length."""
+    """Load a transformers processor. `silent_frames` trims the padding after a clip."""
     import transformers
 
     if takes == "image":
@@ -88,24 +104,24 @@ def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[...
 
     def features(sound: Any, rate: int) -> Any:
         sound = sound if rate == wanted else soxr.resample(sound, rate, wanted)
-        made = extractor(sound, sampling_rate=wanted)
+        extracted = extractor(sound, sampling_rate=wanted)
         if not silent_frames:
-            return made
+            return extracted
         if len(sound) > extractor.n_samples:
             most = extractor.chunk_length
             raise ValueError(
                 f"it lasts {len(sound) / wanted:.1f} s, and the model hears {most} s; split it"
             )
         frames = -(-len(sound) // extractor.hop_length) + silent_frames
-        return {"input_features": np.asarray(made["input_features"])[..., :frames]}
+        return {"input_features": np.asarray(extracted["input_features"])[..., :frames]}
 
     return features
 
 
-def _transformed(
+def _transform(
     picture: Any, resize: list[int], crop: list[int], resampling: str, mean: Any, std: Any
 ) -> Any:
-    """As torchvision's Resize, CenterCrop and Normalize. One size is that of the shorter side."""
+    """Apply torchvision's Resize, CenterCrop and Normalize. One size means the short side."""
     from PIL import Image
 
     picture = picture.convert("L" if len(mean) == 1 else "RGB")

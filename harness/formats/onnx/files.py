@@ -1,4 +1,4 @@
-"""ONNX files as a source: check one, describe it, and declare other input shapes."""
+"""Read, validate, describe and reshape ONNX files."""
 
 import os
 import shutil
@@ -8,10 +8,8 @@ from typing import Any
 import onnx
 
 from harness.build.requests import Copy, Describe, Description, File, Reshape
-from harness.data import declarations
-from harness.formats.files import check_present, description_of
+from harness.formats.inspection import check_present, describe_files
 from harness.formats.onnx import graphs as onnx_graphs
-from harness.formats.onnx.integers import mark_integers
 from harness.matrix.axes import Input
 from harness.protocol.failures import InvalidError, is_out_of_memory
 
@@ -33,16 +31,16 @@ def describe_file(task: Describe, path: Path) -> Description:
     precision = onnx_graphs.precision(model)
     inputs = onnx_graphs.inputs(model)
     training = onnx_graphs.is_training(model)
-    mark_integers(model, inputs)
-    notes = declarations.complete(inputs, task.model)
+    onnx_graphs.mark_integers(model, inputs)
+    described = describe_files(task, files, path, inputs, precision)
+    notes = list(described.notes)
     if any(node.op_type.endswith("NBits") for node in onnx_graphs.nodes(model)):
         notes.append("its weights are quantised in blocks, perhaps to 4 bits; it counts as int8")
-    described = description_of(files, path, inputs, precision, notes)
-    return described.replace(training=training)
+    return described.replace(training=training, notes=notes)
 
 
 def read(path: Path, key: str = "onnx") -> Any:
-    """The model without its external data."""
+    """Load a model without its external data."""
     start = check_present(path, key)
     for signature, what in _OTHER_FORMATS.items():
         if start.lower().startswith(signature.lower()):
@@ -60,20 +58,19 @@ def read(path: Path, key: str = "onnx") -> Any:
 
 
 def external_files(model: Any, path: Path, key: str = "onnx") -> list[str]:
-    """The files that hold the model's weights, relative to its folder. Each is there, whole."""
+    """List the model's external data files, checking that each is present and complete."""
     ends: dict[str, int] = {}
     for tensor in onnx_graphs.stored_tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            place = {entry.key: entry.value for entry in tensor.external_data}
-            name = os.path.normpath(place.get("location", ""))
-            end = int(place.get("offset", 0)) + int(place.get("length", 0))
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            name = os.path.normpath(entries.get("location", ""))
+            end = int(entries.get("offset", 0)) + int(entries.get("length", 0))
             ends[name] = max(end, ends.get(name, 0))
     folders = [path.parent.resolve(), path.resolve().parent]
     # In a hub's cache they are links to blobs: the repository's own, or those that all share.
-    for repository in (
-        each for each in path.absolute().parents if each.name.startswith("models--")
-    ):
-        folders += [(home / "blobs").resolve() for home in (repository, repository.parent)]
+    for parent in path.absolute().parents:
+        if parent.name.startswith("models--"):
+            folders += [(home / "blobs").resolve() for home in (parent, parent.parent)]
     for name, end in ends.items():
         file = path.parent / name
         escapes = Path(name).anchor or ".." in Path(name).parts
@@ -96,17 +93,17 @@ def declare(model: Any, inputs: list[Input]) -> None:
         shape.CopyFrom(onnx.helper.make_tensor_type_proto(0, item.axes).tensor_type.shape)
 
 
-def _save(model: Any, path: Path, to: Path) -> None:
-    """Save `model`, which was read from `path`, with its external data beside it."""
+def _save(model: Any, path: Path, out: Path) -> File:
+    """Save `model`, which was read from `path`, into `out` with its external data."""
     for name in external_files(model, path):
-        (to.parent / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path.parent / name, to.parent / name)
-    to.write_bytes(model.SerializeToString())
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path.parent / name, out / name)
+    (out / "model.onnx").write_bytes(model.SerializeToString())
+    return File(file=Path("model.onnx"))
 
 
 def copy(task: Copy, out: Path) -> File:
-    _save(read(task.path), task.path, out / "model.onnx")
-    return File(file=Path("model.onnx"))
+    return _save(read(task.path), task.path, out)
 
 
 def reshape(task: Reshape, out: Path) -> File:
@@ -118,11 +115,10 @@ def reshape(task: Reshape, out: Path) -> File:
         for value in graph.output:
             for axis in onnx_graphs.tensor_type(value).shape.dim:
                 axis.Clear()
-    _save(model, task.path, out / "model.onnx")
-    return File(file=Path("model.onnx"))
+    return _save(model, task.path, out)
 
 
 def is_large(path: Path) -> bool:
-    """Whether its weights must lie in a second file: protobuf stops at 2 GB."""
+    """Return whether the model needs external data to stay under protobuf's 2 GB limit."""
     names = [path.name, *external_files(read(path), path)]
     return sum((path.parent / name).stat().st_size for name in names) > 3 * 2**29

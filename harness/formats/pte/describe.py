@@ -1,12 +1,10 @@
-"""Describe an ExecuTorch program. Its inputs have no names, so they go by their places."""
+"""Describe an ExecuTorch program. Its inputs have no names, so they are named by position."""
 
 import struct
 from pathlib import Path
 
 from harness.build.requests import Describe, Description
-from harness.data import declarations
-from harness.formats.files import check_present, description_of
-from harness.formats.graphs import float_precision
+from harness.formats.inspection import check_present, describe_files, float_precision
 from harness.formats.pte.program import Program
 from harness.matrix.axes import DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
@@ -27,7 +25,5 @@ def describe(task: Describe, out: Path) -> Description:
         DeclaredInput(name=f"input_{number}", dtype=str(port.dtype), shape=[*port.sizes])
         for number, port in enumerate(ports)
     ]
-    precision = "int8" if quantised else float_precision((each.dtype, 1) for each in inputs)
-    return description_of(
-        [path], path, inputs, precision, declarations.complete(inputs, task.model)
-    )
+    precision = "int8" if quantised else float_precision((item.dtype, 1) for item in inputs)
+    return describe_files(task, [path], path, inputs, precision)

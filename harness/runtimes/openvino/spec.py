@@ -1,11 +1,12 @@
-"""OpenVINO: its devices, hosts and options."""
+"""OpenVINO: its devices, hosts and options, and what `tune` tries."""
 
 from pathlib import Path
 
 from harness.errors import canonical
 from harness.protocol import quantization
-from harness.protocol.runtime import WITH_INT4, Option, Runtime
-from harness.runtimes.openvino import config, search
+from harness.protocol.quantization import for_generation, int8
+from harness.protocol.runtime import WITH_INT4, Option, Runtime, SearchFacts, SearchSpace, Variant
+from harness.runtimes.openvino import config
 
 _OPTION_ALIASES = {"HINT": "PERFORMANCE_HINT", "STREAMS": "NUM_STREAMS"}
 _INT8 = {"quantization": ("static", "weights"), "calibration": ("minmax", "percentile")}
@@ -34,17 +35,38 @@ class OpenVinoSpec(Runtime):
         "device_id": "device",
     }  # fmt: skip
     resolve = staticmethod(config.resolve)
-    search_space = staticmethod(search.search_space)
 
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
-        """The device itself lists its properties, so names are checked after probing."""
-        if found := quantization.check_option(key, value, **_INT8):
-            return found
+        """Normalise an option. Its name is checked later, against the probed device's list."""
+        if option := quantization.check_option(key, value, **_INT8):
+            return option
         name = _OPTION_ALIASES.get(key.upper(), key.upper())
         if name == "PERFORMANCE_HINT":
             return name, canonical(value, _HINTS, {}, "performance hint").upper()
         return name, value
 
     def converts(self, device: str, precision: str) -> bool:
-        """bf16 is a setting of the compiler, which rounds fp32 weights itself."""
+        """Return whether a file is converted. For bf16 the compiler rounds the weights itself."""
         return precision in ("fp16", "int8", "int4")
+
+    def search_space(self, facts: SearchFacts) -> SearchSpace:
+        precisions = [
+            int8({}, 4.5, "percentile"),
+            Variant("bf16", gain=3),
+            Variant("fp16", gain=3),
+            # Convolutions get their weights back in floats, and gain nothing.
+            Variant("int8", {"quantization": "weights"}, gain=1.5 if facts.images else 3.5),
+        ]
+        precisions = [
+            variant for variant in precisions if facts.computes_in(str(variant.precision))
+        ]
+        if facts.generates:
+            precisions = [variant for variant in precisions if variant.precision != "int8"]
+            precisions += for_generation(facts)
+        # With `concurrency` the hint is THROUGHPUT, which picks the number of streams by default.
+        loads = [Variant(concurrency=count, gain=2) for count in facts.clients]
+        loads += [Variant(options={"NUM_STREAMS": n}, concurrency=n, gain=2) for n in facts.clients]
+        hyperthreaded = facts.on_cpu and facts.cpus > facts.cores
+        threads = [variant for variant in facts.threads if variant.threads != facts.cpus]
+        siblings = [Variant(options={"ENABLE_HYPER_THREADING": True})] if hyperthreaded else []
+        return SearchSpace(precisions, [threads + loads, siblings])
