@@ -43,7 +43,7 @@ def main(scratch: Path, order: str, keep: Path | None) -> None:
             continue
         first, total = ours[place] = timed(ROOT, folder)
         found = json.loads((folder / "out" / "results.json").read_bytes())["recommendations"]
-        picks = [f"{each['target']}{'' if each['settled'] else ' (not settled)'}" for each in found]
+        picks = [f"{pick['target']}{'' if pick['settled'] else ' (not settled)'}" for pick in found]
         print(f"now: a figure at {first:.0f} s, the end at {total:.0f} s: {picks}", flush=True)
         if keep:
             shutil.copytree(folder / "out", keep / str(place))

@@ -21,8 +21,8 @@ from harness.build.models import describe_model
 from harness.build.prepare import prepare_column
 from harness.engine.checks import CellChecks
 from harness.engine.plan import plan_columns
-from harness.engine.probe import probe
 from harness.engine.trial import RunningTrial
+from harness.executors.local import LocalExecutor
 from harness.matrix.reading import load_matrix
 from harness.results.records import Trial
 from harness.system.cache import Cache
@@ -81,7 +81,7 @@ def prepared(
     matrix = load_matrix({"models": [model], "targets": list(targets), **sizes, **keys})
     exporter = Exporter(Cache(), Progress(), matrix.settings.timeout)
     described = describe_model(matrix, matrix.models[0], exporter)
-    survey = probe(matrix.targets, exporter.cache, exporter.progress)
+    survey = LocalExecutor(exporter.progress).survey(matrix.targets)[0]
     cells = plan_columns(matrix, {described.label: described}, survey)[0].cells
     if refused := [cell.failure for cell in cells if cell.failure]:
         raise SystemExit(refused[0].reason)

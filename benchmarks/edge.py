@@ -52,6 +52,7 @@ def alternate(fields: dict[str, Any]) -> list[tuple[int, int]]:
 
 def main() -> None:
     from common import ROOT, prepared, ratio
+
     from harness.build.workers import launchers_for
     from harness.system.cache import Cache
     from harness.system.processes.process import child_environment

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from common import CPU_TARGETS, prepared, ratio
+
 from harness.protocol.job import Job
 from harness.worker.main import load_backend
 from harness.worker.tensors import read_group

@@ -43,7 +43,7 @@ def against_python(model: str | Path, goal: str, out: Path, trials: int, runs: i
         if cell.status != "ok":
             raise SystemExit(f"{cell.target} is {cell.status}: {cell.reason}")
         figures[cell.target] = [
-            statistics.fmean(each.samples_ns[-measured:]) for each in cell.trials
+            statistics.fmean(trial.samples_ns[-measured:]) for trial in cell.trials
         ]
     print(f"{Path(model).stem}, {trials} trials: each host's time over Python's (goal: {goal})")
     for native, python in NATIVE.items():

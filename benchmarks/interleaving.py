@@ -15,7 +15,6 @@ from common import CPU_TARGETS, prepared, ratio, save_onnx, started
 
 from harness.loads.single_stream.spec import warmup_ns
 from harness.protocol.load import Turn
-from harness.system.processes.process import OWN_PYTHON
 
 TURNS = 300
 ALONE_AFTER_MS = 100
@@ -40,9 +39,7 @@ def compare(model: object, about_ms: float, targets: list[str]) -> None:
     with ExitStack() as processes:
         trials = []
         for cell in work.cells:
-            trials.append(
-                trial := processes.enter_context(started(work, cell))
-            )
+            trials.append(trial := processes.enter_context(started(work, cell)))
             trial.first_run()
             trial.interleaved = True
         for trial in trials * TURNS:

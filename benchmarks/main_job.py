@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 from common import CPU_TARGETS, HARNESS, ROOT, cost_of, prepared
+
 from harness.system.processes.process import child_environment
 
 MATRIX = ROOT / "configs/matrix.yaml"

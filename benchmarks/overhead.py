@@ -3,8 +3,6 @@
 The bare loop runs on the very session that the backend built, in alternation with ours.
 """
 
-import numpy as np
-from harness.workloads.forward.client import ForwardClient
 import os
 import re
 import statistics
@@ -19,13 +17,16 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
+import numpy as np
 from common import CPU_TARGETS, lone_trial, one_node, prepared, ratio
+
 from harness.protocol.job import Job
 from harness.protocol.tensors import Inputs
 from harness.system.processes.process import child_environment
 from harness.worker.loop import ENDED, FIRST_PART, STARTED, Loop
 from harness.worker.main import load_backend
 from harness.worker.tensors import read_group
+from harness.workloads.forward.client import ForwardClient
 
 PAIRS = 60
 APP_PAIRS = 10

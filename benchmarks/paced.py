@@ -3,7 +3,6 @@
 It needs `pip install mlcommons-loadgen`.
 """
 
-from harness.workloads.forward.client import ForwardClient
 import queue
 import re
 import tempfile
@@ -16,11 +15,13 @@ from typing import Any
 import mlperf_loadgen as loadgen
 import numpy as np
 from common import prepared, ratio
+
 from harness.loads.poisson.driver import PoissonDriver
 from harness.protocol.job import Job
 from harness.worker.loop import DUE, ENDED, FIRST_PART, Loop
 from harness.worker.main import load_backend
 from harness.worker.tensors import read_group
+from harness.workloads.forward.client import ForwardClient
 
 _REQUESTS, _REPEATS = 2000, 6
 
@@ -93,7 +94,7 @@ def main() -> None:
             for seed in range(_REPEATS)
         ]
         for at, name in enumerate(("mean", "p99")):
-            own, theirs = ([each[at] for each in side] for side in zip(*pairs, strict=True))
+            own, theirs = ([figures[at] for figures in side] for side in zip(*pairs, strict=True))
             spread = f"{min(theirs):.1f} to {max(theirs):.1f}"
             medians = f"{np.median(own):.1f} ms, LoadGen {np.median(theirs):.1f} ({spread})"
             print(

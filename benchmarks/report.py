@@ -64,7 +64,7 @@ def main(scratch: Path) -> None:
         for name, folders in cases.items():
             found[name].append(report(folders, scratch))
     median = {
-        name: [statistics.median(each) for each in zip(*runs, strict=True)]
+        name: [statistics.median(column) for column in zip(*runs, strict=True)]
         for name, runs in found.items()
     }
     titles = {"example": "the shipped matrix", "full": "the same with all 24 cells measured"}

@@ -17,6 +17,7 @@ import onnxruntime as ort
 import torch
 import transformers
 from common import ROOT, prepared, ratio
+
 from harness.build.answers import collect_answers
 from harness.build.workers import start_worker
 from harness.system.processes.process import OWN_PYTHON

@@ -41,9 +41,9 @@ def space_of(model: dict[str, Any], targets: list[str]) -> dict[str, dict[str, A
     described = describe_model(matrix, matrix.models[0], exporter)
     survey = Survey(describe_machine(), probe(matrix.targets, exporter.cache, Progress()))
     return {
-        each.target.label: each.target.model_dump(exclude_defaults=True)
+        candidate.target.label: candidate.target.model_dump(exclude_defaults=True)
         for family in families_of(matrix, described, survey, "latency")
-        for each in family.candidates.values()
+        for candidate in family.candidates.values()
     }
 
 

@@ -23,7 +23,9 @@ DRAWS = 400
 
 def log_ratios(records: list[Record], a: str, b: str) -> list[float]:
     def figures(target: str) -> list[float]:
-        trials = [each for each in records if isinstance(each, Trial) and each.target == target]
+        trials = [
+            record for record in records if isinstance(record, Trial) and record.target == target
+        ]
         return [statistics.fmean(trial.samples_ns[-10:]) for trial in trials]
 
     return [math.log(x / y) for x, y in zip(figures(a), figures(b), strict=True)]
@@ -33,13 +35,13 @@ def share_different(
     records: list[Record], targets: list[str], trials: int, rival: str, scale: float
 ) -> float:
     """The share of drawn columns that rank `rival`, scaled, apart from ort-cpu."""
-    rounds = sorted({each.round for each in records if isinstance(each, Trial)})
+    rounds = sorted({record.round for record in records if isinstance(record, Trial)})
     ours = [
-        each.replace(samples_ns=[round(n * scale) for n in each.samples_ns])
-        if isinstance(each, Trial) and each.target == rival
-        else each
-        for each in records
-        if not isinstance(each, CellRecord) or each.target in targets
+        record.replace(samples_ns=[round(n * scale) for n in record.samples_ns])
+        if isinstance(record, Trial) and record.target == rival
+        else record
+        for record in records
+        if not isinstance(record, CellRecord) or record.target in targets
     ]
     draw, different = random.Random(0), 0
     for _ in range(DRAWS):

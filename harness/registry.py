@@ -142,7 +142,7 @@ def request_keys(info: object) -> dict[str, Any]:
 
 
 def _specs(package: str, attribute: str) -> dict[str, Any]:
-    folders = (each.name for each in iter_modules([str(_PACKAGE / package)]) if each.ispkg)
+    folders = (module.name for module in iter_modules([str(_PACKAGE / package)]) if module.ispkg)
     return {
         name: getattr(import_module(f"harness.{package}.{name}.spec"), attribute)
         for name in folders

@@ -15,13 +15,14 @@ def job_data(
     runtime, device="cpu", *, model=None, groups=(), mode="full", runs=1, concurrency=None, **cell
 ):
     """`cell` holds further fields of a CellSpec."""
-    scenario = Target(runtime=runtime, concurrency=concurrency).load
-    spec = CellSpec(device, clients=scenario.clients, inference_only=mode != "full", **cell)
+    load = Target(runtime=runtime, concurrency=concurrency).load
+    spec = CellSpec(device, clients=load.clients, inference_only=mode != "full", **cell)
     return {
         "task": "measure",
         **backend_fields(runtime),
+        "client": registry.workloads()["forward"].client,
         "settings": registry.resolve(runtime, spec),
-        "scenario": {"name": scenario.name, "driver": scenario.driver, **asdict(scenario)},
+        "scenario": {"name": load.name, "driver": load.driver, **asdict(load)},
         "mode": mode,
         "runs": runs,
         "model": asdict(model or Model()),

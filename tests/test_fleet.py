@@ -81,7 +81,7 @@ def test_twins_share_the_matrix_column_by_column(twins, tmp_path):
     assert {machine for _, machine in homes} == set(names(done))
     assert done.cell("slow", 1)["mean_ms"] == 2
     assert done.cell("slow", 4)["status"] == "skipped"
-    assert Counter(each["target"] for each in trials(done.out)) == {"quick": 8, "slow": 6}
+    assert Counter(trial["target"] for trial in trials(done.out)) == {"quick": 8, "slow": 6}
     assert "last words" in (done.out / done.cell("broken", 1)["log"]).read_text()
     assert [turn["env"] for turn in steps(tmp_path, "turn") if turn["env"]] == []
 
@@ -255,6 +255,40 @@ def test_each_kind_measures_everything_over_tls(tmp_path):
     assert done.code == 0, done.stderr
     assert sorted(names(done)[cell["machine"]] for cell in done.cells) == ["large", "small"]
     assert "large and small are tied" in done.stdout
+
+
+@pytest.mark.slow
+def test_tune_names_the_cheapest_machine_and_stack(tmp_path):
+    require(psutil.cpu_count() > 1 and sys.platform == "linux", "needs affinity and two CPUs")
+    targets = [scripted(tmp_path, "quick", ms=1), scripted(tmp_path, "slow", ms=4)]
+    matrix = write_matrix(tmp_path, models=[echo_model(tmp_path)], targets=targets, trials=2)
+    with Fleet(tmp_path / "fleet") as fleet:
+        fleet.join("large", env={"HARNESS_HOURLY_COST": "3.6"})
+        [small] = fleet.join("small", env={"HARNESS_HOURLY_COST": "0.9"})
+        worker = psutil.Process(small.pid)
+        worker.cpu_affinity(worker.cpu_affinity()[:1])
+        done = harness("tune", matrix, "--scheduler", fleet.address, "--out", tmp_path / "out")
+    done.out = tmp_path / "out"
+    assert done.code == 0, done.stdout + done.stderr
+    winners = {names(done)[r["machine"]]: r["target"] for r in done.results["recommendations"]}
+    assert winners == {"large": "quick", "small": "quick"}
+    cheapest = "small with quick, at 0.250; large with quick costs 4.0x as much."
+    assert cheapest in " ".join(done.stdout.split())
+
+
+@pytest.mark.slow
+def test_two_models_are_compared_on_a_fleet(twins, tmp_path):
+    text = "net (float[batch,8] x) => (float[batch,8] y) {{ y = {}(x) }}"
+    old, new = (onnx_model(tmp_path / f"{op}.onnx", text.format(op)) for op in ("Relu", "Abs"))
+    flags = ["-t", "ort-cpu", "--trials", 2, "--json", "--out", tmp_path / "out"]
+    done = harness("compare", old, new, "--scheduler", twins.address, *flags)
+    assert done.code == 0, done.stdout + done.stderr
+    changes = json.loads(done.stdout)
+    [cell], [outputs] = changes["cells"], changes["outputs"]
+    assert cell["machine"] in ("a", "b")
+    assert outputs["error"] > 0.5
+    blocks = Counter(trial["block"] for trial in trials(tmp_path / "out"))
+    assert sorted(blocks.values()) == [2, 2]  # the two were interleaved
 
 
 def refused(folder, address):

@@ -4,14 +4,21 @@ import json
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from journals import Synthetic
 from support import harness, require, run_matrix
 
+from harness.protocol.job import GenerationPlan, Job, Model
 from harness.quality.scorers import words
+from harness.results.records import Generated
+from harness.workloads.generation import client
 from harness.workloads.generation.greedy import generate
 
+MS = 10**6
 CPU = ["torch-cpu", "ort-cpu", "openvino-cpu"]
 WORDS = [f"w{number}" for number in range(64)]
 TOKENS = {"vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -97,6 +104,39 @@ def test_the_loop_stops_each_sequence_and_can_be_fed_other_tokens():
     assert generate(decoder, plan | {"stop": []}, prompt[:1], forced)[0].tolist() == [[2, 8, 8, 2]]
 
 
+def test_a_request_is_split_at_its_first_token(monkeypatch):
+    """Reading the prompt takes 70 ns on this clock, and each further token takes 10."""
+    now = [0]
+
+    class Timed(Counting):
+        def step(self, tokens):
+            now[0] += 10 if self.fed else 70
+            return super().step(tokens)
+
+    plan = GenerationPlan(new_tokens=4)
+    job = Job(Path(), model=Model(generation=plan), groups=[[{"shape": [2, 2]}]])
+    backend = SimpleNamespace(job=job, combined=(), prepare_decoder=lambda batch: Timed())
+    monkeypatch.setattr(client, "perf_counter_ns", lambda: now[0])
+    generating = client.GenerationClient(backend)
+    generating.prepare()
+    started, ended, *parts = generating.request({"input_ids": np.array([[0, 1], [0, 3]])})
+    assert ended - started == 100
+    after_a_wait = generating.name_parts(5, *parts)
+    assert after_a_wait == {"first_token_ns": 75, "steps": 4, "tokens": 8}
+
+
+def test_the_figures_of_tokens_come_from_the_requests_that_count():
+    run = Synthetic(runs=3, average_last=2)
+    made = Generated(
+        first_token_ns=[900 * MS, 60 * MS, 80 * MS], steps=[4] * 3, tokens=[8] * 3, route="a loop"
+    )
+    samples = {"samples_ns": [999 * MS, 90 * MS, 110 * MS], "execute_ns": None}
+    run.cell("ort-cpu", [100], spec={"generate": True}, generated=made, **samples)
+    found = run.results().cell().generation
+    assert (found.ttft_ms, found.tpot_ms, found.tokens_per_s) == pytest.approx((70, 10, 80))
+    assert found.tpot_percentiles_ms == {"p50": 10}
+
+
 def test_words_are_compared_without_case_and_punctuation():
     assert words(" He wasn\u2019t ill-disposed, Mr. 好的!") == [
         "he",
@@ -116,7 +156,7 @@ def test_a_causal_model_on_every_runtime(tmp_path):
     (tmp_path / "prompts.csv").write_text("prompt\nw5 w6 w7\nw9 w8 w4\nw9 w30 w31 w32 w33\n")
     entry = {"huggingface": "./llama", "generate": {"new_tokens": 9}, "data": "prompts.csv"}
     lower = {"runtime": ["ort", "openvino"], "precision": ["int8", "int4"]}
-    others = [{"runtime": "ort", "rate": 5}, {"runtime": "ort", "precision": "fp16"}]
+    others = [{"runtime": "ort", "precision": "fp16"}]
     done = run_matrix(tmp_path, models=[entry], batch_sizes=[2], targets=[*CPU, lower, *others])
     for target in CPU:
         cell = done.cell(target)
@@ -124,7 +164,8 @@ def test_a_causal_model_on_every_runtime(tmp_path):
         assert cell["status"] == "ok", cell["reason"]
         assert (made["agreement"], cell["quality"]["score"]) == (1, 1)
         assert cell["error"] < 1e-4
-        assert made["ttft_ms"] + 8 * made["tpot_ms"] == pytest.approx(cell["mean_ms"])
+        assert made["new_tokens"] == 9
+        assert 0 < made["ttft_percentiles_ms"]["p50"] < cell["median_ms"]
         assert made["tokens_per_s"] == pytest.approx(2 * 9 * 1000 / cell["mean_ms"])
         expected = [WORDS[token] for token in by_transformers(model, [[5, 6, 7]], 9)]
         assert deployed(done, target, "w5 w6 w7") == expected
@@ -133,11 +174,32 @@ def test_a_causal_model_on_every_runtime(tmp_path):
         assert cell["actual"]["precision"] == cell["spec"]["precision"], cell
         assert 1e-4 < cell["error"] < 1
     assert done.cell("ort-cpu-fp16")["error"] < 0.02
-    assert done.cell("ort-cpu-r5")["status"] == "unsupported"
     assert "1.2 to 1.6 times" in done.results["recommendations"][0]["reason"]
     assert (
         len(json.loads(harness("pick", done.out, "--for", "ttft", "--json").stdout)["picks"]) == 1
     )
+
+
+@pytest.mark.slow
+def test_a_generation_under_each_load_on_every_runtime(tmp_path):
+    """Clients that shared a cache would choose other tokens than the reference."""
+    llama(tmp_path / "llama")
+    entry = {"huggingface": "./llama", "generate": {"prompt_tokens": 6, "new_tokens": 5}}
+    runtimes = {"runtime": ["torch", "ort", "openvino"], "concurrency": 2, "threads": 1}
+    done = run_matrix(
+        tmp_path, models=[entry], targets=[runtimes, runtimes | {"rate": 20}], duration=1
+    )
+    assert done.code == 0, done.stdout + done.stderr
+    assert len(done.cells) == 6
+    for cell in done.cells:
+        made = cell["generation"]
+        assert (cell["status"], made["agreement"], made["new_tokens"]) == ("ok", 1, 5), cell
+        assert cell["error"] < 1e-4
+        assert 0 < made["ttft_percentiles_ms"]["p50"] < cell["median_ms"]
+        assert made["tpot_percentiles_ms"]["p50"] > 0
+        assert made["tokens_per_s"] == pytest.approx(5 * cell["items_per_s"])
+    for target in (done.cells[1]["target"], done.cells[5]["target"]):
+        assert "ms" in " ".join(deployed(done, target))
 
 
 @pytest.mark.slow
@@ -190,7 +252,7 @@ def test_speech_has_a_word_error_rate_and_a_real_time_factor(tmp_path):
 
     soundfile.write(tmp_path / "a.wav", np.tile(sound, 5), 16000)
     refused = run_matrix(tmp_path, models=[entry], targets=["ort-cpu"])
-    assert (refused.code, "the model hears 2 s" in refused.stderr) == (2, True)
+    assert (refused.code, "the model's input window is 2 s" in refused.stderr) == (2, True)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from jobs import backend_of
 from harness.loads.closed_loop import driver
 from harness.protocol.job import Job, Model, Recipe
 from harness.worker import loop
+from harness.workloads.forward import client
 
 
 class Backend:
@@ -20,7 +21,7 @@ class Backend:
         self.releasing = releasing
         self.job = Job(Path(), **job)
         self.now = self.executions = self.fills = 0
-        for module in (loop, driver):
+        for module in (loop, driver, client):
             monkeypatch.setattr(module, "perf_counter_ns", lambda: self.now)
 
     def set_inputs(self, inputs):
@@ -48,44 +49,53 @@ class Backend:
         return nullcontext()
 
 
+def loop_of(backend, groups):
+    return loop.Loop(client.ForwardClient(backend), groups)
+
+
+def times(owner):
+    """Return each request's whole time, and the part of it that is not I/O."""
+    rows = np.reshape(owner.rows, (-1, loop.FIRST_PART + 1))
+    return (rows[:, loop.ENDED] - rows[:, loop.DUE]).tolist(), rows[:, loop.FIRST_PART].tolist()
+
+
 @pytest.mark.parametrize(("mode", "total", "fills"), [("full", 103, 3), ("inference_only", 100, 1)])
 def test_the_timed_span(monkeypatch, mode, total, fills):
     backend = Backend(monkeypatch, releasing=50, runs=3, mode=mode)
-    timer = loop.Loop(backend, [{"x": 100}])
+    timer = loop_of(backend, [{"x": 100}])
     timer.run(1, 0)
     timer.run(2, 0)
-    assert (list(timer.total_ns), list(timer.execute_ns)) == ([total] * 3, [100] * 3)
+    assert times(timer) == ([total] * 3, [100] * 3)
     assert (backend.fills, backend.executions) == (fills, 3)
 
 
 @pytest.mark.parametrize(("mode", "io"), [("full", 3), ("inference_only", 0)])
 def test_groups_cycle_and_each_keeps_its_own_output(monkeypatch, mode, io):
-    timer = loop.Loop(Backend(monkeypatch, runs=2, mode=mode), [{"x": 100}, {"x": 500}])
+    timer = loop_of(Backend(monkeypatch, runs=2, mode=mode), [{"x": 100}, {"x": 500}])
     timer.run(2, 0)
-    assert list(timer.total_ns) == [100 + io, 500 + io] * 2
+    assert times(timer)[0] == [100 + io, 500 + io] * 2
     assert dict(timer.outputs()) == {0: 100, 1: 500}
 
 
 def test_warm_up_runs_are_extra_and_untimed(monkeypatch):
     backend = Backend(monkeypatch, runs=2)
-    timer = loop.Loop(backend, [{"x": 97}])
+    timer = loop_of(backend, [{"x": 97}])
     timer.run(1, 0)
     timer.run(1, 1000)
-    assert (backend.executions, list(timer.total_ns)) == (2 + 10, [100, 100])
+    assert (backend.executions, times(timer)[0]) == (2 + 10, [100, 100])
 
 
 def test_a_short_run_is_warmed_up_past_the_deadline(monkeypatch):
     backend = Backend(monkeypatch, runs=1)
-    loop.Loop(backend, [{"x": 97}]).run(1, 100_000)
+    loop_of(backend, [{"x": 97}]).run(1, 100_000)
     assert backend.executions == 1000 + 32 + 1
 
 
 def test_a_closed_loop_counts_only_requests_after_the_warm_up(monkeypatch):
     backend, groups = Backend(monkeypatch, scenario={"concurrency": 1}), [{"x": 97}]
-    clients = driver.ClosedLoopDriver(backend, groups, loop.Loop(backend, groups))
+    clients = driver.ClosedLoopDriver(loop_of(backend, groups))
     clients.run(2000, 1000)
-    clients = clients.measurement()
-    assert list(clients.total_ns) == [100] * 20
+    assert times(clients)[0] == [100] * 20
     assert clients.facts["requests_per_s"] == pytest.approx(1e7)
 
 
@@ -103,7 +113,7 @@ def test_pytorch_holds_no_earlier_output_during_a_run(tmp_path, mode):
         made.append(weakref.ref(output))
 
     backend._module.register_forward_hook(note)
-    timer = loop.Loop(backend, [{"x": np.ones(4, np.float32)}])
+    timer = loop_of(backend, [{"x": np.ones(4, np.float32)}])
     timer.run(1, 0)
     timer.run(2, 0)
     assert alive == [0, 0, 0]

@@ -15,11 +15,12 @@ from support import harness, run_matrix, tiny_onnx
 import harness as api
 from harness.errors import BadInputError
 from harness.loads.poisson.capacity import find_capacity, p99, replay
-from harness.loads.poisson.serving import Served, arrivals, is_overloaded, request_count, serve
+from harness.loads.poisson.serving import Served, arrivals, is_overloaded, serve
 from harness.matrix.reading import load_matrix
 from harness.matrix.saving import as_yaml
 from harness.results.records import Pacing
 from harness.stats.percentiles import percentiles
+from harness.worker.loop import ENDED
 
 MS = 10**6
 
@@ -56,7 +57,7 @@ def served_on_a_script(due, services, workers=1, late=0):
             return super().submit(lambda: (work(*arguments), clock.leave())[0])
 
     with Pool(workers) as pool:
-        answer = [lambda number: clock.spend(services[number])] * workers
+        answer = [lambda number: clock.spend(services[number]) or ()] * workers
         return serve(answer, due, pool, lambda: clock.now, clock.sleep)
 
 
@@ -74,7 +75,7 @@ def test_latencies_are_those_of_a_replay_of_the_same_arrivals(workers):
 def test_a_wait_and_a_late_start_both_count():
     served = served_on_a_script([10 * MS, 12 * MS, 50 * MS], [5 * MS] * 3, late=MS)
     assert list(served.latencies) == [6 * MS, 9 * MS, 6 * MS]
-    assert served.span == 56 * MS
+    assert served.rows[-1, ENDED] == 56 * MS
 
 
 def test_arrivals_are_poisson_and_seeded():
@@ -88,7 +89,7 @@ def test_too_high_a_rate_is_overloaded_and_ends(rate, gives_up):
     served = served_on_a_script(arrivals(rate, 5 * rate, "seed"), [10 * MS] * 5 * rate)
     assert served.gave_up == gives_up
     assert is_overloaded(served, rate, 1)
-    assert served.span < 8000 * MS
+    assert served.rows[-1, ENDED] < 8000 * MS
 
 
 @pytest.mark.parametrize(
@@ -107,8 +108,7 @@ def test_a_trial_is_long_enough_for_its_percentile(tmp_path, keys, rate, count):
     )
     (tmp_path / "saved.yaml").write_text(as_yaml(first, tmp_path))
     for matrix in (first, load_matrix(tmp_path / "saved.yaml")):
-        job = matrix.targets[0].scenario.parameters(matrix.settings)
-        assert request_count(rate, job["duration"], job["least_requests"]) == count
+        assert matrix.targets[0].load.requests(matrix.settings, rate) == count
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_trial_is_long_enough_for_its_percentile(tmp_path, keys, rate, count):
         ({"rate": "max"}, "go together"),
         ({"rate": 5, "max_p99": "9ms"}, "pick --max-p99"),
         ({"rate": "max", "max_p99": 50.0}, "with its unit"),
-        ({"generate": True}, "a key of a model"),
+        ({"generate": True}, "generate"),
     ],
 )
 def test_a_bad_rate_is_refused(keys, message):
@@ -151,7 +151,8 @@ def test_the_capacity_is_near_the_highest_rate_that_meets_the_limit():
     def attempt(rate, share):
         attempts.append(count := round(1000 * share))
         due, services = arrivals(rate, count, str(len(attempts))), [10 * MS] * count
-        return Served(replay(due, services, 1), services, due[-1], False)
+        ended = np.add(due, replay(due, services, 1))
+        return Served(np.column_stack([due, ended - services, ended]))
 
     truth = max(rate for rate in range(40, 70) if p99(attempt(rate, 20).latencies) <= 50 * MS)
     pilot = attempt(1e6, 0.02)
@@ -174,7 +175,7 @@ def test_pick_takes_the_heaviest_load_that_fits(tmp_path):
     paced(run, "ort-cpu-r400", 400, 20, overloaded=True)
     results = run.results()
     picked = [api.pick(results, max_p99=limit) for limit in (None, "50ms", "20ms", "5ms")]
-    assert [each and each.target for each in picked] == [
+    assert [found and found.target for found in picked] == [
         "ort-cpu",
         "ort-cpu-r40",
         "ort-cpu-r10",
@@ -245,7 +246,7 @@ def test_a_run_at_three_rates(tmp_path):
     assert "p99 needs 1,000" in " ".join(slow["notes"])
     assert "overloaded" in [warning["code"] for warning in flooded["warnings"]]
     assert flooded["standing"] is None
-    assert [each["rate"] for each in done.results["recommendations"]] == [100, 200, "max", 100]
+    assert [found["rate"] for found in done.results["recommendations"]] == [100, 200, "max", 100]
     assert "Latency against rate" in (done.out / "report.html").read_text()
 
     flags = ["--for", "capacity", "--max-p99", "500ms", "--json", "--out", tmp_path / "deploy"]

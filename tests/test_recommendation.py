@@ -17,7 +17,7 @@ from harness.matrix.reading import load_matrix
 from harness.report import page
 from harness.report.advice import advice_of
 from harness.stats.comparisons import Series
-from harness.stats.stopping import FEWEST_ROUNDS, MAX_ROUNDS, lead_of, still_open
+from harness.stats.stopping import FEWEST_ROUNDS, MAX_ROUNDS, StoppingRule, lead_of
 
 
 def raced(rng, truth, noise):
@@ -29,7 +29,7 @@ def raced(rng, truth, noise):
             trials[at].append((truth[at] * np.exp(drift + rng.normal(0, noise)), str(number)))
         cells = [Series.of(*zip(*own, strict=True)) for own in trials]
         if number + 1 >= FEWEST_ROUNDS and not (
-            due := [*map(cells.index, still_open(cells, 0.05))]
+            due := [*map(cells.index, StoppingRule().undecided(cells))]
         ):
             break
     lead = lead_of(cells, sequential=True)

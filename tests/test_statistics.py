@@ -13,7 +13,7 @@ from harness.matrix.settings import Settings
 from harness.quality.records import Check
 from harness.results.ranking import alpha_for, places, speed
 from harness.stats.comparisons import ALPHA, Comparisons, Series, interval, student, tukey
-from harness.stats.stopping import MAX_ROUNDS, MIN_ROUNDS, still_open
+from harness.stats.stopping import MAX_ROUNDS, MIN_ROUNDS, StoppingRule
 
 NOISE = 0.03 / math.sqrt(2)  # a cell's own: the ratio of two has a deviation of 3%
 AUTO = alpha_for(Settings())
@@ -216,7 +216,7 @@ def test_unpartnered_trials_cannot_turn_a_verdict_round():
 
 def undecided(run):
     ranked = ([c for c in column.cells if c.standing] for column in run.results().columns())
-    return any(still_open(list(map(speed, cells)), 0.05) for cells in ranked)
+    return any(StoppingRule().undecided(list(map(speed, cells))) for cells in ranked)
 
 
 @pytest.mark.parametrize(

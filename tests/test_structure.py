@@ -1,10 +1,11 @@
 """Rules of docs/architecture.md that the import contracts cannot hold."""
 
-import ast
 import re
-from collections import Counter
 
+import pytest
 from support import ROOT
+
+from harness import registry
 
 PACKAGE = ROOT / "harness"
 SOURCES = {
@@ -13,13 +14,18 @@ SOURCES = {
 }
 
 
-def core_files_that_name(pattern):
-    core = (name for name in SOURCES if not name.startswith(("runtimes/", "formats/")))
+def core_files_that_name(pattern, home=()):
+    core = (name for name in SOURCES if not name.startswith(("runtimes/", "formats/", *home)))
     return {name for name in core if re.search(pattern, SOURCES[name], re.IGNORECASE)}
 
 
 def test_the_core_names_runtimes_only_as_defaults_and_examples():
-    assert not core_files_that_name("onert")
+    built_in = {
+        name.split("/")[1] for name in SOURCES if name.count("/") > 1 and "runtimes/" in name
+    }
+    assert built_in <= registry.runtimes().keys()
+    for name in built_in - {"torch", "ort", "openvino"}:
+        assert not core_files_that_name(name), name
     assert core_files_that_name(r"openvino|onnx ?runtime|\bort\b") <= {
         "registry.py",
         "protocol/failures.py",  # the prefix that is cut from its messages
@@ -30,19 +36,18 @@ def test_the_core_names_runtimes_only_as_defaults_and_examples():
     }
 
 
-def test_no_two_classes_share_a_name():
-    names = Counter(
-        node.name
-        for text in SOURCES.values()
-        for node in ast.parse(text).body
-        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
-    )
-    assert [name for name, count in names.items() if count > 1] == []
+@pytest.mark.parametrize(
+    "pattern", [r"generation|\.generates?\b", r"paced|pacing|capacity|\.rate\b"]
+)
+def test_few_files_outside_its_home_know_of_a_workload_or_a_load(pattern):
+    assert len(core_files_that_name(pattern, home=("workloads/", "loads/"))) <= 16
 
 
 def test_a_folder_that_holds_both_sides_imports_nothing_by_itself():
     inits = [
-        name for name in SOURCES if re.match(r"(runtimes|formats|scenarios)/.+/__init__", name)
+        name
+        for name in SOURCES
+        if re.match(r"(runtimes|formats|loads|workloads)/.+/__init__", name)
     ]
     assert inits
     assert [name for name in inits if SOURCES[name]] == []

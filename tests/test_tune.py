@@ -14,10 +14,13 @@ import harness as api
 from harness.build.exporter import Exporter
 from harness.build.models import describe_model
 from harness.build.prepare import prepare_column
-from harness.engine.probe import unprobed
+from harness.engine.plan import plan_columns
+from harness.engine.probe import Survey, unprobed
 from harness.matrix.reading import load_matrix
-from harness.registry import resolve
+from harness.results import journal
+from harness.results.records import Trial
 from harness.system.cache import Cache
+from harness.system.hardware.machine import describe_machine
 from harness.system.progress import Progress
 
 WIDTH, CLASSES = 768, 4
@@ -56,16 +59,15 @@ def outliers(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_where_plain_int8_ruins_a_model_the_winner_is_partly_int8(tmp_path, outliers):
+def test_where_plain_int8_ruins_a_model_a_partly_int8_one_is_confirmed(tmp_path, outliers):
     model = {"onnx": outliers, "data": outliers.with_name("test.npz")}
     target = {"runtime": "ort", "threads": 1}
     int8 = target | {"precision": "int8", "options": {"quantization": "dynamic"}}
-    targets = [target | {"precision": "fp32"}, int8]
-    done = tune(tmp_path, model, "--max-drop", "2%", targets=targets)
+    done = tune(tmp_path, model, "--max-drop", "2%", targets=[int8])  # so that no speed decides
     assert done.code == 0, done.stdout + done.stderr
     [search], [found] = done.results["searches"], done.results["recommendations"]
-    tried = {each["target"]: each for each in search["candidates"]}
-    plain = tried["ort-cpu-int8-t1-quantization=dynamic"]
+    by_target = {tried["target"]: tried for tried in search["candidates"]}
+    plain = by_target["ort-cpu-int8-t1-quantization=dynamic"]
     assert plain["outcome"] == "inaccurate"
     assert plain["score"] < 0.8
     winner = done.cell(found["target"])
@@ -107,10 +109,16 @@ def test_with_no_data_nothing_lossy_is_recommended(tmp_path, outliers):
     assert done.code == 0, done.stdout + done.stderr
     [search], [found] = done.results["searches"], done.results["recommendations"]
     assert done.cell(found["target"])["spec"]["precision"] == "fp32"
-    assert "int8" in {each["precision"] for each in search["candidates"]}
+    lossy = {tried["outcome"] for tried in search["candidates"] if tried["precision"] == "int8"}
+    assert lossy
+    assert lossy <= {"unproven", "inaccurate"}
     assert search["finished"]
-    guided = (done.out / "search/journal.jsonl").read_text()
-    assert not [t for cell in done.cells for t in cell["trials"] if t["id"] in guided]
+    screened = journal.read(done.out / "search")
+    screening_processes = {record.pid for record in screened if isinstance(record, Trial)}
+    reported = {trial["pid"] for cell in done.cells for trial in cell["trials"]}
+    assert screening_processes
+    assert reported
+    assert not reported & screening_processes
     assert "the front" in (done.out / "report.html").read_text()
     assert api.load(done.out).model_dump(mode="json") == done.results
 
@@ -136,8 +144,8 @@ def test_ctrl_c_gives_what_is_confirmed_and_resume_goes_on(tmp_path, outliers):
     out = tmp_path / "tuned"
     command = ["tune", str(outliers), "-t", "ort-cpu", "--max-error", "0.5", "--out", str(out)]
     with subprocess.Popen([*HARNESS, *command], stdout=subprocess.PIPE, text=True) as process:
-        journal = out / "journal.jsonl"
-        eventually(lambda: journal.exists() and journal.read_text().count('"type":"trial"') > 1)
+        file = out / "journal.jsonl"
+        eventually(lambda: file.exists() and file.read_text().count('"type":"trial"') > 1)
         process.send_signal(signal.SIGINT)
         stopped = Done(0, process.communicate()[0], "", out)
     assert process.returncode == 130
@@ -178,7 +186,7 @@ def test_a_candidate_that_crashes_or_hangs_costs_only_itself(tmp_path):
         targets=[target | {"threads": [1, 3, 5]}],
         timeout=15,
     )
-    reasons = {each.target: each.reason for each in results.searches[0].candidates}
+    reasons = {tried.target: tried.reason for tried in results.searches[0].candidates}
     assert reasons["torch-cpu-t3"].startswith("crashed")
     assert reasons["torch-cpu-t5"].startswith("timeout")
     assert results.recommendations[0].target == "torch-cpu-t1"
@@ -197,10 +205,7 @@ def test_a_reference_that_nothing_needed_yet_is_computed_for_the_next_candidate(
     )
     exporter = Exporter(Cache(), Progress(), 600)
     described = describe_model(matrix, matrix.models[0], exporter)
-    columns = [
-        prepare_column(
-            exporter, matrix.settings, described, 1, [resolve(each, described, matrix.settings)]
-        )
-        for each in map(unprobed, matrix.targets)
-    ]
-    assert [bool(column.stopped) for column in columns] == [True, False]
+    survey = Survey(describe_machine(), [*map(unprobed, matrix.targets)])
+    [column] = plan_columns(matrix, {described.label: described}, survey)
+    errors = [prepare_column(exporter, matrix.settings, described, [c])[1] for c in column.cells]
+    assert [*map(bool, errors)] == [True, False]

@@ -143,7 +143,7 @@ class Artifacts:
         notes = []
         if answer.file is None and batch_size and not shapes.own_batch:
             notes = [f"exported for this batch size alone: {answer.problem}"]
-            inputs = [_with_batch(each, batch_size) for each in self._inputs]
+            inputs = [_with_batch(model_input, batch_size) for model_input in self._inputs]
             checks = shapes.dims(batch_size)[:_CHECKED_GROUPS]
             answer, folder = self._export(name, inputs, checks, f", batch {batch_size}")
         if answer.file is None:
@@ -180,7 +180,7 @@ class Artifacts:
     def _constant(self, batch_size: int | None) -> dict[str, int]:
         """The named axes that have one size throughout the column."""
         first, *others = self._model.shapes.dims(batch_size)
-        used = {axis for each in self._inputs for axis in each.axes}
+        used = {axis for model_input in self._inputs for axis in model_input.axes}
         return {
             name: size
             for name, size in first.items()
@@ -191,10 +191,10 @@ class Artifacts:
         """Sizes for the file's own axis names. None where those cannot express the shapes."""
         constant = self._constant(batch_size)
         meaning: dict[str, int | str] = {}
-        for each in self._inputs:
-            if each.declared.shape is None:
+        for model_input in self._inputs:
+            if model_input.declared.shape is None:
                 return None
-            for declared, axis in zip(each.declared.shape, each.axes, strict=True):
+            for declared, axis in zip(model_input.declared.shape, model_input.axes, strict=True):
                 wanted = constant.get(axis, axis) if isinstance(axis, str) else axis
                 known = (
                     meaning.setdefault(declared, wanted) if isinstance(declared, str) else declared
@@ -216,17 +216,19 @@ def _is_link(file: Path) -> bool:
     return file.is_symlink() or file.stat().st_nlink > 1
 
 
-def _with_batch(each: Input, size: int) -> Input:
-    return each.replace(axes=[size if axis == BATCH else axis for axis in each.axes])
+def _with_batch(model_input: Input, size: int) -> Input:
+    return model_input.replace(axes=[size if axis == BATCH else axis for axis in model_input.axes])
 
 
 def _shapes_only(inputs: list[Input]) -> list[Input]:
     """Without what only affects values, so that changing a `range` does not copy the model anew."""
     return [
         Input(
-            declared=DeclaredInput(**each.declared.model_dump(include={"name", "dtype", "shape"})),
+            declared=DeclaredInput(
+                **model_input.declared.model_dump(include={"name", "dtype", "shape"})
+            ),
             spec=InputSpec(),
-            axes=each.axes,
+            axes=model_input.axes,
         )
-        for each in inputs
+        for model_input in inputs
     ]

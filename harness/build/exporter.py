@@ -33,7 +33,7 @@ _SHORTEST_TIMEOUT = 120
 @cache
 def _installed() -> list[str]:
     """Every installed package with its version: a factory or a converter may import any."""
-    return sorted({each.name for folder in sys.path for each in Path(folder).glob("*.dist-info")})
+    return sorted({entry.name for folder in sys.path for entry in Path(folder).glob("*.dist-info")})
 
 
 @cache

@@ -40,7 +40,7 @@ def find_rankings(task: FindRankings, out: Path) -> Rankings:
     selections = resolve_name(str(formats()[task.format].selections))(task)
     by_batch = []
     for batch in task.batches:
-        inputs = read_group([each.model_dump() for each in batch.inputs])
+        inputs = read_group([tensor.model_dump() for tensor in batch.inputs])
         by_batch.append(rankings(selections(inputs), batch.reference, out) if selections else [])
         for ranking in by_batch[-1]:
             ranking.scores.file = ranking.scores.file.relative_to(out)

@@ -111,7 +111,7 @@ def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str
             task, Description, stage, formats()[model.format].describe_packages
         )
     # An operator's file is ours, and so is a download, which never changes.
-    files = [] if model.op or description.commit else [folder / each for each in description.files]
+    files = [] if model.op or description.commit else [folder / file for file in description.files]
     files += [path for spec in model.inputs.values() for path in (spec.file, spec.images) if path]
     files += [model.data.metric[0]] if model.data and model.data.metric else []
     sources, data = stamps_of(files, started), None
@@ -166,7 +166,10 @@ def read_data(exporter: Exporter, task: ReadData) -> tuple[ModelData, Shapes]:
         data_shapes=groups if groups[1:] else None,
     )
     data = ModelData(dataset, folder, task.scored)
-    inputs = [_supplied(each, data, shapes[each.name], description) for each in description.inputs]
+    inputs = [
+        _supplied(model_input, data, shapes[model_input.name], description)
+        for model_input in description.inputs
+    ]
     return data, resolve_shapes(sized, inputs)
 
 
@@ -174,7 +177,7 @@ def _supplied(
     declared: DeclaredInput, data: ModelData, shape: list[int | str], description: Description
 ) -> DeclaredInput:
     def stored(part: Part) -> StoredRows:
-        tensor = next(each for each in part.inputs if each.name == declared.name)
+        tensor = next(tensor for tensor in part.inputs if tensor.name == declared.name)
         return StoredRows(dims=part.dims, shape=tensor.shape, file=data.folder / tensor.file)
 
     dataset = data.dataset
@@ -195,7 +198,7 @@ def _supplied(
 
 def identity_of(exporter: Exporter, description: Description, shapes: Shapes, seed: int) -> str:
     """It equals the first release's wherever that gave the model the same inputs."""
-    inputs = [each.model_dump(exclude={"declared"}) for each in shapes.inputs]
+    inputs = [model_input.model_dump(exclude={"declared"}) for model_input in shapes.inputs]
     for item, entry in zip(shapes.inputs, inputs, strict=True):
         entry["spec"]["images"] = item.declared.images_digest  # a stray file is no change
         if item.declared.length is not None and not item.spec.has_values:
@@ -208,7 +211,7 @@ def first_release_identity(
     model: ModelSpec, description: Description, shapes: Shapes, seed: int
 ) -> str:
     """It counted every file among the images, each size of image once, and no factory's data."""
-    inputs = [each.model_dump(exclude={"declared"}) for each in shapes.inputs]
+    inputs = [model_input.model_dump(exclude={"declared"}) for model_input in shapes.inputs]
     groups = shapes.groups
     if not model.data_shapes:
         groups = [(dims, 1.0) for dims, _ in groups]

@@ -18,16 +18,16 @@ class SingleOperator(DataModel):
     inputs: list[str]  # in the operator's order, with "" for one that is left out
     constants: dict[str, Operand]
     half_files: dict[str, Path]  # by precision: the same node, with its tensors in that type
-    lowered: list[str]  # the inputs whose type differs in those files
+    half_inputs: list[str]  # the inputs whose type differs in those files
 
 
 def fed_part(spec: ModelSpec, declared: list[DeclaredInput]) -> ModelSpec:
     """The entry without its constants, and without the `dims` that only they use."""
-    names = {each.name for each in declared}
-    fed = {name: each for name, each in spec.inputs.items() if name in names}
-    constants = [each for name, each in spec.inputs.items() if name not in names]
-    theirs = set(_names([[each.shape, each.value] for each in constants]))
-    theirs -= set(_names([each.shape for each in fed.values()]))
+    names = {operand.name for operand in declared}
+    fed = {name: operand for name, operand in spec.inputs.items() if name in names}
+    constants = [operand for name, operand in spec.inputs.items() if name not in names]
+    theirs = set(_names([[constant.shape, constant.value] for constant in constants]))
+    theirs -= set(_names([operand.shape for operand in fed.values()]))
     dims = {name: sizes for name, sizes in spec.dims.items() if name not in theirs}
     return spec.replace(inputs=fed, dims=dims)
 

@@ -36,7 +36,7 @@ def in_half_precision(
     if not model.spec.op or precision not in _DTYPES or model.description.precision != "fp32":
         return None
     facts = _facts(model)
-    if precision not in facts.half_files and not (facts.lowered and name == MODULE):
+    if precision not in facts.half_files and not (facts.half_inputs and name == MODULE):
         reason = f"ONNX does not define {facts.type} on these inputs in {precision}"
         raise UnsupportedError(reason, remedy="a later `opset` may")
     artifact = artifacts.in_format(name, cell.key.batch_size)
@@ -47,23 +47,25 @@ def in_half_precision(
         artifact.content += f"-{precision}"
     inputs = [
         [
-            _lowered(exporter, each, _DTYPES[precision]) if each.name in facts.lowered else each
-            for each in group.inputs
+            _converted(exporter, tensor, _DTYPES[precision])
+            if tensor.name in facts.half_inputs
+            else tensor
+            for tensor in group.inputs
         ]
         for group in groups
     ]
     return artifact, inputs
 
 
-def _lowered(exporter: Exporter, tensor: Tensor, dtype: str) -> Tensor:
+def _converted(exporter: Exporter, tensor: Tensor, dtype: str) -> Tensor:
     def build(out: Path) -> None:
-        with tensor.file.open("rb") as source, (out / "input.bin").open("wb") as lowered:
+        with tensor.file.open("rb") as source, (out / "input.bin").open("wb") as copy:
             while (piece := np.fromfile(source, np.float32, _PIECE)).size:
                 if dtype == "float16":
-                    piece.astype(np.float16).tofile(lowered)
+                    piece.astype(np.float16).tofile(copy)
                 else:  # the upper half, rounded to the nearest even
                     bits = piece.view(np.uint32)
-                    ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).tofile(lowered)
+                    ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).tofile(copy)
 
     folder = exporter.entry("inputs", [exporter.by_content(tensor.file), dtype], build)
     return tensor.replace(dtype=dtype, file=folder / "input.bin")
@@ -76,20 +78,20 @@ def costs(model: Described, column: PreparedColumn) -> dict[str, int | None]:
     facts = _facts(model)
     totals: dict[str, float | None] = dict.fromkeys(("flops", "moved_bytes", "half_moved_bytes"), 0)
     for group in column.groups:
-        given = facts.constants | {each.name: _operand(each) for each in group.inputs}
+        given = facts.constants | {tensor.name: _operand(tensor) for tensor in group.inputs}
         node = Node(
             type=facts.type,
             attributes=facts.attributes,
             inputs=[given.get(name) for name in facts.inputs],
-            outputs=[_operand(each) for each in group.reference],
+            outputs=[_operand(tensor) for tensor in group.reference],
         )
-        floats = [each.dtype == "float32" for each in group.reference]
+        floats = [tensor.dtype == "float32" for tensor in group.reference]
         half = {
-            "inputs": _halved(node.inputs, [name in facts.lowered for name in facts.inputs]),
+            "inputs": _halved(node.inputs, [name in facts.half_inputs for name in facts.inputs]),
             "outputs": _halved(list(node.outputs), floats),
         }
         found = cost_of(node).flops, _moved(node), _moved(node.replace(**half))
-        share = group.info.weight / sum(each.info.weight for each in column.groups)
+        share = group.info.weight / sum(group.info.weight for group in column.groups)
         for (name, total), cost in zip(list(totals.items()), found, strict=True):
             totals[name] = None if total is None or cost is None else total + share * cost
     if not facts.half_files:
@@ -105,8 +107,8 @@ def _operand(tensor: Tensor) -> Operand:
 
 def _halved(operands: list[Operand | None], chosen: list[bool]) -> list[Operand | None]:
     return [
-        each.replace(bits=16) if each and halve else each
-        for each, halve in zip(operands, chosen, strict=True)
+        operand.replace(bits=16) if operand and halve else operand
+        for operand, halve in zip(operands, chosen, strict=True)
     ]
 
 

@@ -85,7 +85,9 @@ def _check_batch(model: Described, batch_size: int | None) -> None:
     if own is None or own == batch_size:
         return
     remedy = None
-    if first := next((each for each in model.shapes.inputs if each.axes), None):
+    if first := next(
+        (model_input for model_input in model.shapes.inputs if model_input.axes), None
+    ):
         shape = ", ".join(map(str, [BATCH, *first.axes[1:]]))
         remedy = f"try `inputs: {{{first.declared.name}: {{shape: [{shape}]}}}}`"
     raise UnsupportedError(f"the model's batch size is fixed at {own}", remedy=remedy)
@@ -93,9 +95,12 @@ def _check_batch(model: Described, batch_size: int | None) -> None:
 
 def _check_memory(model: Described, batch_size: int | None) -> None:
     needed = sum(
-        math.prod(each.shape(dims))
-        * (_ITEM_BYTES.get(each.declared.dtype) or np.dtype(each.declared.dtype).itemsize)
-        for each in model.shapes.inputs
+        math.prod(model_input.shape(dims))
+        * (
+            _ITEM_BYTES.get(model_input.declared.dtype)
+            or np.dtype(model_input.declared.dtype).itemsize
+        )
+        for model_input in model.shapes.inputs
         for dims in model.shapes.dims(batch_size)
     )
     if needed > (free := available_memory()) * _SHARE_OF_MEMORY:
@@ -118,7 +123,7 @@ def _make_inputs(
         )
         made, folder = exporter.cached(task, MadeInputs, f"making inputs for {column.title}")
         for batch in (made.timed, *made.others):
-            batch.inputs = [each.within(folder) for each in batch.inputs]
+            batch.inputs = [tensor.within(folder) for tensor in batch.inputs]
         info = GroupInfo(dims=own, weight=weight, items=dims[BATCH])
         groups.append(Group(**dict(made.timed), info=info, others=made.others))
         origins = made.origins | origins
@@ -183,14 +188,21 @@ def _record(
     fixed = {BATCH: column.batch_size} if column.batch_size else {}
     inputs = [
         InputInfo(
-            name=each.declared.name,
+            name=model_input.declared.name,
             dtype=tensor.dtype,
-            shape=[fixed.get(axis, axis) if isinstance(axis, str) else axis for axis in each.axes],
-            origin=origins[each.declared.name],
+            shape=[
+                fixed.get(axis, axis) if isinstance(axis, str) else axis
+                for axis in model_input.axes
+            ],
+            origin=origins[model_input.declared.name],
         )
-        for each, tensor in zip(model.shapes.inputs, column.groups[0].inputs, strict=True)
+        for model_input, tensor in zip(model.shapes.inputs, column.groups[0].inputs, strict=True)
     ]
-    by_row = [each for each in model.shapes.inputs if each.declared.row_axis is not None]
+    by_row = [
+        model_input
+        for model_input in model.shapes.inputs
+        if model_input.declared.row_axis is not None
+    ]
     by_row = [] if column.scoring else by_row  # its quality tells of all rows
     notes = model.description.notes + model.shapes.notes
     if model.data:
@@ -206,7 +218,7 @@ def _record(
         inputs=inputs,
         groups=[group.info for group in column.groups],
         reference=reference,
-        supplied_rows=max((each.declared.supplied for each in by_row), default=None),
+        supplied_rows=max((model_input.declared.supplied for model_input in by_row), default=None),
         has_data=bool(model.data and model.data.scored),
         notes=notes,
         warnings=[

@@ -125,7 +125,7 @@ def _add(
     for group, outputs in zip(column.groups, answers.outputs, strict=True):
         del group.others[len(outputs) - 1 :]
         for batch, tensors in zip([group, *group.others], outputs, strict=True):
-            batch.reference = [each.within(folder) for each in tensors]
+            batch.reference = [tensor.within(folder) for tensor in tensors]
     _add_rankings(exporter, artifact, column, folder.name)
     return reference.name
 
@@ -133,14 +133,16 @@ def _add(
 def _computed(process: Process, column: PreparedColumn, out: Path) -> _Answers:
     repeats = _REPEATING_NS // max(1, process.wait_for("ready")["cycle_ns"])
     process.send("finish")
-    timed = [tensors_in(process.folder, each) for each in process.wait_for("result")["outputs"]]
+    timed = [
+        tensors_in(process.folder, described) for described in process.wait_for("result")["outputs"]
+    ]
     random: set[int] = set()
     for _ in range(max(1, min(repeats, _MOST_REPEATS))):
         for group, first in zip(column.groups, timed, strict=True):
             random |= unrepeatable(first, infer(process, group.inputs))
     outputs = []
     for number, (group, first) in enumerate(zip(column.groups, timed, strict=True)):
-        size = sum(each.file.stat().st_size for each in first) * len(column.groups)
+        size = sum(tensor.file.stat().st_size for tensor in first) * len(column.groups)
         room = max(1, limits.CHECKED_BYTES // max(1, size)) if len(random) < len(first) else 0
         outputs.append([_moved(first, out, f"{number}")])
         for place, batch in enumerate(group.others[:room]):
@@ -217,7 +219,7 @@ def _add_rankings(
 ) -> None:
     """Only integer outputs can be the indices of a top-k or a sort."""
     batches = [batch for group in column.groups for batch in (group, *group.others)]
-    integers = any("int" in each.dtype for each in batches[0].reference)
+    integers = any("int" in tensor.dtype for tensor in batches[0].reference)
     if column.workload.uses_decoder or not integers or not formats()[artifact.format].selections:
         return
     task = FindRankings(

@@ -59,7 +59,7 @@ def targets_at_hand() -> list[str]:
 
 def _environments_of(runtime: Runtime) -> list[Sequence[str]]:
     exports = (
-        each.export_packages for name, each in registry.formats().items() if name in runtime.formats
+        spec.export_packages for name, spec in registry.formats().items() if name in runtime.formats
     )
     return [runtime.packages, runtime.converter_packages, *exports]
 
@@ -98,11 +98,11 @@ def start_worker(launcher: Launcher, job: dict[str, Any], timeout: float) -> Pro
 
 def tensors_in(folder: Path, described: list[dict[str, object]]) -> list[Tensor]:
     """The outputs that a worker wrote into its folder."""
-    return [Tensor.model_validate(each).within(folder) for each in described]
+    return [Tensor.model_validate(tensor).within(folder) for tensor in described]
 
 
 def infer(process: Process, inputs: list[Tensor]) -> list[Tensor]:
     """One untimed run in a worker that has sent its result. The next overwrites these outputs."""
-    described = [each.model_dump(mode="json") for each in inputs]
+    described = [tensor.model_dump(mode="json") for tensor in inputs]
     (process.folder / "batch.json").write_text(json.dumps(described), encoding="ascii")
     return tensors_in(process.folder, process.ask("infer", "outputs")["outputs"])

@@ -84,7 +84,7 @@ def report(
     from harness.results.cells import Results
     from harness.results.profiles.summary import summarise_any
 
-    folders = [each.parent if each.name == journal.NAME else each for each in folders]
+    folders = [folder.parent if folder.name == journal.NAME else folder for folder in folders]
     if out is None and len(folders) > 1:
         raise BadInputError("several folders need --out, a new folder for their joint report")
     folder = out or folders[0]

@@ -31,9 +31,9 @@ def take_inventory(
         for device in runtime.devices[: None if find_spec(runtime.package) else 1]
     ]
     cache = Cache(progress)
-    unbuilt = [each for each in targets if not is_built(each.runtime_spec.packages, cache)]
+    unbuilt = [target for target in targets if not is_built(target.runtime_spec.packages, cache)]
     with signals.handled(), machine_reserved(progress):
         probed = probe([t for t in targets if t not in unbuilt], cache, progress, every_device=True)
-    probed += [unprobed(each).replace(failure=_UNBUILT) for each in unbuilt]
-    problems = list(filter(None, (each.check_installation() for each in runtimes().values())))
-    return describe_machine(), [(each.info, each.failure) for each in probed], problems
+    probed += [unprobed(target).replace(failure=_UNBUILT) for target in unbuilt]
+    problems = list(filter(None, (runtime.check_installation() for runtime in runtimes().values())))
+    return describe_machine(), [(row.info, row.failure) for row in probed], problems

@@ -69,8 +69,10 @@ class HeldBack(_Batches):
         for number, rows in self._batches:
             filled = np.resize(rows, self._size)
             yield {
-                each.name: stored_rows(each.calibration[number], each.dtype, filled)
-                for each in self._inputs
+                model_input.name: stored_rows(
+                    model_input.calibration[number], model_input.dtype, filled
+                )
+                for model_input in self._inputs
             }
 
     @property

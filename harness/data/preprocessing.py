@@ -110,7 +110,8 @@ def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[...
         if len(sound) > extractor.n_samples:
             most = extractor.chunk_length
             raise ValueError(
-                f"it lasts {len(sound) / wanted:.1f} s, and the model hears {most} s; split it"
+                f"it lasts {len(sound) / wanted:.1f} s, and the model's input window is {most} s; "
+                "split it"
             )
         frames = -(-len(sound) // extractor.hop_length) + silent_frames
         return {"input_features": np.asarray(extracted["input_features"])[..., :frames]}

@@ -146,7 +146,7 @@ def _input_columns(spec: DataSpec, row: dict[str, Any]) -> tuple[Kind, list[str]
     }
     for kind, given in kinds.items():
         if given:
-            return kind, [str(_column(spec, kind, each, names)) for each in given]
+            return kind, [str(_column(spec, kind, wanted, names)) for wanted in given]
     found: list[tuple[Kind, list[str]]] = [("text", [*p]) for p in _TEXT_PAIRS if {*p} <= {*names}]
     found = found or [(kind, [name]) for kind in kinds for name in names if name in _USUAL[kind]]
     paths = [name for name in names if name in _USUAL["path"]]

@@ -118,7 +118,7 @@ def write_deployment(out: Path, results: Results, cell: Cell, deployment: Deploy
 
 def _copy(path: Path, beside: Sequence[Path], model_files: Sequence[Path], out: Path) -> str:
     """Copy a file or a model's folder with the files that belong to it. Returns its new name."""
-    folders = [each if each.is_dir() else each.parent for each in (path, *beside)]
+    folders = [entry if entry.is_dir() else entry.parent for entry in (path, *beside)]
     home = Path(os.path.commonpath(folders))
     if path.is_dir() or path in model_files:
         files = [file for file in model_files if file.is_relative_to(home)]
@@ -141,7 +141,7 @@ def write_requirements(out: Path, cell: Cell, deployment: Deployment) -> None:
     spec, recipe = cell.spec, deployment.job.model.recipe
     version = cell.actual.version or spec.version or ""
     version = version if deployment.index else version.partition("+")[0]  # PyPI has no such builds
-    named = {_name(each): _carried(each, out) for each in deployment.packages}
+    named = {_name(package): _carried(package, out) for package in deployment.packages}
     kind = spec.device.partition(":")[0]
     requirement = registry.runtime(spec.runtime).requirement(kind, version, list(named))
     runtime, libraries = requirement.partition("[")[0], ["numpy"]
@@ -155,8 +155,10 @@ def write_requirements(out: Path, cell: Cell, deployment: Deployment) -> None:
     # Other libraries' versions are not on record, but are known where this environment measured.
     here = not named and _installed(runtime) == version
     lines = {name: f"{name}=={_installed(name)}" if here else name for name in libraries} | named
-    lines = {_name(each): each for each in registry.runtime(spec.runtime).deploy_packages} | lines
-    archives = {_name(each) for each in deployment.packages if isinstance(each, Path)}
+    lines = {
+        _name(package): package for package in registry.runtime(spec.runtime).deploy_packages
+    } | lines
+    archives = {_name(package) for package in deployment.packages if isinstance(package, Path)}
     if runtime not in archives and "://" not in named.get(runtime, ""):
         lines[runtime] = f"{requirement}=={version}"
     options = ["# Install from this folder, which the paths are relative to."] if archives else []

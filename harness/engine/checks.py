@@ -97,8 +97,8 @@ class CellChecks:
             self._pooled = self._check_rows(process, limits) if rows else [None] * len(timed)
         check = worst(
             [
-                self._check_group(*each, limits)
-                for each in zip(column.groups, timed, self._pooled, strict=True)
+                self._check_group(*parts, limits)
+                for parts in zip(column.groups, timed, self._pooled, strict=True)
             ]
         )
         checked = self._rows or {row for group in column.groups for row in group.rows}

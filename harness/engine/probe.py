@@ -77,14 +77,14 @@ def probing(
         for ((launcher, _), group), prober in zip(by_process.items(), probers, strict=True):
             origin = {"package_sources": launcher.package_sources}
             answer = prober.answers()
-            for each in group:
-                found[each.label] = _expand(each, answer[each.kind] | origin, every_device)
+            for member in group:
+                found[member.label] = _expand(member, answer[member.kind] | origin, every_device)
         named = {target.label for target in targets}
         return [
-            each
+            probed
             for target in targets
-            for each in found[target.label]
-            if each.target.label == target.label or each.target.label not in named
+            for probed in found[target.label]
+            if probed.target.label == target.label or probed.target.label not in named
         ]
 
     with ExitStack() as processes:
@@ -137,7 +137,7 @@ def _expand(target: Target, answer: Event, every_device: bool) -> list[Probed]:
     if target.device_index is not None:
         chosen = [device for device in devices if device["index"] == target.device_index]
         if not chosen:
-            title, seen = target.runtime_spec.title, [str(each["index"]) for each in devices]
+            title, seen = target.runtime_spec.title, [str(device["index"]) for device in devices]
             reason = f"{title} finds no {target.device}, only index {', '.join(seen)}"
             missing = {"problem": {"reason": reason, "remedy": "see `harness devices`"}}
             return [_probed(target, target.label, answer, missing)]

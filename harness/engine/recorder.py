@@ -177,7 +177,7 @@ def _shortened(found: re.Match[str]) -> str:
 def default_folder(name: str) -> Path:
     stem = f"{datetime.now():%Y-%m-%d_%H%M%S}_{name}"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(folder for each in names if not (folder := Path("results", each)).exists())
+    return next(folder for name in names if not (folder := Path("results", name)).exists())
 
 
 def check_usable(folder: Path, resume: bool = False) -> None:
@@ -189,7 +189,7 @@ def check_usable(folder: Path, resume: bool = False) -> None:
         if folder.exists() and any(folder.iterdir()) and not (resume and has_journal):
             hint = f", or pass {option('resume')} to finish that run" if has_journal else ""
             raise BadInputError(f"{folder}: is not empty; give {option('out')} a new folder{hint}")
-        nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise BadInputError(f"{folder}: cannot write results there: {error.strerror}") from None

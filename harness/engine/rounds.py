@@ -94,11 +94,13 @@ class Rounds:
 
     def can_join(self, entrant: Entrant, resident: dict[Entrant, RunningTrial]) -> bool:
         """Whether it may be interleaved with these, and there is memory for it."""
-        if not all(each.interleaves for each in (entrant, *resident)):
+        if not all(member.interleaves for member in (entrant, *resident)):
             return False
         for other, trial in resident.items():
             with suppress(psutil.Error):
-                rss = sum(psutil.Process(each.pid).memory_info().rss for each in trial.processes)
+                rss = sum(
+                    psutil.Process(process.pid).memory_info().rss for process in trial.processes
+                )
                 self.note_peak(other, rss)
         needed = max((entrant.peak or self.largest_peak) * _HEADROOM, self.largest_peak)
         return len(resident) < _MOST_RESIDENT and available_memory() > needed
@@ -137,7 +139,7 @@ class _InterleavedGroup:
         trials = self._resident.values()
         for trial in trials:
             trial.interleaved = together
-        meter = LoadMeter([each.pid for trial in trials for each in trial.processes])
+        meter = LoadMeter([process.pid for trial in trials for process in trial.processes])
         self._take_turns(pauses)
         for trial, turns in extra_turns(list(trials)).items():
             trial.extend(turns)

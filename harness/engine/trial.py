@@ -143,7 +143,7 @@ class RunningTrial:
             check=check,
             scores=scores,
             scores_against_old=self._checks.scores_against_old(),
-            output_shapes=[each.shape for each in timed[0]],
+            output_shapes=[tensor.shape for tensor in timed[0]],
             notes=self.cell.artifact.notes,
             seconds=round(seconds, 3),
             **shared,

@@ -36,7 +36,9 @@ def _target_name(text: str) -> str:
 
 def matches(value: object, patterns: list[str]) -> bool:
     text = str(value).lower()
-    return any(text == each.lower() or fnmatchcase(text, each.lower()) for each in patterns)
+    return any(
+        text == pattern.lower() or fnmatchcase(text, pattern.lower()) for pattern in patterns
+    )
 
 
 class Exclusion(DataModel):

@@ -104,14 +104,14 @@ class Source(NamedTuple):
     describe: str  # the exporter's function that reads it
 
 
-SUFFIXES = {each.suffix: each.key for each in registry.formats().values()}
+SUFFIXES = {format.suffix: format.key for format in registry.formats().values()}
 SOURCES = {  # by matrix key
     "torchvision": Source(MODULE, "harness.sources.vision:describe_torchvision"),
     "python": Source(MODULE, "harness.sources.factory:describe"),
     "timm": Source(MODULE, "harness.sources.vision:describe_timm"),
     "huggingface": Source(MODULE, "harness.sources.huggingface:describe"),
     "op": Source("onnx", "harness.sources.operators:describe"),
-    **{each.key: Source(name, each.describe) for name, each in registry.formats().items()},
+    **{spec.key: Source(name, spec.describe) for name, spec in registry.formats().items()},
 }
 _HUB_FILE = Source("onnx", "harness.sources.hub:describe_onnx")
 
@@ -358,7 +358,7 @@ class ModelSpec(_ModelFile):
             return self.format
         if self.op:  # it may have an equivalent in PyTorch
             return MODULE if MODULE in runtime.formats else None
-        exports = [name for name, each in registry.formats().items() if each.export]
+        exports = [name for name, spec in registry.formats().items() if spec.export]
         return next((f for f in runtime.formats if f in exports and self.format == MODULE), None)
 
     def at_commit(self, commit: str | None) -> Self:

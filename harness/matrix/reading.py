@@ -89,7 +89,7 @@ def load_saved_matrix(text: str, folder: Path, model: str, runtime: str) -> Matr
 def saved_packages(text: str, folder: Path, target: str) -> tuple[list[str | Path], str | None]:
     """A saved target's `packages`, with archives as paths, and its `index`."""
     saved = parse_document(text, "matrix.yaml").data["targets"]
-    entry = next((each for each in saved if isinstance(each, dict) and each["name"] == target), {})
+    entry = next((item for item in saved if isinstance(item, dict) and item["name"] == target), {})
     packages = [
         locate(p, folder.resolve()) if is_archive(p) else p for p in entry.get("packages", [])
     ]
@@ -258,7 +258,7 @@ class _Reader:
             ]
         points = [{**entry, **point} for point in self._product(axes, key)]
         searches = [point for point in points if str(point.get("rate")).lower() == "max"]
-        for point in (each for each in points if searches and each not in searches):
+        for point in (point for point in points if searches and point not in searches):
             point.pop("max_p99", None)  # as in `rate: [10, max], max_p99: 50ms`
         return [
             point for at, point in enumerate(points) if not searches or point not in points[:at]
@@ -283,7 +283,7 @@ class _Reader:
         known["model"] = {name for m in matrix.models for name in (m.label, m.label.split("[")[0])}
         for number, rule in enumerate(matrix.exclude):
             for key, names in known.items():
-                patterns = [re.sub(r":\d+", "", each) for each in getattr(rule, key) or []]
+                patterns = [re.sub(r":\d+", "", pattern) for pattern in getattr(rule, key) or []]
                 exempt = not patterns or (key == "target" and "targets" in self._overrides)
                 if not exempt and not any(matches(name, patterns) for name in names):
                     hint = suggest(patterns[0], sorted(map(str, names)))
@@ -293,7 +293,7 @@ class _Reader:
         if self._problems:
             return
         if all(matrix.why_skipped(m.label, size, target) for m, size, target in matrix.cells()):
-            labels = [each.label for each in matrix.models] + [t.label for t in matrix.targets]
+            labels = [model.label for model in matrix.models] + [t.label for t in matrix.targets]
             if matrix.only:
                 hint = suggest(matrix.only[0], labels)
                 raise BadInputError(f"{option('only')} leaves no cell; {hint}")
@@ -313,7 +313,7 @@ def _told_apart(targets: list[Target]) -> list[Target]:
     if len(targets) < 2 or not targets[0].name:
         return targets
     parts = [{"runtime": t.runtime, "device": t.device, **t.differences()} for t in targets]
-    shared = set.intersection(*(set(each.items()) for each in parts))
+    shared = set.intersection(*(set(part.items()) for part in parts))
     return [
         target.replace(
             name=("-".join([target.label, *(v for k, v in own.items() if (k, v) not in shared)]))

@@ -47,7 +47,12 @@ class Shapes:
 
     def _dims(self, sizes: dict[str, int]) -> dict[str, int]:
         known = self.constants | sizes | dict.fromkeys(self.batch.names, sizes[BATCH])
-        derived = {a for each in self.inputs for a in each.axes if names_in(a) and a not in sizes}
+        derived = {
+            a
+            for model_input in self.inputs
+            for a in model_input.axes
+            if names_in(a) and a not in sizes
+        }
         return sizes | {str(axis): evaluate(axis, known) or 0 for axis in sorted(derived)}
 
 
@@ -62,21 +67,21 @@ def resolve_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
 
     sizes, shapes = with_batch(model.sizes), [list(shape) for shape in batch.shapes]
     groups = [(with_batch(g.dims), g.weight) for g in model.data_shapes or []] or [({}, 1.0)]
-    for each, shape in zip(declared, shapes, strict=True):
-        _size_from_file(each, shape, sizes, groups[0][0])
-        groups = _size_from_images(each, shape, sizes, groups)
+    for model_input, shape in zip(declared, shapes, strict=True):
+        _size_from_file(model_input, shape, sizes, groups[0][0])
+        groups = _size_from_images(model_input, shape, sizes, groups)
     constants = sizes | (dict.fromkeys(batch.names, sizes[BATCH]) if BATCH in sizes else {})
     shapes = [[_sized(axis, constants, groups[0][0]) for axis in shape] for shape in shapes]
     _check_sized(declared, shapes, dict.fromkeys(batch.names, 1) | constants | groups[0][0])
     inputs = [
         Input(
-            declared=each,
-            spec=model.inputs.get(each.name, InputSpec()),
+            declared=model_input,
+            spec=model.inputs.get(model_input.name, InputSpec()),
             axes=[axis for axis in shape if axis is not None],
         )
-        for each, shape in zip(declared, shapes, strict=True)
+        for model_input, shape in zip(declared, shapes, strict=True)
     ]
-    notes = [note for each in inputs if (note := _resolve_integers(each, inputs))]
+    notes = [note for model_input in inputs if (note := _resolve_integers(model_input, inputs))]
     resolved = Shapes(inputs, groups, _own_batch(model, inputs, sizes), batch, constants, notes)
     for item in inputs:
         if max(math.prod(item.shape(dims)) for dims in resolved.dims(1)) > limits.TENSOR_ELEMENTS:
@@ -86,7 +91,9 @@ def resolve_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
 
 def guessed_axes(shapes: Shapes) -> list[tuple[str, str]]:
     """A message and a remedy for each axis that is the batch only because it comes first."""
-    declared = {each.declared.name: each.declared.shape or [] for each in shapes.inputs}
+    declared = {
+        model_input.declared.name: model_input.declared.shape or [] for model_input in shapes.inputs
+    }
     return [
         (
             f"the axis {axis} of {name} was taken for the batch, because it comes first",
@@ -120,7 +127,7 @@ def _resolve_integers(item: Input, inputs: list[Input]) -> str | None:
 
 
 def _check_inputs(model: ModelSpec, declared: list[DeclaredInput]) -> None:
-    names = [each.name for each in declared]
+    names = [model_input.name for model_input in declared]
     _refuse_all(
         [
             (["inputs", name], f"the model has no such input; {suggest(name, names)}")
@@ -128,13 +135,19 @@ def _check_inputs(model: ModelSpec, declared: list[DeclaredInput]) -> None:
             if name not in names
         ]
     )
-    for each in declared:
-        spec = model.inputs.get(each.name, InputSpec())
-        if written_shape(each, spec) is None:
-            _refuse(each, "the model gives it no shape; add one, as in `shape: [batch, 16]`")
-        if spec.shape is not None and each.shape is not None and len(spec.shape) != len(each.shape):
-            message = f"has {len(spec.shape)} axes, but the model declares {_shown(each.shape)}"
-            _refuse(each, message, "shape")
+    for model_input in declared:
+        spec = model.inputs.get(model_input.name, InputSpec())
+        if written_shape(model_input, spec) is None:
+            _refuse(model_input, "the model gives it no shape; add one, as in `shape: [batch, 16]`")
+        if (
+            spec.shape is not None
+            and model_input.shape is not None
+            and len(spec.shape) != len(model_input.shape)
+        ):
+            message = (
+                f"has {len(spec.shape)} axes, but the model declares {_shown(model_input.shape)}"
+            )
+            _refuse(model_input, message, "shape")
 
 
 def _refuse_all(problems: list[tuple[Key, str]]) -> None:
@@ -176,8 +189,8 @@ def _check_sized(
     missing = sorted(unsized - derived)
     _refuse_all(
         [
-            (["inputs", each.name], _unsized(each.name, shape, open_axes, missing))
-            for each, shape in zip(declared, shapes, strict=True)
+            (["inputs", model_input.name], _unsized(model_input.name, shape, open_axes, missing))
+            for model_input, shape in zip(declared, shapes, strict=True)
             if (open_axes := [n for n, axis in enumerate(shape) if axis is None or axis in missing])
         ]
     )
@@ -259,11 +272,11 @@ def _in_yaml(name: str) -> str:
 
 
 def _own_batch(model: ModelSpec, inputs: list[Input], sizes: dict[str, int]) -> int | None:
-    if any(BATCH in each.axes for each in inputs):
+    if any(BATCH in model_input.axes for model_input in inputs):
         return None
     if BATCH in sizes:
         return sizes[BATCH]
-    first = next((each for each in inputs if each.axes), None)
+    first = next((model_input for model_input in inputs if model_input.axes), None)
     if model.op or first is None:
         return 1
     written = (first.spec.shape or first.declared.shape or [None])[0]

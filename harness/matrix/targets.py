@@ -64,7 +64,7 @@ def runtime_name(value: Any) -> str:
 @cache
 def _runtime_spellings() -> dict[str, str]:
     known = registry.runtimes()
-    aliases = {alias: name for name, each in known.items() for alias in each.aliases}
+    aliases = {alias: name for name, spec in known.items() for alias in spec.aliases}
     return aliases | {name: name for name in known}
 
 
@@ -77,7 +77,7 @@ def device_name(value: Any) -> str:
     found = re.fullmatch(r"(\w+?)(?:[:.](\d{1,3}))?", str(value).strip().lower())
     if not found:
         raise ValueError(f"'{value}' is not a device; write it like cuda or cuda:1")
-    aliases = (each.device_aliases.get(found[1]) for each in registry.runtimes().values())
+    aliases = (runtime.device_aliases.get(found[1]) for runtime in registry.runtimes().values())
     kind = next(filter(None, aliases), found[1])
     return f"{kind}:{int(found[2])}" if found[2] else kind
 
@@ -90,7 +90,7 @@ def parse_shorthand(text: str) -> dict[str, str]:
             device = device_name(found[1])
             if registry.runtime(name).has_device(device.partition(":")[0]):
                 return {"runtime": name, "device": device}
-    known = [f"{n}-{device}" for n, each in registry.runtimes().items() for device in each.devices]
+    known = [f"{n}-{device}" for n, spec in registry.runtimes().items() for device in spec.devices]
     raise ValueError(f"unknown target '{text}'; {suggest(text, known)}")
 
 

@@ -50,6 +50,8 @@ def static_and_dynamic(facts: SearchFacts) -> list[Variant]:
 
 def int8(options: Mapping[str, Option], gain: float, *calibrations: str) -> Variant:
     """With the other calibrations, and then ever more layers in floating point, to fall back on."""
-    gentler = [Variant("int8", {**options, "calibration": name}) for name in calibrations]
-    gentler += [Variant("int8", {**options, "int8_error": error}, error=error) for error in _ERRORS]
-    return Variant("int8", options, gain=gain, gentler=gentler)
+    fallbacks = [Variant("int8", {**options, "calibration": name}) for name in calibrations]
+    fallbacks += [
+        Variant("int8", {**options, "int8_error": error}, error=error) for error in _ERRORS
+    ]
+    return Variant("int8", options, gain=gain, gentler=fallbacks)

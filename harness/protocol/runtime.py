@@ -22,8 +22,8 @@ class Variant:
     threads: int | None = None
     concurrency: int | None = None
     gain: float = 1.3  # the most that it is likely to give, which orders and prunes the search
-    gentler: Sequence["Variant"] = ()  # tried in order, where this one loses too much
-    error: float | None = None  # that a gentler one aims for
+    gentler: Sequence["Variant"] = ()  # its fallbacks, tried in order if it loses too much quality
+    error: float | None = None  # the output error that a fallback aims for
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Runtime:
     devices: Sequence[str] = ("cpu",)
     cpu_devices: Sequence[str] = ("cpu",)  # those that compute on the CPU, and are interleaved
     precisions: Sequence[str] = ("fp32",)
-    sets_threads = False  # whether it can be held to a target's `threads`
+    sets_threads = False  # whether it supports setting `threads`
     # Variables for every child process, such as the one that turns its telemetry off.
     environment: ClassVar[Mapping[str, str]] = {}
     deploy_template: Path | None = None  # its part of the script that `pick --out` writes

@@ -193,19 +193,19 @@ def of_search(search: Search) -> list[Chart]:
         return []
     scored, objective = placed[0][0].score is not None, METRICS[search.goal.objective]
     points = {
-        each: (
+        candidate: (
             -100 * loss if scored else math.log10(max(loss, _LEAST_ERROR)),
             1000 / cost if objective.higher_is_better else cost / _SCALES.get(objective.unit, 1),
         )
-        for each, cost, loss in placed
+        for candidate, cost, loss in placed
     }
     across = [x for x, _ in points.values()]
     steps = range(math.floor(min(across) - 0.01), math.ceil(max(across)) + 1)
     ticks = _spaced([(step, f"{step}%" if scored else f"1e{step}") for step in steps])
     lines = [
         Line(registry.runtime(name).title, colour(name), own, "scattered")
-        for name in dict.fromkeys(each.runtime for each in points)
-        for own in [[point for each, point in points.items() if each.runtime == name]]
+        for name in dict.fromkeys(point.runtime for point in points)
+        for own in [[point for candidate, point in points.items() if candidate.runtime == name]]
     ]
     lines.append(Line("the front", "#808080", [points[c] for c in tuning.front(search)], "front"))
     quality = "score on the samples held back" if scored else "relative error of the output"

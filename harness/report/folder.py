@@ -87,7 +87,7 @@ class Sources:
         runs: dict[str, list[Record]] = {}
         for folder in folders:
             profiles = _profiles(folder)
-            merged.profiles += [each for each in profiles if each not in merged.profiles]
+            merged.profiles += [profile for profile in profiles if profile not in merged.profiles]
             if profiles and _holds_only_a_profile(folder):
                 continue
             for run, records in merged._by_run(folder).items():

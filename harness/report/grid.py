@@ -77,7 +77,7 @@ def title(results: Results, cell: Cell) -> str:
 
 def grids(cells: list[Cell], footnotes: Footnotes) -> Iterator[Table]:
     """One for each load."""
-    for load in sorted({cell.spec.load for cell in cells}, key=lambda each: each.order):
+    for load in sorted({cell.spec.load for cell in cells}, key=lambda load: load.order):
         yield _grid([cell for cell in cells if cell.spec.load == load], footnotes)
 
 
@@ -116,8 +116,8 @@ def workload_items(workloads: list[WorkloadRecord]) -> Items:
     """A model's weights and inputs."""
     first = workloads[0]
     inputs = [
-        f"{each.name} {each.dtype} [{', '.join(map(str, each.shape))}] ({each.origin})"
-        for each in first.inputs
+        f"{info.name} {info.dtype} [{', '.join(map(str, info.shape))}] ({info.origin})"
+        for info in first.inputs
     ]
     stored = f", stored as {first.precision}" if first.precision != "fp32" else ""
     at = f" at {wording.batch(first.batch_size)}" if len(workloads) > 1 else ""
@@ -140,7 +140,7 @@ def _grid(cells: list[Cell], footnotes: Footnotes) -> Table:
     for at, size in enumerate(batches, 1):
         column = [cell for cell in cells if cell.batch_size == size]
         parts = [_figure_parts(cell) for cell in column]
-        widths = [max(map(len, each)) for each in zip(*parts, strict=True)]
+        widths = [max(map(len, texts)) for texts in zip(*parts, strict=True)]
         for cell, (value, interval, ratio) in zip(column, parts, strict=True):
             aligned = value.rjust(widths[0]), interval.ljust(widths[1]), ratio.ljust(widths[2])
             entry = " ".join(filter(None, aligned)) if value else MARKS[cell.status]

@@ -121,8 +121,10 @@ def names(results: Results) -> dict[str, str]:
     """By id. Namesakes are told apart."""
     counts = Counter(machine.name for machine in results.machines)
     return {
-        each.id: each.name if counts[each.name] == 1 else f"{each.name} ({each.id[:6]})"
-        for each in results.machines
+        machine.id: machine.name
+        if counts[machine.name] == 1
+        else f"{machine.name} ({machine.id[:6]})"
+        for machine in results.machines
     }
 
 
@@ -143,7 +145,7 @@ def side_by_side(results: Results) -> list[ModelContests]:
             entries = _entries(columns + (unprepared if number == 1 else []), named)
             own.contests.append(Contest(title, entries))
             settings = [runs[column.cells[0].run] for column in columns]
-            if len({(each.runs, each.average_last) for each in settings}) > 1:
+            if len({(setting.runs, setting.average_last) for setting in settings}) > 1:
                 own.cautions.append(f"At {title}, the machines differ in `runs` or `average_last`.")
         if len(variants) > 1:
             own.cautions.append(
@@ -160,7 +162,7 @@ def _entries(columns: list[Column], named: dict[str, str]) -> list[Entry]:
 
     # Machines are not interleaved, so their trials are compared unpaired.
     timed = [(replace(speed(c.best), by_block={}), c) for c in columns if c.best]
-    timed.sort(key=lambda each: each[0].shown)
+    timed.sort(key=lambda pair: pair[0].shown)
     comparisons = Comparisons([series for series, _ in timed])
     return [
         *(entry(column) for _, column in timed[:1]),

@@ -301,7 +301,7 @@ def _operators(results: Results, profiles: Sequence[Profile]) -> list[Section]:
 
 def _draw(sections: list[Section]) -> None:
     """Sections alternate, so that in a huge report each gets its most telling charts."""
-    turns = zip_longest(*([(each, chart) for chart in each.charts] for each in sections))
+    turns = zip_longest(*([(section, chart) for chart in section.charts] for section in sections))
     with drawing.styled():
         for section, chart in islice(filter(None, chain.from_iterable(turns)), MOST_CHARTS):
             section.drawn.append((chart, chart.draw()))

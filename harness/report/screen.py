@@ -69,8 +69,8 @@ def _needs_its_notes(cell: Cell) -> bool:
 
 def _worth_a_place(cells: list[Cell]) -> list[Cell]:
     """Without the rows and columns that have nothing to show, unless all are so."""
-    telling = [cell for cell in cells if cell.status not in _FOLDED]
-    targets, sizes = {c.target for c in telling}, {c.batch_size for c in telling}
+    shown = [cell for cell in cells if cell.status not in _FOLDED]
+    targets, sizes = {c.target for c in shown}, {c.batch_size for c in shown}
     return [c for c in cells if c.target in targets and c.batch_size in sizes] or cells
 
 

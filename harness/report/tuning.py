@@ -79,7 +79,7 @@ def lines(results: Results, search: Search) -> list[tuple[str, str]]:
     winner = choice.winner if choice else None
     found = list(_winner(results, search, choice, winner) if choice and winner else _none(choice))
     for outcome, label in _RULED_OUT.items():
-        if own := [each for each in search.candidates if each.outcome == outcome]:
+        if own := [candidate for candidate in search.candidates if candidate.outcome == outcome]:
             more = f", and {len(own) - 1} more" if own[1:] else ""
             found.append((label, f"{_name(own[0])} ({own[0].reason}){more}."))
     found += _unproven(results, search, winner)
@@ -143,17 +143,19 @@ def _none(choice: Choice | None) -> Iterator[tuple[str, str]]:
 
 def _unproven(results: Results, search: Search, winner: Cell | None) -> list[tuple[str, str]]:
     """What the lower precisions would gain, and how to prove them."""
-    costs = {(each.batch_size, each.target): each.cost for each in search.candidates}
+    costs = {
+        (candidate.batch_size, candidate.target): candidate.cost for candidate in search.candidates
+    }
     cost = costs.get((winner.batch_size, winner.target)) if winner else None
     gains: dict[str, str] = {}
-    for each in search.candidates:
-        if each.outcome != "unproven" or not each.cost:
+    for candidate in search.candidates:
+        if candidate.outcome != "unproven" or not candidate.cost:
             continue
         if not cost:
-            gains.setdefault(each.precision, f"{each.target}, since {each.reason}")
-        elif cost / each.cost > _WORTH_PROVING:
-            facts = f"about {times(cost / each.cost)}, error {wording.error(each.error)}"
-            gains.setdefault(each.precision, f"{each.target} would gain {facts}")
+            gains.setdefault(candidate.precision, f"{candidate.target}, since {candidate.reason}")
+        elif cost / candidate.cost > _WORTH_PROVING:
+            facts = f"about {times(cost / candidate.cost)}, error {wording.error(candidate.error)}"
+            gains.setdefault(candidate.precision, f"{candidate.target} would gain {facts}")
     how = "give --data with real samples, or allow an error with --max-error"
     if search.samples:
         least = samples_without_a_change(results.runs[-1].settings.max_drop)
@@ -168,15 +170,15 @@ def candidates(search: Search) -> Table:
     objective, best = METRICS[search.goal.objective], front(search)
     rows = [
         [
-            each.target,
-            str(each.batch_size or "mixed"),
-            wording.cost(each.cost, objective) if each.cost else UNKNOWN,
-            UNKNOWN if each.score is None else f"{each.score:.1%}",
-            wording.error(each.error),
-            "front" if each in best else "",
-            each.reason or "",
+            candidate.target,
+            str(candidate.batch_size or "mixed"),
+            wording.cost(candidate.cost, objective) if candidate.cost else UNKNOWN,
+            UNKNOWN if candidate.score is None else f"{candidate.score:.1%}",
+            wording.error(candidate.error),
+            "front" if candidate in best else "",
+            candidate.reason or "",
         ]
-        for each in search.candidates
+        for candidate in search.candidates
     ]
     header = ["target", "batch", objective.name, "score", "error", "", "ruled out, since"]
     caption = "Every candidate, as the screening rounds measured it"
@@ -185,17 +187,21 @@ def candidates(search: Search) -> Table:
 
 def placed(search: Search) -> list[tuple[Tried, float, float]]:
     """Each candidate with its cost and its loss: its score, negated, or else its error."""
-    scored = any(each.score is not None for each in search.candidates)
+    scored = any(candidate.score is not None for candidate in search.candidates)
     losses = [(c, c.score and -c.score if scored else c.error) for c in search.candidates]
-    return [(each, each.cost, own) for each, own in losses if each.cost and own is not None]
+    return [
+        (candidate, candidate.cost, own)
+        for candidate, own in losses
+        if candidate.cost and own is not None
+    ]
 
 
 def front(search: Search) -> list[Tried]:
     """Those that no other beats in both speed and quality, the fastest first."""
     found: list[tuple[Tried, float]] = []
-    for each, _, own in sorted(placed(search), key=lambda point: point[1:]):
-        found += [(each, own)] if not found or own < found[-1][1] else []
-    return [each for each, _ in found]
+    for candidate, _, own in sorted(placed(search), key=lambda point: point[1:]):
+        found += [(candidate, own)] if not found or own < found[-1][1] else []
+    return [candidate for candidate, _ in found]
 
 
 def _name(cell: Cell | Tried) -> str:

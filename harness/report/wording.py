@@ -143,7 +143,7 @@ def dims(sizes: dict[str, int]) -> str:
 
 def system(machine: Machine, working: Iterable[TargetInfo]) -> str:
     """A runtime may run on a GPU that the system does not list, as in WSL or a container."""
-    found = (each.device_name or each.device for each in working if ":" in each.device)
+    found = (spec.device_name or spec.device for spec in working if ":" in spec.device)
     cores = f"{machine.cores} cores, " if machine.cores else ""
     gpus = [
         gpu.name

@@ -163,7 +163,9 @@ class Cell(CellRecord):
     @property
     def overloaded(self) -> str | None:
         """Why it cannot sustain its rate, if so."""
-        return next((each.message for each in self.warnings if each.code == "overloaded"), None)
+        return next(
+            (warning.message for warning in self.warnings if warning.code == "overloaded"), None
+        )
 
     @property
     def is_valid(self) -> bool:
@@ -283,9 +285,9 @@ class Results(DataModel, frozen=True):
         wanted = cell.machine, cell.model, cell.batch_size
         return next(
             (
-                each
-                for each in self.workloads
-                if (each.machine, each.model, each.batch_size) == wanted
+                workload
+                for workload in self.workloads
+                if (workload.machine, workload.model, workload.batch_size) == wanted
             ),
             None,
         )

@@ -12,7 +12,7 @@ from harness.results.figures import items_per_run
 from harness.results.metrics import METRICS, Estimate, Metric
 from harness.results.ranking import alpha_for, speed
 from harness.results.records import CellKey, Goal, Search
-from harness.stats.comparisons import Comparison, Comparisons, Series, levelled, ratio_of
+from harness.stats.comparisons import Comparison, Comparisons, Series, fastest_and_ratios, ratio_of
 from harness.stats.stopping import lead_of
 
 
@@ -241,7 +241,7 @@ def _best_first(cells: list[Cell], costs: dict[CellKey, Series]) -> list[Cell]:
     """Within a column, cells go by their ratio in shared rounds, as in the grid."""
     order = {}
     for column in columns_of(cells):
-        best, ratios = levelled([costs[cell.key] for cell in column.cells])
+        best, ratios = fastest_and_ratios([costs[cell.key] for cell in column.cells])
         for cell, ratio in zip(column.cells, ratios, strict=True):
             order[cell.key] = best.shown * ratio, costs[cell.key] is not best
     return sorted(cells, key=lambda cell: order[cell.key])

@@ -81,7 +81,7 @@ class MeasuredRuns:
 def figures(
     measured: Sequence[MeasuredRuns], spec: TargetInfo, workload: WorkloadRecord | None
 ) -> Fields:
-    trials = [each.trial for each in measured]
+    trials = [runs.trial for runs in measured]
     groups = (workload.groups if workload else None) or ONE_GROUP
     return {
         **_latency(measured),
@@ -108,10 +108,10 @@ def items_per_run(groups: Sequence[GroupInfo], load: Load) -> float:
 
 
 def _latency(measured: Sequence[MeasuredRuns]) -> Fields:
-    means = [each.mean_ms for each in measured]
-    table = np.concatenate([each.total for each in measured])
+    means = [runs.mean_ms for runs in measured]
+    table = np.concatenate([runs.total for runs in measured])
     runs, shares = table.ravel(), np.tile(measured[0].shares, len(table))
-    tables = [each.total for each in measured]
+    tables = [runs.total for runs in measured]
     values, intervals = percentiles(tables, measured[0].shares)
     return {
         "mean_ms": fmean(means),
@@ -139,7 +139,7 @@ def _throughput(
     if rates := _known(runs.requests_per_s for runs in measured):
         runs_per_s, bounds = fmean(rates), interval(rates)
     else:
-        means = [each.mean_ms for each in measured]
+        means = [runs.mean_ms for runs in measured]
         runs_per_s, times = 1000 / fmean(means), interval(means)
         bounds = times and (1000 / times[1], 1000 / times[0])
     return {
@@ -156,9 +156,9 @@ def _pacing(trials: Sequence[Trial]) -> Fields:
     confirmed = _known(trial.requests_per_s for trial in trials)
     confirmed = confirmed if len(confirmed) == len(trials) else []
     return {
-        "achieved_rate": fmean(each.achieved_rate for each in paced),
-        "execute_ms": fmean(each.service_ms for each in paced),
-        "cpu_ms": fmean(each.cpu_ms for each in paced),
+        "achieved_rate": fmean(pacing.achieved_rate for pacing in paced),
+        "execute_ms": fmean(pacing.service_ms for pacing in paced),
+        "cpu_ms": fmean(pacing.cpu_ms for pacing in paced),
         "capacity_per_s": _mean(confirmed),
         "capacity_interval": interval(confirmed),
     }
@@ -195,9 +195,9 @@ def _accuracy(trials: Sequence[Trial]) -> Fields:
 
 
 def _phases(measured: Sequence[MeasuredRuns]) -> Fields:
-    trials = [each.trial for each in measured]
+    trials = [runs.trial for runs in measured]
     split = [
-        (each.mean_ms, execute) for each in measured if (execute := each.execute_ms) is not None
+        (runs.mean_ms, execute) for runs in measured if (execute := runs.execute_ms) is not None
     ]
     return {
         "execute_ms": _mean(execute for _, execute in split),
@@ -221,7 +221,7 @@ def _memory(trials: Sequence[Trial]) -> Fields:
 
 
 def _shapes(measured: Sequence[MeasuredRuns], groups: Sequence[GroupInfo]) -> list[Shape]:
-    by_group = np.array([each.total.mean(axis=0) for each in measured]).T.tolist()
+    by_group = np.array([runs.total.mean(axis=0) for runs in measured]).T.tolist()
     return [
         Shape(dims=group.dims, weight=group.weight, mean_ms=fmean(own), interval_ms=interval(own))
         for group, own in zip(groups, by_group, strict=True)

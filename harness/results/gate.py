@@ -151,7 +151,8 @@ def cell_change(
         quality=quality,
         quality_verdict=kept.name if kept else None,
         quality_reason=kept.reason if kept else None,
-        within_limit=measured and all(is_within(each, limit) for each in (time, memory) if each),
+        within_limit=measured
+        and all(is_within(change, limit) for change in (time, memory) if change),
     )
 
 
@@ -183,8 +184,8 @@ def apart(
     ratio, interval = new.shown / old.shown, None
     if min(len(old.logs), len(new.logs)) > 1:
         error, df = welch(old.logs, new.logs)
-        reach = math.hypot(student(ALPHA, df) * math.sqrt(error), math.log1p(drift))
-        low, high = around(math.exp(fmean(new.logs) - fmean(old.logs)), reach)
+        half_width = math.hypot(student(ALPHA, df) * math.sqrt(error), math.log1p(drift))
+        low, high = around(math.exp(fmean(new.logs) - fmean(old.logs)), half_width)
         interval = min(low, ratio), max(high, ratio)
     return _change(old, new, Comparison(ratio, interval), limit, (1 + drift) * (1 + noise))
 
@@ -192,7 +193,7 @@ def apart(
 def interleaved(
     old: Series, new: Series, limit: float | None, sequential: bool, pairs: int
 ) -> Change:
-    """For two models in one run. The interval holds over all looks at all `pairs` of cells."""
+    """For two models in one run. The interval holds over all rounds and all `pairs` of cells."""
     comparison = paired_change(old, new, sequential, pairs)
     return _change(old, new, comparison, limit, (1 + _TRIAL_NOISE) ** 2)
 

@@ -199,7 +199,8 @@ class RunState:
         self.machines[new] = self.machines.pop(old).replace(id=new)
         self.cells = {CellKey(*moved(key)): cell for key, cell in self.cells.items()}
         self.workloads = {
-            moved(key): each.replace(machine=moved(key)[0]) for key, each in self.workloads.items()
+            moved(key): workload.replace(machine=moved(key)[0])
+            for key, workload in self.workloads.items()
         }
 
     def drop_reassigned(self) -> None:

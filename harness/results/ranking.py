@@ -10,11 +10,11 @@ from harness.matrix.settings import Settings
 from harness.results.cells import Cell, Standing, TrialResult
 from harness.results.figures import MeasuredRuns
 from harness.results.records import Trial
-from harness.stats.comparisons import ALPHA, Comparisons, Series, Verdict, levelled
+from harness.stats.comparisons import ALPHA, Comparisons, Series, Verdict, fastest_and_ratios
 
-# `auto` looks after every round, and each look is a chance of a false winner. At this level a
-# look, all the looks together stay within ALPHA.
-_ALPHA_A_LOOK = 0.007
+# `auto` tests after every round, and each test is a chance of a false winner. With this level
+# for each, all of them together stay within ALPHA.
+_ALPHA_PER_TEST = 0.007
 
 STANDINGS: dict[Verdict, Standing] = {
     "different": "slower",
@@ -33,13 +33,13 @@ class Place:
 
 def alpha_for(settings: Settings) -> float:
     """The level at which a run's cells are compared."""
-    return _ALPHA_A_LOOK if settings.trials == "auto" else ALPHA
+    return _ALPHA_PER_TEST if settings.trials == "auto" else ALPHA
 
 
 def places(cells: Sequence[Series], alpha: float) -> list[Place]:
     """A cell's rank is 1 plus the number of cells that are faster and different."""
     comparisons = Comparisons(cells, alpha)
-    fastest, ratios = levelled(cells)
+    fastest, ratios = fastest_and_ratios(cells)
 
     def place(cell: Series, ratio: float) -> Place:
         faster = (other for other, own in zip(cells, ratios, strict=True) if own < ratio)
@@ -61,8 +61,8 @@ def speed(cell: Cell, items: float = 1) -> Series:
 
 def speed_so_far(measured: Sequence[MeasuredRuns]) -> Series:
     """The same, while a column is being measured."""
-    means = [(each.mean_ms, each.extended_ms) for each in measured]
-    return _series([each.trial for each in measured], means)
+    means = [(runs.mean_ms, runs.extended_ms) for runs in measured]
+    return _series([runs.trial for runs in measured], means)
 
 
 def _series(

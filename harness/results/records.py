@@ -211,7 +211,7 @@ class Goal(Frozen):
 
 
 class Tried(Frozen):
-    """A candidate, as the search saw it. Its figures are rough, and flatter the best."""
+    """A candidate, as the search saw it. Its figures are rough, and the best is biased low."""
 
     target: str
     batch_size: int | None

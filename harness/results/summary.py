@@ -72,20 +72,20 @@ def _marked(results: Results) -> Results:
     return results.replace(cells=cells)
 
 
-def unranked(records: Iterable[Record], each_alone: bool = False) -> Results:
+def unranked(records: Iterable[Record], uncorrected: bool = False) -> Results:
     """Each cell's own figures, which cost far less than comparing every pair.
 
-    With `each_alone`, no cell's quality allows for the other candidates.
+    With `uncorrected`, no verdict on quality is corrected for the number of candidates.
     """
-    return _measured(replay(records), each_alone)[0]
+    return _measured(replay(records), uncorrected)[0]
 
 
 def _measured(
-    runs: list[RunState], each_alone: bool = False
+    runs: list[RunState], uncorrected: bool = False
 ) -> tuple[Results, list[tuple["_Study", list[Cell]]]]:
     machines = _machines(runs)
     studies = [
-        (study, _cells(study, machines[study.machine], each_alone)) for study in _studies(runs)
+        (study, _cells(study, machines[study.machine], uncorrected)) for study in _studies(runs)
     ]
     results = Results(
         runs=[Run(id=run.header.run, **dict(run.header) | {"matrix": run.matrix}) for run in runs],
@@ -142,7 +142,9 @@ class _Study:
             if theirs is None or not self.workloads:
                 return True
             if ours is None:  # an identity does not depend on the batch size
-                return any(each.identity == theirs.identity for each in self.workloads.values())
+                return any(
+                    workload.identity == theirs.identity for workload in self.workloads.values()
+                )
             return (ours.identity, ours.groups) == (theirs.identity, theirs.groups)
 
         workloads = {run.cells[key].spec.workload for key in keys}
@@ -193,11 +195,11 @@ def _studies(runs: list[RunState]) -> list[_Study]:
     return [study for namesakes in studies.values() for study in namesakes]
 
 
-def _cells(study: _Study, machine: Machine, each_alone: bool) -> list[Cell]:
+def _cells(study: _Study, machine: Machine, uncorrected: bool) -> list[Cell]:
     cells = [_cell(study, key, attempts, machine) for key, attempts in study.cells.items()]
     max_drop = min(settings.max_drop for settings in study.methods)
     has_data = any(workload.has_data for workload in study.workloads.values())
-    if each_alone:
+    if uncorrected:
         return [with_verdicts([cell], max_drop, has_data)[0] for cell in cells]
     return with_verdicts(cells, max_drop, has_data, in_turn=study.tuned)
 
@@ -210,7 +212,7 @@ def _cell(
 ) -> Cell:
     batch_size, target = key
     # The latest of the attempts that got furthest.
-    run, state = max(reversed(attempts), key=lambda each: (each[1].measured, each[1].reached))
+    run, state = max(reversed(attempts), key=lambda pair: (pair[1].measured, pair[1].reached))
     names = {"machine": study.machine, "model": study.name, "batch_size": batch_size}
     common: dict[str, object] = {**names, "target": target, "run": run, "spec": state.spec}
     common |= {"settings": state.settings, "matrix_model": study.model}
@@ -218,11 +220,13 @@ def _cell(
         return Cell.model_validate({**common, **dict(state.failure or NOT_REACHED)})
 
     workload = study.workloads.get(batch_size)
-    by_id = {id_: t for _, each in attempts if each.measured for id_, t in each.trials.items()}
+    by_id = {
+        id_: t for _, attempt in attempts if attempt.measured for id_, t in attempt.trials.items()
+    }
     trials = list(by_id.values())
     groups = workload.groups if workload else []
     measured = [MeasuredRuns.of(trial, groups, study.settings, state.spec) for trial in trials]
-    if not all(each.total.size for each in measured):
+    if not all(runs.total.size for runs in measured):
         raise BadInputError(f"the journal is damaged: a trial of {target} has too few samples")
     if state.settings is None:
         with suppress(CellError):  # this release would not have run it
@@ -235,9 +239,9 @@ def _cell(
     if target != trials[0].target:
         notes.append(messages.OTHER_STACK.format(trials[0].target))
     notes += [
-        messages.OTHER_OUTCOME.format(each.failure.status, each.failure.reason)
-        for _, each in attempts
-        if each.failure and each.reached
+        messages.OTHER_OUTCOME.format(attempt.failure.status, attempt.failure.reason)
+        for _, attempt in attempts
+        if attempt.failure and attempt.reached
     ]
     warnings = warnings_of(measured, state.spec, workload, machine)
     cell = Cell.model_validate(

@@ -24,7 +24,7 @@ def warnings_of(
     workload: WorkloadRecord | None,
     machine: Machine | None,
 ) -> list[CellWarning]:
-    trials = [each.trial for each in measured]
+    trials = [runs.trial for runs in measured]
     found = (
         None if spec.load.under_load else _not_warmed_up(measured),
         _noisy(measured, spec.load.under_load),
@@ -80,7 +80,7 @@ def _lower(precision: str | None, than: str | None) -> bool:
 
 def _not_warmed_up(measured: Sequence[MeasuredRuns]) -> CellWarning | None:
     """Drift makes trends too, but not the same one in every process."""
-    trends = [_trend(each.cycles_ms) for each in measured if len(each.total) >= 6]
+    trends = [_trend(runs.cycles_ms) for runs in measured if len(runs.total) >= 6]
     if not trends:
         return None
     change = median(change for change, _ in trends)
@@ -106,8 +106,8 @@ def _trend(times: Floats) -> tuple[float, float]:
 
 
 def _noisy(measured: Sequence[MeasuredRuns], under_load: bool) -> CellWarning | None:
-    means = [each.mean_ms for each in measured]
-    scatter = median(float(each.cycles_ms.std()) / each.mean_ms for each in measured)
+    means = [runs.mean_ms for runs in measured]
+    scatter = median(float(runs.cycles_ms.std()) / runs.mean_ms for runs in measured)
     length = "`duration`" if under_load else "`runs`, `average_last`"
     if scatter > (0.5 if len(measured) >= 3 else 0.75) and not under_load:
         return _warning("runs_scatter", f"{100 * scatter:.0f}", length=length)

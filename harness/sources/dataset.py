@@ -47,7 +47,7 @@ class _Reader:
     def __init__(self, task: ReadData, out: Path, scratch: Path) -> None:
         assert task.model.data
         self._task, self._out, self._spec = task, out, task.model.data
-        self._declared = {each.name: each for each in task.description.inputs}
+        self._declared = {declared.name: declared for declared in task.description.inputs}
         self._axes = _axes(task)
         self._workload = task.model.workload
         self._label_kind = self._workload.label_kind(task.description.plan)
@@ -336,11 +336,11 @@ def _axes(task: ReadData) -> dict[str, list[int | str]]:
     """Each input's axes, with a name wherever the data decide the size."""
     model, inputs = task.model, task.description.inputs
     found = {}
-    for each, shape in zip(inputs, find_batch(model, inputs).shapes, strict=True):
+    for declared, shape in zip(inputs, find_batch(model, inputs).shapes, strict=True):
         if not shape or BATCH in shape[1:]:
-            problem = f"`data` needs inputs whose first axis is the batch, unlike {each.name}"
+            problem = f"`data` needs inputs whose first axis is the batch, unlike {declared.name}"
             raise InvalidError(problem, "data")
-        spec = model.inputs.get(each.name, InputSpec())
+        spec = model.inputs.get(declared.name, InputSpec())
         if (
             model.source in _OWN_SOURCES
             and task.description.recipe
@@ -348,10 +348,10 @@ def _axes(task: ReadData) -> dict[str, list[int | str]]:
             and len(shape) == 4
         ):
             shape[2:] = ["height", "width"]  # its preprocessor knows better than its configuration
-        found[each.name] = [
+        found[declared.name] = [
             model.sizes.get(axis, axis)
             if isinstance(axis, str)
-            else axis or f"{each.name}_axis{at}"
+            else axis or f"{declared.name}_axis{at}"
             for at, axis in enumerate(shape)
         ]
     return found

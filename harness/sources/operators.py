@@ -158,7 +158,7 @@ class _OneNode:
     declared: list[DeclaredInput]
     constants: dict[str, Array]
 
-    def model(self, shapes: dict[str, list[Axis]], lowered: dict[str, str]) -> Any:
+    def model(self, shapes: dict[str, list[Axis]], in_half: dict[str, str]) -> Any:
         """Build the ONNX model. Raise if the types or shapes are inconsistent."""
         signature = self.signature
         parts = self.attributes.get("num_outputs")
@@ -172,12 +172,12 @@ class _OneNode:
             node.attribute.append(helper.make_attribute(name, stored, attr_type=int(kind)))
         values = []
         for item in self.declared:
-            dtype = data.numpy_type(lowered.get(item.name, item.dtype))
+            dtype = data.numpy_type(in_half.get(item.name, item.dtype))
             onnx_type = helper.np_dtype_to_tensor_dtype(dtype)
             values.append(helper.make_tensor_value_info(item.name, onnx_type, shapes[item.name]))
         constants = [
             numpy_helper.from_array(
-                array.astype(data.numpy_type(lowered[name])) if name in lowered else array, name
+                array.astype(data.numpy_type(in_half[name])) if name in in_half else array, name
             )
             for name, array in self.constants.items()
         ]
@@ -313,15 +313,15 @@ def _input_precision(node: _OneNode) -> str:
 def _write_facts(node: _OneNode, shapes: dict[str, list[Axis]], out: Path) -> None:
     dtypes = {item.name: item.dtype for item in node.declared}
     dtypes |= {name: array.dtype.name for name, array in node.constants.items()}
-    lowered = [
+    in_half = [
         name
         for position, name in enumerate(node.order)
         if dtypes.get(name) == "float32" and "float16" in node.signature.dtypes(position)
     ]
     half_files = {}
-    for precision, dtype in _HALF_TYPES.items() if lowered else ():
+    for precision, dtype in _HALF_TYPES.items() if in_half else ():
         try:
-            model = node.model(shapes, dict.fromkeys(lowered, dtype))
+            model = node.model(shapes, dict.fromkeys(in_half, dtype))
         except onnx.shape_inference.InferenceError:
             continue  # the operator is not defined for this type
         half_files[precision] = Path(f"model-{precision}.onnx")
@@ -335,7 +335,7 @@ def _write_facts(node: _OneNode, shapes: dict[str, list[Axis]], out: Path) -> No
             for name, array in node.constants.items()
         },
         half_files=half_files,
-        lowered=lowered,
+        half_inputs=in_half,
     )
     (out / operator.NAME).write_text(facts.model_dump_json(), encoding="utf-8")
 

@@ -87,7 +87,7 @@ def _torchvision(
 
     weights = torchvision.models.get_model_weights(name)[arguments.get("weights", "DEFAULT")]
     preset, names = weights.transforms(), weights.meta["categories"]
-    classes = [[each] for each in names] if "weights" in arguments else []
+    classes = [[name] for name in names] if "weights" in arguments else []
     if not hasattr(preset, "mean"):  # a detector normalises pixels itself
         size = sides or (found.inputs[0].shape or [])[2:]
         return _transform(

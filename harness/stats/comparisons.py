@@ -15,7 +15,7 @@ from harness.datamodel import Interval
 
 ALPHA = 0.05
 MARGIN = 1.03  # a smaller ratio is not worth a verdict
-_OBVIOUS = 1.6  # such a gap hardly arises by chance, however many pairs and looks there are
+_OBVIOUS = 1.6  # such a gap hardly arises by chance, however many pairs and tests there are
 _BEYOND_DRIFT = 3  # and no machine drifts so far between the trials of one column
 # A pair's error borrows this many degrees of freedom from the rest of its column. With more,
 # quiet cells lend their certainty to noisy ones, which then win by chance.
@@ -68,7 +68,7 @@ class Gap(NamedTuple):
     variance: float
     df: float
 
-    def reach(self, one_sided_alpha: float) -> float:
+    def half_width(self, one_sided_alpha: float) -> float:
         return student(2 * one_sided_alpha, self.df) * math.sqrt(self.variance)
 
 
@@ -80,7 +80,7 @@ def ratio_of(a: Series, b: Series) -> float:
     return a.shown / b.shown
 
 
-def levelled(cells: Sequence[Series]) -> tuple[Series, list[float]]:
+def fastest_and_ratios(cells: Sequence[Series]) -> tuple[Series, list[float]]:
     """The fastest cell, and each one's ratio to it."""
     fastest = min(cells, key=lambda cell: (max(ratio_of(cell, b) for b in cells), cell.shown))
     return fastest, [max(1, ratio_of(cell, fastest)) for cell in cells]
@@ -97,12 +97,12 @@ def interval(figures: Sequence[float]) -> Interval | None:
     if len(figures) < 2 or min(figures) <= 0:
         return None
     logs = [math.log(figure) for figure in figures]
-    reach = student(ALPHA, len(logs) - 1) * math.sqrt(variance(logs) / len(logs))
-    return around(fmean(figures), reach)
+    half_width = student(ALPHA, len(logs) - 1) * math.sqrt(variance(logs) / len(logs))
+    return around(fmean(figures), half_width)
 
 
-def around(centre: float, reach: float) -> Interval:
-    factor = math.exp(min(reach, 50))
+def around(centre: float, half_width: float) -> Interval:
+    factor = math.exp(min(half_width, 50))
     return centre / factor, centre * factor
 
 
@@ -132,8 +132,8 @@ class Comparisons:
         self._pooled_df = _residual_df(cells)
         # A far slower cell is no rival, and its noise says nothing about that of the close ones.
         classes = _classes(cells)
-        close = [each for each in classes if len(each) > 1] if len(classes) > 1 else []
-        self._classes = [Comparisons(each, alpha / len(close)) for each in close]
+        close = [members for members in classes if len(members) > 1] if len(classes) > 1 else []
+        self._classes = [Comparisons(members, alpha / len(close)) for members in close]
 
     def between(self, a: Series, b: Series) -> Comparison:
         """The cost of `a` over that of `b`."""
@@ -153,7 +153,7 @@ class Comparisons:
         return Comparison(ratio, (min(low, ratio), max(high, ratio)), obvious)
 
     def gap(self, a: Series, b: Series) -> Gap | None:
-        """Of `a` over `b`. None where either has a single trial."""
+        """Estimate the log ratio of `a` to `b`, unless either has a single trial."""
         if min(len(a.logs), len(b.logs)) < 2:
             return None
         if gaps := _paired_gaps(a, b):

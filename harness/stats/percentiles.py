@@ -45,11 +45,11 @@ def percentiles(
     ]
     alone = [percentile([table], shares, levels) for table in tables]
     jackknife, scatter = (
-        np.log(np.maximum(each, 1e-6)).std(axis=0) for each in (without_one, alone)
+        np.log(np.maximum(values, 1e-6)).std(axis=0) for values in (without_one, alone)
     )
     errors = np.maximum(jackknife * math.sqrt(count - 1), scatter / math.sqrt(len(tables) - 1))
-    reaches = (student(ALPHA, count - 1) * errors).tolist()
+    half_widths = (student(ALPHA, count - 1) * errors).tolist()
     return values, {
-        name: (around(values[name], reach)[0], around(values[name], _SKEW * reach)[1])
-        for name, reach in zip(names, reaches, strict=True)
+        name: (around(values[name], half_width)[0], around(values[name], _SKEW * half_width)[1])
+        for name, half_width in zip(names, half_widths, strict=True)
     }

@@ -11,8 +11,8 @@ from harness.stats.comparisons import (
     Comparisons,
     Series,
     around,
+    fastest_and_ratios,
     interval,
-    levelled,
     obviously_slower,
     ratio_of,
 )
@@ -20,8 +20,8 @@ from harness.stats.comparisons import (
 FEWEST_ROUNDS = 2  # of `trials: auto`, for a cell that is obviously slower
 MIN_ROUNDS = 3
 MAX_ROUNDS = 20
-# `auto` looks after every round. Most columns end early, so the first looks get most of ALPHA.
-_EARLY_LOOKS, _ALPHA_EARLY, _ALPHA_LATE = 6, 0.012, 0.003
+# `auto` tests after every round. Most columns end early, so the first tests get most of ALPHA.
+_EARLY_ROUNDS, _ALPHA_EARLY, _ALPHA_LATE = 6, 0.012, 0.003
 
 
 @dataclass(frozen=True)
@@ -32,28 +32,28 @@ class Lead:
 
 
 def alpha_at(rounds: int, sequential: bool) -> float:
-    """The one-sided level of one look, such that all looks together stay within ALPHA."""
+    """Return the one-sided level of one round's test, so that all rounds stay within ALPHA."""
     if not sequential:
         return ALPHA
-    return _ALPHA_EARLY if rounds <= _EARLY_LOOKS else _ALPHA_LATE
+    return _ALPHA_EARLY if rounds <= _EARLY_ROUNDS else _ALPHA_LATE
 
 
 def lead_of(cells: Sequence[Series], sequential: bool) -> Lead:
     """A comparison with the best, which needs far fewer rounds than ordering close cells."""
-    leader, _ = levelled(cells)
+    leader, _ = fastest_and_ratios(cells)
     rivals = [cell for cell in cells if cell is not leader and not obviously_slower(cell, leader)]
     comparisons = Comparisons([leader, *rivals])
     alpha = alpha_at(len(leader.logs), sequential) / max(1, len(rivals))
     gaps = [comparisons.gap(leader, rival) for rival in rivals]
-    bounds = [math.inf if gap is None else gap.mean + gap.reach(alpha) for gap in gaps]
+    bounds = [math.inf if gap is None else gap.mean + gap.half_width(alpha) for gap in gaps]
     worst = max([0, *bounds])
     within = None if math.isinf(worst) or len(leader.logs) < 2 else math.expm1(min(worst, 50))
-    in_reach = [
+    may_be_faster = [
         rival
         for rival, bound in zip(rivals, bounds, strict=True)
         if bound > 0 or len(rival.logs) < MIN_ROUNDS
     ]
-    return Lead(leader, within, [leader, *in_reach])
+    return Lead(leader, within, [leader, *may_be_faster])
 
 
 def paired_change(old: Series, new: Series, sequential: bool, pairs: int) -> Comparison:
@@ -62,7 +62,7 @@ def paired_change(old: Series, new: Series, sequential: bool, pairs: int) -> Com
     if gap is None:
         return Comparison(ratio, None)
     alpha = alpha_at(len(new.logs), sequential) / pairs
-    low, high = around(math.exp(gap.mean), gap.reach(alpha))
+    low, high = around(math.exp(gap.mean), gap.half_width(alpha))
     return Comparison(ratio, (min(low, ratio), max(high, ratio)))
 
 

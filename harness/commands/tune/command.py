@@ -187,7 +187,9 @@ def with_traffic(matrix: Matrix, goal: Goal, seconds: float) -> Matrix:
         given |= {"runs": _FOR_P99 + 10, "average_last": _FOR_P99}
 
     def named(patterns: list[str]) -> list[str]:
-        return patterns + [renamed[each].label for each in patterns if keys and each in renamed]
+        return patterns + [
+            renamed[pattern].label for pattern in patterns if keys and pattern in renamed
+        ]
 
     return replace(
         matrix,

@@ -26,14 +26,14 @@ class Family:
     variant: Variant
     gains: list[list[float]]  # by setting and alternative; the batch size comes last
     candidates: dict[Choices, "Candidate"] = field(default_factory=dict)
-    follows: "Family | None" = None  # it is a gentler form of that, and tried only if that fails
+    fallback_for: "Family | None" = None  # it is tried only if that family loses too much quality
 
     @property
     def plain(self) -> "Candidate":
         return next(iter(self.candidates.values()))
 
     @property
-    def lowers(self) -> bool:
+    def is_lossy(self) -> bool:
         return self.variant.precision is not None
 
 
@@ -79,9 +79,9 @@ def families_of(matrix: Matrix, model: Described, survey: Survey, objective: str
             target, probed, model, facts, allowed if objective == "throughput" else allowed[:1]
         ):
             # Two targets may lead to one candidate, which then belongs to the first.
-            family.follows = family.follows if family.follows in families else None
+            family.fallback_for = family.fallback_for if family.fallback_for in families else None
             family.candidates = {k: c for k, c in family.candidates.items() if c.key not in seen}
-            seen |= {each.key for each in family.candidates.values()}
+            seen |= {candidate.key for candidate in family.candidates.values()}
             if family.candidates:
                 families.append(family)
     return families
@@ -95,7 +95,7 @@ def _facts(probed: Probed, model: Described, survey: Survey, throughput: bool) -
         cores=probed.cores,
         architecture=probed.architecture,
         device_precisions=probed.device_precisions,
-        images=any(len(each.axes) > 3 for each in model.shapes.inputs),
+        images=any(len(model_input.axes) > 3 for model_input in model.shapes.inputs),
         small=(model.description.size_bytes or 0) < _SMALL_BYTES,
         throughput=throughput and not model.spec.workload.uses_decoder,
         generates=model.spec.workload.uses_decoder,
@@ -111,11 +111,13 @@ def _families(
         traceback.print_exc(limit=0)
         space = SearchSpace()
     settings = [[Variant(), *alternatives] for alternatives in space.settings]
-    gains = [[each.gain for each in setting] for setting in settings] + [[_BATCH_GAIN] * len(sizes)]
+    gains = [[variant.gain for variant in setting] for setting in settings] + [
+        [_BATCH_GAIN] * len(sizes)
+    ]
 
-    def family(variant: Variant, follows: Family | None = None) -> Family | None:
-        made, seen = Family(variant, gains, follows=follows), set[object]()
-        for choices in product(*(range(len(each)) for each in gains)):
+    def family(variant: Variant, fallback_for: Family | None = None) -> Family | None:
+        made, seen = Family(variant, gains, fallback_for=fallback_for), set[object]()
+        for choices in product(*(range(len(gain)) for gain in gains)):
             chosen = [setting[at] for setting, at in zip(settings, choices, strict=False)]
             varied, size = _varied(asked, probed, [variant, *chosen]), sizes[choices[-1]]
             if varied and (size, varied.asked) not in seen:  # the matrix may set it already
@@ -138,11 +140,11 @@ def _varied(asked: Target, probed: Probed, variants: Sequence[Variant]) -> Probe
     given = asked.model_dump(exclude_defaults=True, exclude={"name"})
     keys: dict[str, Any] = {
         name: value
-        for each in variants
+        for variant in variants
         for name in ("precision", "threads", "concurrency")
-        if (value := getattr(each, name))
+        if (value := getattr(variant, name))
     }
-    options = {key: value for each in variants for key, value in each.options.items()}
+    options = {key: value for variant in variants for key, value in variant.options.items()}
     wanted = [(given, keys), (asked.options, options)]
     if any(fixed.get(key, value) != value for fixed, own in wanted for key, value in own.items()):
         return None

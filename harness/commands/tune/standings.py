@@ -22,8 +22,8 @@ from harness.results.records import Goal, Outcome, Tried
 from harness.stats.comparisons import Series
 from harness.stats.stopping import MIN_ROUNDS
 
-_SETTING_COST = 1.02  # a setting must earn its place, or noise would pile up useless ones
-_LOWERING_COST = 1.05  # and so must a lower precision
+_SETTING_PENALTY = 1.02  # a setting must earn its place, or noise would pile up useless ones
+_PRECISION_PENALTY = 1.05  # and so must a lower precision
 _RIDGE = 0.01
 
 
@@ -47,7 +47,11 @@ class Standings:
     ) -> None:
         """`searched` has this model's cells alone."""
         self.families, self.goal, self.evidence, self._results = families, goal, evidence, searched
-        every = {each.key: each for family in families for each in family.candidates.values()}
+        every = {
+            candidate.key: candidate
+            for family in families
+            for candidate in family.candidates.values()
+        }
         self.cells: dict[Candidate, Cell] = {
             every[key]: cell
             for cell in searched.cells
@@ -55,14 +59,16 @@ class Standings:
         }
         self.costs = _without_drift(
             {
-                each: cost_series(searched, cell, METRICS[goal.objective])
-                for each, cell in self.cells.items()
+                candidate: cost_series(searched, cell, METRICS[goal.objective])
+                for candidate, cell in self.cells.items()
                 if cell.trials and METRICS[goal.objective].estimate(cell)
             }
         )
         self._refuted = _refuted(confirmed, every) if confirmed else {}
-        self.outcomes = {each: self._outcome(each, cell) for each, cell in self.cells.items()}
-        self.eligible = sorted(self.having("eligible"), key=self.handicapped)
+        self.outcomes = {
+            candidate: self._outcome(candidate, cell) for candidate, cell in self.cells.items()
+        }
+        self.eligible = sorted(self.having("eligible"), key=self.penalised_cost)
 
     @property
     def leader(self) -> Candidate | None:
@@ -79,11 +85,13 @@ class Standings:
         return "error" in self.goal.budgets
 
     def having(self, *outcomes: Outcome) -> list[Candidate]:
-        return [each for each, (outcome, _) in self.outcomes.items() if outcome in outcomes]
+        return [
+            candidate for candidate, (outcome, _) in self.outcomes.items() if outcome in outcomes
+        ]
 
-    def handicapped(self, candidate: Candidate) -> float:
-        cost = self.costs[candidate] * (_LOWERING_COST if candidate.family.lowers else 1)
-        return cost * _SETTING_COST ** np.count_nonzero(candidate.choices)
+    def penalised_cost(self, candidate: Candidate) -> float:
+        cost = self.costs[candidate] * (_PRECISION_PENALTY if candidate.family.is_lossy else 1)
+        return cost * _SETTING_PENALTY ** np.count_nonzero(candidate.choices)
 
     def quality(self, candidate: Candidate) -> Quality | None:
         plain = self.cells.get(candidate.family.plain)
@@ -96,7 +104,9 @@ class Standings:
     def _shares(self, cell: Cell) -> dict[str, float]:
         """Of each budget but the quality's."""
         found = {name: METRICS[name].estimate(cell) for name in self.goal.budgets if name != "drop"}
-        if "p99" in found and not found["p99"] and cell.trials:  # a short look only hints at it
+        if (
+            "p99" in found and not found["p99"] and cell.trials
+        ):  # a screening round only hints at it
             samples = [ns for trial in cell.trials for ns in trial.samples_ns[-trial.kept :]]
             found["p99"] = Estimate(float(np.percentile(samples, 95)) / 1e6, None)
         return {
@@ -145,8 +155,8 @@ class Standings:
             c: (self.costs.get(c, math.inf), cell.status == "unsupported")
             for c, cell in self.cells.items()
         }
-        for each in sorted(order, key=order.__getitem__):
-            cell, quality = self.cells[each], self.quality(each)
+        for candidate in sorted(order, key=order.__getitem__):
+            cell, quality = self.cells[candidate], self.quality(candidate)
             exact = cell.status == "ok" and not cell.lower_precision
             score = quality.score if quality else first.reference_score if first and exact else None
             records.append(
@@ -154,9 +164,9 @@ class Standings:
                     **cell.model_dump(include={"target", "batch_size", "error"}),
                     runtime=cell.spec.runtime,
                     precision=cell.spec.precision,
-                    outcome=self.outcomes[each][0],
-                    reason=self.outcomes[each][1],
-                    cost=self.costs.get(each),
+                    outcome=self.outcomes[candidate][0],
+                    reason=self.outcomes[candidate][1],
+                    cost=self.costs.get(candidate),
                     score=1 - score
                     if score is not None and first and first.metric == WER
                     else score,
@@ -192,15 +202,16 @@ def _refuted(
 
 def _without_drift(series: dict[Candidate, Series]) -> dict[Candidate, float]:
     """Candidates meet in different rounds, so each gets a cost, and each round a drift."""
-    looks = [
+    samples = [
         (place, block, log)
-        for place, each in enumerate(series.values())
-        for block, log in [*(each.by_block | each.extended).items()] or [("", v) for v in each.logs]
+        for place, costs in enumerate(series.values())
+        for block, log in [*(costs.by_block | costs.extended).items()]
+        or [("", v) for v in costs.logs]
     ]
-    blocks = list({block for _, block, _ in looks if block})
-    design = np.zeros((len(looks) + len(blocks), len(series) + len(blocks)))
-    for row, (place, block, _) in enumerate(looks):
+    blocks = list({block for _, block, _ in samples if block})
+    design = np.zeros((len(samples) + len(blocks), len(series) + len(blocks)))
+    for row, (place, block, _) in enumerate(samples):
         design[row, [place, *([len(series) + blocks.index(block)] if block else [])]] = 1
-    design[len(looks) :, len(series) :] = _RIDGE * np.eye(len(blocks))  # drift averages zero
-    logs = np.array([log for *_, log in looks] + [0] * len(blocks))
+    design[len(samples) :, len(series) :] = _RIDGE * np.eye(len(blocks))  # drift averages zero
+    logs = np.array([log for *_, log in samples] + [0] * len(blocks))
     return dict(zip(series, np.exp(np.linalg.lstsq(design, logs)[0]).tolist(), strict=False))

@@ -1,4 +1,4 @@
-"""Which candidates to look at next: the likeliest gains first, and then a race of the best few."""
+"""Choose the candidates of each screening round: the likeliest gains, then a race of the best."""
 
 import math
 from collections.abc import Iterator
@@ -10,113 +10,121 @@ from harness.commands.tune.standings import Standings
 from harness.registry import DEFAULT_TARGETS
 
 _USUAL_RUNTIMES = {name.partition("-")[0] for name in DEFAULT_TARGETS}
-_NEWCOMER_GAIN = 1.5  # of another runtime over the best
-_AT_ONCE = 6
-_WORTH_IT = 1.03
-_RACERS, _RACE_LOOKS, _IN_REACH = 4, 4, 1.2
+_NEW_RUNTIME_GAIN = 1.5  # the best case for a runtime that has not been tried
+_CANDIDATES_PER_ROUND = 6
+_SMALLEST_GAIN = 1.03  # that makes a setting worth combining with others
+_RACERS, _RACE_ROUNDS = 4, 4
+_CLOSE_TO_LEADER = 1.2
 
 
-class _Move(NamedTuple):
-    hope: float  # the lowest cost that the candidate is likely to have
+class _Option(NamedTuple):
+    best_case_cost: float
     candidate: Candidate
 
 
-def first_look(families: list[Family]) -> list[Candidate]:
-    """The model as it is, on the usual runtimes."""
-    exact = [family.plain for family in families if not family.lowers]
-    return [each for each in exact if each.target.runtime in _USUAL_RUNTIMES] or exact
+def first_candidates(families: list[Family]) -> list[Candidate]:
+    """Start with the model as it is, on the usual runtimes."""
+    exact = [family.plain for family in families if not family.is_lossy]
+    return [c for c in exact if c.target.runtime in _USUAL_RUNTIMES] or exact
 
 
-def next_look(standings: Standings) -> list[Candidate]:
-    """Nothing once no other candidate is likely to win, and the best few are told apart."""
-    moves = [move for family in standings.families for move in _moves(family, standings)]
+def next_candidates(standings: Standings) -> list[Candidate]:
+    """Return nothing once no other candidate is likely to win, and the best few have raced."""
 
-    def only_for_show(move: _Move) -> bool:
-        return move.candidate.family.lowers and not standings.can_prove_anything
+    def cannot_be_validated(option: _Option) -> bool:
+        """Such a candidate is measured only to report what it would gain."""
+        return option.candidate.family.is_lossy and not standings.can_prove_anything
 
     best = standings.costs[standings.leader] if standings.leader else math.inf
-    best_shown = min([best, *(standings.costs[each] for each in standings.having("unproven"))])
-    moves = [move for move in moves if move.hope < (best_shown if only_for_show(move) else best)]
-    moves.sort(key=lambda move: (only_for_show(move), move.hope))
-    if not moves:
-        return _race(standings)
-    if only_for_show(moves[0]) and (racers := _race(standings)):
+    best_unproven = min([best, *(standings.costs[c] for c in standings.having("unproven"))])
+    options = [
+        option
+        for family in standings.families
+        for option in _options(family, standings)
+        if option.best_case_cost < (best_unproven if cannot_be_validated(option) else best)
+    ]
+    options.sort(key=lambda option: (cannot_be_validated(option), option.best_case_cost))
+    if not options:
+        return _racers(standings)
+    if cannot_be_validated(options[0]) and (racers := _racers(standings)):
         return racers
-    # A new family needs a conversion, and may change all that is worth trying.
-    family = moves[0].candidate.family
-    return [move.candidate for move in moves if move.candidate.family is family][:_AT_ONCE]
+    # A new family needs a conversion, and its result may change what else is worth trying.
+    family = options[0].candidate.family
+    return [o.candidate for o in options if o.candidate.family is family][:_CANDIDATES_PER_ROUND]
 
 
 def finalists(standings: Standings) -> list[Candidate]:
-    """The winner, a runner-up of another family and a close exact one; or else the nearest."""
-    over = [each for each in standings.having("over_budget") if each in standings.costs]
-    ranked = standings.eligible or sorted(over, key=standings.excess)
+    """Return the leader, a runner-up of another family, and an exact candidate that is close.
+
+    Where nothing meets the budgets, those that come nearest take their place.
+    """
+    over_budget = [c for c in standings.having("over_budget") if c in standings.costs]
+    ranked = standings.eligible or sorted(over_budget, key=standings.excess)
     ranked = ranked or sorted(standings.costs, key=standings.excess)[:1]
-    others = [each for each in ranked[1:] if each.family is not ranked[0].family] or ranked[1:]
-    exact = [each for each in _in_reach(standings) if not each.family.lowers]
+    others = [c for c in ranked[1:] if c.family is not ranked[0].family] or ranked[1:]
+    exact = [c for c in _close_to_leader(standings) if not c.family.is_lossy]
     return list(dict.fromkeys(ranked[:1] + others[:1] + exact[:1]))
 
 
-def _moves(family: Family, standings: Standings) -> Iterator[_Move]:
+def _options(family: Family, standings: Standings) -> Iterator[_Option]:
+    """Give a family's defaults first, and then each change of one setting from its best so far."""
     if family.plain not in standings.cells:
-        yield _Move(_hope(family, standings), family.plain)
+        yield _Option(_best_case_cost(family, standings), family.plain)
         return
-    tried = [c for c in standings.having("eligible", "over_budget") if c.family is family]
-    tried = [each for each in tried if each in standings.costs]
-    if not tried:
+    usable = standings.having("eligible", "over_budget")
+    if not (tried := [c for c in usable if c.family is family and c in standings.costs]):
         return
-    origin = min(tried, key=lambda c: (c not in standings.eligible, standings.handicapped(c)))
-    plain = standings.costs.get(family.plain, math.inf)
-    for neighbour, at in origin.neighbours():
-        choice = neighbour.choices[at]
-        alike = [c for c in standings.cells if c.family is family and c.choices[at] == choice]
-        gained = any(standings.costs.get(c, math.inf) * _WORTH_IT < plain for c in alike)
+    origin = min(tried, key=lambda c: (c not in standings.eligible, standings.penalised_cost(c)))
+    plain_cost = standings.costs.get(family.plain, math.inf)
+    for neighbour, setting in origin.neighbours():
+        choice = neighbour.choices[setting]
+        alike = [c for c in standings.cells if c.family is family and c.choices[setting] == choice]
+        gained = any(standings.costs.get(c, math.inf) * _SMALLEST_GAIN < plain_cost for c in alike)
         if neighbour not in standings.cells and (gained or not alike):
-            yield _Move(standings.costs[origin] / family.gains[at][choice], neighbour)
+            yield _Option(standings.costs[origin] / family.gains[setting][choice], neighbour)
 
 
-def _hope(family: Family, standings: Standings) -> float:
-    if family.follows:
-        return _hope_of_gentler(family, standings)
+def _best_case_cost(family: Family, standings: Standings) -> float:
+    if family.fallback_for:
+        return _best_case_of_fallback(family, standings)
     place = attrgetter("target.runtime", "target.device")
-    exact = {each: cost for each, cost in standings.costs.items() if not each.family.lowers}
-    own = [cost for each, cost in exact.items() if place(each) == place(family.plain)]
-    cost = min(own or exact.values(), default=0)
-    return cost / (family.variant.gain if family.lowers else _NEWCOMER_GAIN)
+    exact = {c: cost for c, cost in standings.costs.items() if not c.family.is_lossy}
+    same_place = [cost for c, cost in exact.items() if place(c) == place(family.plain)]
+    cost = min(same_place or exact.values(), default=0)
+    return cost / (family.variant.gain if family.is_lossy else _NEW_RUNTIME_GAIN)
 
 
-def _hope_of_gentler(family: Family, standings: Standings) -> float:
-    """It is no faster than the harsher one before it, and needed only where that one fails."""
-    harsher = family.follows
-    while harsher and harsher.plain not in standings.cells:
-        if harsher.follows is None or _may_help(harsher, standings):
+def _best_case_of_fallback(family: Family, standings: Standings) -> float:
+    """A fallback is no faster than the family before it, and is needed only if that one fails."""
+    earlier = family.fallback_for
+    while earlier and earlier.plain not in standings.cells:
+        if earlier.fallback_for is None or _may_help(earlier, standings):
             return math.inf  # that one comes first
-        harsher = harsher.follows
-    failed = harsher and harsher.plain in standings.having("inaccurate", "unproven")
-    if not (harsher and failed and standings.can_prove_anything and _may_help(family, standings)):
+        earlier = earlier.fallback_for
+    failed = earlier and earlier.plain in standings.having("inaccurate", "unproven")
+    if not (earlier and failed and standings.can_prove_anything and _may_help(family, standings)):
         return math.inf
-    return standings.costs.get(harsher.plain, math.inf)
+    return standings.costs.get(earlier.plain, math.inf)
 
 
 def _may_help(family: Family, standings: Standings) -> bool:
-    """Whether the error that it aims for is within budget, and well below those seen so far."""
-    aim, errors, harsher = family.variant.error, [], family.follows
-    while harsher:
-        if (cell := standings.cells.get(harsher.plain)) and cell.error is not None:
+    """Say whether the error that it aims for is within budget, and well below those seen so far."""
+    aim, errors, earlier = family.variant.error, [], family.fallback_for
+    while earlier:
+        if (cell := standings.cells.get(earlier.plain)) and cell.error is not None:
             errors.append(cell.error)
-        harsher = harsher.follows
+        earlier = earlier.fallback_for
     least = min(errors, default=math.inf)
     return aim is None or aim <= min(0.8 * least, standings.goal.budgets.get("error", math.inf))
 
 
-def _in_reach(standings: Standings) -> list[Candidate]:
-    """Those that may yet be the best."""
-    costs = {each: standings.handicapped(each) for each in standings.eligible}
-    return [each for each, cost in costs.items() if cost <= min(costs.values()) * _IN_REACH]
+def _close_to_leader(standings: Standings) -> list[Candidate]:
+    costs = {candidate: standings.penalised_cost(candidate) for candidate in standings.eligible}
+    return [c for c, cost in costs.items() if cost <= min(costs.values()) * _CLOSE_TO_LEADER]
 
 
-def _race(standings: Standings) -> list[Candidate]:
-    """Longer looks at the best few."""
-    close = _in_reach(standings)[:_RACERS]
-    unsure = any(len(standings.cells[each].trials) < _RACE_LOOKS for each in close)
+def _racers(standings: Standings) -> list[Candidate]:
+    """Return the best few, until each of them has had enough rounds."""
+    close = _close_to_leader(standings)[:_RACERS]
+    unsure = any(len(standings.cells[candidate].trials) < _RACE_ROUNDS for candidate in close)
     return close if close[1:] and unsure else []

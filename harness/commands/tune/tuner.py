@@ -9,7 +9,7 @@ from harness.build.cells import PreparedColumn
 from harness.build.models import Described
 from harness.commands.tune.space import Candidate, Family
 from harness.commands.tune.standings import Evidence, Standings
-from harness.commands.tune.strategy import finalists, first_look, next_look
+from harness.commands.tune.strategy import finalists, first_candidates, next_candidates
 from harness.engine.plan import PlannedColumn, plan_cell
 from harness.engine.race import Race
 from harness.engine.session import Session
@@ -33,7 +33,7 @@ from harness.results.summary import unranked
 from harness.stats.stopping import FEWEST_ROUNDS, MIN_ROUNDS, StoppingRule
 from harness.system.processes import deadline
 
-_MOST_FOR_ONE_LOOK = 0.4  # of the time, so that a conversion which hangs costs only itself
+_MOST_FOR_ONE_ROUND = 0.4  # of the time, so that a conversion which hangs costs only itself
 _MOST_TO_CONFIRM = 0.6
 _OF_REFERENCE = 0.6  # of the baseline's time for a sample, since the reference may take batches
 _CLOSE = 1.6  # a candidate that is slower than this leaves the confirmation early
@@ -111,7 +111,7 @@ class Tuner:
     seconds: float  # that this model has in all
     publish: Callable[[Search], None]
     _finished: bool = False
-    _looks: int = 0
+    _rounds: int = 0
 
     def __post_init__(self) -> None:
         keys = {(cell.batch_size, cell.target) for cell in self.confirming.results().cells}
@@ -128,15 +128,19 @@ class Tuner:
             self._publish()
 
     def _tune(self) -> None:
-        self._look(
-            [each for each in first_look(self.families) if each not in self._standings.cells]
+        self._screen(
+            [
+                candidate
+                for candidate in first_candidates(self.families)
+                if candidate not in self._standings.cells
+            ]
         )
         # Something to show for Ctrl-C. With a rate, that would take much of the time.
         leader = self._standings.leader
         if (
             leader
             and not (leader.target.load.has_queue or self.confirmed)
-            and next_look(self._standings)
+            and next_candidates(self._standings)
         ):
             self._confirm([leader], briefly=True)
         done: list[Candidate] = []
@@ -151,16 +155,18 @@ class Tuner:
 
     def _search(self) -> bool:
         """Whether it came to its end while there was still time to confirm."""
-        while candidates := next_look(self._standings):
+        while candidates := next_candidates(self._standings):
             left = self._time_left() - min(self._time_to_confirm(), self.seconds * _MOST_TO_CONFIRM)
-            limit = self.seconds * _MOST_FOR_ONE_LOOK
+            limit = self.seconds * _MOST_FOR_ONE_ROUND
             if left <= 0:
                 return False
             try:
                 with deadline.within(min(left, limit)):
-                    self._look(candidates)
+                    self._screen(candidates)
             except deadline.OutOfTimeError:
-                new = [each for each in candidates if each not in self._standings.cells]
+                new = [
+                    candidate for candidate in candidates if candidate not in self._standings.cells
+                ]
                 if left <= limit or not new:
                     return False
                 reason = f"not ready after {limit:.0f} s, which is all that `--time` leaves it"
@@ -168,28 +174,32 @@ class Tuner:
                 self._update()
         return True
 
-    def _look(self, candidates: list[Candidate]) -> None:
+    def _screen(self, candidates: list[Candidate]) -> None:
         """One short round. The leader takes part, so that the machine's drift cancels."""
         if not candidates:
             return
         standings = self._standings
-        anchors = [each for each in standings.eligible if each.target.interleaves][:1]
-        anchors = anchors if any(each.target.interleaves for each in candidates) else []
+        anchors = [candidate for candidate in standings.eligible if candidate.target.interleaves][
+            :1
+        ]
+        anchors = anchors if any(candidate.target.interleaves for candidate in candidates) else []
 
-        def scored(each: Candidate) -> bool:
-            new = each.family.lowers and each.family.plain not in standings.cells
+        def scored(candidate: Candidate) -> bool:
+            new = candidate.family.is_lossy and candidate.family.plain not in standings.cells
             return new and bool(self.evidence.guiding)
 
         columns = self.screening.prepare([*candidates, *anchors], scored)
-        for each, column in columns.items():
+        for candidate, column in columns.items():
             # Its family's quality is known, so its outputs only have to be like theirs.
-            if standings.quality(each) and (error := standings.cells[each.family.plain].error):
+            if standings.quality(candidate) and (
+                error := standings.cells[candidate.family.plain].error
+            ):
                 column.cells = [column.cells[0].replace(tolerance=2 * error + EXACT)]
         if columns.keys() & set(candidates):
             title = f"{self.screening.model.label}, screening"
-            race = Race(title, [*columns.values()], StoppingRule(1), first_round=self._looks)
+            race = Race(title, [*columns.values()], StoppingRule(1), first_round=self._rounds)
             self.screening.session.race(race)
-        self._looks += 1
+        self._rounds += 1
         self._update()
         if (leader := self._standings.leader) and leader is not standings.leader:
             best = wording.cost(self._standings.costs[leader], METRICS[self.goal.objective])
@@ -203,13 +213,13 @@ class Tuner:
         chosen = best if briefly else list(dict.fromkeys([*best, *filter(None, beside)]))
         self.confirmed = list(dict.fromkeys([*self.confirmed, *chosen]))
         self._publish()
-        # An exact winner's score is only for show, so it gets one where there is time to spare.
+        # An exact winner needs no score, so it gets one only where there is time to spare.
         spare = not briefly and self._time_left() > 3 * self._time_to_confirm()
         columns = self.confirming.prepare(
-            chosen, lambda each: each.family.lowers or (spare and each in best[:1])
+            chosen, lambda candidate: candidate.family.is_lossy or (spare and candidate in best[:1])
         )
         session = self.confirming.session
-        under_load = any(each.target.load.under_load for each in chosen)
+        under_load = any(candidate.target.load.under_load for candidate in chosen)
         rule = replace(
             session.rule,
             trials=FEWEST_ROUNDS if briefly else session.rule.trials,
@@ -225,8 +235,10 @@ class Tuner:
     def _baseline(self) -> Candidate | None:
         """The model as given: in the first runtime that runs it, on that one's best device."""
         costs = self._standings.costs
-        plain = [each for each in first_look(self.families) if each in costs]
-        own = [each for each in plain if each.target.runtime == plain[0].target.runtime]
+        plain = [candidate for candidate in first_candidates(self.families) if candidate in costs]
+        own = [
+            candidate for candidate in plain if candidate.target.runtime == plain[0].target.runtime
+        ]
         return min(own, key=costs.__getitem__, default=None)
 
     def _time_left(self) -> float:
@@ -237,9 +249,9 @@ class Tuner:
         settings, total = self.confirming.session.settings, 0.0
         settings = self.confirming.model.spec.workload.method(settings)
         costs, best = self._standings.costs, finalists(self._standings)
-        for each in filter(None, {*best, self._baseline()}):
-            rounds = MIN_ROUNDS if costs[each] < _CLOSE * costs[best[0]] else FEWEST_ROUNDS
-            load = (cell := self._standings.cells[each]).spec.load
+        for candidate in filter(None, {*best, self._baseline()}):
+            rounds = MIN_ROUNDS if costs[candidate] < _CLOSE * costs[best[0]] else FEWEST_ROUNDS
+            load = (cell := self._standings.cells[candidate]).spec.load
             cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
             runs = load.seconds(settings) or load.runs(settings) * cycle + 2
             if cell.capacity_per_s:  # a trial makes about two attempts
@@ -247,7 +259,9 @@ class Tuner:
                     runs, 2 * max(settings.duration, SAMPLES_FOR["p99"] / cell.capacity_per_s)
                 )
             total += rounds * ((cell.cold_start_ms or 0) / 1000 + runs)
-            scored = 1 if each.family.lowers else _OF_REFERENCE * (each is self._baseline())
+            scored = (
+                1 if candidate.family.is_lossy else _OF_REFERENCE * (candidate is self._baseline())
+            )
             total += scored * self.evidence.confirming / (cell.items_per_s or math.inf)
         return total
 

@@ -116,7 +116,7 @@ def folder_of(listing: Listing, link: Link) -> str | None:
     inbox = _inbox(listing, link.cache)
 
     def move_in(entry: Path) -> None:
-        if folder_digests(inbox) != {f"files/{name}": each for name, each in listing.items()}:
+        if folder_digests(inbox) != {f"files/{name}": digest for name, digest in listing.items()}:
             raise LookupError
         (inbox / "files").rename(entry / "files")
         inbox.rmdir()

@@ -73,12 +73,12 @@ class Cluster:
             scheduler = self.client.run_on_scheduler(*version)  # it unpickles our tasks
         except ImportError:
             scheduler = None
-        theirs = {f"the worker at {address}": each for address, each in found.items()}
+        theirs = {f"the worker at {address}": versions for address, versions in found.items()}
         problems = [
-            f"{who} has {f'harness {each}' if isinstance(each, str) else 'no harness'}, "
+            f"{who} has {f'harness {versions}' if isinstance(versions, str) else 'no harness'}, "
             f"and this is harness {__version__}; install the same version there"
-            for who, each in {"the scheduler": scheduler, **theirs}.items()
-            if each != __version__
+            for who, versions in {"the scheduler": scheduler, **theirs}.items()
+            if versions != __version__
         ]
         if problems:
             raise BadInputError(*problems)

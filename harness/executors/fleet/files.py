@@ -73,10 +73,10 @@ class FileSender:
         listing = {file.relative_to(root).as_posix(): self._digest(file) for file in files}
         key = member.machine.id, digest(listing)
         if key not in self._delivered:
-            look = partial(agent.folder_of, listing)
-            if not (folder := member.call(look)):
+            find_folder = partial(agent.folder_of, listing)
+            if not (folder := member.call(find_folder)):
                 _upload(root, listing, member)
-                folder = member.call(look)
+                folder = member.call(find_folder)
             if not folder:
                 raise RemoteError("got damaged files: they changed while they were sent")
             self._delivered[key] = folder

@@ -11,7 +11,8 @@ from time import process_time_ns
 from typing import Any
 
 from harness.loads.poisson.capacity import find_capacity
-from harness.loads.poisson.serving import Served, arrivals, is_overloaded, request_count, serve
+from harness.loads.poisson.serving import Served, arrivals, is_overloaded, serve
+from harness.loads.poisson.spec import request_count
 from harness.protocol.backend import Backend
 from harness.protocol.tensors import Inputs
 from harness.worker.loop import ENDED, Client, Driver

@@ -1,7 +1,6 @@
 """Serve requests as they fall due. A deployment script holds a copy of this code."""
 
 import itertools
-import math
 import random
 import time
 from array import array
@@ -11,8 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-LONGEST_SECONDS = 120  # that a trial goes on for a percentile's sake
-_MOST_REQUESTS = 1_000_000
 _HOPELESS_BACKLOG, _HOPELESS_WAIT_NS = 200, 2_000_000_000
 
 
@@ -29,11 +26,6 @@ class Served(NamedTuple):
     @property
     def services(self) -> Any:
         return self.rows[:, 2] - self.rows[:, 1]
-
-
-def request_count(rate: float, duration: float, least: int) -> int:
-    enough = min(least, int(rate * LONGEST_SECONDS))
-    return min(max(math.ceil(rate * duration), enough), _MOST_REQUESTS)
 
 
 def arrivals(rate: float, count: int, seed: str) -> Sequence[int]:

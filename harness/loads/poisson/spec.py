@@ -1,10 +1,10 @@
 """Paced requests: they arrive at random, at a `rate`, whether or not a worker is free."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from harness.loads.poisson.serving import LONGEST_SECONDS, request_count
 from harness.protocol.load import (
     LONG_WARMUP_NS,
     SAMPLES_FOR,
@@ -15,6 +15,13 @@ from harness.protocol.load import (
 )
 
 _MOST_ATTEMPTS = 6
+_LONGEST_SECONDS = 120  # for which a trial is extended to reach a percentile
+_MOST_REQUESTS = 1_000_000
+
+
+def request_count(rate: float, duration: float, least: int) -> int:
+    enough = min(least, int(rate * _LONGEST_SECONDS))
+    return min(max(math.ceil(rate * duration), enough), _MOST_REQUESTS)
 
 
 @dataclass(frozen=True)
@@ -72,12 +79,15 @@ class Poisson(Load):
         least = SAMPLES_FOR[f"p{method.percentile}"] if method.percentile else 1
         return asdict(self) | {"duration": method.duration, "least_requests": least}
 
+    def requests(self, method: Method, rate: float) -> int:
+        """Count the requests of one trial at a rate."""
+        return request_count(rate, method.duration, self.parameters(method)["least_requests"])
+
     def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
         yield Turn(1, LONG_WARMUP_NS)
 
     def seconds(self, method: Method) -> float:
-        rate, least = float(self.rate), self.parameters(method)["least_requests"]
-        return 1.5 * request_count(rate, method.duration, least) / rate
+        return 1.5 * self.requests(method, self.fixed_rate) / self.fixed_rate
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,7 @@ class CapacitySearch(Poisson):
         return f"rmax-p99={self.max_p99:g}ms", f"a p99 of {self.max_p99:g} ms"
 
     def seconds(self, method: Method) -> float:
-        return _MOST_ATTEMPTS * max(method.duration, LONGEST_SECONDS if method.percentile else 0)
+        return _MOST_ATTEMPTS * max(method.duration, _LONGEST_SECONDS if method.percentile else 0)
 
 
 LOAD = Poisson

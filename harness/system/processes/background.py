@@ -45,6 +45,8 @@ def in_background(work: Callable[[], Answer]) -> Iterator[Callable[[], Answer]]:
         yield result
     finally:
         while not answer.done():
-            for child in [each for each in list(signals.children) if each.thread is thread]:
+            for child in [
+                process for process in list(signals.children) if process.thread is thread
+            ]:
                 child.kill()
             wait([answer], 0.05)

@@ -1,0 +1,119 @@
+"""The tuner's strategy on scripted costs, against an exhaustive search of the same space."""
+
+import math
+import random
+from itertools import product
+
+import pytest
+from journals import Synthetic
+
+from harness.commands.tune.space import Candidate, Family
+from harness.commands.tune.standings import Evidence, Standings
+from harness.commands.tune.strategy import finalists, first_candidates, next_candidates
+from harness.engine.probe import unprobed
+from harness.matrix.targets import Target
+from harness.protocol.runtime import Variant
+from harness.quality.records import Check
+from harness.results.records import Goal
+from harness.results.summary import unranked
+
+SETTINGS = [[1, 1.5, 1.5], [1, 1.3], [1, 1.2, 1.2], [1]]  # best-case gains; the last is the batch
+
+
+def family_of(runtime, variant=None, fallback_for=None):
+    family = Family(variant or Variant(), SETTINGS, fallback_for=fallback_for)
+    kind = f"{family.variant.precision or 'fp32'}{family.variant.error or ''}"
+    for choices in product(*(range(len(gains)) for gains in SETTINGS)):
+        name = f"{runtime}-cpu-{kind}-{''.join(map(str, choices))}"
+        target = Target(runtime=runtime, precision=family.variant.precision, name=name)
+        family.candidates[choices] = Candidate(family, choices, unprobed(target), 1)
+    return family
+
+
+def scripted_costs(families, rng):
+    """Each setting multiplies a family's cost, and gains at most what its runtime declares."""
+    base = {runtime: rng.uniform(10, 14) for runtime in ("torch", "ort", "openvino")}
+    costs = {}
+    for family in families:
+        own = base[family.plain.target.runtime] / rng.uniform(0.8, family.variant.gain)
+        factors = [[1, *(rng.uniform(1 / gain, 1.3) for gain in gains[1:])] for gains in SETTINGS]
+        for choices, candidate in family.candidates.items():
+            costs[candidate] = own * math.prod(map(list.__getitem__, factors, choices))
+    return costs
+
+
+def search(families, costs, rng, errors=None, budgets=None, noise=0.0):
+    """Screen as the tuner does, on a machine that drifts by up to 30% from round to round."""
+    run, goal = Synthetic(), Goal(objective="latency", budgets=budgets or {})
+    candidates, standings = first_candidates(families), None
+    for number in range(200):
+        drift = rng.uniform(1, 1.3)
+        for candidate in dict.fromkeys(
+            [*candidates, *(standings.eligible[:1] if standings else [])]
+        ):
+            run.cell(
+                candidate.target.label,
+                [costs[candidate] * drift * rng.lognormvariate(0, noise)],
+                spec={"precision": candidate.family.variant.precision or "fp32"},
+                block=str(number),
+                check=Check(error=(errors or {}).get(candidate.family, 1e-6), tolerance=1),
+            )
+        results = unranked(run.records)
+        standings = Standings(families, results, None, goal, Evidence(0, 0, 0.01))
+        if not (candidates := next_candidates(standings)):
+            return standings
+    raise AssertionError("the search does not end")
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fraction_of_the_space_finds_nearly_the_best_of_all(seed, noise):
+    rng = random.Random(seed)
+    families = [family_of(runtime) for runtime in ("torch", "ort", "openvino")]
+    families.append(family_of("ort", Variant("int8", gain=3)))
+    costs = scripted_costs(families, rng)
+    standings = search(families, costs, rng, budgets={"error": 0.1}, noise=noise)
+    assert costs[finalists(standings)[0]] <= 1.1 * min(costs.values())
+    assert len(standings.cells) <= len(costs) / 2
+
+
+def test_a_lower_precision_that_nothing_can_judge_is_measured_and_never_wins():
+    families = [exact := family_of("ort"), lossy := family_of("ort", Variant("int8", gain=3))]
+    costs = dict.fromkeys(exact.candidates.values(), 10) | dict.fromkeys(
+        lossy.candidates.values(), 4
+    )
+    standings = search(families, costs, random.Random(0))
+    assert standings.having("unproven") == [lossy.plain]
+    assert finalists(standings)[0] is exact.plain  # no setting earned its place either
+
+
+@pytest.mark.parametrize(("error", "needs_fallback"), [(0.05, False), (0.5, True)])
+def test_a_fallback_is_tried_only_where_the_plain_form_loses_too_much(error, needs_fallback):
+    plain = family_of("ort", Variant("int8", gain=3))
+    useless = family_of("ort", Variant("int8", error=0.3), fallback_for=plain)
+    fallback = family_of("ort", Variant("int8", error=0.08), fallback_for=useless)
+    times = {family_of("ort"): 10, plain: 4, useless: 5, fallback: 6}
+    costs = {c: ms for family, ms in times.items() for c in family.candidates.values()}
+    errors = {plain: error, useless: 0.3, fallback: 0.08}
+    standings = search([*times], costs, random.Random(0), errors, {"error": 0.1})
+    assert finalists(standings)[0].family is (fallback if needs_fallback else plain)
+    assert (fallback.plain in standings.cells) == needs_fallback
+    assert useless.plain not in standings.cells  # the error that it aims for is over budget
+
+
+def test_a_runtime_that_cannot_catch_up_is_left_at_its_defaults():
+    families = [slow := family_of("torch"), quick := family_of("ort")]
+    costs = dict.fromkeys(slow.candidates.values(), 50) | dict.fromkeys(
+        quick.candidates.values(), 10
+    )
+    standings = search(families, costs, random.Random(0))
+    assert [candidate for candidate in standings.cells if candidate.family is slow] == [slow.plain]
+
+
+def test_where_nothing_meets_a_budget_the_nearest_is_the_finalist():
+    rng, families = random.Random(1), [family_of("torch"), family_of("ort")]
+    costs = dict.fromkeys(families[0].candidates.values(), 50)
+    costs |= dict.fromkeys(families[1].candidates.values(), 10)
+    standings = search(families, costs, rng, budgets={"latency": 1})
+    assert not standings.eligible
+    assert finalists(standings)[0].family is families[1]
