@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import ROOT, harness, require, run_matrix, run_script, tiny_onnx, wheel
 
-EXAMPLE = ROOT / "docs/example_plugin"
+EXAMPLE = ROOT / "tests/format1_later/example_plugin"  # as release 0.2 had it
 VARIANTS = """
 from harness.plugin import Converted, Runtime
 from harness_reference.spec import ReferenceSpec
@@ -81,6 +81,14 @@ def measured(installed, tmp_path_factory):
     return done
 
 
+def test_the_example_in_the_docs_is_the_one_that_is_tested():
+    files = [file for file in EXAMPLE.rglob("*.*") if "__pycache__" not in file.parts]
+    assert len(files) > 3
+    for file in files:
+        shown = ROOT / "docs/example_plugin" / file.relative_to(EXAMPLE)
+        assert shown.read_bytes() == file.read_bytes()
+
+
 def test_it_is_ranked_beside_a_built_in_runtime(measured):
     ours, theirs = measured.cell("ort-cpu"), measured.cell("reference-cpu")
     assert (ours["status"], theirs["status"]) == ("ok", "ok")
@@ -137,7 +145,10 @@ def test_it_is_deployed_where_it_is_installed(installed, tmp_path):
 
 @pytest.mark.parametrize(
     ("keys", "problem"),
-    [({"threads": 1}, "cannot be held to `threads`"), ({"options": {"a": 1}}, "takes no options")],
+    [
+        ({"threads": 1}, "does not support setting `threads`"),
+        ({"options": {"a": 1}}, "takes no options"),
+    ],
 )
 def test_what_it_does_not_declare_is_refused(installed, tmp_path, keys, problem):
     targets = [{"runtime": "reference", **keys}]

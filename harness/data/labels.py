@@ -54,7 +54,7 @@ class Labels:
             return int(digits[1])
         expected = "a class's number, since the model has no names for its classes"
         if self.classes:
-            names = suggest(text, [class[0] for class in self.classes])
+            names = suggest(text, [aliases[0] for aliases in self.classes])
             expected = f"a number from 0 to {len(self.classes) - 1}, or a name: {names}"
         raise self._unknown(sample, f"unknown label '{text[:60]}'; expected {expected}")
 
