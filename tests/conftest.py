@@ -1,7 +1,13 @@
+import compileall
 import os
 import signal
+import sys
+from pathlib import Path
 
+import forks
 import pytest
+
+import harness
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -34,4 +40,13 @@ def own_cache_and_lock(tmp_path_factory):
         patch.setenv("HARNESS_CACHE", str(shared / "cache"))
         patch.setenv("HARNESS_LOCK", str(base / "machine.lock"))
         patch.setenv("COLUMNS", "80")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(own_cache_and_lock):
+    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would compile the package."""
+    if sys.dont_write_bytecode:
+        compileall.compile_dir(Path(harness.__file__).parent, quiet=2)
+    with forks.servers():
         yield

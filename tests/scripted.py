@@ -98,7 +98,7 @@ class Worker:
             case "noise":
                 os.write(1, b'EP Error\n{"event" but no JSON\n{"a": 1}\n\xff\xfe no newline')
             case "flood":
-                for _ in range(100):
+                for _ in range(20):  # past the longest line that may be an event
                     os.write(1, b"o" * 2**20)
                     os.write(2, b"e" * 2**20)
             case "orphan":

@@ -9,6 +9,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import forks
 import numpy as np
 import psutil
 import pytest
@@ -55,10 +56,14 @@ class Done:
         return {cell["target"]: cell["status"] for cell in self.cells}
 
 
-def harness(*arguments, cwd=None, env=None, **options):
-    """Run the real command. Whatever happens, the user is never shown a traceback."""
+def harness(*arguments, cwd=None, env=None, fresh=False, **options):
+    """Run the real command. Whatever happens, the user is never shown a traceback.
+
+    It is a fork (see forks.py) unless `fresh`, `options` or a foreign variable needs a new Python.
+    """
+    forked = None if fresh or options else forks.command(env or {})
     done = subprocess.run(
-        [*HARNESS, *map(str, arguments)],
+        [*(forked or HARNESS), *map(str, arguments)],
         capture_output=True,
         encoding="utf-8",
         errors="replace",

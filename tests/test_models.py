@@ -76,8 +76,17 @@ def build(folder):
 @pytest.fixture(scope="module")
 def grid(tmp_path_factory):
     folder = tmp_path_factory.mktemp("modèles 模型")
+    return run_matrix(folder, models=build(folder), targets=[*BOTH, "torch-cpu"])
+
+
+def test_a_folders_name_needs_no_locale(tmp_path):
+    (folder := tmp_path / "modèles 模型").mkdir()
     ascii_only = {"LC_ALL": "C", "PYTHONIOENCODING": ""}
-    return run_matrix(folder, models=build(folder), targets=[*BOTH, "torch-cpu"], env=ascii_only)
+    done = run_matrix(
+        folder, models=build(folder)[:1], targets=[*BOTH, "torch-cpu"], env=ascii_only
+    )
+    assert list(done.statuses.values()) == ["ok", "ok", "unsupported"]
+    assert all(done.cell(target)["error"] < 1e-5 for target in BOTH)
 
 
 @pytest.mark.parametrize("target", BOTH)

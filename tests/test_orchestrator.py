@@ -66,7 +66,7 @@ def faulty(tmp_path_factory):
     scripts["error"]["reason"] = f"cannot open {folder}/secret/x.bin at /encoder/layer.0/Add"
     scripts["wrong"] = {"wrong": True, "ms": 0.1}
     targets = [scripted(folder, name, **script) for name, script in scripts.items()]
-    return run(folder, targets=targets, trials=2, timeout=10)
+    return run(folder, targets=targets, trials=2, timeout=5)
 
 
 @pytest.mark.parametrize("name", FAULTS)
