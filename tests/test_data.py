@@ -148,7 +148,7 @@ def test_a_deployments_results_share_no_buffer_and_take_any_size(classifier, tmp
     np.testing.assert_allclose(np.concatenate(outputs), x[:8] @ w, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_native_host_scores_as_python_does(classifier, tmp_path):
     targets = [{"runtime": "openvino", "host": ["python", "cpp"]}]
     done = run_matrix(tmp_path, models=[classifier[0]], targets=targets, batch_sizes=[8])
@@ -157,7 +157,29 @@ def test_a_native_host_scores_as_python_does(classifier, tmp_path):
     assert done.cells[0]["quality"] == done.cells[1]["quality"]
 
 
-def test_int8_is_calibrated_on_samples_that_are_not_scored(classifier, tmp_path):
+def test_int8_is_calibrated_on_samples_that_are_not_scored(tmp_path):
+    """Each sample has a peak in an input of its own, which int8 clips unless it has seen it.
+
+    All have one in a last input too, which shows that a peak that was seen does get through.
+    """
+    peaks = np.float32(1 + 999 * np.hstack([np.eye(40), np.ones((40, 1))]))
+    inputs = {f"x{number}": column[:, None] for number, column in enumerate(peaks.T)}
+    np.savez(tmp_path / "peaks.npz", **inputs)
+    declared = ", ".join(f"float[batch,1] {name}" for name in inputs)
+    products = " ".join(f"{name}w = MatMul({name}, w)" for name in inputs)
+    joined = f"y = Concat <axis = 1> ({', '.join(f'{name}w' for name in inputs)})"
+    text = f"net ({declared}) => (float[batch,41] y) {{ {products} {joined} }}"
+    file = onnx_model(tmp_path / "net.onnx", text, w=np.ones((1, 1), np.float32))
+    (tmp_path / "m.py").write_text("def kept(outputs, label): return (outputs[0] > 500).sum() / 2")
+    model = {"onnx": file, "data": {"file": "peaks.npz", "metric": "m.py:kept"}}
+    targets = [{"runtime": "ort", "precision": ["fp32", "int8"]}]
+    exact, lowered = run_matrix(tmp_path, models=[model], targets=targets).cells
+    assert "int8 was calibrated on 8 of the given samples" in lowered["notes"]
+    assert (exact["quality"]["samples"], exact["quality"]["score"]) == (32, 1)
+    assert (lowered["quality"]["samples"], lowered["quality"]["score"]) == (32, 0.5)
+
+
+def test_int8_that_too_few_samples_cannot_prove_is_not_recommended(classifier, tmp_path):
     targets = [{"runtime": "ort", "precision": ["fp32", "int8"]}]
     done = run_matrix(tmp_path, models=[classifier[0]], targets=targets)
     cell = done.cell("ort-cpu-int8")
@@ -261,7 +283,7 @@ def test_pictures_are_transformed_as_the_models_library_does(name):
         np.testing.assert_allclose(ours(picture), theirs(picture).numpy(), atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_sentiment_model_from_its_sentences_to_a_new_environment(tmp_path):
     import csv
     from importlib.util import find_spec
