@@ -31,6 +31,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("extended"):
+        item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache_and_lock(tmp_path_factory):
     """Tests neither touch the user's cache nor wait for a real measurement, or for each other."""

@@ -17,7 +17,7 @@ from harness.matrix.targets import parse_shorthand
 
 RUNS = 5
 LENGTHS = (4, 9)
-SLOW = pytest.mark.slow
+EXTENDED = pytest.mark.extended
 FACTORY = """
 import torch
 
@@ -43,22 +43,29 @@ ACCELERATORS = [
     *(("torch", device) for device in ("cuda", "mps", "xpu")),
     *(("ort", device) for device in ("cuda", "tensorrt", "directml", "coreml")),
     *(("openvino", device) for device in ("gpu", "npu")),
+]
+NATIVE_ACCELERATORS = [
     *(("ort", device, host) for device in ("cuda", "directml") for host in ("cpp", "csharp")),
     ("openvino", "gpu", "cpp"),
 ]
 TARGETS = [
     *(target(runtime, "cpu", threads=1) for runtime in ("torch", "ort", "openvino")),
-    target("ort", "cpu", "cpp", SLOW, threads=1),
-    target("ort", "cpu", "csharp", SLOW, threads=1),
-    target("openvino", "cpu", "cpp", SLOW, threads=1),
-    target("onert", "cpu", marks=SLOW),
-    *(target(runtime, "cpu", marks=SLOW, threads=1) for runtime in ("litert", "executorch")),
-    target("torch", "cpu", marks=SLOW, name="torch-cpu-aot", threads=1, options={"aot": True}),
-    target("ort", "webgpu", marks=SLOW, packages=["onnxruntime-webgpu"]),
+    target("ort", "cpu", "cpp", EXTENDED, threads=1),
+    target("ort", "cpu", "csharp", EXTENDED, threads=1),
+    target("openvino", "cpu", "cpp", EXTENDED, threads=1),
+    target("onert", "cpu", marks=EXTENDED),
+    *(target(runtime, "cpu", marks=EXTENDED, threads=1) for runtime in ("litert", "executorch")),
+    target("torch", "cpu", marks=EXTENDED, name="torch-cpu-aot", threads=1, options={"aot": True}),
+    target("ort", "webgpu", marks=EXTENDED, packages=["onnxruntime-webgpu"]),
     target(
-        "torch", "cuda", marks=[pytest.mark.gpu, SLOW], name="torch-cuda-aot", options={"aot": True}
+        "torch",
+        "cuda",
+        marks=[pytest.mark.gpu, EXTENDED],
+        name="torch-cuda-aot",
+        options={"aot": True},
     ),
-    *(target(*each, marks=[pytest.mark.gpu, *[SLOW] * len(each[2:])]) for each in ACCELERATORS),
+    *(target(*parts, marks=pytest.mark.gpu) for parts in ACCELERATORS),
+    *(target(*parts, marks=[pytest.mark.gpu, EXTENDED]) for parts in NATIVE_ACCELERATORS),
 ]
 
 
@@ -77,7 +84,10 @@ def is_worth_trying(spec):
 
 @pytest.fixture(scope="module")
 def grids(request, tmp_path_factory):
-    """One run a mode, of every selected target at once, so that they are also interleaved."""
+    """One run a mode, of every selected target at once, so that they are also interleaved.
+
+    So the first test's set-up pays for every host's build and every runtime's environment.
+    """
     folder = tmp_path_factory.mktemp("conformance")
     (folder / "net.py").write_text(FACTORY)
     selected = [
@@ -183,7 +193,8 @@ def has_static_shapes(spec):
 def test_cycles_through_a_shape_sequence(grids, spec, mode):
     for cell in cells_of(grids[mode], spec, "sequence"):
         if has_static_shapes(spec):
-            assert cell["status"] in ("unsupported", "failed")
+            assert (cell["status"], cell["mean_ms"]) == ("unsupported", None), cell["reason"]
+            assert "shape" in cell["reason"]
             continue
         assert cell["status"] == "ok", cell["reason"]
         assert cell["error"] is not None

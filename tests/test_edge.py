@@ -42,7 +42,7 @@ def grid(tmp_path_factory):
     return run_matrix(folder, models=[MODEL | {"data": "data.npz"}], targets=targets, duration=0.2)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("runtime", ["litert", "executorch"])
 def test_quality_int8_load_and_the_delegate(grid, runtime):
     exact, lower, loaded = (grid.cell(f"{runtime}-cpu{end}") for end in ("", "-int8", "-c2"))
@@ -55,7 +55,7 @@ def test_quality_int8_load_and_the_delegate(grid, runtime):
     assert "operators outside the delegate" in " ".join(grid.stdout.split())
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("target", ["litert-cpu-int8", "executorch-cpu", "aot"])
 def test_the_script_is_right_whatever_the_inputs_layout(grid, target):
     """ExecuTorch itself gives wrong outputs for a channels-last input, and no error."""
@@ -80,7 +80,7 @@ assert [each.shape for each in plain] == [(1, 5), (1, 8, 6, 6)]
     assert done.stdout.split()[-1] == "ms"
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_exported_files_run_as_the_users_own(grid, tmp_path):
     done = harness("export", grid.out.parent / "matrix.yaml", "--out", tmp_path / "files")
     assert done.code == 0, done.stderr
@@ -103,7 +103,7 @@ def test_exported_files_run_as_the_users_own(grid, tmp_path):
     assert "not a TFLite model" in refused.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_failed_build_or_a_missing_compiler_costs_only_its_cells(tmp_path):
     (tmp_path / "net.py").write_text(NET)
     env = {"HARNESS_CACHE": str(tmp_path / "cache"), "UV_OFFLINE": "1", "UV_NO_CACHE": "1"}

@@ -52,7 +52,7 @@ def evaluate(python, module, expression):
     return subprocess.check_output([python, "-IB", "-c", code], text=True).strip()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_two_releases_and_a_users_interpreter_share_a_grid(tmp_path):
     packages = [f"onnxruntime=={OLD}"]
     try:

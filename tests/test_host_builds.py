@@ -23,7 +23,7 @@ from harness.system import toolchains
 from harness.system.cache import Cache
 from harness.system.progress import Progress
 
-pytestmark = pytest.mark.slow  # they start real builds
+pytestmark = pytest.mark.extended  # they start real builds
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="its compiler is a shell script")
 

@@ -22,7 +22,7 @@ from harness.system.processes.process import OWN_PYTHON, Launcher
 from harness.system.progress import Progress
 from harness.worker import tensors
 
-pytestmark = pytest.mark.slow  # each host is compiled
+pytestmark = pytest.mark.extended  # each host is compiled
 
 ORT_HOSTS = ["ort-cpp", "ort-csharp"]
 HOSTS = [*ORT_HOSTS, "openvino-cpp"]

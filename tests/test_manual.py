@@ -1,4 +1,7 @@
-"""The README's commands work, and the manual's links lead somewhere. `.ci/run` does the set-up."""
+"""The README's commands work, and the manual's links lead somewhere.
+
+`.ci/run` does the set-up, and `.ci/check-packages` the main job.
+"""
 
 import re
 import shlex
@@ -7,21 +10,8 @@ import shutil
 import pytest
 from support import ROOT, harness, tiny_onnx
 
-import harness as api
-
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-@pytest.mark.slow
-def test_the_main_job_in_brief(tmp_path):
-    [command] = re.findall(r"^python3 .* && \.venv/bin/harness (.*)", README, re.MULTILINE)
-    brief = ["--trials", 1, "--runs", 2, "--average-last", 1, "--out", tmp_path]
-    assert harness(*shlex.split(command), *brief, cwd=ROOT).code == 0
-    results = api.load(tmp_path)
-    for target in ("torch-cpu", "ort-cpu", "openvino-cpu"):
-        for batch_size in (1, 4):
-            assert results.cell(batch_size=batch_size, target=target).error < 1e-4
 
 
 @pytest.mark.slow

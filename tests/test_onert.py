@@ -13,7 +13,7 @@ from harness.matrix.models import ModelSpec
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import Model
 
-pytestmark = [pytest.mark.filterwarnings("ignore:.*TICO"), pytest.mark.slow]
+pytestmark = [pytest.mark.filterwarnings("ignore:.*TICO"), pytest.mark.extended]
 LINEAR = ROOT / "harness" / "runtimes" / "onert" / "probe.circle"  # [1, 4] to [1, 4]
 FACTORY = """
 import torch

@@ -138,7 +138,7 @@ def test_an_error_without_a_message_is_told_by_its_place():
     assert reason.endswith(": next(iter([]))")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_native_hosts_check_rows_reset_state_and_find_renamed_inputs(tmp_path):
     models = [each for each in files(tmp_path) if "decoder" not in str(each)]
     targets = [

@@ -40,6 +40,7 @@ def under_wine(folder, *arguments, display):
     return passes(python, temporary, *arguments, DISPLAY="", PYTHONPATH=f"Z:{ROOT}")
 
 
+@pytest.mark.extended
 def test_windows(tmp_path):
     assert under_wine(tmp_path, "tests/test_windows.py", display=False) >= 8
 
@@ -49,6 +50,13 @@ def test_directml(tmp_path):
     assert under_wine(tmp_path, *CONFORMANCE, "-k", chosen, display=True) >= 11
 
 
-def test_openvino_gpu(tmp_path):
+@pytest.mark.parametrize(
+    ("chosen", "count"),
+    [
+        pytest.param("openvino-gpu and not cpp", 11, id="python"),
+        pytest.param("openvino-gpu-cpp", 4, id="cpp", marks=pytest.mark.extended),
+    ],
+)
+def test_openvino_gpu(tmp_path, chosen, count):
     temporary = f"--basetemp={tmp_path / 'inner'}"
-    assert passes([sys.executable], temporary, *CONFORMANCE, "-k", "openvino-gpu") >= 15
+    assert passes([sys.executable], temporary, *CONFORMANCE, "-k", chosen) >= count

@@ -15,7 +15,7 @@ WEBGPU = {"name": "gpu", "runtime": "ort", "device": "webgpu", "packages": ["onn
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     software = "lvp_icd" in os.environ.get("VK_ICD_FILENAMES", "")
-    require(software, "needs Mesa's software Vulkan driver: see .ci/platforms")
+    require(software, "needs Mesa's software Vulkan driver: see .ci/toolchains")
     return tmp_path_factory.mktemp("webgpu")
 
 
@@ -31,14 +31,14 @@ def grid(folder):
     return run_matrix(folder, models=models, targets=[WEBGPU], batch_sizes=[2])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_grid_says_that_the_adapter_is_software(grid):
     actual = grid.cell("gpu", model="plain")["actual"]
     assert (actual["device"], actual["device_name"]) == ("webgpu:0", "software adapter: llvmpipe")
     assert re.search(r"software\s+adapter:\s+llvmpipe", grid.stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_counts_the_operators_left_on_the_cpu(grid):
     plain, mixed = grid.cell("gpu", model="plain"), grid.cell("gpu", model="mixed")
     assert (plain["status"], mixed["status"]) == ("ok", "ok")
@@ -46,13 +46,13 @@ def test_counts_the_operators_left_on_the_cpu(grid):
     assert mixed["actual"]["cpu_operators"] == {"Det": 1}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_model_wholly_on_the_cpu_gets_no_time(grid):
     cell = grid.cell("gpu", model="foreign")
     assert (cell["status"], cell["mean_ms"]) == ("unsupported", None)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_run_lasts_until_the_device_has_finished(folder):
     """No machine does half a GFLOP in software within 1 ms. Submitting it takes 0.05 ms."""
     text = "g (float[batch,1024] x) => (float[batch,1024] y) { y = MatMul(x, w) }"
@@ -66,7 +66,7 @@ def test_a_run_lasts_until_the_device_has_finished(folder):
     assert min(cell["trials"][0]["samples_ns"]) > 1e6
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_no_adapter_is_unavailable(folder):
     model = onnx_model(folder / "one.onnx", "g (float[1] x) => (float[1] y) { y = Tanh(x) }")
     no_driver = {"VK_ICD_FILENAMES": str(folder / "absent.json")}

@@ -4,29 +4,33 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:
-  # Every check, with every toolchain. .ci/run expects to be root on Debian.
+  # The weekly run, and one started by hand, add the extended tests.
+  # .ci/run expects to be root on Debian.
   linux:
     runs-on: ubuntu-latest
     container:
       image: python:3.11-bookworm
       options: --privileged # the software GPUs' tree is entered through a mount namespace
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      - run: .ci/run
+      - run: .ci/run ${{ contains(fromJSON('["schedule", "workflow_dispatch"]'), github.event_name) && '--all' || '' }}
 
   desktop:
     strategy:
