@@ -85,7 +85,7 @@ class Model:
     def _made(self, inputs, dims):
         made, out = ask(MakeInputs(inputs=inputs, dims=dims, seed=self.seed), self.folder)
         self.origins = made.origins
-        return tensors.read_group([each.within(out).model_dump() for each in made.timed.inputs])
+        return tensors.read_group([tensor.within(out).model_dump() for tensor in made.timed.inputs])
 
 
 def run_onnx(path, feed):

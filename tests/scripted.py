@@ -51,7 +51,7 @@ def echo_model(folder):
 def steps(folder, step=None):
     file = folder / "steps.jsonl"
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
-    return [each for each in map(json.loads, lines) if step in (None, each["step"])]
+    return [entry for entry in map(json.loads, lines) if step in (None, entry["step"])]
 
 
 class Worker:
@@ -60,7 +60,7 @@ class Worker:
         self.script = json.loads(script_file.read_text(encoding="utf-8"))
         self.job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
         self.version = self.script.get("version", "1.0")
-        self.trial = sum(each["name"] == self.script["name"] for each in steps(self.home, "load"))
+        self.trial = sum(entry["name"] == self.script["name"] for entry in steps(self.home, "load"))
 
     def send(self, event, **fields):
         print("\n" + json.dumps({"event": event, **fields}), flush=True)

@@ -19,9 +19,9 @@ STORED = Path(__file__).with_name("format1_wide")
 
 def flags():
     for name, command in typer.main.get_command(app).commands.items():
-        arguments = [each for each in command.params if each.param_type_name == "argument"]
+        arguments = [param for param in command.params if param.param_type_name == "argument"]
         yield f"{name} takes {len(arguments)} arguments"
-        options = (each for each in command.params if each not in arguments)
+        options = (param for param in command.params if param not in arguments)
         yield from (f"{name} {flag}" for option in options for flag in option.opts)
 
 
@@ -55,9 +55,9 @@ def outputs(folder):
 def python_names():
     yield from api.__all__
     for function in (api.measure, api.measure_model, api.load, api.Results.cell):
-        for at, each in enumerate(inspect.signature(function).parameters.values()):
-            place = f" at {at}" if each.kind is each.POSITIONAL_OR_KEYWORD else ""
-            yield f"{function.__name__}({each.name}{place})"
+        for at, parameter in enumerate(inspect.signature(function).parameters.values()):
+            place = f" at {at}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+            yield f"{function.__name__}({parameter.name}{place})"
 
 
 def surface(folder):

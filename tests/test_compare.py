@@ -161,7 +161,7 @@ def test_the_interleaved_gate_over_all_its_looks(true, least, most):
         old = np.exp(rng.normal(0, 0.15, MAX_ROUNDS))
         new = old * true * np.exp(rng.normal(0, 0.025, MAX_ROUNDS))
         for rounds in range(MIN_ROUNDS, MAX_ROUNDS + 1):
-            series = (Series.of(each[:rounds], blocks) for each in (old, new))
+            series = (Series.of(side[:rounds], blocks) for side in (old, new))
             change = interleaved(*series, 0.05, sequential=True, pairs=1)
             if change.verdict == "regression" or is_within(change, 0.05):
                 break

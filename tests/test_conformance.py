@@ -70,7 +70,7 @@ TARGETS = [
 
 
 def pytest_generate_tests(metafunc):
-    named = [target(**parse_shorthand(each)) for each in metafunc.config.option.target or []]
+    named = [target(**parse_shorthand(name)) for name in metafunc.config.option.target or []]
     metafunc.parametrize("spec", named or TARGETS, indirect=True)
 
 
@@ -93,7 +93,7 @@ def grids(request, tmp_path_factory):
     selected = [
         item.callspec.params["spec"] for item in request.session.items if item.path == request.path
     ]
-    specs = list({each["name"]: each for each in selected if is_worth_trying(each)}.values())
+    specs = list({spec["name"]: spec for spec in selected if is_worth_trying(spec)}.values())
 
     def model(name, width, **keys):
         inputs = {"image": ["batch", 3, 6, width], "bias": ["batch", 5]}

@@ -48,7 +48,7 @@ def test_a_table_as_people_save_it(tmp_path, name, text):
 def test_parquet_and_a_tsv_with_bare_quotes(tmp_path):
     import pyarrow.parquet
 
-    table = pyarrow.table({"text": [each[0][0] for each in EXPECTED], "label": [1, 0]})
+    table = pyarrow.table({"text": [sample[0][0] for sample in EXPECTED], "label": [1, 0]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == EXPECTED
     (tmp_path / "a.tsv").write_text('text\tlabel\n"so" good\t1\n')
@@ -218,7 +218,7 @@ def test_tokens_a_function_of_ones_own_and_no_labels(tmp_path):
         "own": {"file": "tokens.npz", "metric": "m.py:near"},
         "bare": "bare.npz",
     }
-    models = [{"name": name, "onnx": file, "data": each} for name, each in data.items()]
+    models = [{"name": name, "onnx": file, "data": given} for name, given in data.items()]
     done = run_matrix(tmp_path, models=models, targets=["ort-cpu"], batch_sizes=[4])
     assert [(cell["quality"]["metric"], cell["quality"]["score"]) for cell in done.cells] == [
         ("accuracy", pytest.approx((x.argmax(2) == y)[y >= 0].mean())),
@@ -233,7 +233,7 @@ def test_texts_are_timed_at_their_own_lengths_and_sounds_are_read(tmp_path):
 
     (tmp_path / "p.py").write_text(
         "import numpy as np\n"
-        "def letters(text): return np.float32([ord(each) for each in text])\n"
+        "def letters(text): return np.float32([ord(letter) for letter in text])\n"
         "def sound(samples, rate): return samples[:: rate // 100]\n"
     )
     (tmp_path / "a.csv").write_text("\n".join(["text", *("x" * n for n in range(1, 41))]))
@@ -302,7 +302,7 @@ def test_the_sentiment_model_from_its_sentences_to_a_new_environment(tmp_path):
     with (ROOT / "configs/reviews.csv").open() as file:
         rows = list(csv.DictReader(file))
     theirs = [
-        each["label"] for each in transformers.pipeline(model=name)([r["text"] for r in rows])
+        answer["label"] for answer in transformers.pipeline(model=name)([r["text"] for r in rows])
     ]
     assert harness("pick", done.out, "--out", tmp_path / "deploy").code == 0
     uv, python = [sys.executable, "-m", "uv"], tmp_path / "venv/bin/python"
@@ -391,7 +391,9 @@ def test_what_could_pass_for_a_score_is_refused_or_told(tmp_path):
     )
     done = run_matrix(tmp_path, models=models, targets=["ort-cpu"])
     cells = {cell["model"]: cell for cell in done.cells}
-    notes = {each["model"]: " ".join(each["notes"]) for each in done.results["workloads"]}
+    notes = {
+        workload["model"]: " ".join(workload["notes"]) for workload in done.results["workloads"]
+    }
     assert (cells["no labels"]["quality"], cells["binary"]["quality"]["score"]) == (None, 1)
     assert "quality was not measured" in notes["no labels"]
     assert "hardly better than chance" in notes["chance"]

@@ -58,10 +58,10 @@ def test_int8_for_tensorrt_is_signed_and_has_no_zero_point(tmp_path):
         convolutional_onnx(tmp_path), out, "int8", sizes, batches, {"symmetric": True}
     )
     graph = onnx.load(convert(task).file).graph
-    stored = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     zeros = [stored[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]
     assert zeros
-    assert all(each.dtype == np.int8 and not each.any() for each in zeros)
+    assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
 
 
 @pytest.mark.parametrize("value", [True, "true", "True", 1])

@@ -46,7 +46,7 @@ def grid(tmp_path_factory):
 @pytest.mark.parametrize("runtime", ["litert", "executorch"])
 def test_quality_int8_load_and_the_delegate(grid, runtime):
     exact, lower, loaded = (grid.cell(f"{runtime}-cpu{end}") for end in ("", "-int8", "-c2"))
-    assert [each["status"] for each in (exact, lower, loaded)] == ["ok"] * 3, grid.stdout
+    assert [cell["status"] for cell in (exact, lower, loaded)] == ["ok"] * 3, grid.stdout
     assert exact["error"] < 1e-5 < lower["error"] < 0.05
     assert (exact["quality"]["score"], exact["quality"]["samples"]) == (1, 80)
     assert lower["quality"]["score"] > 0.8
@@ -72,7 +72,7 @@ plain = infer(inputs)
 inputs["image"] = np.ascontiguousarray(inputs["image"].transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
 assert not inputs["image"].flags.c_contiguous
 assert all(np.array_equal(*pair) for pair in zip(plain, infer(inputs), strict=True))
-assert [each.shape for each in plain] == [(1, 5), (1, 8, 6, 6)]
+assert [output.shape for output in plain] == [(1, 5), (1, 8, 6, 6)]
 """
     python = sys.executable if target == "aot" else python_of(target.partition("-")[0])
     done = subprocess.run([python, "-c", code], cwd=out, capture_output=True, text=True)

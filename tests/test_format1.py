@@ -20,9 +20,9 @@ LATER = Path(__file__).with_name("format1_later")  # what 0.2.0 wrote, with its 
 FOLDERS = [
     STORED,
     WIDE / "run",
-    *(LATER / each for each in ("data", "paced", "generated", "tuned")),
+    *(LATER / name for name in ("data", "paced", "generated", "tuned")),
 ]
-each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+every_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 # What a later release may compute better. The rest is as measured.
 JUDGED = {"rank", "standing", "ratio_interval", "interval_ms", "items_per_s_interval"}
 WORDED = {"warnings", "notes", "recommendations"}
@@ -41,18 +41,18 @@ def assert_holds(found, stored, free=()):
         assert found == (pytest.approx(stored) if isinstance(stored, float) else stored)
 
 
-@each_folder
+@every_folder
 def test_every_record_is_read_whole(folder):
     stored = list(map(json.loads, (folder / journal.NAME).read_bytes().splitlines()))
     assert len({record["type"] for record in stored}) == (5 if LATER in folder.parents else 6)
     assert_holds([record.model_dump(mode="json") for record in journal.read(folder)], stored)
 
 
-@each_folder
+@every_folder
 def test_its_results_keep_every_field_and_figure(folder, tmp_path):
     assert harness("report", folder, "--out", tmp_path).code == 0
     found, stored = (
-        json.loads((each / "results.json").read_bytes()) for each in (tmp_path, folder)
+        json.loads((place / "results.json").read_bytes()) for place in (tmp_path, folder)
     )
     assert_holds(found, stored, JUDGED | WORDED | {"log"})  # a report's folder files logs anew
     statuses = {"ok"} if LATER in folder.parents else {"ok", "mismatch", "failed", "skipped"}
@@ -66,7 +66,7 @@ def test_it_can_be_picked_from_and_compared():
 
 
 def test_every_flag_key_field_and_name_is_still_there(tmp_path):
-    texts = ((each / "surface.txt").read_text(encoding="utf-8") for each in (WIDE, LATER))
+    texts = ((release / "surface.txt").read_text(encoding="utf-8") for release in (WIDE, LATER))
     assert not {line for text in texts for line in text.splitlines()} - surface(tmp_path)
 
 
@@ -74,7 +74,9 @@ def test_every_status_opens_with_a_profile_beside_it(tmp_path):
     assert harness("report", WIDE / "run", WIDE / "profile", "--out", tmp_path).code == 0
     assert len({cell.status for cell in load(tmp_path).cells}) == 9
     assert "matrix product" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    found, stored = (each / "profile.json" for each in (tmp_path / "profiles/1", WIDE / "profile"))
+    found, stored = (
+        place / "profile.json" for place in (tmp_path / "profiles/1", WIDE / "profile")
+    )
     assert_holds(json.loads(found.read_bytes()), json.loads(stored.read_bytes()))
 
 

@@ -62,7 +62,7 @@ def test_a_failed_build_gives_its_first_error_and_log_and_is_tried_once(tmp_path
     assert errors[1].failure.status == "failed"
     assert errors[1].failure.reason == "cannot build the C++ host for OpenVINO: no such luck"
     assert "-DRUNTIME=openvino" in errors[1].log
-    assert not [each for each in (cache.root / "host").iterdir() if each.is_dir()]
+    assert not [entry for entry in (cache.root / "host").iterdir() if entry.is_dir()]
 
 
 @posix_only

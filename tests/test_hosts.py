@@ -71,8 +71,8 @@ class Worker:
             result, folder = process.wait_for("result"), process.folder
             outputs = [
                 {
-                    each["name"]: tensors.read(each | {"file": folder / each["file"]})
-                    for each in group
+                    tensor["name"]: tensors.read(tensor | {"file": folder / tensor["file"]})
+                    for tensor in group
                 }
                 for group in result["outputs"]
             ]
@@ -241,7 +241,9 @@ def test_properties_reach_openvino(host, python):
     assert "many" in host.failure(DOUBLE, X, options={"NUM_STREAMS": "many"}).reason
     for precision in ("auto", "bf16", "fp16", "int8"):
         job = {"precision": precision, "options": {"ENABLE_CPU_PINNING": False}}
-        ours, theirs = (each.measure(DOUBLE, X, **job).result["actual"] for each in (host, python))
+        ours, theirs = (
+            worker.measure(DOUBLE, X, **job).result["actual"] for worker in (host, python)
+        )
         assert Actual(**ours) == Actual(**theirs | {"host": "cpp"})
 
 

@@ -118,7 +118,7 @@ def test_no_number_and_why(grid, model, target, status, says):
 def test_a_reference_that_proves_nothing_is_a_warning(grid, model, says):
     cell = grid.cell("ort-cpu", model=model)
     assert (cell["status"], cell["error"]) == ("ok", None)
-    [warning] = [each for each in cell["warnings"] if each["code"] == "unchecked_output"]
+    [warning] = [warning for warning in cell["warnings"] if warning["code"] == "unchecked_output"]
     assert says in warning["message"]
 
 

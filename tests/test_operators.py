@@ -46,7 +46,8 @@ def test_pytorch_computes_the_same(tmp_path, op, inputs, attributes):
     description = described(tmp_path, op, inputs, attributes)
     random = np.random.default_rng(0)
     feed = {
-        each.name: random.standard_normal(each.shape, np.float32) for each in description.inputs
+        declared.name: random.standard_normal(declared.shape, np.float32)
+        for declared in description.inputs
     }
     session = ort.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     source = replace(description.recipe, path=str(tmp_path / description.recipe.path))
@@ -64,8 +65,8 @@ def test_what_pytorch_would_compute_otherwise_has_no_equivalent(tmp_path):
 def test_a_node_of_constants_keeps_an_input(tmp_path):
     description = described(tmp_path, "Add", {"A": {"value": [1, 2]}, "B": {"value": 3}})
     graph = onnx.load(tmp_path / "model.onnx").graph
-    assert [each.name for each in description.inputs] == ["A"]
-    assert [each.name for each in graph.initializer] == ["B"]
+    assert [declared.name for declared in description.inputs] == ["A"]
+    assert [tensor.name for tensor in graph.initializer] == ["B"]
 
 
 def test_split_has_an_output_for_each_size(tmp_path):
@@ -77,7 +78,7 @@ def test_the_half_precision_file_holds_no_cast(tmp_path):
     described(tmp_path, "TopK", {"X": [2, 9], "K": {"value": [3]}})
     graph = onnx.load(tmp_path / "model-fp16.onnx").graph
     assert [node.op_type for node in graph.node] == ["TopK"]
-    types = [each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)]
+    types = [port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)]
     assert types == [onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT16, onnx.TensorProto.INT64]
 
 
@@ -112,7 +113,7 @@ def test_the_command_exits_with_2_and_the_signature(tmp_path):
 
 def test_the_example_describes_its_operators(tmp_path):
     models = load_matrix(ROOT / "configs" / "operators.yaml").models
-    found = [describe(Describe(model=each, seed=0, batch_size=1), tmp_path) for each in models]
+    found = [describe(Describe(model=model, seed=0, batch_size=1), tmp_path) for model in models]
     assert found[0].inputs[0].shape == [1, 384, 1024]
     assert all(description.recipe for description in found)
 

@@ -99,7 +99,7 @@ def grid(tmp_path_factory):
 
 
 def warned(cell, code):
-    [message] = [each["message"] for each in cell["warnings"] if each["code"] == code]
+    [message] = [warning["message"] for warning in cell["warnings"] if warning["code"] == code]
     return message
 
 
@@ -140,7 +140,7 @@ def test_an_error_without_a_message_is_told_by_its_place():
 
 @pytest.mark.extended
 def test_the_native_hosts_check_rows_reset_state_and_find_renamed_inputs(tmp_path):
-    models = [each for each in files(tmp_path) if "decoder" not in str(each)]
+    models = [model for model in files(tmp_path) if "decoder" not in str(model)]
     targets = [
         {"runtime": "openvino", "host": "cpp"},
         {"runtime": "ort", "host": ["cpp", "csharp"]},

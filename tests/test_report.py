@@ -20,7 +20,7 @@ def machine(name, ms, identity="same", **settings):
     run = Synthetic(name, **settings)
     run.workload(identity=identity)
     run.cell("ort-cpu", ms)
-    run.cell("torch-cpu", [3 * each for each in ms] if isinstance(ms, list) else 3 * ms)
+    run.cell("torch-cpu", [3 * time for time in ms] if isinstance(ms, list) else 3 * ms)
     return run
 
 
@@ -75,7 +75,7 @@ def test_under_load_the_higher_throughput_wins():
 @pytest.mark.parametrize("difference", [{"identity": "other"}, {"mode": "inference_only"}])
 def test_different_work_is_not_compared(difference):
     model = contests(machine("a", 10), machine("b", 1, **difference), machine("c", 20))
-    assert [[entry.machine for entry in each.entries] for each in model.contests] == [
+    assert [[entry.machine for entry in contest.entries] for contest in model.contests] == [
         ["a", "c"],
         ["b"],
     ]

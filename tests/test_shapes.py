@@ -53,7 +53,7 @@ def resolved(declared, **keys):
 )
 def test_axes(declared, keys, axes, own_batch):
     shapes = resolved(declared, **keys)
-    assert [each.axes for each in shapes.inputs] == axes
+    assert [shaped.axes for shaped in shapes.inputs] == axes
     assert shapes.own_batch == own_batch
 
 
