@@ -93,7 +93,8 @@ def run_matrix(folder, *flags, env=None, **keys):
 
 # Runs the script where importing the harness fails, then keeps one output for the test.
 _DRIVER = """
-import runpy, sys, numpy
+import faulthandler, runpy, sys, numpy
+faulthandler.dump_traceback_later(300, exit=True)  # a script that hangs tells where
 sys.modules["harness"] = None
 script = runpy.run_path(sys.argv[1])
 script["main"]()
