@@ -48,7 +48,7 @@ def test_a_table_as_people_save_it(tmp_path, name, text):
 def test_parquet_and_a_tsv_with_bare_quotes(tmp_path):
     import pyarrow.parquet
 
-    table = pyarrow.table({"text": [each[0][0] for each in EXPECTED], "label": [1, 0]})
+    table = pyarrow.table({"text": [sample[0][0] for sample in EXPECTED], "label": [1, 0]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == EXPECTED
     (tmp_path / "a.tsv").write_text('text\tlabel\n"so" good\t1\n')
@@ -148,7 +148,7 @@ def test_a_deployments_results_share_no_buffer_and_take_any_size(classifier, tmp
     np.testing.assert_allclose(np.concatenate(outputs), x[:8] @ w, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_native_host_scores_as_python_does(classifier, tmp_path):
     targets = [{"runtime": "openvino", "host": ["python", "cpp"]}]
     done = run_matrix(tmp_path, models=[classifier[0]], targets=targets, batch_sizes=[8])
@@ -157,7 +157,29 @@ def test_a_native_host_scores_as_python_does(classifier, tmp_path):
     assert done.cells[0]["quality"] == done.cells[1]["quality"]
 
 
-def test_int8_is_calibrated_on_samples_that_are_not_scored(classifier, tmp_path):
+def test_int8_is_calibrated_on_samples_that_are_not_scored(tmp_path):
+    """Each sample has a peak in an input of its own, which int8 clips unless it has seen it.
+
+    All have one in a last input too, which shows that a peak that was seen does get through.
+    """
+    peaks = np.float32(1 + 999 * np.hstack([np.eye(40), np.ones((40, 1))]))
+    inputs = {f"x{number}": column[:, None] for number, column in enumerate(peaks.T)}
+    np.savez(tmp_path / "peaks.npz", **inputs)
+    declared = ", ".join(f"float[batch,1] {name}" for name in inputs)
+    products = " ".join(f"{name}w = MatMul({name}, w)" for name in inputs)
+    joined = f"y = Concat <axis = 1> ({', '.join(f'{name}w' for name in inputs)})"
+    text = f"net ({declared}) => (float[batch,41] y) {{ {products} {joined} }}"
+    file = onnx_model(tmp_path / "net.onnx", text, w=np.ones((1, 1), np.float32))
+    (tmp_path / "m.py").write_text("def kept(outputs, label): return (outputs[0] > 500).sum() / 2")
+    model = {"onnx": file, "data": {"file": "peaks.npz", "metric": "m.py:kept"}}
+    targets = [{"runtime": "ort", "precision": ["fp32", "int8"]}]
+    exact, lowered = run_matrix(tmp_path, models=[model], targets=targets).cells
+    assert "int8 was calibrated on 8 of the given samples" in lowered["notes"]
+    assert (exact["quality"]["samples"], exact["quality"]["score"]) == (32, 1)
+    assert (lowered["quality"]["samples"], lowered["quality"]["score"]) == (32, 0.5)
+
+
+def test_int8_that_too_few_samples_cannot_prove_is_not_recommended(classifier, tmp_path):
     targets = [{"runtime": "ort", "precision": ["fp32", "int8"]}]
     done = run_matrix(tmp_path, models=[classifier[0]], targets=targets)
     cell = done.cell("ort-cpu-int8")
@@ -196,7 +218,7 @@ def test_tokens_a_function_of_ones_own_and_no_labels(tmp_path):
         "own": {"file": "tokens.npz", "metric": "m.py:near"},
         "bare": "bare.npz",
     }
-    models = [{"name": name, "onnx": file, "data": each} for name, each in data.items()]
+    models = [{"name": name, "onnx": file, "data": given} for name, given in data.items()]
     done = run_matrix(tmp_path, models=models, targets=["ort-cpu"], batch_sizes=[4])
     assert [(cell["quality"]["metric"], cell["quality"]["score"]) for cell in done.cells] == [
         ("accuracy", pytest.approx((x.argmax(2) == y)[y >= 0].mean())),
@@ -211,7 +233,7 @@ def test_texts_are_timed_at_their_own_lengths_and_sounds_are_read(tmp_path):
 
     (tmp_path / "p.py").write_text(
         "import numpy as np\n"
-        "def letters(text): return np.float32([ord(each) for each in text])\n"
+        "def letters(text): return np.float32([ord(letter) for letter in text])\n"
         "def sound(samples, rate): return samples[:: rate // 100]\n"
     )
     (tmp_path / "a.csv").write_text("\n".join(["text", *("x" * n for n in range(1, 41))]))
@@ -261,7 +283,7 @@ def test_pictures_are_transformed_as_the_models_library_does(name):
         np.testing.assert_allclose(ours(picture), theirs(picture).numpy(), atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_sentiment_model_from_its_sentences_to_a_new_environment(tmp_path):
     import csv
     from importlib.util import find_spec
@@ -280,7 +302,7 @@ def test_the_sentiment_model_from_its_sentences_to_a_new_environment(tmp_path):
     with (ROOT / "configs/reviews.csv").open() as file:
         rows = list(csv.DictReader(file))
     theirs = [
-        each["label"] for each in transformers.pipeline(model=name)([r["text"] for r in rows])
+        answer["label"] for answer in transformers.pipeline(model=name)([r["text"] for r in rows])
     ]
     assert harness("pick", done.out, "--out", tmp_path / "deploy").code == 0
     uv, python = [sys.executable, "-m", "uv"], tmp_path / "venv/bin/python"
@@ -369,7 +391,9 @@ def test_what_could_pass_for_a_score_is_refused_or_told(tmp_path):
     )
     done = run_matrix(tmp_path, models=models, targets=["ort-cpu"])
     cells = {cell["model"]: cell for cell in done.cells}
-    notes = {each["model"]: " ".join(each["notes"]) for each in done.results["workloads"]}
+    notes = {
+        workload["model"]: " ".join(workload["notes"]) for workload in done.results["workloads"]
+    }
     assert (cells["no labels"]["quality"], cells["binary"]["quality"]["score"]) == (None, 1)
     assert "quality was not measured" in notes["no labels"]
     assert "hardly better than chance" in notes["chance"]

@@ -42,11 +42,11 @@ def grid(tmp_path_factory):
     return run_matrix(folder, models=[MODEL | {"data": "data.npz"}], targets=targets, duration=0.2)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("runtime", ["litert", "executorch"])
 def test_quality_int8_load_and_the_delegate(grid, runtime):
     exact, lower, loaded = (grid.cell(f"{runtime}-cpu{end}") for end in ("", "-int8", "-c2"))
-    assert [each["status"] for each in (exact, lower, loaded)] == ["ok"] * 3, grid.stdout
+    assert [cell["status"] for cell in (exact, lower, loaded)] == ["ok"] * 3, grid.stdout
     assert exact["error"] < 1e-5 < lower["error"] < 0.05
     assert (exact["quality"]["score"], exact["quality"]["samples"]) == (1, 80)
     assert lower["quality"]["score"] > 0.8
@@ -55,7 +55,7 @@ def test_quality_int8_load_and_the_delegate(grid, runtime):
     assert "operators outside the delegate" in " ".join(grid.stdout.split())
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("target", ["litert-cpu-int8", "executorch-cpu", "aot"])
 def test_the_script_is_right_whatever_the_inputs_layout(grid, target):
     """ExecuTorch itself gives wrong outputs for a channels-last input, and no error."""
@@ -72,7 +72,7 @@ plain = infer(inputs)
 inputs["image"] = np.ascontiguousarray(inputs["image"].transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
 assert not inputs["image"].flags.c_contiguous
 assert all(np.array_equal(*pair) for pair in zip(plain, infer(inputs), strict=True))
-assert [each.shape for each in plain] == [(1, 5), (1, 8, 6, 6)]
+assert [output.shape for output in plain] == [(1, 5), (1, 8, 6, 6)]
 """
     python = sys.executable if target == "aot" else python_of(target.partition("-")[0])
     done = subprocess.run([python, "-c", code], cwd=out, capture_output=True, text=True)
@@ -80,7 +80,7 @@ assert [each.shape for each in plain] == [(1, 5), (1, 8, 6, 6)]
     assert done.stdout.split()[-1] == "ms"
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_exported_files_run_as_the_users_own(grid, tmp_path):
     done = harness("export", grid.out.parent / "matrix.yaml", "--out", tmp_path / "files")
     assert done.code == 0, done.stderr
@@ -103,7 +103,7 @@ def test_exported_files_run_as_the_users_own(grid, tmp_path):
     assert "not a TFLite model" in refused.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_failed_build_or_a_missing_compiler_costs_only_its_cells(tmp_path):
     (tmp_path / "net.py").write_text(NET)
     env = {"HARNESS_CACHE": str(tmp_path / "cache"), "UV_OFFLINE": "1", "UV_NO_CACHE": "1"}

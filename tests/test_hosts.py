@@ -21,7 +21,7 @@ from harness.system.processes.process import OWN_PYTHON, Launcher
 from harness.system.progress import Progress
 from harness.worker import tensors
 
-pytestmark = pytest.mark.slow  # each host is compiled
+pytestmark = pytest.mark.extended  # each host is compiled
 
 ORT_HOSTS = ["ort-cpp", "ort-csharp"]
 HOSTS = [*ORT_HOSTS, "openvino-cpp"]
@@ -70,8 +70,8 @@ class Worker:
             result, folder = process.wait_for("result"), process.folder
             outputs = [
                 {
-                    each["name"]: tensors.read(each | {"file": folder / each["file"]})
-                    for each in group
+                    tensor["name"]: tensors.read(tensor | {"file": folder / tensor["file"]})
+                    for tensor in group
                 }
                 for group in result["outputs"]
             ]
@@ -240,7 +240,9 @@ def test_properties_reach_openvino(host, python):
     assert "many" in host.failure(DOUBLE, X, options={"NUM_STREAMS": "many"}).reason
     for precision in ("auto", "bf16", "fp16", "int8"):
         job = {"precision": precision, "options": {"ENABLE_CPU_PINNING": False}}
-        ours, theirs = (each.measure(DOUBLE, X, **job).result["actual"] for each in (host, python))
+        ours, theirs = (
+            worker.measure(DOUBLE, X, **job).result["actual"] for worker in (host, python)
+        )
         assert Actual(**ours) == Actual(**theirs | {"host": "cpp"})
 
 

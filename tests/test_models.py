@@ -76,8 +76,17 @@ def build(folder):
 @pytest.fixture(scope="module")
 def grid(tmp_path_factory):
     folder = tmp_path_factory.mktemp("modèles 模型")
+    return run_matrix(folder, models=build(folder), targets=[*BOTH, "torch-cpu"])
+
+
+def test_a_folders_name_needs_no_locale(tmp_path):
+    (folder := tmp_path / "modèles 模型").mkdir()
     ascii_only = {"LC_ALL": "C", "PYTHONIOENCODING": ""}
-    return run_matrix(folder, models=build(folder), targets=[*BOTH, "torch-cpu"], env=ascii_only)
+    done = run_matrix(
+        folder, models=build(folder)[:1], targets=[*BOTH, "torch-cpu"], env=ascii_only
+    )
+    assert list(done.statuses.values()) == ["ok", "ok", "unsupported"]
+    assert all(done.cell(target)["error"] < 1e-5 for target in BOTH)
 
 
 @pytest.mark.parametrize("target", BOTH)
@@ -109,7 +118,7 @@ def test_no_number_and_why(grid, model, target, status, says):
 def test_a_reference_that_proves_nothing_is_a_warning(grid, model, says):
     cell = grid.cell("ort-cpu", model=model)
     assert (cell["status"], cell["error"]) == ("ok", None)
-    [warning] = [each for each in cell["warnings"] if each["code"] == "unchecked_output"]
+    [warning] = [warning for warning in cell["warnings"] if warning["code"] == "unchecked_output"]
     assert says in warning["message"]
 
 
