@@ -18,6 +18,7 @@ from harness.runtimes.ort import backend as ort_backend
 from harness.runtimes.torch import backend as torch_backend
 from harness.worker import loop
 from harness.worker.cuda import CudaGpu, cuda_gpus
+from harness.workloads.forward import client
 
 X = {"x": np.ones(PROBE_SHAPE, np.float32)}
 
@@ -32,13 +33,13 @@ def timed_calls(backend, spy, monkeypatch):
     """The names of the calls that one run makes, with a | for each reading of the clock."""
     backend.load()
     backend.prepare()
-    timer = loop.Loop(backend, [X])
+    timer = loop.Loop(client.ForwardClient(backend), [X])
     spy.reset_mock()
     spy.clock.return_value = 0
-    monkeypatch.setattr(loop, "perf_counter_ns", spy.clock)
+    monkeypatch.setattr(client, "perf_counter_ns", spy.clock)
     timer.run(1, 0)
     names = [call[0].rpartition(".")[2] for call in spy.mock_calls]
-    return " ".join("|" if name == "clock" else name for name in names[1:] if "__" not in name)
+    return " ".join("|" if name == "clock" else name for name in names if "__" not in name)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import json
 import os
 import runpy
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -126,9 +126,9 @@ def test_a_factory_travels_with_its_neighbours_until_it_changes(tmp_path):
 def script_of(job, folder):
     """The globals of the script for a job, and the variables that it sets."""
     results = example().results()
-    text = script(
-        Deployment(job), results.cells[0], results.runs[0].settings, results.workloads[0].groups
-    )
+    model = Mock(data=None, **{"spec.inputs": {}})
+    column = Mock(cells=[Mock()], method=results.runs[0].settings)
+    text = script(Deployment(job, model, column), results.cells[0], results.workloads[0].groups)
     (folder / "run.py").write_text(text)
     with patch.dict(os.environ, clear=True):
         return runpy.run_path(str(folder / "run.py")), dict(os.environ)

@@ -107,7 +107,7 @@ def test_no_network_is_told_in_one_line_and_leaves_nothing(index, monkeypatch):
     with socket.socket() as deaf, pytest.raises(CellError) as stopped:
         deaf.bind(("127.0.0.1", 0))
         launch(packages=["gadget"], index=f"http://127.0.0.1:{deaf.getsockname()[1]}/simple")
-    failure = stopped.value.failure
+    failure = stopped.value
     assert (failure.status, failure.phase) == ("failed", "build")
     assert "refused" in failure.reason
     assert "\n" not in failure.reason

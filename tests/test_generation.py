@@ -113,7 +113,7 @@ def test_a_request_is_split_at_its_first_token(monkeypatch):
             now[0] += 10 if self.fed else 70
             return super().step(tokens)
 
-    plan = GenerationPlan(new_tokens=4)
+    plan = GenerationPlan(new_tokens=4, context=None, end=[], stop=[])
     job = Job(Path(), model=Model(generation=plan), groups=[[{"shape": [2, 2]}]])
     backend = SimpleNamespace(job=job, combined=(), prepare_decoder=lambda batch: Timed())
     monkeypatch.setattr(client, "perf_counter_ns", lambda: now[0])

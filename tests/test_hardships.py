@@ -11,6 +11,7 @@ from scripted import echo_model, scripted
 from support import HARNESS, Done, eventually, harness, require, run_matrix, write_matrix
 
 from harness.protocol.failures import CellError
+from harness.results.records import Failure
 from harness.system.cache import Cache
 from harness.system.lock import machine_reserved
 from harness.system.processes.process import OWN_PYTHON, Process
@@ -139,4 +140,4 @@ def test_too_little_memory_for_a_thread_costs_only_the_cell():
             Process(OWN_PYTHON, {}, 10)
     finally:
         threading.stack_size(earlier)
-    assert not raised.value.failure.is_final
+    assert not Failure.of(raised.value).is_final

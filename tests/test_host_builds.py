@@ -59,8 +59,8 @@ def test_a_failed_build_gives_its_first_error_and_log_and_is_tried_once(tmp_path
             launchers_for(Target(**spec, device=device), cache, progress)
         errors.append(stopped.value)
     assert stages == ["building the C++ host for OpenVINO"]
-    assert errors[1].failure.status == "failed"
-    assert errors[1].failure.reason == "cannot build the C++ host for OpenVINO: no such luck"
+    assert errors[1].status == "failed"
+    assert errors[1].reason == "cannot build the C++ host for OpenVINO: no such luck"
     assert "-DRUNTIME=openvino" in errors[1].log
     assert not [entry for entry in (cache.root / "host").iterdir() if entry.is_dir()]
 
@@ -71,8 +71,8 @@ def test_no_compiler_is_unavailable(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     with pytest.raises(CellError) as stopped:
         launchers_for(Target(**spec), Cache(), Progress())
-    assert stopped.value.failure.status == "unavailable"
-    assert stopped.value.failure.remedy == toolchains.install_command("compiler")
+    assert stopped.value.status == "unavailable"
+    assert stopped.value.remedy == toolchains.install_command("compiler")
 
 
 @posix_only

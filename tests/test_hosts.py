@@ -83,7 +83,7 @@ class Worker:
     def failure(self, *arguments, **settings):
         with pytest.raises(CellError) as stopped:
             self.measure(*arguments, **settings)
-        return stopped.value.failure
+        return stopped.value
 
     def _written(self, number, group):
         described = []

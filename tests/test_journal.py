@@ -75,8 +75,8 @@ def test_a_damaged_line_is_named(run, tmp_path, damage):
 
 
 def test_a_newer_format_is_refused_whatever_else_it_holds(tmp_path):
-    (tmp_path / journal.NAME).write_text(json.dumps({"type": "start", "format": 2}) + "\n")
-    with pytest.raises(BadInputError, match="newer format 2"):
+    (tmp_path / journal.NAME).write_text(json.dumps({"type": "start", "format": 3}) + "\n")
+    with pytest.raises(BadInputError, match="newer format 3"):
         journal.read(tmp_path)
 
 

@@ -83,8 +83,8 @@ class TestOnWindows:
         job = job_data("ort", "directml", index=30, model=Model(str(tiny_onnx(tmp_path))))
         with Process(OWN_PYTHON, job, 300) as process, pytest.raises(CellError) as caught:
             process.wait_for("ready")
-        assert caught.value.failure.phase == "load"
-        assert "dml" in caught.value.failure.reason.lower()
+        assert caught.value.phase == "load"
+        assert "dml" in caught.value.reason.lower()
 
     def test_cells_take_turns_and_outlive_a_crash_and_a_hang(self, tmp_path):
         faults = {"a": None, "b": None, "crashes": "crash", "hangs": "hang"}
@@ -100,8 +100,8 @@ class TestOnWindows:
         launcher = python("import faulthandler; faulthandler._read_null()")
         with Process(launcher, {}, 300) as process, pytest.raises(CellError) as caught:
             process.wait_for("ready")
-        assert caught.value.failure.status == "crashed"
-        assert "an access violation" in caught.value.failure.reason
+        assert caught.value.status == "crashed"
+        assert "an access violation" in caught.value.reason
 
     def test_a_suspended_worker_stands_still_and_dies_with_its_child(self):
         with Process(python(COUNTER), {}, 300) as process:
