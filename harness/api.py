@@ -1,4 +1,4 @@
-"""The public Python API. docs/python.md describes it."""
+"""This is the public Python API, which docs/python.md describes."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -111,16 +111,16 @@ def tune(
     metric = units.objective(objective, "objective")
     goal = Goal(objective=metric.name, budgets=limits, rate=units.request_rate(rate, "rate"))
     seconds, precisions = units.seconds(str(time), "time"), keys.pop("precision", None)
-    source, own = model, {}
+    source, model_keys = model, {}
     if isinstance(model, str | os.PathLike) and is_matrix_file(Path(model)):
         source = Path(model)
     if source is model and not (isinstance(model, Mapping) and "models" in model):
         source = {"models": [_entry(model, example_inputs, keys)]}
     elif "data" in keys:
-        own = {"data": keys.pop("data")}
+        model_keys = {"data": keys.pop("data")}
     with called_from_python(), shown(progress) as display:
         matrix = load_matrix(
-            source, settings=keys, model=own, precisions=precisions and listed(precisions),
+            source, settings=keys, model=model_keys, precisions=precisions and listed(precisions),
             usual=targets_at_hand(),
         )  # fmt: skip
         executor = LocalExecutor(display)
@@ -140,7 +140,7 @@ def pick(
     max_error: float | str | None = None,
     max_drop: float | str | None = None,
 ) -> Recommendation | None:
-    """What `harness pick` recommends for one model, or None where nothing meets the budgets."""
+    """Return what `harness pick` recommends for one model, or None if no cell fits the budgets."""
     results = results if isinstance(results, Results) else load(results)
     metric = units.objective(objective, "objective")
     drop = f"{100 * max_drop}%" if isinstance(max_drop, int | float) and max_drop < 1 else max_drop
@@ -160,8 +160,8 @@ def load(*folders: PathLike) -> Results:
 
 
 def _entry(model: Any, example_inputs: Any, keys: dict[str, Any]) -> Any:
-    """For a matrix's `models`. It takes the model's own keys out of `keys`."""
-    own = {key: keys.pop(key) for key in _MODEL_KEYS if key in keys}
+    """Build an entry for a matrix's `models`, and remove the model's keys from `keys`."""
+    model_keys = {key: keys.pop(key) for key in _MODEL_KEYS if key in keys}
     if isinstance(model, Mapping | str | os.PathLike):
         if example_inputs is not None:
             raise BadInputError("example_inputs: they go with a module; for a name, give `inputs`")
@@ -169,10 +169,10 @@ def _entry(model: Any, example_inputs: Any, keys: dict[str, Any]) -> Any:
         entry = named["models"][0] if named else model if isinstance(model, Mapping) else str(model)
     else:  # only a caller that has a module pays for importing PyTorch
         entry_for = resolve_name("harness.sources.in_memory:entry_for")
-        entry, batch_size = entry_for(model, example_inputs, values="data" not in own)
+        entry, batch_size = entry_for(model, example_inputs, values="data" not in model_keys)
         keys.setdefault("batch_sizes", [batch_size])
     with suppress(ValueError):  # validation says the same
-        entry = {**as_keys(entry), **own}
+        entry = {**as_keys(entry), **model_keys}
     return entry
 
 

@@ -1,4 +1,4 @@
-"""The base of our pydantic models."""
+"""Define the base class of the project's pydantic models."""
 
 from functools import cache
 from typing import Any, Self

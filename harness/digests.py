@@ -1,6 +1,6 @@
-"""Digests that identify things by what they hold, never by where they lie.
+"""Compute digests that identify things by their content, never by their path.
 
-Stored results hold some of them, so what each gives must never change.
+Stored results hold some of these digests, so their values must never change.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from typing import Any
 
 
 def digest(value: object) -> str:
-    """Short enough to name a folder."""
+    """Return a digest of a value that is short enough to name a folder."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
@@ -33,13 +33,13 @@ def of_files(paths: Iterable[Path]) -> str:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """A folder's own files in order of name, without those that a system hides there."""
+    """List a folder's files in order of name, without the system's hidden files."""
     files = (file for file in folder.iterdir() if not file.name.startswith(".") and file.is_file())
     return sorted(files, key=lambda file: file.name)
 
 
 def by_content(value: Any, content: Callable[[Path], object]) -> Any:
-    """The value with each path replaced by what `content` gives for it."""
+    """Return the value with each path replaced by what `content` gives for it."""
     if isinstance(value, Path):
         return content(value)
     if isinstance(value, dict):  # as pairs, since the order of inputs matters

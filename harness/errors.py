@@ -1,4 +1,4 @@
-"""Bad input: what ends a command with exit code 2, before anything is measured."""
+"""Define the errors for bad input, which end a command with exit code 2 before it measures."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 
 class BadInputError(Exception):
-    """One or more problems, each a line that says where it is and what would be right."""
+    """The input is wrong. Each problem is a line that says where, and what would be right."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
@@ -18,7 +18,7 @@ _in_python = ContextVar("in_python", default=False)
 
 
 def option(name: str) -> str:
-    """Spell an option as its user knows it: `--batch-sizes`, or in Python `batch_sizes`."""
+    """Spell an option as the user writes it: `--batch-sizes`, or `batch_sizes` in Python."""
     return name.replace("-", "_") if _in_python.get() else f"--{name.replace('_', '-')}"
 
 
@@ -36,7 +36,7 @@ def called_from_python() -> Iterator[None]:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The nearest valid spelling, or the choices when none is near."""
+    """Suggest the nearest valid spelling, or list the choices when none is near."""
     known = {choice.lower(): choice for choice in choices}
     if nearest := get_close_matches(word.lower(), known, n=1):
         return f"did you mean '{known[nearest[0]]}'?"
@@ -47,7 +47,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def canonical(value: object, names: Sequence[str], aliases: Mapping[str, str], what: str) -> str:
-    """One of `names`, given in any letter case or under an alias. `what` is for the ValueError."""
+    """Resolve any letter case or alias to one of `names`. `what` names the value in errors."""
     word = str(value).strip().lower()
     word = aliases.get(word, word)
     for spelling in (word, word.replace("-", "_").replace(" ", "_")):

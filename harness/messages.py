@@ -1,6 +1,6 @@
-"""The sentences that stored results carry: warnings, notes, and the reasons for a choice.
+"""Word the warnings, notes and reasons that stored results carry.
 
-`results/` finds the facts, and this module words them.
+`results/` finds the facts, and this module puts them into sentences.
 """
 
 import math
@@ -108,7 +108,7 @@ _WIDEST_BOUND = 1  # a larger bound on a lead tells nothing
 
 @dataclass(frozen=True)
 class Ranking:
-    """What a recommendation rests on."""
+    """Holds the facts that a recommendation's reason is written from."""
 
     leader: "Cell"
     rivals: "list[Cell]"  # the other cells that keep the quality, the fastest first

@@ -1,4 +1,4 @@
-"""All that a third party's runtime imports. docs/plugins.md describes it.
+"""Export what a third-party runtime needs, as docs/plugins.md describes.
 
 These names are public, and need only the standard library.
 """

@@ -48,7 +48,7 @@ class BrokenRuntime(Runtime):
 
 @cache
 def runtimes() -> dict[str, Runtime]:
-    """Every registered runtime by name, those of the default targets first."""
+    """Return every registered runtime by name, those of the default targets first."""
     # A plug-in cannot take the name of a built-in runtime, whose figures it would pass for.
     points = sorted(entry_points(group=GROUP), key=lambda point: point.module.startswith(GROUP))
     named = {point.name.lower(): point.value for point in points} | _of_this_checkout()
@@ -58,7 +58,7 @@ def runtimes() -> dict[str, Runtime]:
 
 
 def _of_this_checkout() -> dict[str, str]:
-    """A checkout's entry points: it may have changed since it was installed, if it ever was."""
+    """Read the checkout's entry points, since the installed ones may be stale or missing."""
     file = _PACKAGE.with_name("pyproject.toml")
     project = tomllib.loads(file.read_text("utf-8")).get("project", {}) if file.exists() else {}
     return project["entry-points"][GROUP] if project.get("name") == "inference-harness" else {}
@@ -66,26 +66,26 @@ def _of_this_checkout() -> dict[str, str]:
 
 def _loaded(name: str, place: str) -> Runtime:
     try:
-        found = resolve_name(place)()
-        if not isinstance(found, Runtime):
+        instance = resolve_name(place)()
+        if not isinstance(instance, Runtime):
             raise TypeError("it is not a subclass of harness.plugin.Runtime")
         if missing := [
-            key for key in ("title", "package", "backend", "formats") if not hasattr(found, key)
+            key for key in ("title", "package", "backend", "formats") if not hasattr(instance, key)
         ]:
             raise TypeError(f"it sets no {' and no '.join(missing)}")
     except (Exception, SystemExit) as error:
         reason = describe(error)["reason"]
         return BrokenRuntime(name, f"the plug-in {place} cannot be loaded: {reason}")
-    return found
+    return instance
 
 
 def runtime(name: str) -> Runtime:
-    """A runtime by name. Stored results may name one that this machine lacks."""
+    """Look up a runtime by name. Stored results may name one that this machine lacks."""
     return runtimes().get(name) or BrokenRuntime(name, f"the plug-in {name} is not installed")
 
 
 def resolve(name: str, cell: CellSpec) -> RuntimeSettings:
-    """A cell's settings, with all of its runtime's variables under `environment`."""
+    """Resolve a cell's settings, with all of its runtime's variables under `environment`."""
     spec = runtime(name)
     settings: RuntimeSettings = json.loads(json.dumps(spec.resolve(cell)))
     return settings | {"environment": {**spec.environment, **settings.get("environment", {})}}
@@ -93,7 +93,7 @@ def resolve(name: str, cell: CellSpec) -> RuntimeSettings:
 
 @cache
 def mount(place: str) -> dict[str, str]:
-    """For a job: the top-level package of "module:attribute", and the folder that it lies in."""
+    """Map the top-level package of "module:attribute" to its folder, for a worker to import."""
     name = place.partition(":")[0].partition(".")[0]
     spec = find_spec(name)
     if spec is None:
@@ -104,13 +104,13 @@ def mount(place: str) -> dict[str, str]:
 
 @cache
 def formats() -> dict[str, Format]:
-    """Every model format, by the name of its folder."""
+    """Return every model format, keyed by its folder's name."""
     return _specs("formats", "FORMAT")
 
 
 @cache
 def loads() -> list[type[Load]]:
-    """Every load, those with the most keys first."""
+    """Return every load class, those with the most keys first."""
     return sorted(
         _specs("loads", "LOAD").values(),
         key=lambda kind: -len(fields(kind)),
@@ -118,13 +118,13 @@ def loads() -> list[type[Load]]:
 
 
 def load_of(target: object) -> Load:
-    """The load that the keys of a Target or a TargetInfo ask for."""
-    return next(found for kind in loads() if (found := kind.of(target)))
+    """Return the load that the keys of a Target or a TargetInfo ask for."""
+    return next(load for kind in loads() if (load := kind.of(target)))
 
 
 @cache
 def workloads() -> dict[str, Workload]:
-    """Every workload, by the name of its folder."""
+    """Return every workload, keyed by its folder's name."""
     return _specs("workloads", "WORKLOAD")
 
 

@@ -1,4 +1,4 @@
-"""Temporary folders. Each names its process, so that a later run can clear what `kill -9` left."""
+"""Make temporary folders named after their process, so a later run can clear stale ones."""
 
 import atexit
 import os

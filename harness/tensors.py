@@ -1,4 +1,4 @@
-"""Tensors on disk, and the batches and samples that are made of them."""
+"""Describe tensors on disk, and the batches and samples that are made of them."""
 
 import math
 from pathlib import Path
@@ -11,7 +11,7 @@ from harness.worker import tensors
 
 
 class Tensor(DataModel):
-    """A tensor's file is as worker/tensors.py describes."""
+    """Describes a tensor's file, whose format worker/tensors.py defines."""
 
     name: str
     dtype: str
@@ -40,7 +40,7 @@ class Tensor(DataModel):
 
 
 class Ranking(DataModel):
-    """An output that holds the indices of a top-k or a sort: see quality/ties.py."""
+    """Marks an output that holds the indices of a top-k or a sort: see quality/ties.py."""
 
     indices: int  # its position among the outputs
     unordered: list[int]  # the outputs whose order the model leaves open
@@ -50,7 +50,7 @@ class Ranking(DataModel):
 
 
 class Batch(DataModel):
-    """The inputs of one run, and the outputs that they should give."""
+    """Holds the inputs of one run, and the outputs that they should give."""
 
     inputs: list[Tensor]
     rows: list[int] = []  # which of the user's rows it holds
@@ -59,7 +59,7 @@ class Batch(DataModel):
 
 
 class Part(DataModel):
-    """Distinct, preprocessed samples of one shape. The first axis of each tensor counts them."""
+    """Holds distinct, preprocessed samples of one shape, along the first axis of each tensor."""
 
     dims: dict[str, int]
     inputs: list[Tensor]
@@ -73,7 +73,7 @@ class Part(DataModel):
 
 
 class Split(DataModel):
-    """The samples of a model's data that serve one purpose."""
+    """Holds the samples of a model's data that serve one purpose."""
 
     parts: list[Part] = []
     rows: int = 0  # with their repeats

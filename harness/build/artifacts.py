@@ -22,7 +22,7 @@ _CHECKED_GROUPS = 4
 
 
 class Artifacts:
-    """One model's files, each made when it is first asked for."""
+    """Makes one model's files, each when it is first asked for."""
 
     def __init__(self, exporter: Exporter, model: Described, seed: int) -> None:
         self._exporter, self._model, self._seed = exporter.reading(model.sources), model, seed
@@ -30,7 +30,7 @@ class Artifacts:
         self._workload = model.spec.workload
 
     def for_cell(self, cell: PlannedCell) -> Artifact:
-        """In the runtime's format, and converted where the runtime needs that."""
+        """Return the model in the cell's runtime's format, converted if the runtime needs that."""
         runtime, options = cell.target.runtime_spec, cell.settings.get("conversion", {})
         batch_size = cell.key.batch_size
         kept = cell.precision in ("auto", "tf32", self._description.precision)
@@ -49,7 +49,7 @@ class Artifacts:
         return self.converted(artifact, runtime, precision, batch_size, **options)
 
     def in_format(self, name: str, batch_size: int | None) -> Artifact:
-        """The model's own file, its PyTorch module, or an export of that."""
+        """Return the model's own file, its PyTorch module, or an export of that module."""
         if name == MODULE:
             if self._description.recipe is None:
                 raise UnsupportedError(f"no PyTorch equivalent of {self._model.spec.op}")
@@ -58,7 +58,7 @@ class Artifacts:
             return self._own_file(name, batch_size)
         if self._workload.uses_decoder:
             answer, folder = self._export(name, [], [])
-            return self._made(name, folder, answer.file, notes=answer.notes)
+            return self._from_cache(name, folder, answer.file, notes=answer.notes)
         if formats()[name].static:
             return self._static_export(name, batch_size)
         return self._dynamic_export(name, batch_size)
@@ -71,7 +71,7 @@ class Artifacts:
         batch_size: int | None,
         **options: Option,
     ) -> Artifact:
-        """What the runtime's own converter makes of a file. At fp32, nothing is lowered."""
+        """Run the runtime's converter on an artifact. With "fp32", its precision is kept."""
         assert runtime.converter
         # A free batch axis is calibrated once, at the smallest size that is measured.
         size = batch_size if artifact.fixed_batch else self._model.smallest_batch
@@ -89,7 +89,7 @@ class Artifacts:
         answer, folder = self._exporter.cached(
             task, Exported, stage, content, runtime.converter_packages
         )
-        return self._made(
+        return self._from_cache(
             runtime.converted_format or artifact.format, folder, answer.file,
             precision=artifact.precision if precision == "fp32" else precision,
             dims=artifact.dims, fixed_batch=artifact.fixed_batch,
@@ -111,7 +111,7 @@ class Artifacts:
         task = Reshape(format=name, path=path, inputs=_shapes_only(self._inputs))
         stage = f"reshaping {self._model.label}"
         answer, folder = self._exporter.cached(task, File, stage, self._description.content)
-        return self._made(name, folder, answer.file, dims=self._constant(batch_size))
+        return self._from_cache(name, folder, answer.file, dims=self._constant_dims(batch_size))
 
     def _recipe(self) -> Recipe:
         recipe = self._description.recipe
@@ -126,7 +126,7 @@ class Artifacts:
 
     def _static_export(self, name: str, batch_size: int | None) -> Artifact:
         answer, folder = self._export(name, self._inputs, [self._only_shape(name, batch_size)])
-        return self._made(name, folder, answer.file, fixed_batch=True, notes=answer.notes)
+        return self._from_cache(name, folder, answer.file, fixed_batch=True, notes=answer.notes)
 
     def _only_shape(self, name: str, batch_size: int | None) -> dict[str, int]:
         dims, *others = self._model.shapes.dims(batch_size)
@@ -136,7 +136,7 @@ class Artifacts:
         return dims
 
     def _dynamic_export(self, name: str, batch_size: int | None) -> Artifact:
-        """One file with a free batch axis where that is right, else one for this batch size."""
+        """Export with a free batch axis, or for this batch size alone if that export is wrong."""
         shapes = self._model.shapes
         checks = [dims for size in (3, 1) for dims in shapes.dims(size)[:_CHECKED_GROUPS]]
         answer, folder = self._export(name, self._inputs, checks)
@@ -149,9 +149,9 @@ class Artifacts:
         if answer.file is None:
             reason = f"no export with these axes free is right: {answer.problem}"
             raise UnsupportedError(reason, phase="export", remedy="list sizes in `dims`")
-        return self._made(
+        return self._from_cache(
             name, folder, answer.file, fixed_batch=bool(notes),
-            dims={} if notes else self._constant(batch_size), notes=notes + answer.notes,
+            dims={} if notes else self._constant_dims(batch_size), notes=notes + answer.notes,
         )  # fmt: skip
 
     def _export(
@@ -173,12 +173,12 @@ class Artifacts:
         )
 
     def _content_of(self, recipe: Recipe) -> str:
-        """Random weights may come out differently when remade, so their file counts."""
+        """Digest the model with its weights file, since random weights may differ when remade."""
         weights = recipe.weights and self._exporter.by_content(Path(recipe.weights))
         return digest([self._description.content, weights])
 
-    def _constant(self, batch_size: int | None) -> dict[str, int]:
-        """The named axes that have one size throughout the column."""
+    def _constant_dims(self, batch_size: int | None) -> dict[str, int]:
+        """Return the named axes that have one size throughout the column."""
         first, *others = self._model.shapes.dims(batch_size)
         used = {axis for model_input in self._inputs for axis in model_input.axes}
         return {
@@ -188,8 +188,8 @@ class Artifacts:
         }
 
     def _overrides(self, batch_size: int | None) -> dict[str, int] | None:
-        """Sizes for the file's own axis names. None where those cannot express the shapes."""
-        constant = self._constant(batch_size)
+        """Return sizes for the file's axis names, or None if those cannot express the shapes."""
+        constant = self._constant_dims(batch_size)
         meaning: dict[str, int | str] = {}
         for model_input in self._inputs:
             if model_input.declared.shape is None:
@@ -207,7 +207,7 @@ class Artifacts:
         defaults = {"precision": self._description.precision, "content": self._description.content}
         return Artifact(format=kind, **defaults | fields)
 
-    def _made(self, kind: str, folder: Path, file: Path | None, **fields: Any) -> Artifact:
+    def _from_cache(self, kind: str, folder: Path, file: Path | None, **fields: Any) -> Artifact:
         assert file
         return self._artifact(kind, path=folder / file, content=folder.name, **fields)
 
@@ -221,7 +221,7 @@ def _with_batch(model_input: Input, size: int) -> Input:
 
 
 def _shapes_only(inputs: list[Input]) -> list[Input]:
-    """Without what only affects values, so that changing a `range` does not copy the model anew."""
+    """Drop what only affects values, so that changing a `range` does not copy the model again."""
     return [
         Input(
             declared=DeclaredInput(

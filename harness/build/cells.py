@@ -1,4 +1,4 @@
-"""A cell as it was asked for, and as it is prepared. Its result is results.cells.Cell."""
+"""Describe a cell as planned and as prepared. Its result is results.cells.Cell."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -19,7 +19,7 @@ from harness.tensors import Batch, Tensor
 
 
 class PlannedCell(DataModel):
-    """A target on one device of a machine, for a model at one batch size."""
+    """Describes a target on one device of a machine, for a model at one batch size."""
 
     key: CellKey
     target: Target
@@ -30,7 +30,7 @@ class PlannedCell(DataModel):
 
     @property
     def precision(self) -> str:
-        """The target's precision, or the model's own where that is lower."""
+        """Return the target's precision, or the model's own where that is lower."""
         return self.info.precision
 
     def record(self) -> Planned:
@@ -39,7 +39,7 @@ class PlannedCell(DataModel):
 
 
 class Artifact(DataModel):
-    """The model in the form that one runtime loads."""
+    """Describes the model in the form that one runtime loads."""
 
     format: str
     path: Path | None = None
@@ -59,14 +59,14 @@ class PreparedCell(PlannedCell):
 
 
 class Group(Batch):
-    """The inputs that are timed at one shape."""
+    """Holds the inputs that are timed at one shape."""
 
     info: GroupInfo
     others: list[Batch] = []  # every one of the user's rows that has this shape, to be checked
 
 
 class PreparedColumn(DataModel):
-    """A model at one batch size, with all that a machine needs to measure its cells."""
+    """Holds all that a machine needs to measure the cells of a model at one batch size."""
 
     machine: str
     model: str

@@ -32,13 +32,13 @@ _SHORTEST_TIMEOUT = 120
 
 @cache
 def _installed() -> list[str]:
-    """Every installed package with its version: a factory or a converter may import any."""
+    """List every installed package with its version: a factory or a converter may import any."""
     return sorted({entry.name for folder in sys.path for entry in Path(folder).glob("*.dist-info")})
 
 
 @cache
 def _code(package: str) -> str:
-    """A digest of a package's own code, which can change with no new version."""
+    """Digest a package's source code, which can change with no new version."""
     homes = [Path(folder, name) for name, folder in mount(package).items()]
     files = [file for home in homes for file in (*home.rglob("*.py"), home.with_suffix(".py"))]
     return digest([file_digest(file) for file in sorted(files) if file.is_file()])
@@ -51,7 +51,7 @@ class _Shared:
 
 
 class Exporter:
-    """One command's access to the exporter."""
+    """Runs one command's tasks in exporter processes, and caches their answers."""
 
     def __init__(self, store: Cache, progress: Progress, timeout: float) -> None:
         self.cache, self.progress = store, progress
@@ -62,7 +62,7 @@ class Exporter:
         self._shared = _Shared()
 
     def share(self) -> None:
-        """Until `close`, tasks share a process where they can, and so import PyTorch once."""
+        """Let tasks share a process until `close`, where they can, so PyTorch is imported once."""
         self._shared.on = True
 
     def close(self) -> None:
@@ -77,7 +77,7 @@ class Exporter:
             yield
 
     def reading(self, sources: Stamps) -> "Exporter":
-        """The same, but it stores and answers nothing once one of these files has changed."""
+        """Return an exporter that stores and answers nothing once one of these files changes."""
         exporter = copy.copy(self)
         exporter._sources = sources
         return exporter
@@ -90,9 +90,10 @@ class Exporter:
         content: str = "",
         packages: Sequence[str] = (),
     ) -> tuple[Answer, Path]:
-        """The answer and its folder. `content` stands for the model, wherever it lies.
+        """Return a task's answer and folder, from the cache if possible.
 
-        With `packages`, the task runs in an environment of those.
+        `content` identifies the model, whatever its path. With `packages`, the task runs in an
+        environment that has them.
         """
         given = self.by_content(task.model_dump(exclude={"recipe", "path"}))
         key = [given, content, list(packages), [_code(name) for name in mount(task.code)]]
@@ -102,7 +103,7 @@ class Exporter:
     def fresh(
         self, task: Task, answer: type[Answer], stage: str, packages: Sequence[str] = ()
     ) -> tuple[Answer, Path]:
-        """The same, for a task whose answer depends on more than it says."""
+        """Run a task without the cache, since its answer depends on more than its fields."""
         try:
             folder = scratch.until_exit("task")
         except OSError as error:
@@ -139,7 +140,7 @@ class Exporter:
         raise self._failures[name]
 
     def by_content(self, value: Any) -> Any:
-        """The value with each path replaced by a digest of what lies there."""
+        """Return the value with each path replaced by a digest of that path's content."""
         check_unchanged(self._sources)
         return by_content(value, self._content)
 
@@ -177,6 +178,6 @@ class Exporter:
 
 
 def made_files(entry: Path) -> list[Path]:
-    """What a task left in its cache entry: a model, with whatever files hold its weights."""
+    """List the files that a task left in its cache entry: a model and its weights."""
     bookkeeping = entry / "answer.json", entry / "manifest.json"
     return [file for file in entry.rglob("*") if file.is_file() and file not in bookkeeping]

@@ -1,4 +1,4 @@
-"""The exporter's entry point: do tasks of build/requests.py, and write their answers."""
+"""Run the tasks of build/requests.py in an exporter process, and write their answers."""
 
 import gc
 import json
@@ -30,13 +30,13 @@ def main(folder: Path) -> None:
 
 
 def perform(task: Task, out: Path) -> BaseModel:
-    """Its function is imported now, so that a task on an ONNX file never pays for PyTorch."""
+    """Import a task's function only now and call it, so ONNX tasks never import PyTorch."""
     answer: BaseModel = resolve_name(task.function)(task, out)
     return answer
 
 
 def find_rankings(task: FindRankings, out: Path) -> Rankings:
-    """The format's own function runs the model, or gives None where it makes no selection."""
+    """Find the outputs that are top-k or sort indices, using the format's own function."""
     selections = resolve_name(str(formats()[task.format].selections))(task)
     by_batch = []
     for batch in task.batches:

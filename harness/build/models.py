@@ -54,30 +54,30 @@ Models = dict[str, Described | CellError]  # by label
 
 
 def describe_models(matrix: Matrix, exporter: Exporter) -> Models:
-    """A model whose every cell is skipped is not read."""
+    """Read every model that has at least one cell that is not skipped."""
     wanted = {
         model.label: model
         for model, size, target in matrix.cells()
         if not (matrix.batch_sizes_of(model) and matrix.why_skipped(model.label, size, target))
     }
-    found: Models = {}
+    models: Models = {}
     problems: list[str] = []
     for label, model in wanted.items():
         try:
-            found[label] = describe_model(matrix, model, exporter)
+            models[label] = describe_model(matrix, model, exporter)
         except BadInputError as error:
             problems += error.problems
         except CellError as error:
-            found[label] = error
+            models[label] = error
     if problems:
         raise BadInputError(*dict.fromkeys(problems))
-    return found
+    return models
 
 
 def describe_model(
     matrix: Matrix, model: ModelSpec, exporter: Exporter, release: str = __version__
 ) -> Described:
-    """For a stored cell, `release` is the one that measured it, and reads it as it did then."""
+    """Read a model. For a stored cell, read it as the `release` that measured it did."""
     locate = partial(matrix.locate, "models", model.label)
     try:
         return _describe(matrix, model, exporter, release)
@@ -88,11 +88,11 @@ def describe_model(
 
 
 def batch_sizes(matrix: Matrix, model: ModelSpec, found: object) -> list[int | None]:
-    """Where the matrix names none, a model with a fixed batch is measured at that."""
-    own = found.shapes.own_batch if isinstance(found, Described) else None
-    if model.op and own and not model.batch_sizes:
-        return [own]
-    return matrix.batch_sizes_of(model) or [own or 1]
+    """List a model's batch sizes. If the matrix names none, use its fixed batch size, or 1."""
+    fixed_batch = found.shapes.own_batch if isinstance(found, Described) else None
+    if model.op and fixed_batch and not model.batch_sizes:
+        return [fixed_batch]
+    return matrix.batch_sizes_of(model) or [fixed_batch or 1]
 
 
 def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str) -> Described:
@@ -136,7 +136,7 @@ def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str
 
 
 def own_pictures(model: ModelSpec) -> ModelSpec | None:
-    """`images` with no `mean` and `scale`, as `data` for a model that has its own preprocessor."""
+    """Turn `images` with no `mean` or `scale` into `data`, to use the model's preprocessor."""
     if len(model.inputs) != 1 or not (model.torchvision or model.timm or model.huggingface):
         return None
     [(name, spec)] = model.inputs.items()
@@ -197,7 +197,7 @@ def _supplied(
 
 
 def identity_of(exporter: Exporter, description: Description, shapes: Shapes, seed: int) -> str:
-    """It equals the first release's wherever that gave the model the same inputs."""
+    """Digest a model and its inputs. Unchanged inputs give the first release's digest."""
     inputs = [model_input.model_dump(exclude={"declared"}) for model_input in shapes.inputs]
     for item, entry in zip(shapes.inputs, inputs, strict=True):
         entry["spec"]["images"] = item.declared.images_digest  # a stray file is no change
@@ -210,13 +210,13 @@ def identity_of(exporter: Exporter, description: Description, shapes: Shapes, se
 def first_release_identity(
     model: ModelSpec, description: Description, shapes: Shapes, seed: int
 ) -> str:
-    """It counted every file among the images, each size of image once, and no factory's data."""
+    """Compute the first release's digest: all image files, each size once, no factory data."""
     inputs = [model_input.model_dump(exclude={"declared"}) for model_input in shapes.inputs]
     groups = shapes.groups
     if not model.data_shapes:
         groups = [(dims, 1.0) for dims, _ in groups]
-    own = description.code_identity or description.identity
-    return digest([own, by_content(inputs, _whole), groups, seed])
+    model_identity = description.code_identity or description.identity
+    return digest([model_identity, by_content(inputs, _whole), groups, seed])
 
 
 def _whole(path: Path) -> object:

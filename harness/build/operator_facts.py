@@ -1,4 +1,4 @@
-"""`operator.json`: what the exporter tells about an `op:` model, beside its description."""
+"""Define `operator.json`, the exporter's extra facts about an `op:` model."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,13 +22,13 @@ class SingleOperator(DataModel):
 
 
 def fed_part(spec: ModelSpec, declared: list[DeclaredInput]) -> ModelSpec:
-    """The entry without its constants, and without the `dims` that only they use."""
+    """Return the entry without its constants, and without the `dims` that only they use."""
     names = {operand.name for operand in declared}
     fed = {name: operand for name, operand in spec.inputs.items() if name in names}
     constants = [operand for name, operand in spec.inputs.items() if name not in names]
-    theirs = set(_names([[constant.shape, constant.value] for constant in constants]))
-    theirs -= set(_names([operand.shape for operand in fed.values()]))
-    dims = {name: sizes for name, sizes in spec.dims.items() if name not in theirs}
+    constant_dims = set(_names([[constant.shape, constant.value] for constant in constants]))
+    constant_dims -= set(_names([operand.shape for operand in fed.values()]))
+    dims = {name: sizes for name, sizes in spec.dims.items() if name not in constant_dims}
     return spec.replace(inputs=fed, dims=dims)
 
 

@@ -1,4 +1,4 @@
-"""What sets an `op:` model apart from any other on its way through the grid."""
+"""Handle what is special to an `op:` model when its cells are planned and prepared."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -72,7 +72,7 @@ def _converted(exporter: Exporter, tensor: Tensor, dtype: str) -> Tensor:
 
 
 def costs(model: Described, column: PreparedColumn) -> dict[str, int | None]:
-    """The workload's fields for a run, which is the weighted mean of the groups."""
+    """Return an operator's FLOPs and bytes for one run, as a weighted mean over the groups."""
     if not model.spec.op:
         return {}
     facts = _facts(model)
@@ -90,9 +90,9 @@ def costs(model: Described, column: PreparedColumn) -> dict[str, int | None]:
             "inputs": _halved(node.inputs, [name in facts.half_inputs for name in facts.inputs]),
             "outputs": _halved(list(node.outputs), floats),
         }
-        found = cost_of(node).flops, _moved(node), _moved(node.replace(**half))
+        group_costs = cost_of(node).flops, _moved(node), _moved(node.replace(**half))
         share = group.info.weight / sum(group.info.weight for group in column.groups)
-        for (name, total), cost in zip(list(totals.items()), found, strict=True):
+        for (name, total), cost in zip(list(totals.items()), group_costs, strict=True):
             totals[name] = None if total is None or cost is None else total + share * cost
     if not facts.half_files:
         totals["half_moved_bytes"] = None

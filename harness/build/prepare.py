@@ -81,8 +81,8 @@ def prepare_column(
 
 
 def _check_batch(model: Described, batch_size: int | None) -> None:
-    own = model.shapes.own_batch
-    if own is None or own == batch_size:
+    fixed_batch = model.shapes.own_batch
+    if fixed_batch is None or fixed_batch == batch_size:
         return
     remedy = None
     if first := next(
@@ -90,7 +90,7 @@ def _check_batch(model: Described, batch_size: int | None) -> None:
     ):
         shape = ", ".join(map(str, [BATCH, *first.axes[1:]]))
         remedy = f"try `inputs: {{{first.declared.name}: {{shape: [{shape}]}}}}`"
-    raise UnsupportedError(f"the model's batch size is fixed at {own}", remedy=remedy)
+    raise UnsupportedError(f"the model's batch size is fixed at {fixed_batch}", remedy=remedy)
 
 
 def _check_memory(model: Described, batch_size: int | None) -> None:
@@ -114,19 +114,19 @@ def _make_inputs(
     exporter: Exporter, model: Described, column: PreparedColumn, checked: bool
 ) -> tuple[list[Group], dict[str, str]]:
     groups, origins, shapes = [], dict[str, str](), model.shapes
-    for dims, (own, weight) in zip(shapes.dims(column.batch_size), shapes.groups, strict=True):
+    for dims, (sizes, weight) in zip(shapes.dims(column.batch_size), shapes.groups, strict=True):
         task = MakeInputs(
             inputs=shapes.inputs,
             dims=dims,
             seed=column.seed,
             checked=checked and not column.workload.uses_decoder,
         )
-        made, folder = exporter.cached(task, MadeInputs, f"making inputs for {column.title}")
-        for batch in (made.timed, *made.others):
+        answer, folder = exporter.cached(task, MadeInputs, f"making inputs for {column.title}")
+        for batch in (answer.timed, *answer.others):
             batch.inputs = [tensor.within(folder) for tensor in batch.inputs]
-        info = GroupInfo(dims=own, weight=weight, items=dims[BATCH])
-        groups.append(Group(**dict(made.timed), info=info, others=made.others))
-        origins = made.origins | origins
+        info = GroupInfo(dims=sizes, weight=weight, items=dims[BATCH])
+        groups.append(Group(**dict(answer.timed), info=info, others=answer.others))
+        origins = answer.origins | origins
     return groups, origins
 
 
@@ -152,7 +152,7 @@ def _reference(
     column: PreparedColumn,
     checked: bool,
 ) -> Iterator[Callable[[], str | None]]:
-    """Gives the function that returns the reference's name. It may be computed during an export."""
+    """Yield a function that returns the reference's name, so that exports can overlap it."""
     compute = partial(_add_reference, exporter, artifacts, model, column)
     size = model.description.size_bytes
     roomy = size is not None and size * _COPIES_AT_ONCE < available_memory()
@@ -231,7 +231,7 @@ def _record(
 
 
 def _notes_on(scoring: Scoring | None) -> list[str]:
-    """With None, the data could not be scored."""
+    """List the notes on scoring. `scoring` is None if the data could not be scored."""
     if scoring is None:
         return ["quality was not measured; give `data` labels, or a `metric` of your own"]
     if labels_fit(scoring.scores(scoring.expected[: len(scoring.split.parts)])):

@@ -42,7 +42,7 @@ _SAMPLED = 2**22  # values of an output, by which its metric is chosen
 
 
 class _Answers(DataModel):
-    """By group: the outputs of the timed inputs, then those of the other batches."""
+    """Holds each group's outputs: those of the timed inputs, then of the other batches."""
 
     outputs: list[list[list[Tensor]]]
     random: list[int]
@@ -200,8 +200,8 @@ def _scored(process: Process, scoring: Scoring, out: Path, any_batch: bool) -> l
     try:
         answers = collect_answers(process, scoring, out, any_batch=any_batch)
     except CellError as error:
-        own = isinstance(scoring.scorer, FunctionScorer)
-        if own and error.status == "failed" and not error.external:
+        custom_metric = isinstance(scoring.scorer, FunctionScorer)
+        if custom_metric and error.status == "failed" and not error.external:
             raise InvalidError(f"cannot score the data: {error}", "data", "metric") from error
         raise
     return [tensor.replace(file=Path(tensor.file.name)) for tensor in answers]
@@ -217,7 +217,7 @@ def _moved(tensors: list[Tensor], out: Path, stem: str) -> list[Tensor]:
 def _add_rankings(
     exporter: Exporter, artifact: Artifact, column: PreparedColumn, content: str
 ) -> None:
-    """Only integer outputs can be the indices of a top-k or a sort."""
+    """Record which integer outputs are the indices of a top-k or a sort."""
     batches = [batch for group in column.groups for batch in (group, *group.others)]
     integers = any("int" in tensor.dtype for tensor in batches[0].reference)
     if column.workload.uses_decoder or not integers or not formats()[artifact.format].selections:
@@ -226,12 +226,12 @@ def _add_rankings(
         format=artifact.format, path=artifact.path, recipe=artifact.recipe, batches=batches
     )
     try:
-        found, folder = exporter.cached(
+        answer, folder = exporter.cached(
             task, Rankings, f"looking for ties in {column.title}", content
         )
     except ExternalError:
         raise
     except CellError:
         return  # the indices are then compared as they are
-    for batch, rankings in zip(batches, found.by_batch, strict=True):
+    for batch, rankings in zip(batches, answer.by_batch, strict=True):
         batch.rankings = [r.replace(scores=r.scores.within(folder)) for r in rankings]

@@ -24,7 +24,7 @@ _RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a
 
 
 class Preprocessing(DataModel):
-    """How a sample becomes inputs: see data/preprocessing.py. `preprocessor/` has its files."""
+    """Says how a sample becomes inputs (data/preprocessing.py). Files are in `preprocessor/`."""
 
     kind: Literal["arrays", "tokenizer", "transform", "processor", "function"]
     takes: Literal["arrays", "text", "image", "audio"]
@@ -34,7 +34,7 @@ class Preprocessing(DataModel):
 
 
 class Description(DataModel):
-    """The answer to Describe."""
+    """Describes a model, in answer to Describe."""
 
     inputs: list[DeclaredInput]
     precision: str = "fp32"  # the model's own: fp16, bf16 or int8 where it is stored so
@@ -55,28 +55,28 @@ class Description(DataModel):
 
 
 class Task(DataModel, ABC):
-    """One step of preparing."""
+    """Describes one preparation step for the exporter."""
 
     task: str
 
     @property
     @abstractmethod
     def function(self) -> str:
-        """What performs it, as "module:function". It takes the task and `out`."""
+        """Name the "module:function" that performs the task. It takes the task and `out`."""
 
     @property
     def kind(self) -> str:
-        """Its name in the cache, and the phase of a failure."""
+        """Return the task's name in the cache, which is also the phase of its failures."""
         return self.task
 
     @property
     def code(self) -> str:
-        """Where its work is done, which may be in a plug-in."""
+        """Name the code that does the task's work, which may be in a plug-in."""
         return self.function
 
     @property
     def can_share(self) -> bool:
-        """Whether its process may serve others: it runs no code of the user's or a plug-in's."""
+        """Say whether the task may share a process: it runs no user or plug-in code."""
         return False
 
 
@@ -118,7 +118,7 @@ class ReadData(Task):
 
 
 class Dataset(DataModel):
-    """A model's data, preprocessed. Its files are relative to the task's folder."""
+    """Holds a model's preprocessed data. Its files are relative to the task's folder."""
 
     identity: str
     origin: str  # in words

@@ -30,7 +30,7 @@ _known: WeakKeyDictionary[Cache, dict[str, Launchers]] = WeakKeyDictionary()
 
 
 def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers:
-    """Raises CellError where the target's environment or host cannot be had."""
+    """Return a target's launchers. Raise CellError if its environment or host is unavailable."""
     known = _known.setdefault(cache, {})
     stack = target.model_dump_json(
         include={"runtime", "device", "host", "packages", "index", "python", "release"}
@@ -45,7 +45,7 @@ def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers
 
 
 def targets_at_hand() -> list[str]:
-    """The default targets, and every other device that can be tried with no download."""
+    """List the default targets, and every other device that can be tried with no download."""
     cache = Cache()
     others = [
         f"{name}-{device}"
@@ -83,7 +83,7 @@ def _python(target: Target, cache: Cache, progress: Progress) -> Launcher:
 
 
 def backend_fields(name: str) -> dict[str, Any]:
-    """The part of a job that leads a worker to a runtime's backend."""
+    """Return the fields of a job that tell a worker which backend to import."""
     runtime = registry.runtime(name)
     if isinstance(runtime, registry.BrokenRuntime):
         raise UnavailableError(runtime.problem, remedy="repair or reinstall the plug-in")
@@ -92,17 +92,17 @@ def backend_fields(name: str) -> dict[str, Any]:
 
 
 def start_worker(launcher: Launcher, job: dict[str, Any], timeout: float) -> Process:
-    """With the variables of the job's settings."""
+    """Start a worker with the environment variables of the job's settings."""
     return Process(launcher.with_environment(job["settings"]["environment"]), job, timeout)
 
 
 def tensors_in(folder: Path, described: list[dict[str, object]]) -> list[Tensor]:
-    """The outputs that a worker wrote into its folder."""
+    """Return the outputs that a worker wrote into its folder."""
     return [Tensor.model_validate(tensor).within(folder) for tensor in described]
 
 
 def infer(process: Process, inputs: list[Tensor]) -> list[Tensor]:
-    """One untimed run in a worker that has sent its result. The next overwrites these outputs."""
+    """Run once, untimed, in a worker that has finished. The next call overwrites the outputs."""
     described = [tensor.model_dump(mode="json") for tensor in inputs]
     (process.folder / "batch.json").write_text(json.dumps(described), encoding="ascii")
     return tensors_in(process.folder, process.ask("infer", "outputs")["outputs"])

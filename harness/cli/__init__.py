@@ -1,1 +1,1 @@
-"""A module a command, and no logic."""
+"""Parse the command line. The logic of each command lives elsewhere."""

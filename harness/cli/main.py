@@ -1,4 +1,4 @@
-"""The `harness` command. Each module imports what it needs when it runs, to keep start-up short."""
+"""Define the `harness` command. Modules import lazily, to keep start-up short."""
 
 import errno
 import io
@@ -62,7 +62,7 @@ def _fail(code: int | str, *problems: str) -> NoReturn:
 
 
 class _Forgiving(io.FileIO):
-    """Drops what cannot be written."""
+    """Wraps a stream, and drops the output that cannot be written."""
 
     error: OSError | None = None
 
@@ -79,7 +79,7 @@ def make_forgiving() -> None:
 
 
 def lost_output() -> str | None:
-    """Why stdout is incomplete, unless its reader had merely seen enough."""
+    """Say why stdout is incomplete, unless its reader just closed the pipe."""
     sys.stdout.flush()
     raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
     error = raw.error if isinstance(raw, _Forgiving) else None

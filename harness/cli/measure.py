@@ -1,4 +1,4 @@
-"""The commands that measure: `run`, `tune`, `profile` and `compare`."""
+"""Define the commands that measure: `run`, `tune`, `profile` and `compare`."""
 
 import sys
 from collections.abc import Iterator
@@ -251,27 +251,27 @@ def compare(
         matrix = select(old_and_new(old, new), **selection, max_drop=max_drop)
         with _executor(scheduler) as executor:
             done = compare_models(matrix, gate, executor, out)
-        found = model_changes(done.results)
+        comparison = model_changes(done.results)
     else:
         allowance = DRIFT if drift is None else units.percentage(drift, "--drift")
-        found = changes(load(old), load(new), gate, allowance)
+        comparison = changes(load(old), load(new), gate, allowance)
 
     if as_json:
-        Console().print_json(found.model_dump_json(), ensure_ascii=True, highlight=False)
+        Console().print_json(comparison.model_dump_json(), ensure_ascii=True, highlight=False)
     elif as_markdown:
-        print(markdown(blocks(found, interleaved=bool(done))), end="")
+        print(markdown(blocks(comparison, interleaved=bool(done))), end="")
     else:
-        print_blocks(blocks(found, interleaved=bool(done)), Console())
-    code = found.exit_code(strict)
+        print_blocks(blocks(comparison, interleaved=bool(done)), Console())
+    code = comparison.exit_code(strict)
     if done:
-        measured = any(cell.time for cell in found.cells)
+        measured = any(cell.time for cell in comparison.cells)
         code = conclude(done, code if measured else 1, resumable=False)
     raise typer.Exit(code)
 
 
 def _refuse(problems: dict[str, bool]) -> None:
-    if found := [problem for problem, applies in problems.items() if applies]:
-        raise BadInputError(*found)
+    if applicable := [problem for problem, applies in problems.items() if applies]:
+        raise BadInputError(*applicable)
 
 
 if TYPE_CHECKING:
@@ -309,7 +309,7 @@ def conclude(done: "FinishedRun", code: int, resumable: bool = True) -> int:
 def print_summary(
     summary: "Results | Profile", verbose: bool, command: list[str] | None = None
 ) -> None:
-    """The grid and the recommendation, or a profile's targets side by side."""
+    """Print the grid and the recommendation, or a profile's targets side by side."""
     from rich.console import Console
 
     from harness.report import grid, screen
@@ -324,7 +324,7 @@ def print_summary(
 
 
 def _command_as_typed() -> list[str]:
-    """Less what must change for another run."""
+    """Return the command line, without the arguments that must change for another run."""
     words, kept = iter(sys.argv[1:]), ["harness"]
     for word in words:
         if word in ("--out", "--precision"):

@@ -1,4 +1,4 @@
-"""The arguments that say what to measure, shared by the commands that take a matrix."""
+"""Define the arguments that say what to measure, for the commands that take a matrix."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -96,7 +96,7 @@ def select(
     usual: list[str] | None = None,
     **settings: object,
 ) -> "Matrix":
-    """The matrix, with flags taking the place of its keys."""
+    """Load the matrix, with flags overriding its keys."""
     from harness.matrix.reading import load_matrix
 
     settings |= {"batch_sizes": _split(batch_sizes), "targets": _split(targets)}

@@ -1,4 +1,4 @@
-"""The commands that read stored results: `pick` and `report`."""
+"""Define the commands that read stored results: `pick` and `report`."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The commands that prepare for measuring: `devices`, `export`, `cache` and `init`."""
+"""Define the commands that prepare for measuring: `devices`, `export`, `cache` and `init`."""
 
 from collections import defaultdict
 from contextlib import nullcontext

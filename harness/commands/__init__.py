@@ -1,1 +1,1 @@
-"""What each command does. Those that measure use a session for it."""
+"""Implement the commands. Those that measure do so through a session."""

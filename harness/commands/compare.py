@@ -1,4 +1,4 @@
-"""`harness compare` on two models: one run, in which old and new are interleaved on each target."""
+"""Implement `harness compare` for two models, interleaving old and new on each target."""
 
 import math
 from dataclasses import replace
@@ -18,7 +18,7 @@ from harness.results.records import Gate, OutputChange
 
 
 def compare_models(matrix: Matrix, gate: Gate, executor: Executor, out: Path | None) -> FinishedRun:
-    """The matrix has two models: the old, and then the new."""
+    """Measure the matrix's two models against each other. The first is the old one."""
 
     def work(session: Session) -> None:
         executor.on_each_kind(session.surveys, partial(_race_pairs, session, gate))
@@ -49,7 +49,7 @@ def _race_pairs(session: Session, gate: Gate, survey: Survey) -> None:
 
 
 def _output_change(old: PreparedColumn, new: PreparedColumn) -> OutputChange:
-    """From the two references, so that no runtime's own error is in it."""
+    """Compare the two models' reference outputs, so that no runtime's own error counts."""
     problem = old.unchecked or new.unchecked
     given = [[file_digest(t.file) for group in w.groups for t in group.inputs] for w in (old, new)]
     if problem or given[0] != given[1]:

@@ -1,4 +1,4 @@
-"""`harness devices`: probe every device of every runtime."""
+"""Implement `harness devices`, which probes every device of every runtime."""
 
 from importlib.util import find_spec
 
@@ -23,7 +23,7 @@ _UNBUILT = Failure(
 def take_inventory(
     progress: Progress,
 ) -> tuple[Machine, list[tuple[TargetInfo, Failure | None]], list[str]]:
-    """The machine, every target with why it cannot run, and what is wrong with the installation."""
+    """Return the machine, each target with its failure if any, and the installation's problems."""
     targets = [
         Target(runtime=name, device=device)
         for name, runtime in runtimes().items()

@@ -1,4 +1,4 @@
-"""`harness export`: copy a matrix's models out of the cache as files for use elsewhere."""
+"""Implement `harness export`, which copies a matrix's models out of the cache."""
 
 import re
 import shutil
@@ -43,10 +43,10 @@ class Written:
 def export_models(
     matrix: Matrix, out: Path, progress: Progress, targets_named: bool
 ) -> Iterator[Written]:
-    """Every model in fp32, and in each lower precision that the matrix's targets ask for.
+    """Write every model in fp32, and in each lower precision that the matrix's targets ask for.
 
-    A matrix is written for `run`, so unless the targets were named for this export, the usual files
-    are always written, and a target that cannot have its own file is no error.
+    A matrix is written for `run`, so unless the targets were named for this export, the usual
+    files are always written, and a target that cannot have its own file is no error.
     """
     check_usable(out)
     usual = [registry.runtime(name) for name in registry.EXPORT_RUNTIMES]
@@ -90,7 +90,7 @@ def export_models(
             try:
                 sizes = batch_sizes(matrix, model.spec, model)
                 versions = {
-                    (made := artifacts.in_format(name, n)).content: (n, made) for n in sizes
+                    (exported := artifacts.in_format(name, n)).content: (n, exported) for n in sizes
                 }
             except CellError as error:
                 yield Written(label, error=error)
@@ -101,7 +101,7 @@ def export_models(
 
 
 def _has_own_file(target: Target) -> bool:
-    """Whether it runs a file that is neither of the usual two."""
+    """Say whether the target runs a file other than the two that are always exported."""
     runtime = target.runtime_spec
     if target.runtime in registry.EXPORT_RUNTIMES:
         return False
@@ -113,7 +113,7 @@ def _has_own_file(target: Target) -> bool:
 
 
 def _converts(target: Target, model: ModelSpec) -> bool:
-    """Whether the target runs another file than the user's own."""
+    """Say whether the target runs a converted file instead of the user's."""
     given = model.format_for(target.runtime_spec)
     return bool(given) and (model.format == MODULE or target.precision in _LOWER)
 

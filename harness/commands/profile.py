@@ -1,4 +1,4 @@
-"""`harness profile`: one ordinary trial a cell, beside a second process under its profiler."""
+"""Implement `harness profile`: each cell runs one ordinary trial beside a profiled process."""
 
 from dataclasses import replace
 from math import ceil
@@ -49,7 +49,7 @@ def _profile(session: Session) -> None:
 
 
 def _keep_commonest_shape(column: PreparedColumn) -> None:
-    """An operator's cost is that of one shape."""
+    """Keep only the column's most frequent shape, since operator costs depend on the shape."""
     weights = [group.info.weight for group in column.groups]
     number = weights.index(max(weights))
     column.groups = [column.groups[number]]
@@ -74,7 +74,7 @@ def _why_not_profiled(cell: PlannedCell) -> Failure | None:
 
 
 class ProfiledTrial(RunningTrial):
-    """The two processes alternate, so that drift does not pass for the profiler's slowdown."""
+    """Alternates a plain and a profiled process, so drift is not mistaken for overhead."""
 
     def __init__(
         self, cell: PreparedCell, checks: CellChecks, round: int, cache: Cache, progress: Progress

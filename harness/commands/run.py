@@ -1,4 +1,4 @@
-"""`harness run`: measure every cell of a matrix."""
+"""Implement `harness run`, which measures every cell of a matrix."""
 
 from pathlib import Path
 

@@ -1,1 +1,1 @@
-"""The folder that `pick --out` writes."""
+"""Write the deployment folder of `pick --out`."""

@@ -38,7 +38,7 @@ def deploy_winners(
     progress: Progress,
     models: Models | None = None,
 ) -> None:
-    """With `one_each`, every winner gets a folder of its own inside `out`.
+    """Write the winners' deployments, each in a subfolder of `out` if `one_each` is set.
 
     `models` are those that this command has read already.
     """
@@ -81,7 +81,7 @@ def _new_folder(out: Path, results: Results, cell: Cell) -> Path:
 
 
 def write_deployment(out: Path, results: Results, cell: Cell, deployment: Deployment) -> list[str]:
-    """Returns the ways in which the script differs from the measurement."""
+    """Write one deployment, and list the ways in which its script differs from the measurement."""
     workload = results.workload_of(cell)
     assert workload is not None
     job, recipe = deployment.job, deployment.job.model.recipe
@@ -132,7 +132,7 @@ def _copy(path: Path, beside: Sequence[Path], model_files: Sequence[Path], out: 
 
 
 def _array(tensor: dict[str, Any]) -> Array:
-    """Strings get a type of their own, since `np.load` reads no objects."""
+    """Load a tensor. Strings get a string dtype, since `np.load` reads no object arrays."""
     array = tensors.read(tensor)
     return array.astype(str) if tensor["dtype"] == "string" else array
 

@@ -38,11 +38,11 @@ class Deployment:
 
     @property
     def preprocessing(self) -> tuple[Preprocessing, Path] | None:
-        """How a sample becomes inputs, and the folder of the files for that."""
+        """Return how a sample becomes inputs, and the folder of the preprocessor's files."""
         model = self.model
         if model.spec.workload.uses_decoder:
-            own = model.description.preprocessing
-            return (own, model.folder / "preprocessor") if own else None
+            preprocessing = model.description.preprocessing
+            return (preprocessing, model.folder / "preprocessor") if preprocessing else None
         if model.data:
             return model.data.dataset.preprocessing, model.data.folder / "preprocessor"
         return None
@@ -51,7 +51,7 @@ class Deployment:
 def rebuild(
     folder: Path, run: RunState, trial: Trial, progress: Progress, model: Described | None
 ) -> Deployment:
-    """The settings are the stored ones. The model comes from the cache, or is exported again."""
+    """Rebuild a cell from its stored settings, with the model from the cache or a new export."""
     cell, workload = run.cells[trial.key], run.workloads[trial.key.column]
     if not registry.runtime(cell.spec.runtime).deploy_template:
         raise BadInputError(
@@ -89,6 +89,6 @@ def rebuild(
 
 
 def _asked(targets: list[Target], label: str, device: str) -> Target:
-    """The matrix's target of a cell. Probing may have made it several, named by their index."""
+    """Find a cell's target in the matrix, also where probing added a GPU index to its name."""
     index = device.partition(":")[2]
     return ({indexed_label(t, index): t for t in targets} | {t.label: t for t in targets})[label]

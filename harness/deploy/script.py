@@ -24,7 +24,7 @@ def inputs_file(group: int) -> str:
 
 
 def script(deployment: Deployment, cell: Cell, groups: list[GroupInfo]) -> str:
-    """The paths in its job are relative to the script."""
+    """Generate the deployment script. The paths in its job are relative to the script."""
     job, model, workload = deployment.job, deployment.model, cell.spec.workload
     data = None if workload.uses_decoder else model.data
     any_batch = not (deployment.column.cells[0].artifact.fixed_batch or model.shapes.own_batch)
@@ -72,7 +72,7 @@ def script(deployment: Deployment, cell: Cell, groups: list[GroupInfo]) -> str:
 
 
 def _code_of(module: str) -> str:
-    """The source, less its docstring, of a module that imports nothing of ours."""
+    """Return the source, without its docstring, of a module that does not import harness."""
     text = _HERE.parents[1].joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
     return text.split('"""', 2)[2].strip() + "\n"
 

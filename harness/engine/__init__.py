@@ -1,1 +1,1 @@
-"""The session that every command uses to probe, plan, race and record."""
+"""Probe, plan, race and record, for every command that measures."""

@@ -28,7 +28,7 @@ _TRAINING = (
 
 @dataclass
 class CellChecks:
-    """What one cell's trials share of their checks."""
+    """Checks one cell's outputs, and keeps the results that its trials can reuse."""
 
     column: PreparedColumn
     keeps_answers: bool = False  # on the model's data, so that another cell can be held to them
@@ -60,17 +60,17 @@ class CellChecks:
 
     def scores_against_old(self) -> Scores | None:
         """Score its answers against the old model's, once both have answered the same samples."""
-        old, ours = self.old, self.column.scoring
-        if not (old and old.answers and old.column.scoring and ours and self.answers):
+        old, new_scoring = self.old, self.column.scoring
+        if not (old and old.answers and old.column.scoring and new_scoring and self.answers):
             return None
-        self.old, theirs = None, old.column.scoring
-        if (theirs.split.identity, theirs.scorer.metric) != (
-            ours.split.identity,
-            ours.scorer.metric,
+        self.old, old_scoring = None, old.column.scoring
+        if (old_scoring.split.identity, old_scoring.scorer.metric) != (
+            new_scoring.split.identity,
+            new_scoring.scorer.metric,
         ):
             return None
         with suppress(CellError):  # the two give answers of different shapes
-            return ours.scores(self.answers, old.answers)
+            return new_scoring.scores(self.answers, old.answers)
         return None
 
     def judged_by_quality(self, count: int) -> list[int]:
@@ -87,7 +87,7 @@ class CellChecks:
     def check(
         self, process: Process, timed: list[list[Tensor]], limits: Limits, rows: bool
     ) -> Check:
-        """Without `rows`, only `timed` is checked."""
+        """Compare the `timed` outputs with the reference, and with `rows` further batches too."""
         column = self.column
         if column.unchecked:
             return Check(unchecked=column.unchecked)

@@ -1,4 +1,4 @@
-"""The grid so far, between two rounds: in `grid.md`, and on a terminal with the time left."""
+"""Show the partial grid between rounds: in `grid.md`, and on a terminal with the time left."""
 
 import time
 from contextlib import suppress

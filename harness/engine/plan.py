@@ -19,14 +19,14 @@ from harness.results.records import CellKey, Failure
 
 @dataclass(frozen=True)
 class PlannedColumn:
-    """A model at one batch size, with a cell for each target."""
+    """Holds a model at one batch size, with a cell for each target."""
 
     described: Described | None
     cells: list[PlannedCell]
 
     @property
     def place(self) -> tuple[str, int | None]:
-        """Its model and its batch size."""
+        """Return the column's model and batch size."""
         return self.cells[0].key.model, self.cells[0].key.batch_size
 
     @property
@@ -40,7 +40,7 @@ class PlannedColumn:
 
 
 def targets_in_use(matrix: Matrix, models: Models) -> list[Target]:
-    """Only these are probed, so that a runtime which no cell needs is never imported."""
+    """List the targets that some cell needs, so that no other runtime is probed or imported."""
     return [
         target
         for target in matrix.targets
@@ -90,7 +90,7 @@ def plan_cell(
     described: Described | CellError | None,
     settings: Settings,
 ) -> PlannedCell:
-    """`described` is None for a model that was not read, since all its cells are skipped."""
+    """Plan one cell. `described` is None if the model was not read, since it is skipped."""
     runtime, workload = probed.target.runtime_spec, model.workload
     info = probed.info.replace(**{workload.key: True} if workload.key else {})
     if isinstance(described, Described) and described.description.precision != "fp32":

@@ -21,7 +21,7 @@ _PROBE_TIMEOUT = 300
 
 
 class Probed(DataModel):
-    """A target on one device of this machine."""
+    """Describes a target on one device of this machine."""
 
     asked: str  # the label in the matrix
     target: Target  # with its name, index and precision filled in
@@ -38,21 +38,21 @@ class Probed(DataModel):
 
 @dataclass(frozen=True)
 class Survey:
-    """A machine, and the matrix's targets as they are on it."""
+    """Describes a machine, and what probing found for each target on it."""
 
     machine: Machine
     probed: list[Probed]
 
 
 def unprobed(target: Target) -> Probed:
-    """A target that no cell needs, or whose process could not be started."""
+    """Return a placeholder for a target that no cell needs, or whose process did not start."""
     return _probed(target, target.label, {}, {})
 
 
 def probe(
     targets: list[Target], cache: Cache, progress: Progress, *, every_device: bool = False
 ) -> list[Probed]:
-    """A GPU target with no index gives one device of each kind, or all with `every_device`."""
+    """Probe targets. One with no GPU index gives a GPU of each kind, or all with `every_device`."""
     with probing(targets, cache, progress, every_device) as answers:
         return answers()
 
@@ -62,7 +62,7 @@ def probing(
     targets: list[Target], cache: Cache, progress: Progress, every_device: bool = False
 ) -> Iterator[Callable[[], list[Probed]]]:
     """Start the probes, all together since each spends its time importing, and ask them later."""
-    found: dict[str, list[Probed]] = {}
+    by_target: dict[str, list[Probed]] = {}
     by_process: dict[tuple[Launcher, str], list[Target]] = defaultdict(list)
     for target in targets:
         try:
@@ -70,7 +70,7 @@ def probing(
             by_process[launcher, target.runtime].append(target)
         except CellError as error:
             stopped = {"failure": Failure.of(error), "log": error.log}
-            found[target.label] = [unprobed(target).replace(**stopped)]
+            by_target[target.label] = [unprobed(target).replace(**stopped)]
 
     def answers() -> list[Probed]:
         progress.stage("probing devices")
@@ -78,12 +78,14 @@ def probing(
             origin = {"package_sources": launcher.package_sources}
             answer = prober.answers()
             for member in group:
-                found[member.label] = _expand(member, answer[member.kind] | origin, every_device)
+                by_target[member.label] = _expand(
+                    member, answer[member.kind] | origin, every_device
+                )
         named = {target.label for target in targets}
         return [
             probed
             for target in targets
-            for probed in found[target.label]
+            for probed in by_target[target.label]
             if probed.target.label == target.label or probed.target.label not in named
         ]
 
@@ -93,7 +95,7 @@ def probing(
 
 
 class _Prober:
-    """One process tries every kind of device. If one kills it, a new process tries the rest."""
+    """Probes all kinds of device in one process, and starts a new one after a crash."""
 
     def __init__(
         self, launcher: Launcher, runtime: str, targets: list[Target], processes: ExitStack
@@ -160,7 +162,7 @@ def _expand(target: Target, answer: Event, every_device: bool) -> list[Probed]:
 
 
 def indexed_label(target: Target, index: object) -> str:
-    """The name of one of the several GPUs that a target with no index stands for."""
+    """Name one of the several GPUs that a target with no index expands to."""
     plain = f"{target.runtime}-{target.kind}"
     if target.label.startswith(plain):
         return f"{plain}:{index}{target.label.removeprefix(plain)}"

@@ -18,14 +18,14 @@ from harness.system.cache import Cache
 from harness.system.processes import deadline
 from harness.system.progress import Progress
 
-AfterRound = Callable[[float], None]  # it gets the share of the race that is probably done
+AfterRound = Callable[[float], None]  # called with the estimated share of the race that is done
 
-_USUAL_ROUNDS = 4  # of `trials: auto`
+_USUAL_ROUNDS = 4  # expected under `trials: auto`, for the progress estimate
 
 
 @dataclass(frozen=True)
 class Race:
-    """Cells that are measured against each other. A fleet sends this to one of its machines."""
+    """Describes cells to measure against each other. A fleet sends it to one of its machines."""
 
     title: str
     columns: list[PreparedColumn]
@@ -37,7 +37,7 @@ class Race:
 
 
 class Racer:
-    """One machine's side of a session. It keeps what a cell's races have shown of its outputs."""
+    """Runs races on one machine, and keeps each cell's output checks from race to race."""
 
     def __init__(self) -> None:
         self._entrants: dict[tuple[CellKey, int, bool], Entrant] = {}
@@ -50,7 +50,7 @@ class Racer:
         emit: Emit,
         after_round: AfterRound | None = None,
     ) -> None:
-        """`emit` gets each trial as soon as it has ended."""
+        """Run rounds until the rule says to stop, and pass each finished trial to `emit`."""
         live, trials, rule = self._enter(race), list(race.earlier), race.rule
         rounds = Rounds(cache, progress, race.trial_class)
 
@@ -65,9 +65,9 @@ class Racer:
         done = 0
         while due := _due(race, list(live.values()), trials, done):
             number = race.first_round + done
-            made = {trial.key for trial in trials if trial.round == number}
+            finished = {trial.key for trial in trials if trial.round == number}
             done += 1
-            if lacking := [entrant for entrant in due if entrant.cell.key not in made]:
+            if lacking := [entrant for entrant in due if entrant.cell.key not in finished]:
                 count = "" if rule.trials == "auto" or race.first_round else f" of {rule.trials}"
                 rounds.run(lacking, number, f"{race.title}, round {number + 1}{count}", keep)
                 expected = max(_USUAL_ROUNDS, done + 1) if rule.trials == "auto" else rule.trials
@@ -106,11 +106,11 @@ def _due(race: Race, live: list[Entrant], trials: list[Trial], number: int) -> l
     rivals: dict[object, dict[Series, Entrant]] = {}
     for entrant in live:
         cell, column = entrant.cell, entrant.column
-        made = [trial for trial in before if trial.key == cell.key]
-        valid = not any(trial.check.mismatch or trial.overloaded for trial in made)
-        if valid and (rule.pairs or _keeps_quality(entrant, made)):
+        cell_trials = [trial for trial in before if trial.key == cell.key]
+        valid = not any(trial.check.mismatch or trial.overloaded for trial in cell_trials)
+        if valid and (rule.pairs or _keeps_quality(entrant, cell_trials)):
             groups = [group.info for group in column.groups]
-            measured = [MeasuredRuns.of(t, groups, column.settings, cell.info) for t in made]
+            measured = [MeasuredRuns.of(t, groups, column.settings, cell.info) for t in cell_trials]
             place = column.batch_size, cell.target.load
             rivals.setdefault(place, {})[speed_so_far(measured)] = entrant
     return [costs[cost] for costs in rivals.values() for cost in rule.undecided(list(costs))]

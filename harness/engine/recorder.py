@@ -1,4 +1,4 @@
-"""The results folder: claim or resume it, and record into it without private paths or names."""
+"""Claim or resume the results folder, and record into it without private paths or names."""
 
 import itertools
 import re
@@ -66,11 +66,11 @@ class Scrubber:
 
 
 class JournalError(Exception):
-    """The results folder takes no more. The records are still in memory."""
+    """The results folder cannot be written to. The records are still in memory."""
 
 
 class Recorder:
-    """Safe to call from several threads."""
+    """Writes records to the journal. It is safe to call from several threads."""
 
     def __init__(self, folder: Path, earlier: list[Record], scrubber: Scrubber) -> None:
         self.records = list(earlier)
@@ -79,7 +79,7 @@ class Recorder:
 
     @classmethod
     def resuming(cls, folder: Path, header: Header, scrubber: Scrubber) -> Self:
-        """Go on from what an interrupted run left, provided that it measured the same things."""
+        """Continue an interrupted run's journal, provided that it measured the same things."""
         recorder = cls(folder, _whole_records(folder), scrubber)
         # What could not be read or probed then was not measured either, so it may appear now.
         before = recorder.header.fingerprint if recorder.records else {}
@@ -95,7 +95,7 @@ class Recorder:
         return next(record for record in reversed(self.records) if isinstance(record, Header))
 
     def begin(self, header: Header, machines: list[Machine]) -> None:
-        """A resumed run keeps its header, and repeats it only to hold more things unchanged."""
+        """Record the header and machines. A resumed run repeats its header only if it changed."""
         first = self.header.replace(fingerprint=header.fingerprint) if self.records else header
         records: list[Record] = [first, *(MachineRecord(machine=machine) for machine in machines)]
         self.add(*(record for record in records if record not in self.records))
@@ -169,7 +169,7 @@ class Recorder:
 
 
 def _shortened(found: re.Match[str]) -> str:
-    """ONNX node names, such as /encoder/layer.0/Reshape, look like paths and must stay."""
+    """Shorten a path, but keep an ONNX node name such as /encoder/layer.0/Reshape."""
     is_path = not found[0].startswith("/") or Path("/", found[0].split("/")[1][:255]).is_dir()
     return ".../" if is_path else found[0]
 
@@ -181,7 +181,7 @@ def default_folder(name: str) -> Path:
 
 
 def check_usable(folder: Path, resume: bool = False) -> None:
-    """Changes nothing."""
+    """Raise BadInputError unless results can be written to the folder, which is not changed."""
     try:
         if folder.exists() and not folder.is_dir():
             raise BadInputError(f"{folder}: is a file; {option('out')} takes a new or empty folder")

@@ -1,4 +1,4 @@
-"""One round: CPU cells are interleaved run by run, and the others run alone."""
+"""Run one round: CPU cells are interleaved run by run, and the others run alone."""
 
 import math
 import random
@@ -29,16 +29,16 @@ Outcome = tuple[Trial | Stopped, str]  # with its log
 Emit = Callable[[list[Outcome]], None]
 
 _MOST_RESIDENT = 32
-_HEADROOM = 1.5
-_CLOSE = 1.3  # to the fastest of the round
-_EACH_NS = 1_200_000_000
+_HEADROOM = 1.5  # free memory must exceed a new trial's peak by this factor
+_CLOSE = 1.3  # a trial within this factor of the round's fastest gets extra turns
+_EXTRA_NS_PER_TRIAL = 1_200_000_000
 _TURN_NS = 40_000_000  # long enough to outweigh a turn's warm-up, and short enough to cancel drift
 _MOST_TURNS = 20
 
 
 @dataclass(eq=False)
 class Entrant:
-    """A cell in a race, with what its rounds have shown so far."""
+    """Holds a cell in a race, with its output checks and its memory use so far."""
 
     cell: PreparedCell
     checks: CellChecks
@@ -57,7 +57,7 @@ class Entrant:
 
 @dataclass
 class Rounds:
-    """Makes rounds on one machine."""
+    """Runs rounds on one machine."""
 
     cache: Cache
     progress: Progress
@@ -72,7 +72,7 @@ class Rounds:
         title: str,
         emit: Emit,
     ) -> None:
-        """One trial of each. One that runs out of memory in a group is tried again alone."""
+        """Run one trial of each entrant. One that runs out of memory in a group is rerun alone."""
         waiting = sorted(entrants, key=lambda entrant: not entrant.interleaves)
         while waiting:
             pauses = signals.pauses()
@@ -93,7 +93,7 @@ class Rounds:
         return self.trial_class(entrant.cell, entrant.checks, number, self.cache, self.progress)
 
     def can_join(self, entrant: Entrant, resident: dict[Entrant, RunningTrial]) -> bool:
-        """Whether it may be interleaved with these, and there is memory for it."""
+        """Say whether the entrant can interleave with the running trials, and fits in memory."""
         if not all(member.interleaves for member in (entrant, *resident)):
             return False
         for other, trial in resident.items():
@@ -111,7 +111,7 @@ class Rounds:
 
 
 class _InterleavedGroup:
-    """The trials that are resident together. All but one of them are suspended at any time."""
+    """Holds trials that are in memory together. All but one are suspended at any time."""
 
     def __init__(self, rounds: Rounds, processes: ExitStack, title: str) -> None:
         self._rounds, self._processes, self._title = rounds, processes, title
@@ -124,7 +124,7 @@ class _InterleavedGroup:
             if count and not self._rounds.can_join(entrant, self._resident):
                 return waiting[:count]
             self._show("starting", entrant)
-            with self._stopping(entrant):
+            with self._catch_failure(entrant):
                 trial = self._processes.enter_context(self._rounds.start_trial(entrant, number))
                 self._resident[entrant] = trial
                 trial.first_run()
@@ -155,7 +155,7 @@ class _InterleavedGroup:
         for entrant, trial in list(self._resident.items()):
             if not number and any(group.others for group in entrant.column.groups):
                 self._show("scoring" if entrant.column.scoring else "checking", entrant)
-            with self._stopping(entrant):
+            with self._catch_failure(entrant):
                 record, _ = self.outcomes[entrant] = trial.finish(**shared)
                 self._rounds.note_peak(entrant, record.rss_bytes["peak"])
 
@@ -167,14 +167,14 @@ class _InterleavedGroup:
         ]
 
     def _take_turns(self, pauses: int) -> None:
-        """Each time in a new order, until none has a turn left."""
+        """Give each trial a turn, in a new random order each pass, until none has a turn left."""
         unfinished = list(self._resident)
         while unfinished:
             order, unfinished = random.sample(unfinished, len(unfinished)), []
             for entrant in order:
                 if signals.pauses() != pauses:
                     return
-                with self._stopping(entrant, check_sources=False):
+                with self._catch_failure(entrant, check_sources=False):
                     unfinished += [entrant] if self._resident[entrant].take_turn() else []
 
     def _show(self, step: str, *entrants: Entrant) -> None:
@@ -182,8 +182,8 @@ class _InterleavedGroup:
         self._rounds.progress.stage(f"{self._title}: {step} {', '.join(labels)}")
 
     @contextmanager
-    def _stopping(self, entrant: Entrant, check_sources: bool = True) -> Iterator[None]:
-        """A failure ends this cell, and the others go on."""
+    def _catch_failure(self, entrant: Entrant, check_sources: bool = True) -> Iterator[None]:
+        """Record a failure inside the block as this cell's outcome, and let the others go on."""
         try:
             try:
                 yield
@@ -200,12 +200,12 @@ class _InterleavedGroup:
 
 
 def extra_turns(trials: list[RunningTrial]) -> dict[RunningTrial, list[Turn]]:
-    """The same number of runs for each, so that they cover the same stretch of time."""
+    """Plan equal extra turns for the trials near the fastest, so they span the same time."""
     usual = {trial: median(trial.cycles_ns) for trial in trials if trial.room and trial.cycles_ns}
     fastest = max(1, min(usual.values(), default=0))
     close = [trial for trial, cycle in usual.items() if cycle <= fastest * _CLOSE]
     if len(close) < 2:
         return {}
     runs = min(max(2, math.ceil(_TURN_NS / fastest)), close[0].room // _MOST_TURNS)
-    count = min(_MOST_TURNS, int(_EACH_NS / (runs * fastest)))
+    count = min(_MOST_TURNS, int(_EXTRA_NS_PER_TRIAL / (runs * fastest)))
     return {trial: [Turn(runs, warmup_ns(trial, measured=True))] * count for trial in close}

@@ -1,6 +1,6 @@
-"""A session reads a matrix's models and probes its machines, then prepares cells and races them.
+"""Read a matrix's models and probe its machines, then prepare cells and race them.
 
-Every command that measures works through one, and so has its journal, its retries and Ctrl-C.
+Every command that measures uses a session, and so gets its journal, retries and Ctrl-C handling.
 """
 
 import math
@@ -61,23 +61,23 @@ Command = Literal["run", "profile", "compare", "tune"]
 
 
 class Executor(Protocol):
-    """The machines that a session measures on."""
+    """Gives a session the machines that it measures on."""
 
     cache: Cache
     progress: Progress
-    fixed_machines: bool  # a resumed run must find the very same ones, and not only their like
+    fixed_machines: bool  # a resumed run needs the same machines, not just the same kinds
 
     def opened(self) -> AbstractContextManager[None]:
-        """The session holds this from its start to its end."""
+        """Return a context that the session holds from its start to its end."""
 
     def expect(self, targets: list[Target]) -> None:
-        """Hear that these will probably be surveyed, once the models have been read."""
+        """Take advance notice of the targets to be probed once the models have been read."""
 
     def survey(self, targets: list[Target]) -> list[Survey]:
         """Probe the targets on every machine."""
 
     def building(self) -> AbstractContextManager[object]:
-        """The session holds this while it exports, which would disturb a measurement here."""
+        """Return a context to hold during exports, which would disturb a local measurement."""
 
     def race(self, race: Race, emit: Emit, after_round: AfterRound | None) -> None:
         """Race on the machine that the columns name."""
@@ -98,7 +98,7 @@ class Session:
     exporter: Exporter
     recorder: Recorder
     settings: Settings
-    input_seed: int | None = None  # where it is not the settings' seed
+    input_seed: int | None = None  # overrides the settings' seed for inputs
 
     @property
     def progress(self) -> Progress:
@@ -106,7 +106,7 @@ class Session:
 
     @property
     def rule(self) -> StoppingRule:
-        """The stopping rule that the matrix asks for."""
+        """Return the stopping rule that the matrix asks for."""
         return StoppingRule(self.settings.trials, self.settings.budget, self.settings.close_enough)
 
     def columns(self, survey: Survey) -> list[PlannedColumn]:
@@ -115,8 +115,8 @@ class Session:
     def lay_out(self, columns: list[PlannedColumn]) -> None:
         """Put these columns in the grid, with the failures that are known already."""
         records = self.recorder.of_cells()
-        again = {r.key for r in records if isinstance(r, Stopped) and not r.failure.is_final}
-        known = {(type(record), record.key) for record in records if record.key not in again}
+        retried = {r.key for r in records if isinstance(r, Stopped) and not r.failure.is_final}
+        known = {(type(record), record.key) for record in records if record.key not in retried}
         cells = [cell for column in columns for cell in column.cells]
         outcomes: list[tuple[Planned | Stopped, str]] = [(cell.record(), "") for cell in cells]
         outcomes += [(Stopped.of(c.key, c.failure), c.log) for c in cells if c.failure]
@@ -151,10 +151,10 @@ class Session:
         place = column.machine, column.model, column.batch_size
         earlier = [record for record in self.recorder.of_cells() if record.key.column == place]
         trials = [record for record in earlier if isinstance(record, Trial)]
-        if self.settings.trials == "auto":  # only a new trial lifts a failure, so one must be due
+        if self.settings.trials == "auto":  # drop a failed cell's last trial, so that it is retried
             last = {r.target: r for r in earlier if isinstance(r, Trial | Stopped)}
-            again = {t.target: t for t in trials if isinstance(last[t.target], Stopped)}
-            trials = [trial for trial in trials if again.get(trial.target) is not trial]
+            to_repeat = {t.target: t for t in trials if isinstance(last[t.target], Stopped)}
+            trials = [trial for trial in trials if to_repeat.get(trial.target) is not trial]
         return Race(column.title, [column], self.rule, trials)
 
     def beneath(self, name: str, settings: Settings, input_seed: int) -> "Session":
@@ -264,10 +264,10 @@ def _header(
 def _fingerprint(
     matrix: Matrix, models: Models, surveys: list[Survey], fixed_machines: bool
 ) -> dict[str, str]:
-    """What `--resume` requires to be unchanged, under the names that its refusal uses."""
+    """Return what `--resume` requires to be unchanged, keyed by the names in its error."""
     # Usable memory shifts with each boot. A fleet's machines come and go, but their kinds stay.
-    passing = {"memory_bytes", "hourly_cost", *([] if fixed_machines else ["id", "name"])}
-    machines = {digest(survey.machine.model_dump(exclude=passing)) for survey in surveys}
+    volatile = {"memory_bytes", "hourly_cost", *([] if fixed_machines else ["id", "name"])}
+    machines = {digest(survey.machine.model_dump(exclude=volatile)) for survey in surveys}
     versions = defaultdict(set)
     for probed in (probed for survey in surveys for probed in survey.probed):
         versions[f"the runtime version of {probed.asked}"].add(probed.info.version or "")
@@ -280,5 +280,5 @@ def _fingerprint(
             for label, model in models.items()
             if isinstance(model, Described)
         },
-        **{name: ", ".join(sorted(found)) for name, found in versions.items()},
+        **{name: ", ".join(sorted(seen)) for name, seen in versions.items()},
     }

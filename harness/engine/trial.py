@@ -1,4 +1,4 @@
-"""One trial: a worker process, from its start to the record of what it measured."""
+"""Run one trial, from the start of its worker process to the record of what it measured."""
 
 import re
 import time
@@ -28,7 +28,7 @@ _SHAPE_TROUBLE = re.compile(r"reshape|broadcast|dimension|shape", re.IGNORECASE)
 
 
 class RunningTrial:
-    """A worker between its start and its record. Leaving the context ends it."""
+    """Controls the worker of one trial. Leaving the context ends the worker."""
 
     def __init__(
         self, cell: PreparedCell, checks: CellChecks, round: int, cache: Cache, progress: Progress
@@ -83,7 +83,7 @@ class RunningTrial:
         self._turns, self._extra = iter(turns), sum(turn.amount for turn in turns)
 
     def run(self, turn: Turn) -> None:
-        """In an interleaved group it is then suspended again, since idle threads spin."""
+        """Run one turn. An interleaved worker is then suspended, since idle threads spin."""
         self.process.send(f"run {turn.amount} {turn.warmup_ns}")
         self.process.resume()
         event = self.process.wait_for("turn")
@@ -95,7 +95,7 @@ class RunningTrial:
         self.turns_taken += 1
 
     def finish(self, **shared: Any) -> tuple[Trial, str]:
-        """The record, which `shared` completes, and the worker's log."""
+        """Return the trial's record, with the fields in `shared` added, and the worker's log."""
         process, target = self.process, self.cell.target
         held = None if target.on_cpu else gpus.memory_of(process.pid)
         process.send("finish")
@@ -151,7 +151,7 @@ class RunningTrial:
         return trial, log
 
     def _samples(self, name: str) -> tuple[list[int], list[int]]:
-        """Those of the load's own runs, and those of the extra ones."""
+        """Return the samples of the regular runs, and those of the extra runs."""
         file = self.process.folder / f"{name}.bin"
         if not file.exists():
             return [], []
@@ -163,7 +163,7 @@ class RunningTrial:
 
 
 def accepted(cell: PreparedCell, column: PreparedColumn, reported: Actual) -> Actual:
-    """A time from another device, or a lower precision, than was asked for is never a number."""
+    """Return what ran. Raise if it used another device or a lower precision than was asked for."""
     target, ran = cell.target, reported.precision
     if reported.device and reported.device not in (target.device, f"{target.device}:0"):
         raise UnavailableError(f"it would run on {reported.device}, not {target.device}")
@@ -176,7 +176,7 @@ def accepted(cell: PreparedCell, column: PreparedColumn, reported: Actual) -> Ac
 
 
 def tolerance_of(cell: PreparedCell, actual: Actual) -> tuple[float, bool]:
-    """The largest error that is still right, and whether the cell computes in fp32."""
+    """Return the largest acceptable error, and whether the cell computes in fp32."""
     precisions = [cell.precision] if cell.precision != "auto" else []
     if cell.target.precision == "auto":
         precisions.append(actual.compute_precision or "fp16")  # one that will not say may use fp16

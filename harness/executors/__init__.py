@@ -1,1 +1,1 @@
-"""Where cells are measured: on this machine, or on a fleet."""
+"""Measure cells on this machine, or on a fleet."""

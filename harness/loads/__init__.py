@@ -1,1 +1,1 @@
-"""A folder for each load, which decides when the requests of a trial start."""
+"""Each folder here defines a load, which decides when the requests of a trial start."""

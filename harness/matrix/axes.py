@@ -1,4 +1,4 @@
-"""A model's inputs and their axes: which is the batch, which is computed, and which is a length."""
+"""Describe a model's inputs, and find which axes are the batch, computed, or a length."""
 
 import ast
 import math
@@ -40,7 +40,7 @@ _TIME = re.compile(r"len|seq|time|frame|step|token|sample|phoneme|^[TLS]$", re.I
 
 
 class StoredRows(DataModel):
-    """One input's values for some preprocessed samples of one shape, as raw numbers in a file."""
+    """Locates one input's raw values for some preprocessed samples of one shape."""
 
     dims: dict[str, int]  # the sizes that set those samples apart
     shape: list[int]  # the first axis counts them
@@ -48,7 +48,7 @@ class StoredRows(DataModel):
 
 
 class DeclaredInput(DataModel):
-    """An input as the model declares it. A PyTorch model declares what the matrix says."""
+    """Describes an input as the model declares it. For a PyTorch model, the matrix declares it."""
 
     name: str
     dtype: str
@@ -70,7 +70,7 @@ class DeclaredInput(DataModel):
 
 
 class Input(DataModel):
-    """An input with every axis resolved: a size, or a name that a group of dims sizes."""
+    """Describes an input whose every axis is a size, or a name that each group gives a size."""
 
     declared: DeclaredInput
     spec: InputSpec

@@ -1,4 +1,4 @@
-"""Pydantic field types that accept the usual ways of writing a value."""
+"""Define pydantic field types that accept the usual ways of writing a value."""
 
 import os
 import re

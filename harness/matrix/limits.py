@@ -1,4 +1,4 @@
-"""Limits on a matrix, far above real use. docs/matrix.md lists them."""
+"""Set limits on a matrix, far above real use. docs/matrix.md lists them."""
 
 FILE_BYTES = 2 * 2**20
 NESTING = 32

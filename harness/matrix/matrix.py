@@ -1,4 +1,4 @@
-"""A validated matrix, with every axis expanded, and the cells that it stands for."""
+"""Represent a validated matrix, with every axis expanded, and the cells that it stands for."""
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -68,7 +68,7 @@ class Exclusion(DataModel):
 
 
 def facts_of(model: str, batch_size: int | None, target: Target) -> dict[str, list[object]]:
-    """What each key of an exclusion is matched against."""
+    """Return what each key of an exclusion is matched against."""
     return {
         "model": [model, model.partition("[")[0]],
         "target": [target.label, target.label.replace(target.device, target.kind, 1)],
@@ -91,7 +91,7 @@ class Matrix:
     only: list[str] = field(default_factory=list)
 
     def batch_sizes_of(self, model: ModelSpec) -> list[int | None] | None:
-        """[None] where `data_shapes` varies the batch, None where the matrix does not say."""
+        """List batch sizes: [None] if `data_shapes` varies the batch, None if none are given."""
         if model.data_shapes and {"batch", "batch_size"} & model.data_shapes[0].dims.keys():
             return [None]
         sizes = model.batch_sizes or self.batch_sizes
@@ -112,7 +112,7 @@ class Matrix:
         return None
 
     def cells(self) -> list[tuple[ModelSpec, int | None, Target]]:
-        """As far as the matrix alone tells: probing may turn one GPU target into several."""
+        """List the cells before probing, which may turn one GPU target into several."""
         return [
             (model, batch_size, target)
             for model in self.models

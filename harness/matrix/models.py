@@ -1,4 +1,4 @@
-"""A model entry of the matrix, with the settings of its inputs, its data and its generation."""
+"""Define a model entry of the matrix, with the settings of its inputs, data and generation."""
 
 import math
 import re
@@ -135,7 +135,7 @@ class InputSpec(DataModel):
 
     @property
     def has_values(self) -> bool:
-        """Whether it says what the input holds, so that nothing has to be guessed."""
+        """Say whether the spec gives the input's values, so that nothing has to be guessed."""
         return bool(self.range or self.file or self.images) or self.value is not None
 
     @model_validator(mode="before")
@@ -185,15 +185,15 @@ NameOrFolder = Annotated[Text | Path, BeforeValidator(_name_or_folder)]
 
 
 def split_revision(text: str) -> tuple[str, str | None]:
-    """`name@revision` as its parts. In a file's name, the revision may follow the repository."""
-    if found := re.fullmatch(r"([^@]+)@(refs/pr/\d+|[^/]+)(/.+\.onnx)", text, re.IGNORECASE):
-        return found[1] + found[3], found[2]
+    """Split `name@revision`. In a file's name, the revision may follow the repository."""
+    if match := re.fullmatch(r"([^@]+)@(refs/pr/\d+|[^/]+)(/.+\.onnx)", text, re.IGNORECASE):
+        return match[1] + match[3], match[2]
     name, _, revision = text.partition("@")
     return name, revision or None
 
 
 def as_keys(value: Any) -> Any:
-    """A model given by its name or path alone, as keys."""
+    """Expand a model that is given only by its name or path into a mapping of keys."""
     if isinstance(value, str):
         if ".py:" in value:
             return {"python": value}
@@ -261,7 +261,7 @@ class ModelSpec(_ModelFile):
     @field_validator("generate", mode="before")
     @classmethod
     def _on_or_off(cls, value: Any, info: ValidationInfo) -> Any:
-        """In a matrix, the bare key is null to YAML, and means on."""
+        """Treat a bare key, which YAML reads as null, as on."""
         return True if value is None and info.context else None if value is False else value
 
     @field_validator("data_shapes")
@@ -316,7 +316,7 @@ class ModelSpec(_ModelFile):
 
     @property
     def source(self) -> str:
-        """The key that names the model."""
+        """Return the key that names the model."""
         return next(key for key in SOURCES if getattr(self, key) is not None)
 
     @property
@@ -325,7 +325,7 @@ class ModelSpec(_ModelFile):
 
     @property
     def axes(self) -> dict[str, list[int]]:
-        """The lists of sizes by which this entry stands for several models."""
+        """Return the lists of sizes that expand this entry into several models."""
         return self.generate.axes if self.generate else self.dims
 
     def at(self, sizes: dict[str, int]) -> Self:
@@ -353,7 +353,7 @@ class ModelSpec(_ModelFile):
         return self.origin.format
 
     def format_for(self, runtime: Runtime) -> str | None:
-        """The format in which a runtime gets this model: its own, or one that it is exported to."""
+        """Return the format in which a runtime gets this model: its own, or an export's."""
         if self.format in runtime.formats:
             return self.format
         if self.op:  # it may have an equivalent in PyTorch
@@ -362,7 +362,7 @@ class ModelSpec(_ModelFile):
         return next((f for f in runtime.formats if f in exports and self.format == MODULE), None)
 
     def at_commit(self, commit: str | None) -> Self:
-        """A hub model, held to the commit that its name once led to."""
+        """Pin a hub model to the commit that its name resolved to earlier."""
         if commit is None:
             return self
         name = split_revision(str(getattr(self, self.source)))[0]
@@ -370,7 +370,7 @@ class ModelSpec(_ModelFile):
 
     @property
     def file(self) -> Path:
-        """Of a model whose key is a format's."""
+        """Return the path of a model that is given as a file."""
         return Path(getattr(self, self.source))
 
     @property

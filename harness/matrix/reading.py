@@ -1,4 +1,4 @@
-"""From a document to a Matrix: expand the axes, and gather every problem at once."""
+"""Turn a document into a Matrix: expand the axes, and report every problem at once."""
 
 import itertools
 import math
@@ -66,7 +66,7 @@ def load_matrix(
 
 
 def load_saved_matrix(text: str, folder: Path, model: str, runtime: str) -> Matrix:
-    """One model and one runtime of a matrix that was saved with its results.
+    """Load one model and one runtime from a matrix that was saved with its results.
 
     The other targets may name a plug-in, and any may name an environment, that is not here.
     """
@@ -87,7 +87,7 @@ def load_saved_matrix(text: str, folder: Path, model: str, runtime: str) -> Matr
 
 
 def saved_packages(text: str, folder: Path, target: str) -> tuple[list[str | Path], str | None]:
-    """A saved target's `packages`, with archives as paths, and its `index`."""
+    """Return a saved target's `packages`, with archives as paths, and its `index`."""
     saved = parse_document(text, "matrix.yaml").data["targets"]
     entry = next((item for item in saved if isinstance(item, dict) and item["name"] == target), {})
     packages = [
@@ -149,7 +149,7 @@ class _Reader:
         return matrix
 
     def _in_each_precision(self, patterns: list[str]) -> list[str]:
-        """A pattern that named a target goes on naming what --precision makes of it."""
+        """Extend patterns so that they also match the targets that --precision derives."""
         split = [pattern.partition("@") for pattern in patterns]
         return patterns + [
             f"{name}-{precision}{at}{batch}"
@@ -239,7 +239,7 @@ class _Reader:
                 entry = entry | {"precision": self._precisions}
             points = self._points(entry, key) if isinstance(entry, dict) else [entry]
             targets = [each for point in points if (each := self._validate(Target, point, key))]
-            for target in _told_apart(targets):
+            for target in _with_unique_names(targets):
                 # Entries that differed only in their precision are now the same.
                 if not (self._precisions and seen.setdefault(target.label, target) is not target):
                     yield key, target
@@ -308,17 +308,21 @@ def _merged(base: Any, extra: Any) -> Any:
     return base | {key: _merged(base.get(key), value) for key, value in extra.items()}
 
 
-def _told_apart(targets: list[Target]) -> list[Target]:
-    """One `name` over several points gains what differs between them."""
+def _with_unique_names(targets: list[Target]) -> list[Target]:
+    """Make targets that share a `name` unique, by appending what differs between them."""
     if len(targets) < 2 or not targets[0].name:
         return targets
     parts = [{"runtime": t.runtime, "device": t.device, **t.differences()} for t in targets]
     shared = set.intersection(*(set(part.items()) for part in parts))
     return [
         target.replace(
-            name=("-".join([target.label, *(v for k, v in own.items() if (k, v) not in shared)]))
+            name=(
+                "-".join(
+                    [target.label, *(v for k, v in differences.items() if (k, v) not in shared)]
+                )
+            )
         )
-        for target, own in zip(targets, parts, strict=True)
+        for target, differences in zip(targets, parts, strict=True)
     ]
 
 

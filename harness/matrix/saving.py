@@ -14,7 +14,7 @@ from harness.matrix.targets import from_home, is_archive
 
 
 def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
-    """The matrix with its axes expanded, and each path written by `spell`."""
+    """Return the matrix with its axes expanded, and each path written by `spell`."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
@@ -48,7 +48,7 @@ def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
 
 
 def as_yaml(matrix: Matrix, folder: Path) -> str:
-    """For a file that will lie in `folder`."""
+    """Return the matrix as YAML, for a file that will be saved in `folder`."""
     data = as_data(matrix, lambda path: portable(path, folder))
     return yaml.dump(
         data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True
@@ -56,7 +56,7 @@ def as_yaml(matrix: Matrix, folder: Path) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """It quotes what our own reader would take for something else, such as 1e-4."""
+    """Quotes strings that the matrix reader would parse as something else, such as 1e-4."""
 
     def represent_text(self, text: str) -> yaml.Node:
         plain = unquoted(text) == text and text.isprintable()

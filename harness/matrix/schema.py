@@ -1,6 +1,6 @@
-"""The JSON Schema of a matrix file, for editors: `python -m harness.matrix.schema`.
+"""Generate a matrix file's JSON Schema for editors: `python -m harness.matrix.schema`.
 
-It is generated from the models that validate a matrix, and describes the usual spellings.
+It comes from the models that validate a matrix, and describes the usual spellings.
 """
 
 import json

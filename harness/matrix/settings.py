@@ -1,4 +1,4 @@
-"""The matrix's top-level settings: how every cell is measured."""
+"""Define the matrix's top-level settings, which say how every cell is measured."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -56,7 +56,7 @@ class Settings(DataModel):
 
     @model_validator(mode="after")
     def _keep_at_most_all(self) -> Self:
-        """Fewer than 10 runs with `average_last` left out keep their later half."""
+        """Default `average_last` to the later half of the runs, if there are fewer than 10."""
         if "average_last" in self.model_fields_set or self.average_last <= self.runs:
             return self
         self.__dict__["average_last"] = max(1, self.runs // 2)

@@ -26,7 +26,7 @@ from harness.matrix.models import InputSpec, ModelSpec
 
 
 class ShapeError(Exception):
-    """Each problem has the key that leads to it from the model's entry, and a message."""
+    """Lists problems, each as its key path within the model's entry and a message."""
 
     def __init__(self, *problems: tuple[Key, str]) -> None:
         self.problems = problems
@@ -42,7 +42,7 @@ class Shapes:
     notes: list[str] = field(default_factory=list)  # what was guessed
 
     def dims(self, batch_size: int | None) -> list[dict[str, int]]:
-        """For each group, the size of every axis that is still a name."""
+        """Return, for each group, the size of every axis that is still a name."""
         return [self._dims({BATCH: batch_size or 1, **sizes}) for sizes, _ in self.groups]
 
     def _dims(self, sizes: dict[str, int]) -> dict[str, int]:
@@ -57,7 +57,7 @@ class Shapes:
 
 
 def resolve_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
-    """Raises ShapeError for an axis that has no size: none but the batch is guessed."""
+    """Resolve all axes, or raise ShapeError for one with no size. Only the batch is guessed."""
     _check_inputs(model, declared)
     batch = find_batch(model, declared)
     _check_dims(model, batch)
@@ -90,7 +90,7 @@ def resolve_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
 
 
 def guessed_axes(shapes: Shapes) -> list[tuple[str, str]]:
-    """A message and a remedy for each axis that is the batch only because it comes first."""
+    """List a message and a remedy for each axis taken for the batch only because it is first."""
     declared = {
         model_input.declared.name: model_input.declared.shape or [] for model_input in shapes.inputs
     }
@@ -183,7 +183,7 @@ def _check_dims(model: ModelSpec, batch: BatchAxis) -> None:
 def _check_sized(
     declared: list[DeclaredInput], shapes: list[list[Axis]], sizes: dict[str, int]
 ) -> None:
-    """An expression of axes that lack a size is no further problem."""
+    """Refuse axes that have no size, without also reporting the expressions that use them."""
     unsized = {a for shape in shapes for a in shape if isinstance(a, str) and a not in sizes}
     derived = {a for a in unsized if evaluate(a, sizes) is not None or names_in(a) & unsized}
     missing = sorted(unsized - derived)
@@ -199,13 +199,13 @@ def _check_sized(
 def _size_from_file(
     declared: DeclaredInput, shape: list[Axis], sizes: dict[str, int], varied: dict[str, int]
 ) -> None:
-    found = declared.file_shape
-    if found is None:
+    file_shape = declared.file_shape
+    if file_shape is None:
         return
-    misfit = f"its data has shape {found}, which does not fit {_shown(shape)}"
-    if len(found) != len(shape):
+    misfit = f"its data has shape {file_shape}, which does not fit {_shown(shape)}"
+    if len(file_shape) != len(shape):
         _refuse(declared, misfit)
-    for number, (axis, size) in enumerate(zip(shape, found, strict=True)):
+    for number, (axis, size) in enumerate(zip(shape, file_shape, strict=True)):
         if axis is None:
             shape[number] = size
         elif axis in varied and axis != BATCH:
@@ -225,7 +225,7 @@ def _size_from_images(
     sizes: dict[str, int],
     groups: list[tuple[dict[str, int], float]],
 ) -> list[tuple[dict[str, int], float]]:
-    """Where height and width are free, each size of image is a group, weighted by its count."""
+    """Make a group of each image size, weighted by its count, if height and width are free."""
     if not declared.layout or len(shape) < 3:
         return groups
     first = len(shape) - (2 if declared.layout == "nchw" else 3)

@@ -1,4 +1,4 @@
-"""A target: one way to run a model."""
+"""Define a target, which is one way to run a model."""
 
 import hashlib
 import re
@@ -57,7 +57,7 @@ Precision = Literal["fp32", "auto", "tf32", "fp16", "bf16", "int8", "int4"]
 
 
 def runtime_name(value: Any) -> str:
-    """`PyTorch` and `onnxruntime` become `torch` and `ort`."""
+    """Normalise a runtime's name: `PyTorch` and `onnxruntime` become `torch` and `ort`."""
     return canonical(value, tuple(registry.runtimes()), _runtime_spellings(), "runtime")
 
 
@@ -73,21 +73,21 @@ def precision_name(value: Any) -> str:
 
 
 def device_name(value: Any) -> str:
-    """`DML:1` and `GPU.1` become `directml:1` and `gpu:1`."""
-    found = re.fullmatch(r"(\w+?)(?:[:.](\d{1,3}))?", str(value).strip().lower())
-    if not found:
+    """Normalise a device's name: `DML:1` and `GPU.1` become `directml:1` and `gpu:1`."""
+    match = re.fullmatch(r"(\w+?)(?:[:.](\d{1,3}))?", str(value).strip().lower())
+    if not match:
         raise ValueError(f"'{value}' is not a device; write it like cuda or cuda:1")
-    aliases = (runtime.device_aliases.get(found[1]) for runtime in registry.runtimes().values())
-    kind = next(filter(None, aliases), found[1])
-    return f"{kind}:{int(found[2])}" if found[2] else kind
+    aliases = (runtime.device_aliases.get(match[1]) for runtime in registry.runtimes().values())
+    kind = next(filter(None, aliases), match[1])
+    return f"{kind}:{int(match[2])}" if match[2] else kind
 
 
 def parse_shorthand(text: str) -> dict[str, str]:
-    """`ort-cuda:1` as its runtime and device."""
+    """Split a shorthand such as `ort-cuda:1` into its runtime and device."""
     word = text.strip().lower()
     for spelling, name in _runtime_spellings().items():
-        if found := re.fullmatch(rf"{re.escape(spelling)}[-_/ ](\w+(?:[:.]\d{{1,3}})?)", word):
-            device = device_name(found[1])
+        if match := re.fullmatch(rf"{re.escape(spelling)}[-_/ ](\w+(?:[:.]\d{{1,3}})?)", word):
+            device = device_name(match[1])
             if registry.runtime(name).has_device(device.partition(":")[0]):
                 return {"runtime": name, "device": device}
     known = [f"{n}-{device}" for n, spec in registry.runtimes().items() for device in spec.devices]
@@ -95,11 +95,11 @@ def parse_shorthand(text: str) -> dict[str, str]:
 
 
 def requests_per_second(value: Any, expected: str = "requests a second") -> float:
-    found = re.fullmatch(rf"({_NUMBER})\s*(/s|rps|qps|hz)?", str(value).strip().lower())
-    if not found or not limits.RATES[0] <= float(found[1]) <= limits.RATES[1]:
+    match = re.fullmatch(rf"({_NUMBER})\s*(/s|rps|qps|hz)?", str(value).strip().lower())
+    if not match or not limits.RATES[0] <= float(match[1]) <= limits.RATES[1]:
         span = "from {:g} to {:,}".format(*limits.RATES)
         raise ValueError(f"expected {expected} {span}, not '{value}'")
-    return float(found[1])
+    return float(match[1])
 
 
 def rate_of(value: Any) -> float | Literal["max"]:
@@ -109,22 +109,22 @@ def rate_of(value: Any) -> float | Literal["max"]:
 
 
 def _milliseconds(value: Any, info: ValidationInfo) -> Any:
-    """As a user writes it, it needs its unit: other times in a matrix are in seconds."""
+    """Parse a time into milliseconds. Users must give a unit, as other times are seconds."""
     if info.context is None and isinstance(value, float):
         return value
-    found = re.fullmatch(rf"({_NUMBER})\s*(us|µs|ms|s)", str(value).strip().lower())
-    if not found or not 0 < float(found[1]) < 1e9:
+    match = re.fullmatch(rf"({_NUMBER})\s*(us|µs|ms|s)", str(value).strip().lower())
+    if not match or not 0 < float(match[1]) < 1e9:
         raise ValueError(f"expected a time with its unit, such as 50ms, not '{value}'")
-    return float(found[1]) * {"ms": 1, "s": 1e3}.get(found[2], 1e-3)
+    return float(match[1]) * {"ms": 1, "s": 1e3}.get(match[2], 1e-3)
 
 
 def is_archive(requirement: str) -> bool:
-    """A wheel or sdist on this machine."""
+    """Say whether a requirement is a local wheel or sdist."""
     return requirement.endswith((".whl", ".tar.gz")) and "://" not in requirement
 
 
 def from_home(value: Option) -> Option:
-    """A path in the home folder, spelt with ~: results are shared, and it names the user."""
+    """Spell a path in the home folder with ~, so that shared results do not name the user."""
     home = Path.home()
     if isinstance(value, str) and home.parent != home and Path(value).is_relative_to(home):
         return f"~/{Path(value).relative_to(home).as_posix()}"
@@ -187,8 +187,8 @@ class Target(DataModel):
             return options
         runtime, checked = registry.runtime(info.data["runtime"]), {}
         for key, given in options.items():
-            if own := runtime.reserved_options.get(key.lower()):
-                raise ValueError(f"set {key} with the target's `{own}`")
+            if reserved := runtime.reserved_options.get(key.lower()):
+                raise ValueError(f"set {key} with the target's `{reserved}`")
             value = _TRUTHS.get(str(given).lower(), given)
             value = str(Path(str(value)).expanduser()) if str(value).startswith("~/") else value
             name, value = runtime.check_option(info.data["device"].partition(":")[0], key, value)
@@ -243,7 +243,7 @@ class Target(DataModel):
 
     @property
     def kind(self) -> str:
-        """The device without its index."""
+        """Return the device without its index."""
         return self.device.partition(":")[0]
 
     @property
@@ -257,16 +257,16 @@ class Target(DataModel):
 
     @property
     def interleaves(self) -> bool:
-        """Whether its trials can take turns with others'."""
+        """Say whether the target's trials can be interleaved with other trials."""
         return self.on_cpu and self.load.interleaves
 
     @property
     def label(self) -> str:
-        """Its name in every output."""
+        """Return the target's name in every output."""
         return self.name or "-".join([self.runtime, self.device, *self.differences().values()])
 
     def differences(self) -> dict[str, str]:
-        """What differs from the defaults, as parts of a name, by key."""
+        """Return the settings that differ from the defaults, as parts of a name, by key."""
         python = self.python and hashlib.sha256(bytes(self.python)).hexdigest()[:4]
         parts = {
             "host": self.host != "python" and self.host,

@@ -1,1 +1,1 @@
-"""Jobs, events and backends, as both sides see them. It needs only the standard library."""
+"""Define the jobs, events and backends that both sides share, using only the standard library."""

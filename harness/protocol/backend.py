@@ -1,4 +1,4 @@
-"""What a runtime does inside a worker. A backend decides nothing, and never reads a clock."""
+"""Define what a runtime does inside a worker. A backend decides nothing and reads no clock."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from harness.protocol.tensors import Array, Inputs
 
 @dataclass(frozen=True)
 class Device:
-    """One device that a probe found. The CPU has neither index nor name."""
+    """Describes one device that a probe found. The CPU has neither index nor name."""
 
     index: int | None = None
     name: str | None = None
@@ -24,13 +24,13 @@ class Device:
 
 
 def software_adapter(name: str) -> str:
-    """The name of a CPU that imitates a GPU, so that nobody takes its times for a GPU's."""
+    """Label a GPU that is emulated on the CPU, so that nobody takes its times for a GPU's."""
     return f"software adapter: {name.partition(' (')[0]}"
 
 
 @dataclass(frozen=True)
 class ReadBack:
-    """What the runtime says that it used. None where it will not say: never echo the request."""
+    """Holds what the runtime says that it used, or None if unknown. Never echo the request."""
 
     device: str | None = None
     precision: str | None = None
@@ -43,7 +43,7 @@ class ReadBack:
 
 
 class Decoder(Protocol):
-    """A model with its key-value cache, which stays on the device from one step to the next."""
+    """Wraps a model and its key-value cache, which stays on the device between steps."""
 
     route: str  # what runs, in words
 
@@ -58,7 +58,7 @@ class Decoder(Protocol):
 
 
 def encoder_of(decoder: Path) -> Path:
-    """Where a model's encoder lies, if it has one."""
+    """Return the path of a model's encoder, which exists only if the model has one."""
     return decoder.parent / "encoder" / decoder.name
 
 
@@ -75,11 +75,11 @@ class Backend(ABC):
     @staticmethod
     @abstractmethod
     def version() -> str:
-        """The runtime's version."""
+        """Return the runtime's version."""
 
     @classmethod
     def devices(cls, kind: str) -> list[Device]:
-        """The devices of one kind, such as "cuda". Raises UnavailableError when there is none."""
+        """List the devices of one kind, such as "cuda". Raise UnavailableError if there is none."""
         return [Device()]
 
     @classmethod
@@ -96,7 +96,7 @@ class Backend(ABC):
         """Compile the model for the device."""
 
     def prepare_decoder(self, batch: int) -> Decoder:
-        """In place of `prepare`, where the model generates."""
+        """Compile a model that generates. It is called in place of `prepare`."""
         raise UnsupportedError("this runtime does not generate")
 
     @abstractmethod
@@ -120,22 +120,22 @@ class Backend(ABC):
 
     @abstractmethod
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
-        """Flatten what `get_outputs` gave. Never timed."""
+        """Flatten the result of `get_outputs` into named arrays. This is never timed."""
 
     @abstractmethod
     def read_back(self) -> ReadBack:
         """Ask the runtime what it used."""
 
     def device_memory(self) -> int | None:
-        """The bytes that the runtime holds on an accelerator."""
+        """Return the bytes that the runtime holds on an accelerator."""
         return None
 
     def client(self) -> "Backend":
-        """A backend that shares this prepared model and can run beside it, on another thread."""
+        """Return a backend that shares this prepared model and can run on another thread."""
         return copy.copy(self)
 
     def thread_context(self) -> AbstractContextManager[object]:
-        """Entered once by every thread that runs the model."""
+        """Return a context that every thread which runs the model enters once."""
         return nullcontext()
 
     def explain(self, error: Exception) -> CellError | None:

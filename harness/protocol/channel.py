@@ -1,4 +1,4 @@
-"""The worker's end of the protocol: commands on stdin, a line of JSON an event on stdout."""
+"""Implement the worker's end of the protocol: commands on stdin, JSON events on stdout."""
 
 import json
 import os

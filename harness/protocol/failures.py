@@ -20,7 +20,7 @@ _LONGEST_REASON = 400
 
 
 class CellError(Exception):
-    """A cause that we understand, in words for the user. It fails cells, and not the whole run."""
+    """Reports a known cause in words for the user. It fails cells, and not the whole run."""
 
     status = "failed"
     external = False
@@ -67,7 +67,7 @@ class InvalidError(CellError):
 
 
 def one_line(error: BaseException) -> str:
-    """The error's message, without colours, line breaks or source locations."""
+    """Return the error's message, without colours, line breaks or source locations."""
     text = " ".join(_NOISE.sub("", _COLOUR.sub("", str(error))).split())
     if len(text) <= _LONGEST_REASON:
         return text
@@ -80,7 +80,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> dict[str, Any]:
-    """The fields of an `error` event."""
+    """Return the fields of an `error` event."""
     if isinstance(error, InvalidError):
         return {"status": "invalid", "reason": str(error), "key": error.key}
     if isinstance(error, CellError):
@@ -90,7 +90,7 @@ def describe(error: BaseException) -> dict[str, Any]:
 
 
 def in_words(error: BaseException) -> str:
-    """An unexpected error in one line. One that says next to nothing is told by its place."""
+    """Describe an unexpected error in one line, adding its location if its message says little."""
     kind, message = type(error).__name__, one_line(error)
     if " " in message:
         return f"{kind}: {message}"

@@ -1,4 +1,4 @@
-"""What the orchestrator knows of a model format. Each folder of harness/formats has one."""
+"""Define what the orchestrator knows of a model format, one per folder of harness/formats."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ MODULE = "torch"  # the format of a model that is built by a recipe, and exporte
 
 @dataclass(frozen=True)
 class Reference:
-    """A way to compute the outputs that cells are checked against."""
+    """Describes a way to compute the outputs that cells are checked against."""
 
     name: str
     runtime: str
@@ -19,7 +19,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Format:
-    """Its functions run in the exporter, and are named as "module:function"."""
+    """Describes a model format. Its "module:function" names are run in the exporter."""
 
     title: str  # as people write it
     key: str  # the matrix key that names such a file

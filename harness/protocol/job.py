@@ -1,4 +1,4 @@
-"""`job.json`: everything that a worker is told. docs/architecture.md describes the fields."""
+"""Define `job.json`, all that a worker is told. docs/architecture.md describes the fields."""
 
 import json
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ SILENT_FRAMES = 3  # that follow a clip in its features
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to build a PyTorch module, the same in every process."""
+    """Says how to build a PyTorch module identically in every process."""
 
     kind: str  # the matrix key of its source, such as "torchvision"
     name: str | None = None  # of the architecture, factory or operator
@@ -46,7 +46,7 @@ class GenerationPlan:
     frame_seconds: float | None = None  # where its inputs are real clips
 
     def check_prompt(self, tokens: int, *key: str) -> None:
-        """A text that may end by itself needs room for only one new token."""
+        """Check that a prompt fits. Text that may stop early needs room for only one new token."""
         new = 0 if self.prefix else 1 if self.stop else self.new_tokens
         if not tokens:
             raise InvalidError("the prompt has no tokens", *key)
@@ -57,7 +57,7 @@ class GenerationPlan:
 
 @dataclass(frozen=True)
 class Model:
-    """The model in the form that the runtime loads."""
+    """Describes the model in the form that the runtime loads."""
 
     path: str = ""  # empty where there is a recipe
     recipe: Recipe | None = None
@@ -69,7 +69,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Job:
-    """What one worker process is to do."""
+    """Says what one worker process is to do."""
 
     folder: Path
     task: str = "measure"
@@ -100,5 +100,5 @@ class Job:
 
     @property
     def inference_only(self) -> bool:
-        """Whether inputs and outputs stay on the device, so that only execution is timed."""
+        """Say whether inputs and outputs stay on the device, so that only execution is timed."""
         return self.mode == "inference_only"

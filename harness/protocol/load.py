@@ -13,7 +13,7 @@ SAMPLES_FOR = {"p50": 20, "p90": 100, "p95": 200, "p99": 1000}  # a percentile n
 
 
 class Method(Protocol):
-    """The matrix's top-level settings, as far as loads read them."""
+    """Lists the matrix's top-level settings that loads read."""
 
     @property
     def runs(self) -> int: ...
@@ -29,7 +29,7 @@ class Method(Protocol):
 
 
 class TrialState(Protocol):
-    """What is known of a trial between two of its turns."""
+    """Lists what is known of a trial between two of its turns."""
 
     on_cpu: bool
     interleaved: bool
@@ -39,7 +39,7 @@ class TrialState(Protocol):
 
 
 class Turn(NamedTuple):
-    """One `run` command. Other trials of an interleaved group are suspended meanwhile."""
+    """Describes one `run` command, during which other interleaved trials are suspended."""
 
     amount: int  # in the load's own unit, such as runs or nanoseconds
     warmup_ns: int
@@ -47,7 +47,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Load(ABC):
-    """A way in which requests arrive. Cells are ranked only against those of an equal load.
+    """Describes how requests arrive. Cells are ranked only against those of an equal load.
 
     A subclass's fields are the keys of a target that choose it.
     """
@@ -64,47 +64,47 @@ class Load(ABC):
     @classmethod
     @abstractmethod
     def of(cls, target: Any) -> "Load | None":
-        """The load, if the target's keys ask for it. Of several, that with most keys wins."""
+        """Return this load if the target's keys ask for it. The one with the most keys wins."""
 
     @property
     def clients(self) -> int:
-        """How many requests may be in flight at once."""
+        """Return how many requests may be in flight at once."""
         return 1
 
     @property
     def fixed_rate(self) -> float:
-        """The requests that arrive each second, or 0 where that is not given."""
+        """Return the requests that arrive each second, or 0 if no rate is given."""
         return 0
 
     @property
     def suffix(self) -> str:
-        """What it adds to a target's name."""
+        """Return what the load adds to a target's name."""
         return ""
 
     @property
     def qualifier(self) -> str:
-        """What it adds to the title of a column or a table."""
+        """Return what the load adds to the title of a column or a table."""
         return ""
 
     @property
     def order(self) -> tuple[int, str, tuple[Any, ...]]:
-        """Its place among the grids of a model: the simplest load comes first."""
+        """Return a sort key for a model's grids, which puts the simplest load first."""
         return len(vars(self)), self.name, astuple(self)
 
     def explain(self, method: Method) -> str:
-        """A sentence for the report's method, where a trial is not `runs` runs."""
+        """Describe the method for the report, if a trial is not simply `runs` runs."""
         return ""
 
     def parameters(self, method: Method) -> dict[str, Any]:
-        """What its driver finds in the job's `scenario`."""
+        """Return the job's `scenario`, which the load's driver reads."""
         return asdict(self)
 
     @abstractmethod
     def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
-        """What follows a trial's first run. Each turn is asked for once the last has ended."""
+        """Yield the turns after a trial's first run, each once the previous one has ended."""
 
     def seconds(self, method: Method) -> float:
-        """How long a trial lasts by design, which its `timeout` does not count."""
+        """Return a trial's planned duration, which does not count against its `timeout`."""
         return 0
 
     def runs(self, method: Method) -> int:
@@ -116,9 +116,9 @@ class Load(ABC):
         return slice(None, None, math.ceil(samples / MOST_LATENCIES) if self.under_load else 1)
 
     def measured(self, method: Method) -> slice:
-        """The stored cycles that count. The others are warm-up."""
+        """Return the slice of stored cycles that count. The others are warm-up."""
         return slice(None)
 
     def traffic(self, weights: Sequence[float]) -> Sequence[float]:
-        """How often each shape is run, for counting items."""
+        """Return how often each shape is run, for counting items."""
         return weights

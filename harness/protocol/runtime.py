@@ -1,4 +1,4 @@
-"""What the orchestrator knows of a runtime. Nothing here imports the runtime itself."""
+"""Define what the orchestrator knows of a runtime. Nothing here imports the runtime itself."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ WITH_INT4 = (*PRECISIONS, "int4")
 
 @dataclass(frozen=True)
 class Variant:
-    """Keys of a target that may make it faster."""
+    """Holds target keys that may make a target faster."""
 
     precision: str | None = None
     options: Mapping[str, bool | int | float | str] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class SearchSpace:
 
 @dataclass(frozen=True)
 class SearchFacts:
-    """All that a search space may depend on."""
+    """Holds all that a search space may depend on."""
 
     device: str = "cpu"  # without its index
     on_cpu: bool = True
@@ -48,24 +48,24 @@ class SearchFacts:
     generates: bool = False  # a request is a whole generation
 
     def computes_in(self, precision: str) -> bool:
-        """Without emulating it, as far as the probe tells."""
+        """Say whether the device supports a precision natively, as far as the probe tells."""
         return self.device_precisions is None or precision in self.device_precisions
 
     @property
     def threads(self) -> list[Variant]:
-        """The counts worth trying besides the usual one, which is a thread a core."""
+        """List the thread counts worth trying besides the default of one thread per core."""
         counts = {1, self.cores // 2, self.cpus} - {0, self.cores} if self.on_cpu else set()
         return [Variant(threads=n, gain=4 if self.small else 1.3) for n in sorted(counts)]
 
     @property
     def clients(self) -> list[int]:
-        """The concurrencies worth trying."""
+        """List the concurrencies worth trying."""
         counts = {2, self.cores // 2, self.cores, self.cpus} if self.on_cpu else {2, 4}
         return sorted(counts - {0, 1}) if self.throughput else []
 
     @property
     def sharing(self) -> list[Variant]:
-        """`threads`, and for throughput several requests at once, each with its share of those."""
+        """List the `threads` variants, and for throughput those that share them among clients."""
         return self.threads + [
             Variant(concurrency=n, threads=max(1, self.cpus // n) if self.on_cpu else None, gain=2)
             for n in self.clients
@@ -74,7 +74,7 @@ class SearchFacts:
 
 @dataclass(frozen=True)
 class CellSpec:
-    """All that a cell's settings may depend on: its target, scenario and model, and the probe."""
+    """Holds all that a cell's settings may depend on: its target, scenario, model and probe."""
 
     device: str = "cpu"  # without its index
     index: int | None = None
@@ -96,7 +96,7 @@ class CellSpec:
 
 
 class Runtime:
-    """A runtime's spec. An entry point of the group `harness.runtimes` names a subclass.
+    """Specifies a runtime. An entry point of the group `harness.runtimes` names a subclass.
 
     Code that runs in another process is named as "module:attribute", and is not imported here.
     """
@@ -136,20 +136,20 @@ class Runtime:
     profile_completer: str | None = None  # adds to a recording what the profiler left out
 
     def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
-        """One of a target's `options` in its usual spelling. Raises ValueError if it is wrong."""
+        """Return one of a target's `options` in its usual spelling, or raise ValueError."""
         raise ValueError(f"{self.title} takes no options")
 
     def resolve(self, cell: CellSpec) -> RuntimeSettings:
-        """The settings that the backend and the deployment script apply, as plain JSON data.
+        """Return the settings that the backend and the deployment script apply, as JSON data.
 
         This is a pure function. The key `environment` may hold variables for the process, and
-        `conversion` options for the converter. It raises UnsupportedError or UnavailableError for
-        a cell that cannot be run as asked.
+        `conversion` options for the converter. It raises UnsupportedError or UnavailableError
+        for a cell that cannot be run as asked.
         """
         return {"device": cell.device, "threads": cell.threads, "options": dict(cell.options)}
 
     def search_space(self, facts: SearchFacts) -> SearchSpace:
-        """What `tune` may try: by default each lower precision, and other counts of threads."""
+        """Return what `tune` may try: by default each lower precision, and other thread counts."""
         exact = ("fp32", "tf32") if facts.on_cpu else ("fp32",)
         lower = [name for name in self.precisions if name not in exact and facts.computes_in(name)]
         return SearchSpace(
@@ -157,7 +157,7 @@ class Runtime:
         )
 
     def converts(self, device: str, precision: str) -> bool:
-        """Whether the model goes through `converter` at this precision, with no `conversion`."""
+        """Say whether the model needs `converter` at this precision, even with no `conversion`."""
         return self.converter is not None and precision != "fp32"
 
     def backend_for(self, settings: RuntimeSettings) -> str:
@@ -170,37 +170,37 @@ class Runtime:
         return kind in self.devices
 
     def missing_packages(self, device: str) -> list[str]:
-        """What a device that is present needs in an environment of its own."""
+        """List the packages that a present device needs in a separate environment."""
         return []
 
     def check_installation(self) -> str | None:
-        """What is wrong with the installed packages, and how to mend it."""
+        """Say what is wrong with the installed packages and how to fix it, or return None."""
         return None
 
     def requirement(self, device: str, version: str, packages: Sequence[str]) -> str:
-        """What to ask pip for, without its version. `packages` are those that a target names."""
+        """Return the pip requirement without its version. `packages` are the target's."""
         return self.package
 
 
 class Calibration(Protocol):
-    """Batches of inputs that show a quantiser how large activations get."""
+    """Holds batches of inputs that show a quantiser how large activations get."""
 
     def __len__(self) -> int: ...
 
     def __iter__(self) -> Iterator[Inputs]:
-        """Once a converter has read them, these samples are no longer scored."""
+        """Yield the batches. Samples that a converter has read are no longer scored."""
 
     def example(self) -> Inputs:
         """Return one batch, for a converter that needs only its shapes and types."""
 
     @property
     def note(self) -> str:
-        """What the batches are made of, for the results."""
+        """Describe what the batches are made of, for the results."""
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """A converter's task. Inputs and outputs keep their types, as all cells get the same bytes."""
+    """Describes a converter's task. Inputs and outputs keep their types, which all cells share."""
 
     path: Path  # the model, in one of the runtime's `formats`
     out: Path  # an empty folder, which becomes a cache entry
@@ -214,7 +214,7 @@ class Conversion:
 
 @dataclass(frozen=True)
 class Converted:
-    """A converter's answer."""
+    """Holds a converter's answer."""
 
     file: Path  # inside `out`
     notes: Sequence[str] = ()  # shown beside the cell

@@ -1,4 +1,4 @@
-"""Tensors in memory. They are NumPy arrays, but naming them takes no NumPy."""
+"""Name the type of tensors in memory, which are NumPy arrays, without importing NumPy."""
 
 from typing import TYPE_CHECKING, Any
 

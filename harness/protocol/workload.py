@@ -22,7 +22,7 @@ Plan = dict[str, Any]  # a workload's own rules for one model, as its `describe`
 
 
 class Workload:
-    """The defaults are those of one forward pass. A folder of harness/workloads sets WORKLOAD."""
+    """Defines a request, by default one forward pass. A harness/workloads folder sets WORKLOAD."""
 
     name: ClassVar[str]  # of its folder
     key: ClassVar[str | None] = None  # of a model's entry that asks for it, and of a cell's `spec`

@@ -1,1 +1,1 @@
-"""Everything that people read: the grid, CSV, HTML, recommendations and comparisons."""
+"""Write what people read: the grid, CSV, HTML, recommendations and comparisons."""

@@ -1,4 +1,4 @@
-"""Recommendations in words, with what separates equals and what has not been tried."""
+"""Word recommendations, with what separates tied targets and what has not been tried."""
 
 import shlex
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from harness.results.metrics import shown_in
 
 @dataclass(frozen=True)
 class Advice:
-    """A recommendation, with the cells that it names."""
+    """Holds a recommendation, with the cells that it names."""
 
     recommendation: Recommendation
     column: Column
@@ -25,41 +25,41 @@ class Advice:
 
     @property
     def what_separates(self) -> str:
-        """A sentence on the targets that are as good, or nothing."""
+        """Describe how the equally fast targets differ, or return an empty string."""
         if not (equals := self.recommendation.as_good):
             return ""
         names = wording.listing(equals)
         named = [self.named(target) for target in wording.listed(equals)]
         compared = [
-            f"{metric.headings['ties']} {'/'.join(theirs)} {wording.unit_of(metric)} against {own}"
+            f"{metric.headings['ties']} {'/'.join(rest)} {wording.unit_of(metric)} against {best}"
             for metric in shown_in("ties")
-            for own, *theirs in [
+            for best, *rest in [
                 [wording.number(metric, metric.value(c)) for c in (self.cell, *named)]
             ]
-            if wording.UNKNOWN not in (own, *theirs)
+            if wording.UNKNOWN not in (best, *rest)
         ]
         verb = ("are" if equals[1:] else "is") if self.recommendation.settled else "may be"
         return ": ".join(filter(None, [f"{names} {verb} as good", ", ".join(compared)])) + "."
 
 
 def advice_of(results: Results) -> list[Advice]:
-    """In the order of the grid."""
-    found = {recommendation.key: recommendation for recommendation in results.recommendations}
+    """List the recommendations in the order of the grid."""
+    by_key = {recommendation.key: recommendation for recommendation in results.recommendations}
     return [
-        Advice(found[cell.key], column)
+        Advice(by_key[cell.key], column)
         for column in results.columns()
         for cell in column.cells
-        if cell.key in found
+        if cell.key in by_key
     ]
 
 
 def tuned(results: Results) -> set[tuple[str, str]]:
-    """The models that have a search's own account, by machine."""
+    """Return the (machine, model) pairs that `tune` searched."""
     return {(search.machine, search.model) for search in results.searches}
 
 
 def items(results: Results, command: list[str] | None = None) -> Items:
-    """`command` is the one that made the results, where that is known."""
+    """Word each recommendation. `command` is the one that made the results, if known."""
     lines = []
     for advice in advice_of(results):
         column = advice.column
@@ -81,7 +81,7 @@ def items(results: Results, command: list[str] | None = None) -> Items:
 
 
 def not_tried(results: Results, command: list[str] | None = None) -> str | None:
-    """Lower precisions usually gain more than the choice of a runtime does."""
+    """Suggest untried lower precisions, which usually gain more than another runtime does."""
     leaders = [advice.cell for advice in advice_of(results)]
     tried = any(cell.lower_precision for cell in results.cells)
     if tried or results.searches or not any(cell.spec.precision == "fp32" for cell in leaders):

@@ -26,7 +26,7 @@ class Heading:
 
 @dataclass(frozen=True)
 class Items:
-    """Short paragraphs, each after its label."""
+    """Holds short paragraphs, each after its label."""
 
     items: list[tuple[str, str]]
 

@@ -1,4 +1,4 @@
-"""What the page draws. A chart that would say nothing is left out."""
+"""Choose the page's charts, leaving out any that would show nothing."""
 
 import math
 from bisect import insort
@@ -42,7 +42,7 @@ def colour(runtime: str) -> str:
 
 
 def of_model(columns: list[Column]) -> list[Chart]:
-    """One model's charts on one machine, the most telling first."""
+    """List one model's charts on one machine, the most informative first."""
     measured = [(wording.place(column), *_shown(column)) for column in columns]
 
     def each(kind: Callable[[list[Cell]], Chart | None]) -> Iterator[Chart]:
@@ -121,7 +121,7 @@ def _throughput(columns: list[Column]) -> Iterator[Chart]:
 
 
 def _against_rate(columns: list[Column]) -> Iterator[Chart]:
-    """A line for each stack, through its rates and on to its capacity."""
+    """Chart each stack as a line through its rates, up to its capacity."""
     queued = [c for column in columns if column.load.has_queue for c in column.cells if c.is_valid]
     for size in dict.fromkeys(cell.batch_size for cell in queued):
         cells = [cell for cell in queued if cell.batch_size == size]
@@ -144,7 +144,7 @@ def _against_rate(columns: list[Column]) -> Iterator[Chart]:
 
 
 def _spaced(ticks: list[drawing.Tick]) -> list[drawing.Tick]:
-    """The first, the last, and those between whose labels have room."""
+    """Keep the first and last ticks, and those between them whose labels have room."""
     room = (ticks[-1][0] - ticks[0][0]) * (max(len(label) for _, label in ticks) + 2) / 42
     kept = ticks[:1]
     for tick in ticks[1:-1]:
@@ -188,7 +188,7 @@ def _error(cells: list[Cell]) -> Chart | None:
 
 
 def of_search(search: Search) -> list[Chart]:
-    """Every candidate, speed against quality."""
+    """Chart every candidate's speed against its quality."""
     if len(placed := tuning.placed(search)) < 2:
         return []
     scored, objective = placed[0][0].score is not None, METRICS[search.goal.objective]
@@ -203,9 +203,11 @@ def of_search(search: Search) -> list[Chart]:
     steps = range(math.floor(min(across) - 0.01), math.ceil(max(across)) + 1)
     ticks = _spaced([(step, f"{step}%" if scored else f"1e{step}") for step in steps])
     lines = [
-        Line(registry.runtime(name).title, colour(name), own, "scattered")
+        Line(registry.runtime(name).title, colour(name), runtime_points, "scattered")
         for name in dict.fromkeys(point.runtime for point in points)
-        for own in [[point for candidate, point in points.items() if candidate.runtime == name]]
+        for runtime_points in [
+            [point for candidate, point in points.items() if candidate.runtime == name]
+        ]
     ]
     lines.append(Line("the front", "#808080", [points[c] for c in tuning.front(search)], "front"))
     quality = "score on the samples held back" if scored else "relative error of the output"
@@ -263,7 +265,7 @@ def _runs(cells: list[Cell]) -> Chart | None:
 
 
 def _trace(cell: Cell, trial: TrialResult) -> tuple[Floats, int]:
-    """With several shapes, a run is one cycle through them, weighted as the figure is."""
+    """Return each run's milliseconds, weighted over shapes, and the number of runs that count."""
     weights = [shape.weight for shape in cell.shapes] or [1]
     whole = len(trial.samples_ns) // len(weights) * len(weights)
     cycles = np.reshape(np.array(trial.samples_ns[:whole], float), (-1, len(weights))) / 1e6
@@ -282,7 +284,7 @@ def _shapes(cells: list[Cell]) -> Chart | None:
 
 
 def of_profile(cells: list[ProfiledCell], runtimes: dict[str, str]) -> list[Chart]:
-    """Each target's time by family of operator, on one scale. `runtimes` is by target."""
+    """Chart each target's time by operator family, on one scale. `runtimes` is keyed by target."""
     timed = [cell for cell in cells if cell.families][:4]
     families = sorted(
         ((cell, family) for cell in timed for family in cell.families), key=lambda f: -f[1].mean_ms

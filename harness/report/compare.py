@@ -1,4 +1,4 @@
-"""The changes between two runs, in words."""
+"""Word the changes between two runs."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _INTERLEAVED = "More rounds would settle it, as with --trials 30, or a quieter m
 
 
 def blocks(changes: Changes, interleaved: bool = False) -> Iterator[Block]:
-    """With `interleaved`, the changes are between two models in one run."""
+    """Yield the comparison. With `interleaved`, it is between two models in one run."""
     yield Heading("Verdict")
     yield verdict(changes, interleaved)
     if not interleaved:
@@ -122,7 +122,7 @@ def _status(cell: CellChange) -> tuple[str, str]:
 
 
 def verdict(changes: Changes, interleaved: bool) -> Items:
-    """What failed comes first."""
+    """Word the gate's verdict, with the failures first."""
     several = len({cell.machine for cell in changes.cells}) > 1
     lines = [
         line
@@ -179,5 +179,7 @@ def _passed(changes: Changes) -> Iterator[tuple[str, str]]:
     if scored:
         shown.append(f"quality is shown to be within {100 * changes.gate.allowed_drop:g}%")
     yield "Passed:", f"every cell's {', and its '.join(shown)}"
-    if not scored and any(found.error is None or found.error > EXACT for found in changes.outputs):
+    if not scored and any(
+        output.error is None or output.error > EXACT for output in changes.outputs
+    ):
         yield "But:", "the outputs differ, and only --data lets the gate judge that"

@@ -68,24 +68,24 @@ def quality(cells: list[Cell]) -> Iterator[Block]:
         [
             *_key(cell),
             figure(cell.mean_ms),
-            f"{found.score:.1%}",
+            f"{scores.score:.1%}",
             "{:z.1f} ({:z.1f} to {:z.1f})".format(
-                *(100 * x for x in (found.drop, *found.drop_interval))
+                *(100 * x for x in (scores.drop, *scores.drop_interval))
             ),
-            f"{found.changed:.1%}",
-            found.verdict,
+            f"{scores.changed:.1%}",
+            scores.verdict,
         ]
         for cell in scored
-        if (found := cell.quality)
+        if (scores := cell.quality)
     ]
     caption = f"Quality on {first.samples:,} samples; the reference has {first.reference_score:.1%}"
     caption += "" if first.labels_fit else ", so the labels prove nothing and `changed` decides"
     header = ["target", "batch", "ms", first.metric, "drop in points", "changed", "verdict"]
     yield Table(caption, header, rows, keys=2)
     worst = [
-        (f"{cell.target}:", f"its worst sample is {found.worst_sample}, {_points(found)} worse")
+        (f"{cell.target}:", f"its worst sample is {scores.worst_sample}, {_points(scores)} worse")
         for cell in scored
-        if (found := cell.quality) and found.worst_sample and cell.lower_precision
+        if (scores := cell.quality) and scores.worst_sample and cell.lower_precision
     ]
     if worst:
         yield Items(list(dict.fromkeys(worst)))
@@ -123,8 +123,11 @@ def _entry(metric: Metric, cell: Cell, with_interval: bool) -> str:
     if metric.name in cell.combined:  # its time is part of another phase's
         return UNKNOWN
     parts = [wording.number(metric, metric.value(cell))]
-    if with_interval and (found := metric.estimate(cell)):
-        parts += [wording.bounds(found.interval), f"#{rank}" if (rank := metric.rank(cell)) else ""]
+    if with_interval and (estimate := metric.estimate(cell)):
+        parts += [
+            wording.bounds(estimate.interval),
+            f"#{rank}" if (rank := metric.rank(cell)) else "",
+        ]
     return " ".join(filter(None, parts))
 
 

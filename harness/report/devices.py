@@ -1,4 +1,4 @@
-"""What `harness devices` prints."""
+"""Format the output of `harness devices`."""
 
 from rich.console import Console
 

@@ -201,7 +201,7 @@ def _shorten(text: str, room: int) -> str:
 
 
 class _Canvas:
-    """A figure whose coordinates are points from its top left corner."""
+    """Wraps a figure whose coordinates are points from its top left corner."""
 
     def __init__(self, height: float) -> None:
         self._figure = Figure((_WIDTH / 72, height / 72), frameon=False)

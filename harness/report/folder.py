@@ -26,7 +26,7 @@ _MORE_PROFILES = "profiles"  # a merged folder keeps each in profiles/NUMBER/
 def write_summary(
     summary: Results | Profile, folder: Path, profiles: Sequence[Profile] = ()
 ) -> None:
-    """All that a journal gives. A report shows `profiles` too."""
+    """Write every file that is derived from a journal. The report also shows `profiles`."""
     if isinstance(summary, Profile):
         write_profile(summary, folder)
     else:
@@ -34,7 +34,7 @@ def write_summary(
 
 
 def write_outputs(results: Results, folder: Path, profiles: Sequence[Profile] = ()) -> None:
-    """The results as JSON, the grid as Markdown and CSV, and the report."""
+    """Write the results as JSON, the grid as Markdown and CSV, and the report."""
     from harness.report import page  # matplotlib takes a while, and only the page needs it
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ class Sources:
 
     @classmethod
     def merged(cls, folders: Sequence[Path]) -> "Sources":
-        """A folder may hold only a profile, provided that another holds results."""
+        """Merge folders. One may hold only a profile, provided that another holds results."""
         merged = cls()
         runs: dict[str, list[Record]] = {}
         for folder in folders:
@@ -118,7 +118,7 @@ class Sources:
         return runs
 
     def _moved(self, folder: Path, run: str, log: str | None) -> str | None:
-        """Runs name their logs alike, so each gets a folder. A journal may name any path."""
+        """Return a log's path in the merged folder, or None if the journal's path is unsafe."""
         name = PurePosixPath(log or "").name
         if not log or not name.endswith(".log") or not set(name).isdisjoint("\\:\0"):
             return None
@@ -143,11 +143,11 @@ class Sources:
 
 
 def _holds_only_a_profile(folder: Path) -> bool:
-    """The first release wrote no journal beside a profile."""
+    """Say whether a folder has a profile and no journal, as the first release wrote it."""
     return not (folder / journal.NAME).exists() or journal.is_profile(journal.read(folder))
 
 
 def _profiles(folder: Path) -> list[Profile]:
     files = [folder / profile_file.NAME, *sorted(folder.glob(f"{_MORE_PROFILES}/*/*.json"))]
-    found = [file for file in files if file.name == profile_file.NAME and file.exists()]
-    return [profile_file.read(file.parent) for file in found]
+    existing = [file for file in files if file.name == profile_file.NAME and file.exists()]
+    return [profile_file.read(file.parent) for file in existing]

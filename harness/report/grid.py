@@ -1,4 +1,4 @@
-"""The comparison grid in full: `grid.md`, and the terminal with --verbose."""
+"""Format the full comparison grid, for `grid.md` and for the terminal with --verbose."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Footnotes:
         self._notes: dict[str, tuple[str, set[str]]] = {}  # by text: its mark, and the figures seen
 
     def mark(self, text: str, figure: str | None = None) -> str:
-        """The mark of a footnote, which is added if it is new. A figure goes where {} stands."""
+        """Return a footnote's mark, and add the footnote if it is new. `figure` replaces {}."""
         mark, figures = self._notes.setdefault(text, (f"[{len(self._notes) + 1}]", set()))
         if figure:
             figures.add(figure)
@@ -69,20 +69,20 @@ def conclusion(results: Results, command: list[str] | None) -> Iterator[Block]:
 
 
 def title(results: Results, cell: Cell) -> str:
-    """Of the cell's model."""
+    """Return the title of the cell's model."""
     return (
         f"{cell.model} on {results.machine_of(cell).name}" if results.machines[1:] else cell.model
     )
 
 
 def grids(cells: list[Cell], footnotes: Footnotes) -> Iterator[Table]:
-    """One for each load."""
+    """Yield one grid for each load."""
     for load in sorted({cell.spec.load for cell in cells}, key=lambda load: load.order):
         yield _grid([cell for cell in cells if cell.spec.load == load], footnotes)
 
 
 def by_speed(cells: list[Cell]) -> list[str]:
-    """The targets: the fastest over all columns first, and those with no rank last."""
+    """List the targets, the fastest over all columns first and the unranked last."""
     ratios: dict[str, list[float]] = {cell.target: [] for cell in cells}
     for cell in cells:
         ratios[cell.target] += [cell.ratio] if cell.ratio else []
@@ -113,7 +113,7 @@ def _model(cells: list[Cell], workloads: list[WorkloadRecord]) -> Iterator[Block
 
 
 def workload_items(workloads: list[WorkloadRecord]) -> Items:
-    """A model's weights and inputs."""
+    """Describe a model's weights and inputs."""
     first = workloads[0]
     inputs = [
         f"{info.name} {info.dtype} [{', '.join(map(str, info.shape))}] ({info.origin})"
@@ -180,7 +180,7 @@ def _marks(cell: Cell, footnotes: Footnotes) -> Iterator[str]:
 
 
 def notes(cells: list[Cell]) -> list[tuple[str, str]]:
-    """Each note once, after the targets that it applies to."""
+    """List each note once, with the targets that it applies to."""
     targets: dict[str, dict[str, None]] = {}
     for cell in cells:
         device = cell.actual.device_name or cell.spec.device_name

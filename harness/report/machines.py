@@ -1,4 +1,4 @@
-"""Machines side by side. They are never pooled, and only equal work is compared."""
+"""Compare machines side by side. They are never pooled, and only equal work is compared."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Contest:
-    """Machines that did the same work: the fastest first, and those with no valid figure last."""
+    """Lists machines that did the same work, the fastest first and those with no figure last."""
 
     where: str
     entries: list[Entry]
@@ -67,7 +67,7 @@ class Contest:
 
     @property
     def _priced(self) -> list[tuple[float, str]]:
-        """The cost of a million requests on each machine that has one, the cheapest first."""
+        """List each priced machine's cost of a million requests, the cheapest first."""
         best = ((entry.column.best, entry.machine) for entry in self.entries)
         return sorted((c.cost_per_million, name) for c, name in best if c and c.cost_per_million)
 
@@ -79,7 +79,7 @@ class Contest:
         return f"{name} is cheapest, and {other} costs {wording.times(second / least)} as much"
 
     def by_target(self) -> Table | None:
-        """The same stack on each machine, for the targets that ran on more than one."""
+        """Tabulate the targets that ran on more than one machine, with a row per machine."""
         valid = [{c.target: c for c in e.column.cells if c.status == "ok"} for e in self.entries]
         counts = Counter(target for cells in valid for target in cells)
         targets = [target for target, count in counts.most_common(_MOST_TARGETS) if count > 1]
@@ -102,23 +102,23 @@ class ModelContests:
 
     @property
     def verdict(self) -> str:
-        found: dict[str, list[str]] = {}
+        places: dict[str, list[str]] = {}
         for contest in self.contests:
             first = contest.entries[0]
             if contest.conclusion:
-                found.setdefault(contest.conclusion, []).append(contest.where)
-            elif best := first.column.best:  # as where twins share a matrix
-                found.setdefault(f"{best.target} leads", []).append(
+                places.setdefault(contest.conclusion, []).append(contest.where)
+            elif best := first.column.best:  # as when identical machines share a matrix
+                places.setdefault(f"{best.target} leads", []).append(
                     f"{contest.where}, on {first.machine}"
                 )
             if contest.cheapest:
-                found.setdefault(contest.cheapest, []).append(contest.where)
-        line = "; ".join(f"{text} ({'; '.join(where)})" for text, where in found.items())
+                places.setdefault(contest.cheapest, []).append(contest.where)
+        line = "; ".join(f"{text} ({'; '.join(where)})" for text, where in places.items())
         return line or "no target has a valid figure"
 
 
 def names(results: Results) -> dict[str, str]:
-    """By id. Namesakes are told apart."""
+    """Map machine ids to names, adding part of the id where two names are equal."""
     counts = Counter(machine.name for machine in results.machines)
     return {
         machine.id: machine.name
@@ -136,23 +136,25 @@ def side_by_side(results: Results) -> list[ModelContests]:
         place = places.setdefault((model, wording.place(column)), {})
         place.setdefault(work_of(results, column.cells[0]), []).append(column)
 
-    found: dict[str, ModelContests] = {}
+    by_model: dict[str, ModelContests] = {}
     for (model, where), variants in places.items():
-        own = found.setdefault(model, ModelContests(model))
+        summary = by_model.setdefault(model, ModelContests(model))
         unprepared = variants.pop(None, [])
         for number, columns in enumerate(variants.values(), 1):
             title = f"{where}, variant {number}" if len(variants) > 1 else where
             entries = _entries(columns + (unprepared if number == 1 else []), named)
-            own.contests.append(Contest(title, entries))
+            summary.contests.append(Contest(title, entries))
             settings = [runs[column.cells[0].run] for column in columns]
             if len({(setting.runs, setting.average_last) for setting in settings}) > 1:
-                own.cautions.append(f"At {title}, the machines differ in `runs` or `average_last`.")
+                summary.cautions.append(
+                    f"At {title}, the machines differ in `runs` or `average_last`."
+                )
         if len(variants) > 1:
-            own.cautions.append(
+            summary.cautions.append(
                 f"At {where}, the variants are not compared with each other: "
                 "their model, weights, inputs or mode differ."
             )
-    return list(found.values())
+    return list(by_model.values())
 
 
 def _entries(columns: list[Column], named: dict[str, str]) -> list[Entry]:
@@ -166,7 +168,7 @@ def _entries(columns: list[Column], named: dict[str, str]) -> list[Entry]:
     comparisons = Comparisons([series for series, _ in timed])
     return [
         *(entry(column) for _, column in timed[:1]),
-        *(entry(column, comparisons.between(own, timed[0][0])) for own, column in timed[1:]),
+        *(entry(column, comparisons.between(times, timed[0][0])) for times, column in timed[1:]),
         *(entry(column) for column in columns if not column.best),
     ]
 
@@ -207,7 +209,7 @@ def _best(entry: Entry, compared: bool) -> list[str]:
 
 
 def blocks(results: Results) -> Iterator[Block]:
-    """Nothing for a single machine."""
+    """Yield the section that compares machines, or nothing for a single machine."""
     if len(results.machines) < 2:
         return
     named, models = names(results), side_by_side(results)

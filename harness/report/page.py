@@ -1,4 +1,4 @@
-"""`report.html`: one file that needs no network and no JavaScript."""
+"""Render `report.html`, one file that needs no network and no JavaScript."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -48,7 +48,7 @@ class Card:
 
 
 def card(advice: Advice) -> Card:
-    cell, found, load = advice.cell, advice.recommendation, advice.column.load
+    cell, recommendation, load = advice.cell, advice.recommendation, advice.column.load
 
     def shown(name: str) -> str:
         metric = METRICS[name]
@@ -73,20 +73,20 @@ def card(advice: Advice) -> Card:
         facts.insert(1, Fact("p99", shown("p99"), spread))
     if cell.cost_per_million:
         facts.append(Fact("Cost", wording.price(cell), "for a million requests"))
-    if found.gain and found.baseline:
-        titled = (c.spec.title for c in advice.column.cells if c.target == found.baseline)
+    if recommendation.gain and recommendation.baseline:
+        titled = (c.spec.title for c in advice.column.cells if c.target == recommendation.baseline)
         over = next(
             (f"Gain over plain {title}" for title in titled), "Gain over the model as given"
         )
-        facts.append(Fact(over, f"{times(found.gain)} faster", found.baseline))
+        facts.append(Fact(over, f"{times(recommendation.gain)} faster", recommendation.baseline))
     return Card(advice, facts, _doubts(advice))
 
 
 def _fidelity(cell: Cell) -> Fact:
-    if found := cell.quality:
-        misfit = "" if found.labels_fit else ", so the labels prove nothing"
-        detail = f"the reference has {found.reference_score:.1%}{misfit}"
-        detail += f"; {found.changed:.1%} of answers changed"
+    if quality := cell.quality:
+        misfit = "" if quality.labels_fit else ", so the labels prove nothing"
+        detail = f"the reference has {quality.reference_score:.1%}{misfit}"
+        detail += f"; {quality.changed:.1%} of answers changed"
         return Fact("Quality", wording.quality(cell), detail)
     if cell.error is None:
         return Fact("Fidelity", "not checked", "")
@@ -96,7 +96,7 @@ def _fidelity(cell: Cell) -> Fact:
 
 
 def _doubts(advice: Advice) -> list[str]:
-    """A rival that was disturbed, or that failed, may be the better target."""
+    """List reasons to doubt a recommendation, such as a rival that failed or was disturbed."""
     targets: dict[str, list[str]] = {}
     for cell in advice.column.cells:
         broken = cell.status not in ("ok", "skipped", "unavailable", "unsupported")
@@ -110,7 +110,7 @@ def _doubts(advice: Advice) -> list[str]:
 
 @dataclass(frozen=True)
 class Remark:
-    """A warning, or why a cell has no figure."""
+    """Holds a warning, or the reason that a cell has no figure."""
 
     title: str
     text: str
@@ -128,7 +128,7 @@ class Grid:
 
 @dataclass
 class Section:
-    """A heading's worth of the page: one model on one machine, or one profiled column."""
+    """Holds one section of the page: one model on one machine, or one profiled column."""
 
     title: str
     tables: list[Block]
@@ -151,7 +151,7 @@ class ModelSection(Section):
 
 
 def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
-    """The whole page."""
+    """Render the whole page."""
     models, operators = _models(results), _operators(results, profiles)
     searches = [
         Section(
@@ -196,7 +196,7 @@ def _comparison(results: Results) -> list[Block]:
 
 
 def fragment(results: Results) -> str:
-    """What a terminal shows, as HTML for a notebook."""
+    """Render the terminal's summary as HTML for a notebook."""
     shown = [block for block in screen.blocks(results) if not isinstance(block, Heading)]
     template = '{% import "parts.html" as parts %}{{ parts.blocks(shown) }}'
     return _environment().from_string(template).render(shown=shown)
@@ -226,12 +226,12 @@ def _models(results: Results) -> list[ModelSection]:
             machine=key[0],
             cards=cards.get(key, []),
             workload=[grid.workload_items(workloads[key])] if key in workloads else [],
-            grids=_grids(own),
-            remarks=_gathered(own),
-            charts=charts.of_model(columns_of(own)),
-            tables=_tables(own),
+            grids=_grids(model_cells),
+            remarks=_gathered(model_cells),
+            charts=charts.of_model(columns_of(model_cells)),
+            tables=_tables(model_cells),
         )
-        for number, (key, own) in enumerate(cells.items(), 1)
+        for number, (key, model_cells) in enumerate(cells.items(), 1)
     ]
 
 
@@ -244,27 +244,32 @@ def _tables(cells: list[Cell]) -> list[Block]:
 def _grids(cells: list[Cell]) -> list[Grid]:
     grids: dict[Load, Grid] = {}
     for cell in cells:
-        own = grids.setdefault(cell.spec.load, Grid(cell.spec.load, [], {}))
-        own.rows.setdefault(cell.target, {})[cell.batch_size] = cell
-        if cell.batch_size not in own.batches:
-            own.batches.append(cell.batch_size)
+        load_grid = grids.setdefault(cell.spec.load, Grid(cell.spec.load, [], {}))
+        load_grid.rows.setdefault(cell.target, {})[cell.batch_size] = cell
+        if cell.batch_size not in load_grid.batches:
+            load_grid.batches.append(cell.batch_size)
     order = grid.by_speed(cells)
     return [
-        replace(own, rows={target: own.rows[target] for target in order if target in own.rows})
-        for own in grids.values()
+        replace(
+            load_grid,
+            rows={target: load_grid.rows[target] for target in order if target in load_grid.rows},
+        )
+        for load_grid in grids.values()
     ]
 
 
 def _remarks(cell: Cell) -> list[Remark]:
-    found = [Remark(TITLES.get(w.code, w.code), w.message, w.remedy) for w in cell.warnings]
+    remarks = [Remark(TITLES.get(w.code, w.code), w.message, w.remedy) for w in cell.warnings]
     if cell.status == "ok":
         verdict = wording.state(cell).capitalize()
-        return [Remark(verdict, cell.ruled_out, grave=True), *found] if cell.ruled_out else found
+        return (
+            [Remark(verdict, cell.ruled_out, grave=True), *remarks] if cell.ruled_out else remarks
+        )
     title, reason = TITLES[cell.status], cell.reason or ""
     if cell.status in grid.HARMLESS:
         return [Remark(title, reason, cell.remedy)]
     title += f" in the {cell.phase.replace('_', ' ')} phase" if cell.phase else ""
-    return [Remark(title, reason, cell.remedy, cell.log, grave=True), *found]
+    return [Remark(title, reason, cell.remedy, cell.log, grave=True), *remarks]
 
 
 def _gathered(cells: list[Cell]) -> dict[Remark, list[Cell]]:
@@ -276,14 +281,14 @@ def _gathered(cells: list[Cell]) -> dict[Remark, list[Cell]]:
 
 
 def _affected(cells: list[Cell]) -> str:
-    """Cells in words: "A and B at batch 1 and batch 4"."""
+    """Name cells in words, as in "A and B at batch 1 and batch 4"."""
     batches: dict[str, list[str]] = {}
     for cell in cells:
         batches.setdefault(cell.target, []).append(wording.batch(cell.batch_size))
     targets: dict[str, list[str]] = {}
-    for target, own in batches.items():
-        targets.setdefault(wording.listing(own, 8), []).append(target)
-    return "; ".join(f"{wording.listing(own, 8)} at {where}" for where, own in targets.items())
+    for target, sizes in batches.items():
+        targets.setdefault(wording.listing(sizes, 8), []).append(target)
+    return "; ".join(f"{wording.listing(sizes, 8)} at {where}" for where, sizes in targets.items())
 
 
 def _operators(results: Results, profiles: Sequence[Profile]) -> list[Section]:
@@ -300,7 +305,7 @@ def _operators(results: Results, profiles: Sequence[Profile]) -> list[Section]:
 
 
 def _draw(sections: list[Section]) -> None:
-    """Sections alternate, so that in a huge report each gets its most telling charts."""
+    """Draw charts from each section in turn, so that each gets its best ones within the limit."""
     turns = zip_longest(*([(section, chart) for chart in section.charts] for section in sections))
     with drawing.styled():
         for section, chart in islice(filter(None, chain.from_iterable(turns)), MOST_CHARTS):

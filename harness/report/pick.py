@@ -1,4 +1,4 @@
-"""A recommendation in words, and as JSON."""
+"""Format a recommendation in words, and as JSON."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -41,7 +41,7 @@ def blocks(results: Results, choices: list[Choice], objective: Metric) -> Iterat
 def _by_cost(
     results: Results, choices: list[Choice], machines: dict[str, str]
 ) -> list[tuple[str, str]]:
-    """Only the same requests are compared, at the same rate or else flat out."""
+    """List the winners' costs by machine, comparing only equal work at an equal rate."""
     priced: dict[tuple[str, object], list[Cell]] = {}
     for cell in (choice.winner for choice in choices):
         if cell and cell.cost_per_million:
@@ -88,14 +88,14 @@ def document(results: Results, choices: list[Choice], objective: Metric) -> dict
         if choice.winner:
             margin = entry(*choice.rivals[0]) if choice.rivals else None
             close = [entry(*rival) for rival in _close(choice)]
-            found = {**entry(choice.winner), "margin": margin, "level": close}
+            picked = {**entry(choice.winner), "margin": margin, "level": close}
             if why := choice.recommendation:
-                found |= why.model_dump(include={"within", "settled", "reason", "exact_target"})
-            picks.append({**found, "ruled_out": ruled_out})
+                picked |= why.model_dump(include={"within", "settled", "reason", "exact_target"})
+            picks.append({**picked, "ruled_out": ruled_out})
         else:
             nearest = entry(choice.over_budget[0][0]) if choice.over_budget else None
-            found = {"machine": choice.machine, "model": choice.model, "nearest": nearest}
-            unmet.append({**found, "ruled_out": ruled_out})
+            picked = {"machine": choice.machine, "model": choice.model, "nearest": nearest}
+            unmet.append({**picked, "ruled_out": ruled_out})
     return {"for": objective.name, "unit": objective.unit, "picks": picks, "unmet": unmet}
 
 
@@ -164,7 +164,7 @@ def _names(cells: list[Cell]) -> str:
     sizes: dict[str, list[str]] = {}
     for cell in cells:
         sizes.setdefault(cell.target, []).append(str(cell.batch_size or "mixed"))
-    return ", ".join(f"{target} at batch {'/'.join(own)}" for target, own in sizes.items())
+    return ", ".join(f"{target} at batch {'/'.join(batches)}" for target, batches in sizes.items())
 
 
 def _worse(comparison: Comparison, objective: Metric) -> str:

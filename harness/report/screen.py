@@ -1,4 +1,4 @@
-"""What a terminal shows by default: the grid, and then the recommendation."""
+"""Format the default terminal output: the grid, and then the recommendation."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,9 +16,9 @@ _FOLDED = ("unavailable", "skipped")
 
 
 def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block]:
-    """`command` is the one that made the results, where that is known."""
+    """Yield the terminal output. `command` is the one that made the results, if known."""
     footnotes, models = Footnotes(), by_model(results.cells).values()
-    shown = [cell for cells in models for cell in _worth_a_place(cells)]
+    shown = [cell for cells in models for cell in _without_empty(cells)]
     if len(results.machines) == 1:
         yield Items([("Machine:", wording.system_in(results, results.machines[0]))])
     if results.gate:
@@ -37,7 +37,7 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
 
 
 def interim_lines(results: Results, width: int) -> list[str]:
-    """The figures so far."""
+    """Format the figures so far."""
     measured = [cell.replace(warnings=[]) for cell in results.cells if cell.trials]
     text = _printed(_grids(results, measured, Footnotes()), width)
     return [*text.splitlines(), ""] if measured else []
@@ -54,21 +54,21 @@ def _printed(shown: Iterator[Block], width: int) -> str:
 
 
 def _grids(results: Results, cells: list[Cell], footnotes: Footnotes) -> Iterator[Block]:
-    for own in by_model(cells).values():
-        for table in grid.grids(own, footnotes):
-            yield replace(table, caption=f"{grid.title(results, own[0])}: {table.caption}")
-        yield from details.traffic(own)
-        yield from details.quality(own)
+    for model_cells in by_model(cells).values():
+        for table in grid.grids(model_cells, footnotes):
+            yield replace(table, caption=f"{grid.title(results, model_cells[0])}: {table.caption}")
+        yield from details.traffic(model_cells)
+        yield from details.quality(model_cells)
 
 
 def _needs_its_notes(cell: Cell) -> bool:
-    """Those on the device, the traffic or a lower precision change what a figure means."""
+    """Say whether the cell's device, traffic or precision makes its notes worth showing."""
     unusual = cell.spec.device != "cpu" or cell.spec.load.has_queue or cell.actual.undelegated
     return bool(unusual or cell.lower_precision)
 
 
-def _worth_a_place(cells: list[Cell]) -> list[Cell]:
-    """Without the rows and columns that have nothing to show, unless all are so."""
+def _without_empty(cells: list[Cell]) -> list[Cell]:
+    """Drop the rows and columns that have nothing to show, unless that would drop them all."""
     shown = [cell for cell in cells if cell.status not in _FOLDED]
     targets, sizes = {c.target for c in shown}, {c.batch_size for c in shown}
     return [c for c in cells if c.target in targets and c.batch_size in sizes] or cells

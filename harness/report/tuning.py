@@ -1,4 +1,4 @@
-"""What `tune` found, in a few lines, and every candidate that it tried."""
+"""Summarise what `tune` found, and list every candidate that it tried."""
 
 from collections.abc import Iterator
 
@@ -45,7 +45,7 @@ def cheapest(results: Results) -> list[tuple[str, str]]:
         for cell in results.of_search(search).cells:
             if cell.recommended and (workload := results.workload_of(cell)):
                 winners.setdefault((search.model, workload.identity), []).append(cell)
-    found = []
+    items = []
     for (model, _), cells in winners.items():
         costs = [(_cost(results, cell), cell) for cell in cells if cell.cost_per_million]
         if not costs or not cells[1:]:
@@ -59,8 +59,8 @@ def cheapest(results: Results) -> list[tuple[str, str]]:
                 f"as much{'' if apart else ' (undecided)'}"
             )
         parts += [f"{names[c.machine]} has no hourly cost" for c in cells if not c.cost_per_million]
-        found.append((f"Cheapest for {model}:", f"{'; '.join(parts)}."))
-    return found
+        items.append((f"Cheapest for {model}:", f"{'; '.join(parts)}."))
+    return items
 
 
 def _cost(results: Results, cell: Cell) -> Estimate:
@@ -77,15 +77,15 @@ def _cost(results: Results, cell: Cell) -> Estimate:
 def lines(results: Results, search: Search) -> list[tuple[str, str]]:
     choice = choose_tuned(results.of_search(search), search.goal)
     winner = choice.winner if choice else None
-    found = list(_winner(results, search, choice, winner) if choice and winner else _none(choice))
+    items = list(_winner(results, search, choice, winner) if choice and winner else _none(choice))
     for outcome, label in _RULED_OUT.items():
-        if own := [candidate for candidate in search.candidates if candidate.outcome == outcome]:
-            more = f", and {len(own) - 1} more" if own[1:] else ""
-            found.append((label, f"{_name(own[0])} ({own[0].reason}){more}."))
-    found += _unproven(results, search, winner)
+        if matching := [tried for tried in search.candidates if tried.outcome == outcome]:
+            more = f", and {len(matching) - 1} more" if matching[1:] else ""
+            items.append((label, f"{_name(matching[0])} ({matching[0].reason}){more}."))
+    items += _unproven(results, search, winner)
     tried = f"{len(search.candidates)} of {search.space:,} candidates"
     ending = "none of the others is likely to win" if search.finished else "--resume goes on"
-    return [*found, ("Searched:", f"{tried}; {ending}.")]
+    return [*items, ("Searched:", f"{tried}; {ending}.")]
 
 
 def _winner(
@@ -95,15 +95,15 @@ def _winner(
     figures = wording.summary(winner, objective, hide_wide=True)
     trials = f"{len(winner.trials)} fresh trials" if winner.trials[1:] else "one fresh trial"
     yield "Deploy:", f"{_name(winner)}: {figures}, in {trials}."
-    [found] = [
+    [recommendation] = [
         r for r in results.recommendations if (r.machine, r.model) == (winner.machine, winner.model)
     ]
     baseline = results.baseline_of(search)
     if baseline and baseline.key == winner.key:
         yield "Gain:", "none: this is the model as given, and nothing confirmed is better."
-    elif baseline and found.gain:
+    elif baseline and recommendation.gain:
         figure = wording.amount(objective, objective.estimate(baseline), hide_wide=True)
-        gain = f"{times(found.gain)} {_GAINS.get(objective.name, 'faster than')}"
+        gain = f"{times(recommendation.gain)} {_GAINS.get(objective.name, 'faster than')}"
         yield "Gain:", f"{gain} the model as given, on {baseline.target}: {figure}."
     yield "Accuracy:", _accuracy(results, winner)
     rivals = [
@@ -124,12 +124,14 @@ def _winner(
 
 def _accuracy(results: Results, cell: Cell) -> str:
     error = "not checked" if cell.error is None else f"within {wording.error(cell.error)}"
-    if not (found := cell.quality):
+    if not (quality := cell.quality):
         return f"its outputs are {error}{'' if cell.error is None else ' of the reference'}."
-    text = f"{wording.quality(cell)}, against the reference's {found.reference_score:.1%}, on "
-    text += f"{found.samples:,} samples that did not guide the search"
+    text = f"{wording.quality(cell)}, against the reference's {quality.reference_score:.1%}, on "
+    text += f"{quality.samples:,} samples that did not guide the search"
     return (
-        f"{text}; {found.reason}." if cell.lower_precision or not found.labels_fit else f"{text}."
+        f"{text}; {quality.reason}."
+        if cell.lower_precision or not quality.labels_fit
+        else f"{text}."
     )
 
 
@@ -142,7 +144,7 @@ def _none(choice: Choice | None) -> Iterator[tuple[str, str]]:
 
 
 def _unproven(results: Results, search: Search, winner: Cell | None) -> list[tuple[str, str]]:
-    """What the lower precisions would gain, and how to prove them."""
+    """Say what the unproven lower precisions would gain, and how to prove them."""
     costs = {
         (candidate.batch_size, candidate.target): candidate.cost for candidate in search.candidates
     }
@@ -186,22 +188,22 @@ def candidates(search: Search) -> Table:
 
 
 def placed(search: Search) -> list[tuple[Tried, float, float]]:
-    """Each candidate with its cost and its loss: its score, negated, or else its error."""
+    """List each candidate with its cost and its loss, which is its negated score or its error."""
     scored = any(candidate.score is not None for candidate in search.candidates)
     losses = [(c, c.score and -c.score if scored else c.error) for c in search.candidates]
     return [
-        (candidate, candidate.cost, own)
-        for candidate, own in losses
-        if candidate.cost and own is not None
+        (candidate, candidate.cost, loss)
+        for candidate, loss in losses
+        if candidate.cost and loss is not None
     ]
 
 
 def front(search: Search) -> list[Tried]:
-    """Those that no other beats in both speed and quality, the fastest first."""
-    found: list[tuple[Tried, float]] = []
-    for candidate, _, own in sorted(placed(search), key=lambda point: point[1:]):
-        found += [(candidate, own)] if not found or own < found[-1][1] else []
-    return [candidate for candidate, _ in found]
+    """List the Pareto front of speed and quality, the fastest first."""
+    pareto: list[tuple[Tried, float]] = []
+    for candidate, _, loss in sorted(placed(search), key=lambda point: point[1:]):
+        pareto += [(candidate, loss)] if not pareto or loss < pareto[-1][1] else []
+    return [candidate for candidate, _ in pareto]
 
 
 def _name(cell: Cell | Tried) -> str:

@@ -1,4 +1,4 @@
-"""Quantities as typed on a command line. A number without its unit is refused, never guessed."""
+"""Parse quantities from the command line. A missing unit is refused, never guessed."""
 
 import math
 import re
@@ -24,15 +24,15 @@ def milliseconds(text: str, option: str) -> float:
 
 
 def seconds(text: str, option: str) -> float:
-    """A bare number is seconds, as everywhere in a matrix."""
-    found = _quantity(text, option, _SECONDS, "a duration, such as 90s or 5m")
-    if not 0 < found <= 1e6:
+    """Parse a duration. A bare number is seconds, as everywhere in a matrix."""
+    duration = _quantity(text, option, _SECONDS, "a duration, such as 90s or 5m")
+    if not 0 < duration <= 1e6:
         raise BadInputError(f"{option} takes a duration above 0, and up to a million seconds")
-    return found
+    return duration
 
 
 def request_rate(text: object, option: str) -> float | None:
-    """In requests a second."""
+    """Parse a rate into requests per second."""
     try:
         return None if text is None else requests_per_second(text)
     except ValueError as error:
@@ -40,13 +40,13 @@ def request_rate(text: object, option: str) -> float | None:
 
 
 def price(text: object, option: str) -> float | None:
-    """In any currency, whose sign may come first."""
+    """Parse a price in any currency, whose sign may come first."""
     if text is None:
         return None
     expected = "a price above 0, such as 0.34"
-    if not (found := _quantity(str(text).strip().lstrip("$€£¥"), option, {"": 1}, expected)):
+    if not (amount := _quantity(str(text).strip().lstrip("$€£¥"), option, {"": 1}, expected)):
         raise BadInputError(f"{option} takes {expected}")
-    return found
+    return amount
 
 
 def size_in_bytes(text: str, option: str) -> float:
@@ -54,7 +54,7 @@ def size_in_bytes(text: str, option: str) -> float:
 
 
 def percentage(text: str, option: str) -> float:
-    """As a fraction."""
+    """Parse a percentage into a fraction."""
     return _quantity(text, option, {"%": 0.01}, "a percentage, such as 10%")
 
 
@@ -70,7 +70,7 @@ def objective(text: str, option: str) -> Metric:
 
 
 def budgets(option: str, **given: object) -> dict[str, float]:
-    """By metric, each in its unit. `option` spells their names, as in "--max-{}"."""
+    """Parse budgets by metric, each in its unit. `option` spells their names, as in "--max-{}"."""
     readers = {"ms": milliseconds, "bytes": size_in_bytes, "": fraction, "%": percentage}
     return {
         name: readers[METRICS[name].unit](str(text), option.format(name))
@@ -80,7 +80,7 @@ def budgets(option: str, **given: object) -> dict[str, float]:
 
 
 def _quantity(text: str, option: str, units: dict[str, float], expected: str) -> float:
-    found = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\S*)", text.strip().lower())
-    if not found or found[2] not in units or math.isinf(float(found[1])):
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\S*)", text.strip().lower())
+    if not match or match[2] not in units or math.isinf(float(match[1])):
         raise BadInputError(f"{option} takes {expected}, not '{text}'")
-    return float(found[1]) * units[found[2]]
+    return float(match[1]) * units[match[2]]

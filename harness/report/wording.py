@@ -20,7 +20,7 @@ _BIDI_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
 def plain(text: str) -> str:
-    """One line that cannot move a terminal's cursor or reorder its neighbours."""
+    """Return one line of text that cannot move a terminal's cursor or reorder nearby text."""
     if text.isprintable():
         return text
     return "".join(
@@ -32,7 +32,7 @@ def plain(text: str) -> str:
 
 
 def figure(value: float | None) -> str:
-    """Three significant figures, with no exponent."""
+    """Format a number to three significant figures, with no exponent."""
     if value is None:
         return UNKNOWN
     rounded = float(f"{value:.3g}")
@@ -122,7 +122,7 @@ def _tail(cell: Cell) -> list[str]:
 
 
 def listed(names: Sequence[str], most: int = _MOST_LISTED) -> Sequence[str]:
-    """The names that a listing spells out. It only counts the rest."""
+    """Return the names that a listing spells out. It only counts the rest."""
     return names[: most - 1] if len(names) > most else names
 
 
@@ -142,8 +142,8 @@ def dims(sizes: dict[str, int]) -> str:
 
 
 def system(machine: Machine, working: Iterable[TargetInfo]) -> str:
-    """A runtime may run on a GPU that the system does not list, as in WSL or a container."""
-    found = (spec.device_name or spec.device for spec in working if ":" in spec.device)
+    """Describe a machine, including GPUs that only a runtime sees, as in WSL or a container."""
+    runtime_gpus = (spec.device_name or spec.device for spec in working if ":" in spec.device)
     cores = f"{machine.cores} cores, " if machine.cores else ""
     gpus = [
         gpu.name
@@ -155,7 +155,7 @@ def system(machine: Machine, working: Iterable[TargetInfo]) -> str:
         [
             f"{machine.cpu}, {cores}{machine.usable_cpus} usable CPUs",
             f"{machine.memory_bytes / 2**30:.1f} GiB",
-            *(gpus or dict.fromkeys(found) or ["no GPU"]),
+            *(gpus or dict.fromkeys(runtime_gpus) or ["no GPU"]),
             machine.os,
             f"Python {machine.python}",
         ]
@@ -168,46 +168,46 @@ def system_in(results: Results, machine: Machine) -> str:
 
 
 def versions(cells: Iterable[Cell]) -> list[str]:
-    """The runtimes that these cells name, as in "PyTorch 2.9.1"."""
-    found = ((cell.spec.title, cell.actual.version or cell.spec.version) for cell in cells)
-    return [f"{title} {version}" for title, version in dict.fromkeys(found) if version]
+    """List the runtimes of these cells, as in "PyTorch 2.9.1"."""
+    pairs = ((cell.spec.title, cell.actual.version or cell.spec.version) for cell in cells)
+    return [f"{title} {version}" for title, version in dict.fromkeys(pairs) if version]
 
 
 def place(column: Column) -> str:
-    """Where in its model's grid a column is, as in "batch 4, concurrency 2"."""
+    """Name a column within its model's grid, as in "batch 4, concurrency 2"."""
     return ", ".join(filter(None, [batch(column.batch_size), column.load.qualifier]))
 
 
 def heading(metric: Metric) -> str:
-    """As in "Latency (ms)"."""
+    """Return a metric's heading, as in "Latency (ms)"."""
     return f"{metric.name.capitalize()} ({metric.unit})"
 
 
 def caption(load: Load) -> str:
-    """Of a load's grid."""
+    """Return the caption of a load's grid."""
     return " at ".join(filter(None, [heading(METRICS[load.metric]), load.qualifier]))
 
 
 def headline(cell: Cell) -> tuple[str, str]:
-    """The figure that the grid shows for a cell, and its interval."""
-    found = metrics.headline(cell)
-    return (figure(found.value), bounds(found.interval)) if found else (UNKNOWN, "")
+    """Format the figure that the grid shows for a cell, and its interval."""
+    estimate = metrics.headline(cell)
+    return (figure(estimate.value), bounds(estimate.interval)) if estimate else (UNKNOWN, "")
 
 
 def unit(load: Load) -> str:
-    """Of that figure."""
+    """Return the unit of the figures in a load's grid."""
     return METRICS[load.metric].unit
 
 
 def cost(value: float, objective: Metric) -> str:
-    """A cost as `cost_series` gives it, in the objective's own unit."""
+    """Format a cost from `cost_series` in the objective's unit."""
     if objective.unit == "bytes":
         return f"{megabytes(value)} MB"
     return f"{figure(1000 / value if objective.higher_is_better else value)} {objective.unit}"
 
 
 def price(cell: Cell) -> str:
-    """Of a million requests, in the currency of the machine's hourly cost."""
+    """Format the cost of a million requests, in the currency of the machine's hourly cost."""
     return figure(cell.cost_per_million)
 
 
@@ -220,12 +220,12 @@ def method(settings: Settings) -> str:
 
 
 def quality(cell: Cell) -> str:
-    """As in "accuracy 83.3%"."""
+    """Format a cell's score, as in "accuracy 83.3%"."""
     return f"{cell.quality.metric} {cell.quality.score:.1%}" if cell.quality else UNKNOWN
 
 
 def standing(cell: Cell) -> str:
-    """A measured cell against the fastest of its column."""
+    """Describe a measured cell relative to the fastest of its column."""
     if cell.ratio is None:
         return "OVERLOADED" if cell.status == "ok" else "WRONG"
     if cell.standing in ("fastest", "tied"):
@@ -243,7 +243,7 @@ def choice_mark(cell: Cell) -> str:
 
 
 def state(cell: Cell) -> str:
-    """Its status, or what is wrong with its quality."""
+    """Return a cell's status, or what is wrong with its quality."""
     if cell.status != "ok" or not cell.ruled_out:
         return cell.status
     return f"quality {cell.quality.verdict if cell.quality else 'unproven'}"

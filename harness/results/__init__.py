@@ -1,1 +1,1 @@
-"""Records, the journal that stores them, and the statistics computed on reading."""
+"""Define the records, the journal that stores them, and the statistics computed on reading."""

@@ -1,4 +1,4 @@
-"""A cell's resolved settings, as results hold them: shared, and so without the user's paths."""
+"""Store a cell's resolved settings without the user's paths, since results are shared."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +10,12 @@ from harness.results.records import Actual, TargetInfo, WorkloadRecord
 
 
 def without_paths(settings: RuntimeSettings, options: Mapping[str, Option]) -> RuntimeSettings:
-    """The value of an option that may be a path becomes a placeholder, such as `<CACHE_DIR>`."""
+    """Replace each option that may be a path with a placeholder, such as `<CACHE_DIR>`."""
     return dict(_replaced(settings, _placeholders(options)))
 
 
 def with_paths(settings: RuntimeSettings, options: Mapping[str, Option]) -> RuntimeSettings:
-    """The reverse, given the target's options from the matrix."""
+    """Replace the placeholders with the paths in the target's options."""
     paths = {placeholder: path for path, placeholder in _placeholders(options).items()}
     return dict(_replaced(settings, paths))
 
@@ -23,7 +23,7 @@ def with_paths(settings: RuntimeSettings, options: Mapping[str, Option]) -> Runt
 def rebuilt(
     spec: TargetInfo, actual: Actual, workload: WorkloadRecord | None, mode: str
 ) -> RuntimeSettings:
-    """The settings of a cell that the first release measured, which stored none."""
+    """Reconstruct the settings of a cell from the first release, which stored none."""
     kind, _, index = spec.device.partition(":")
     cell = CellSpec(
         device=kind,

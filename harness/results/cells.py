@@ -1,4 +1,4 @@
-"""Results as typed records. Dumped as JSON, they are `results.json`. What is unknown is None."""
+"""Define the typed results that are dumped as `results.json`. What is unknown is None."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ Standing = Literal["fastest", "tied", "undecided", "slower"]
 
 
 class Run(DataModel, frozen=True):
-    """One `harness run`, with its resumptions."""
+    """Describes one `harness run`, including any resumptions."""
 
     id: str
     harness: str
@@ -42,7 +42,7 @@ class Run(DataModel, frozen=True):
 
 
 class TrialResult(DataModel, frozen=True):
-    """One process. With G shapes, sample i belongs to shape i % G."""
+    """Holds one process's results. With G shapes, sample i belongs to shape i % G."""
 
     id: str
     round: int
@@ -63,7 +63,7 @@ class TrialResult(DataModel, frozen=True):
 
 
 class Shape(DataModel, frozen=True):
-    """The figure of one group of `data_shapes`, or of one image size."""
+    """Holds the figure of one group of `data_shapes`, or of one image size."""
 
     dims: dict[str, int]
     weight: float
@@ -72,7 +72,7 @@ class Shape(DataModel, frozen=True):
 
 
 class Generation(DataModel, frozen=True):
-    """The parts of a request that generates. Intervals are 95%."""
+    """Holds the timings of the parts of a generation request. Intervals are 95%."""
 
     route: str  # what was measured, in words
     new_tokens: float  # of a request's longest sequence, on average
@@ -91,7 +91,7 @@ class Generation(DataModel, frozen=True):
 
 
 class Cell(CellRecord):
-    """A model, a batch size and a target, on one machine."""
+    """Holds the result of a model, a batch size and a target, on one machine."""
 
     matrix_model: str = ""  # `model` is this, numbered where runs meant different things by it
     run: str  # a Run's id
@@ -162,14 +162,14 @@ class Cell(CellRecord):
 
     @property
     def overloaded(self) -> str | None:
-        """Why it cannot sustain its rate, if so."""
+        """Say why the cell cannot sustain its rate, or return None if it can."""
         return next(
             (warning.message for warning in self.warnings if warning.code == "overloaded"), None
         )
 
     @property
     def is_valid(self) -> bool:
-        """Whether it can be ranked and recommended."""
+        """Say whether the cell can be ranked and recommended."""
         return self.status == "ok" and not self.overloaded
 
     @property
@@ -200,7 +200,7 @@ def _tolerance_of(cell: Cell) -> float:
 
 @dataclass(frozen=True)
 class Column:
-    """The cells that are ranked against each other, and those that would have been."""
+    """Holds the cells that are ranked against each other, including those that failed."""
 
     machine: str
     model: str
@@ -214,13 +214,13 @@ class Column:
 
     @property
     def best(self) -> Cell | None:
-        """The recommended cell, or else the fastest that keeps the quality."""
+        """Return the recommended cell, or else the fastest that keeps the quality."""
         kept = (cell for cell in self.cells if cell.ratio and not cell.ruled_out)
         return min(kept, key=lambda cell: (not cell.recommended, cell.ratio), default=None)
 
 
 class Recommendation(CellRecord):
-    """The target to deploy, for one column."""
+    """Names the target to deploy, for one column."""
 
     concurrency: int | None = None
     rate: float | Literal["max"] | None = None
@@ -251,8 +251,8 @@ class Results(DataModel, frozen=True):
         target: str | None = None,
         machine: str | None = None,
     ) -> Cell:
-        """The one cell that fits what is given."""
-        found = [
+        """Return the one cell that matches the arguments."""
+        matches = [
             cell
             for cell in self.cells
             if model in (None, cell.model)
@@ -260,12 +260,12 @@ class Results(DataModel, frozen=True):
             and target in (None, cell.target)
             and (machine is None or machine in (cell.machine, self.machine_of(cell).name))
         ]
-        if len(found) != 1:
-            raise LookupError(f"{len(found)} cells fit {model=}, {batch_size=}, {target=}")
-        return found[0]
+        if len(matches) != 1:
+            raise LookupError(f"{len(matches)} cells fit {model=}, {batch_size=}, {target=}")
+        return matches[0]
 
     def _repr_html_(self) -> str:
-        """The grid, in a notebook."""
+        """Show the grid in a notebook."""
         return str(resolve_name("harness.report.page:fragment")(self))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -281,7 +281,7 @@ class Results(DataModel, frozen=True):
         return next(run for run in self.runs if run.id == cell.run)
 
     def workload_of(self, cell: Cell | Column | Recommendation) -> WorkloadRecord | None:
-        """None where the column was never prepared."""
+        """Return what the cell was given to run, or None if its column was never prepared."""
         wanted = cell.machine, cell.model, cell.batch_size
         return next(
             (
@@ -302,12 +302,12 @@ class Results(DataModel, frozen=True):
         return next((c for c in measured if (c.batch_size, c.target) == search.baseline), None)
 
     def exit_code(self, strict: bool = False) -> int:
-        """Of the command that measured these."""
+        """Return the exit code of the command that measured these results."""
         return exit_code({cell.status for cell in self.cells}, strict)
 
 
 def exit_code(statuses: set[Status], strict: bool) -> int:
-    """0 where a cell is `ok`, and no other went wrong."""
+    """Return the exit code, which is 0 if some cell is `ok` and no other went wrong."""
     harmless = {"ok", "skipped"} if strict else {"ok", "skipped", "unavailable", "unsupported"}
     return 0 if "ok" in statuses and statuses <= harmless else 1
 
@@ -316,7 +316,7 @@ _OfModel = TypeVar("_OfModel", Cell, WorkloadRecord, Recommendation)
 
 
 def by_model(records: Iterable[_OfModel]) -> dict[tuple[str, str], list[_OfModel]]:
-    """By machine id and model, in the order of their first appearance."""
+    """Group records by machine id and model, in order of first appearance."""
     grouped: dict[tuple[str, str], list[_OfModel]] = {}
     for record in records:
         grouped.setdefault((record.machine, record.model), []).append(record)
@@ -324,7 +324,7 @@ def by_model(records: Iterable[_OfModel]) -> dict[tuple[str, str], list[_OfModel
 
 
 def columns_of(cells: Iterable[Cell]) -> list[Column]:
-    """In the order of their first appearance."""
+    """Group cells into columns, in order of first appearance."""
     grouped: dict[tuple[str, str, int | None, Load], list[Cell]] = {}
     for cell in cells:
         key = cell.machine, cell.model, cell.batch_size, cell.spec.load
@@ -333,6 +333,6 @@ def columns_of(cells: Iterable[Cell]) -> list[Column]:
 
 
 def work_of(results: Results, cell: Cell) -> object:
-    """Equal for cells that did the same work, on any machine. None if it was never prepared."""
+    """Return a key that is equal for equal work on any machine, or None if never prepared."""
     workload, mode = results.workload_of(cell), results.run_of(cell).settings.mode
     return workload and (workload.identity, repr(workload.groups), mode)

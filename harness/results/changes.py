@@ -1,4 +1,4 @@
-"""What changed between two runs, which may have drifted apart, or between two models of one run."""
+"""Find what changed between two runs, which may have drifted, or two models of one run."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,7 +19,7 @@ DRIFT = 0.35
 
 
 def changes(old: Results, new: Results, gate: Gate, drift: float = DRIFT) -> Changes:
-    """Cells are matched by name; between two fleets, by the kind of machine too."""
+    """Compare two runs. Cells are matched by name, and between fleets by kind of machine too."""
     pairs = _matched(old, new)
     common = [(before, after) for before, after in pairs if before and after]
     if not common and (new.cells or not old.cells):
@@ -54,8 +54,8 @@ def changes(old: Results, new: Results, gate: Gate, drift: float = DRIFT) -> Cha
         for what, value in _facts(new, after).items()
         if what in facts and facts[what] != value
     }
-    found = [Difference(what=what, old=a, new=b) for what, a, b in differences]
-    return Changes.of(cells, gate, drift=drift, differences=found)
+    differing = [Difference(what=what, old=a, new=b) for what, a, b in differences]
+    return Changes.of(cells, gate, drift=drift, differences=differing)
 
 
 def model_changes(results: Results) -> Changes:
@@ -72,7 +72,9 @@ def model_changes(results: Results) -> Changes:
         pair[models.index(cell.model)] = cell
     outputs = {w.batch_size: w.change_from_old for w in results.workloads if w.change_from_old}
     same = {
-        size for size, found in outputs.items() if found.error is not None and found.error <= EXACT
+        size
+        for size, output in outputs.items()
+        if output.error is not None and output.error <= EXACT
     }
     times = partial(
         interleaved,
@@ -105,7 +107,7 @@ def interrupted(results: Results) -> set[CellKey]:
 
 
 def _matched(old: Results, new: Results) -> list[tuple[Cell | None, Cell | None]]:
-    """The closest likeness of machines first. The system or a driver may be what changed."""
+    """Pair old and new cells, by machine id first, then by kind, hardware and name."""
     likenesses: list[Callable[[Machine], object]] = [
         attrgetter("id"), attrgetter("kind"), attrgetter("hardware"), attrgetter("name"),
     ]  # fmt: skip
@@ -118,8 +120,8 @@ def _matched(old: Results, new: Results) -> list[tuple[Cell | None, Cell | None]
         for cell in left:
             waiting.setdefault(_key(cell, likeness(new.machine_of(cell))), []).append(cell)
         for cell in (cell for cell in old.cells if cell.key not in partners):
-            if found := waiting.get(_key(cell, likeness(old.machine_of(cell)))):
-                partners[cell.key] = found.pop(0)
+            if matches := waiting.get(_key(cell, likeness(old.machine_of(cell)))):
+                partners[cell.key] = matches.pop(0)
         left = [cell for cells in waiting.values() for cell in cells]
     return [*((cell, partners.get(cell.key)) for cell in old.cells), *((None, c) for c in left)]
 
@@ -134,7 +136,7 @@ def _sample(results: Results) -> str:
 
 
 def _facts(results: Results, cell: Cell) -> dict[str, Any]:
-    """Whatever could explain a change, by name."""
+    """Return the facts about a cell that could explain a change, by name."""
     return {name: value for name, value in _all_facts(results, cell) if value is not None}
 
 

@@ -18,7 +18,7 @@ from harness.stats.stopping import lead_of
 
 @dataclass(frozen=True)
 class Miss:
-    """A budget that a cell does not meet, or is not known to meet."""
+    """Describes a budget that a cell does not meet, or is not known to meet."""
 
     metric: Metric
     limit: float
@@ -28,7 +28,7 @@ class Miss:
 
 @dataclass(frozen=True)
 class Choice:
-    """The best cell of one model on one machine, and why each other cell is not."""
+    """Holds the best cell of one model on one machine, and why each other cell lost."""
 
     machine: str
     model: str
@@ -125,7 +125,7 @@ def choose(
         rates = ", ".join(f"{known:g}" for known in sorted({*map(_rate, results.cells)} - {0}))
         raise BadInputError(f"no cell has the rate {rate:g}; the results have {rates or 'none'}")
     judged = (_judged(results, cell, budgets, needs_evidence) for cell in cells)
-    return [_choose(results, own, objective, budgets) for own in by_model(judged).values()]
+    return [_choose(results, group, objective, budgets) for group in by_model(judged).values()]
 
 
 def choose_tuned(results: Results, goal: Goal) -> Choice | None:
@@ -148,7 +148,7 @@ def choose_tuned(results: Results, goal: Goal) -> Choice | None:
 def with_searches(results: Results, searches: list[Search]) -> Results:
     """Recommend for each tuned model by its search's objective and budgets."""
     tuned = {(search.machine, search.model) for search in searches}
-    found = [r for r in results.recommendations if (r.machine, r.model) not in tuned]
+    recommendations = [r for r in results.recommendations if (r.machine, r.model) not in tuned]
     for search in searches:
         objective, baseline = METRICS[search.goal.objective], results.baseline_of(search)
         choice = choose_tuned(results.of_search(search), search.goal)
@@ -156,10 +156,10 @@ def with_searches(results: Results, searches: list[Search]) -> Results:
             continue
         if baseline and baseline.key != choice.winner.key and objective.estimate(baseline):
             costs = (cost_series(results, cell, objective) for cell in (baseline, choice.winner))
-            found.append(best.replace(baseline=baseline.target, gain=ratio_of(*costs)))
+            recommendations.append(best.replace(baseline=baseline.target, gain=ratio_of(*costs)))
         else:
-            found.append(best.replace(baseline=None, gain=None))
-    return results.replace(searches=searches, recommendations=found)
+            recommendations.append(best.replace(baseline=None, gain=None))
+    return results.replace(searches=searches, recommendations=recommendations)
 
 
 def _judged(results: Results, cell: Cell, budgets: dict[str, float], needs_evidence: bool) -> Cell:
@@ -171,7 +171,7 @@ def _judged(results: Results, cell: Cell, budgets: dict[str, float], needs_evide
 def _choose(
     results: Results, cells: list[Cell], objective: Metric, budgets: dict[str, float]
 ) -> Choice:
-    not_candidates, over_budget, within, costs = [], [], [], {}
+    not_candidates, over_budget, eligible, costs = [], [], [], {}
     unsuitable_load = _unsuitable_load(cells, objective, "p99" in budgets)
     for cell in cells:
         if cell.status != "ok":
@@ -188,23 +188,23 @@ def _choose(
             if misses := list(_misses(cell, usual | budgets)):
                 over_budget.append((cell, misses))
             else:
-                within.append(cell)
+                eligible.append(cell)
     over_budget.sort(key=lambda entry: max(miss.excess for miss in entry[1]))
     # A lighter load is always served sooner, so only the heaviest that fits is compared.
-    heaviest = max(map(_rate, within), default=0)
-    not_candidates += [(cell, messages.LIGHTER_LOAD) for cell in within if _rate(cell) < heaviest]
-    within = _best_first([cell for cell in within if _rate(cell) == heaviest], costs)
-    rivals = _against_best(results, within, cells, costs) if within else []
-    winner = within[0] if within else None
-    why = None
+    heaviest = max(map(_rate, eligible), default=0)
+    not_candidates += [(cell, messages.LIGHTER_LOAD) for cell in eligible if _rate(cell) < heaviest]
+    eligible = _best_first([cell for cell in eligible if _rate(cell) == heaviest], costs)
+    rivals = _against_best(results, eligible, cells, costs) if eligible else []
+    winner = eligible[0] if eligible else None
+    recommendation = None
     if winner and objective.name in ("throughput", winner.spec.load.metric):
         lossy = [
             cell for cell, misses in over_budget if {m.metric.name for m in misses} == {"drop"}
         ]
-        column = columns_of(within + lossy)[0].cells
-        why = recommend(column, [results.run_of(cell).settings for cell in column])
+        column = columns_of(eligible + lossy)[0].cells
+        recommendation = recommend(column, [results.run_of(cell).settings for cell in column])
     machine, model = cells[0].machine, cells[0].model
-    return Choice(machine, model, winner, why, rivals, over_budget, not_candidates)
+    return Choice(machine, model, winner, recommendation, rivals, over_budget, not_candidates)
 
 
 def _rate(cell: Cell) -> float:
@@ -238,7 +238,7 @@ def _unsuitable_load(
 
 
 def _best_first(cells: list[Cell], costs: dict[CellKey, Series]) -> list[Cell]:
-    """Within a column, cells go by their ratio in shared rounds, as in the grid."""
+    """Sort cells by cost. Within a column, use their ratio in shared rounds, as the grid does."""
     order = {}
     for column in columns_of(cells):
         best, ratios = fastest_and_ratios([costs[cell.key] for cell in column.cells])
@@ -250,7 +250,7 @@ def _best_first(cells: list[Cell], costs: dict[CellKey, Series]) -> list[Cell]:
 def _against_best(
     results: Results, within: list[Cell], cells: list[Cell], costs: dict[CellKey, Series]
 ) -> list[tuple[Cell, Comparison]]:
-    """Cells of the winner's column are compared as in the grid, so that the two agree."""
+    """Compare each rival with the winner. Those in its column are compared as in the grid."""
     winner, *rivals = within
     alpha = min(alpha_for(results.run_of(cell).settings) for cell in within)
     column = {

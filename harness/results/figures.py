@@ -25,7 +25,7 @@ _MEMORY_PHASES = ("load", "prepare", "execute", "peak")
 
 @dataclass(frozen=True)
 class MeasuredRuns:
-    """The runs of one trial that count, in milliseconds: a row a cycle and a column a group."""
+    """Holds a trial's counted runs in milliseconds, with a row per cycle and a column per group."""
 
     trial: Trial
     total: Floats
@@ -61,13 +61,13 @@ class MeasuredRuns:
 
     @property
     def requests_per_s(self) -> float | None:
-        """What all clients were served together. None for a single stream."""
+        """Return the total rate of all clients, or None for a single stream."""
         trial = self.trial
         return trial.requests_per_s or (trial.pacing.achieved_rate if trial.pacing else None)
 
     @property
     def extended_ms(self) -> float | None:
-        """The mean with the extra runs, which serves comparisons only."""
+        """Return the mean including the extra runs, which is used only in comparisons."""
         if not self.trial.extra_ns:
             return None
         extra = np.reshape(self.trial.extra_ns, (-1, len(self.shares))) / 1e6 @ self.shares
@@ -102,7 +102,7 @@ def figures(
 
 
 def items_per_run(groups: Sequence[GroupInfo], load: Load) -> float:
-    """The mean batch size, where it varies between groups."""
+    """Return the batch size, averaged over the groups if it varies."""
     weights = load.traffic([group.weight for group in groups])
     return fmean([group.items for group in groups], weights)
 
@@ -125,7 +125,7 @@ def _latency(measured: Sequence[MeasuredRuns]) -> Fields:
 
 
 def _costs(spec: TargetInfo, workload: WorkloadRecord | None) -> tuple[int | None, int | None]:
-    """One run's operations, and its bytes in the types that this target was given."""
+    """Return one run's operations, and its bytes in the data types that this target was given."""
     if workload is None:
         return None, None
     if spec.precision in (workload.precision, "tf32", "auto"):
@@ -167,7 +167,7 @@ def _pacing(trials: Sequence[Trial]) -> Fields:
 def cost_per_million(
     cell: Cell, workload: WorkloadRecord | None, hourly: float | None
 ) -> float | None:
-    """Of requests, on a machine that serves nothing else, at the cell's rate or else flat out."""
+    """Return the cost of a million requests on a dedicated machine, at its rate or maximum."""
     if hourly is None or not (workload and cell.items_per_s and cell.is_valid):
         return None
     rate = cell.items_per_s / items_per_run(workload.groups, cell.spec.load)
@@ -175,7 +175,7 @@ def cost_per_million(
 
 
 def _accuracy(trials: Sequence[Trial]) -> Fields:
-    """The worst of all trials."""
+    """Return the fields on correctness, taking the worst value of all trials."""
     checks = [trial.check for trial in trials]
     mismatch = next((check.mismatch for check in checks if check.mismatch), None)
     against_old = [trial.scores_against_old for trial in trials if trial.scores_against_old]
@@ -223,8 +223,13 @@ def _memory(trials: Sequence[Trial]) -> Fields:
 def _shapes(measured: Sequence[MeasuredRuns], groups: Sequence[GroupInfo]) -> list[Shape]:
     by_group = np.array([runs.total.mean(axis=0) for runs in measured]).T.tolist()
     return [
-        Shape(dims=group.dims, weight=group.weight, mean_ms=fmean(own), interval_ms=interval(own))
-        for group, own in zip(groups, by_group, strict=True)
+        Shape(
+            dims=group.dims,
+            weight=group.weight,
+            mean_ms=fmean(samples),
+            interval_ms=interval(samples),
+        )
+        for group, samples in zip(groups, by_group, strict=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""The verdict on a cell that was measured before and after a change."""
+"""Judge a cell that was measured before and after a change."""
 
 import math
 from collections.abc import Callable
@@ -63,7 +63,7 @@ class CellChange(DataModel, frozen=True):
 
     @property
     def is_open(self) -> bool:
-        """It works in a run, has not failed the gate, and is not shown to be within the limit."""
+        """Say whether the cell is inconclusive: it runs, but neither fails nor passes the gate."""
         works = "ok" in (self.old_status, self.new_status)
         return works and not self.within_limit and self.verdict not in FAILING
 
@@ -95,7 +95,7 @@ class Changes(DataModel, frozen=True):
         return Gate(fail_above=self.fail_above, max_drop=self.max_drop)
 
     def exit_code(self, strict: bool) -> int:
-        """With `strict`, unproven quality fails only where `max_drop` was given."""
+        """Return the exit code. With `strict`, unproven quality fails only given a `max_drop`."""
         with_quality = self.max_drop is not None
         return int(self.failed or (strict and _open_limits(self.cells, self.gate, with_quality)))
 
@@ -117,7 +117,7 @@ def cell_change(
     interrupted: bool,
     same_outputs: bool,
 ) -> CellChange:
-    """`machines` has the names by id. With `same_outputs`, the two references agree."""
+    """Judge one cell. `machines` maps ids to names, and `same_outputs` says references agree."""
     time = memory = None
     limit = gate.fail_above
     if old and new and old.trials and new.trials:
@@ -180,7 +180,7 @@ def is_within(change: Change, limit: float | None) -> bool:
 def apart(
     old: Series, new: Series, limit: float | None, drift: float, noise: float = _TRIAL_NOISE
 ) -> Change:
-    """For separate runs, between which the machine may have drifted."""
+    """Estimate the change between separate runs, allowing for the machine's drift."""
     ratio, interval = new.shown / old.shown, None
     if min(len(old.logs), len(new.logs)) > 1:
         error, df = welch(old.logs, new.logs)
@@ -193,7 +193,7 @@ def apart(
 def interleaved(
     old: Series, new: Series, limit: float | None, sequential: bool, pairs: int
 ) -> Change:
-    """For two models in one run. The interval holds over all rounds and all `pairs` of cells."""
+    """Estimate the change between interleaved models, corrected for all rounds and `pairs`."""
     comparison = paired_change(old, new, sequential, pairs)
     return _change(old, new, comparison, limit, (1 + _TRIAL_NOISE) ** 2)
 
@@ -225,7 +225,7 @@ def _verdict(comparison: Comparison, limit: float | None) -> ChangeVerdict:
 
 
 def _damage(old: Cell | None, new: Cell | None, interrupted: bool) -> str | None:
-    """What broke in a cell that was `ok`, where its status does not show it."""
+    """Say what broke in a cell that was `ok`, where its status does not show it."""
     if old is None or not old.is_valid:
         return None
     if interrupted:

@@ -1,6 +1,6 @@
-"""The journal: append-only JSON Lines, and the only stored truth.
+"""Read and write the journal, the append-only JSON Lines file that all results come from.
 
-A line counts once its newline is on disk, so a crash can cost the last line and no other.
+A line counts once its newline is on disk, so a crash can lose only the last line.
 """
 
 import json
@@ -70,7 +70,7 @@ class Journal:
 
 
 def read(folder: Path) -> list[Record]:
-    """The records of a results folder. A torn last line is passed over."""
+    """Read the records of a results folder, ignoring an incomplete last line."""
     path = Path(folder)
     path = path if path.name == NAME and path.is_file() else path / NAME
     try:
@@ -91,12 +91,12 @@ def read(folder: Path) -> list[Record]:
 
 
 def is_profile(records: list[Record]) -> bool:
-    """Whether `harness profile` wrote this journal. Its trials are not results to rank."""
+    """Say whether `harness profile` wrote this journal, whose trials must not be ranked."""
     return any(isinstance(first, Header) and first.task == "profile" for first in records[:1])
 
 
 def file_stem(*key: object) -> str:
-    """A name for a cell's files that is readable, distinct, and cannot leave the folder."""
+    """Return a name for a cell's files that is readable, unique and cannot leave the folder."""
     readable = re.sub(r"[^\w-]+", "_", "-".join(map(str, key[-3:])), flags=re.ASCII)
     return f"{readable[:100]}-{digest(key)[:6]}"
 
@@ -204,7 +204,7 @@ class RunState:
         }
 
     def drop_reassigned(self) -> None:
-        """In a fleet, a cell that one machine never reached may have gone to its twin."""
+        """Drop the cells that a machine never reached and an identical machine took over."""
         if len(self.machines) < 2:
             return
         stacks: dict[str, set[object]] = {}
@@ -212,7 +212,7 @@ class RunState:
             stacks.setdefault(machine, set()).add(
                 (target, cell.spec.version, cell.spec.device_name)
             )
-        kinds = {id_: (self.machines[id_].kind, frozenset(own)) for id_, own in stacks.items()}
+        kinds = {id_: (self.machines[id_].kind, frozenset(stack)) for id_, stack in stacks.items()}
         twins: dict[object, list[CellKey]] = {}
         for key in self.cells:
             twins.setdefault((kinds[key[0]], key[1:]), []).append(key)
@@ -223,7 +223,7 @@ class RunState:
 
 
 def replay(records: Iterable[Record]) -> list[RunState]:
-    """Each run's state. A record belongs to the last header before it."""
+    """Rebuild each run's state. A record belongs to the last header before it."""
     runs: dict[str, RunState] = {}
     current = None
     for record in records:

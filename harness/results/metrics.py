@@ -1,4 +1,4 @@
-"""The table of metrics. One row puts a metric in the CSV, the tables, `pick` and the report."""
+"""Define the metrics. One row puts a metric in the CSV, the tables, `pick` and the report."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Metric:
-    """One measured quantity of a cell. A path names a field of the cell, with dots between."""
+    """Describes one measured quantity. A path is the dotted name of a field of the cell."""
 
     name: str  # as `--for` and the budgets have it
     path: str | None  # of its value; None takes the mean of `of_trial`
@@ -46,8 +46,8 @@ class Metric:
     def value(self, cell: Cell) -> float | None:
         """Return None where it was not measured."""
         if self.path:
-            found: float | None = _follow(cell, self.path)
-            return found
+            value: float | None = _follow(cell, self.path)
+            return value
         return fmean(values) if (values := self.trial_values(cell)) else None
 
     def estimate(self, cell: Cell) -> Estimate | None:
@@ -61,8 +61,8 @@ class Metric:
     def rank(self, cell: Cell) -> int | None:
         """Return the cell's rank in its column, where the value has `ranks` beside it."""
         owner, _, name = str(self.path).rpartition(".")
-        found: int | None = _follow(cell, f"{owner}.ranks.{name}") if owner else None
-        return found
+        rank: int | None = _follow(cell, f"{owner}.ranks.{name}") if owner else None
+        return rank
 
     def trial_values(self, cell: Cell) -> list[float]:
         """Return nothing unless every trial has a value."""
@@ -77,7 +77,7 @@ def _follow(value: Any, path: str) -> Any:
 
 
 def _memory(trial: TrialResult) -> int | None:
-    """A deployment must provide for the whole process at its peak, and for the device's memory."""
+    """Return the process's peak memory plus its device memory, as a deployment needs both."""
     peak = trial.rss_bytes.get("peak")
     return peak and peak + (trial.device_memory_bytes or 0)
 

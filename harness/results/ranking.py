@@ -1,4 +1,4 @@
-"""Ranks within a column."""
+"""Rank the cells of a column."""
 
 import math
 from collections.abc import Sequence
@@ -32,17 +32,17 @@ class Place:
 
 
 def alpha_for(settings: Settings) -> float:
-    """The level at which a run's cells are compared."""
+    """Return the significance level at which a run's cells are compared."""
     return _ALPHA_PER_TEST if settings.trials == "auto" else ALPHA
 
 
 def places(cells: Sequence[Series], alpha: float) -> list[Place]:
-    """A cell's rank is 1 plus the number of cells that are faster and different."""
+    """Rank cells: a rank is 1 plus the number of cells that are significantly faster."""
     comparisons = Comparisons(cells, alpha)
     fastest, ratios = fastest_and_ratios(cells)
 
     def place(cell: Series, ratio: float) -> Place:
-        faster = (other for other, own in zip(cells, ratios, strict=True) if own < ratio)
+        faster = (other for other, value in zip(cells, ratios, strict=True) if value < ratio)
         beaten = sum(comparisons.between(cell, other).verdict == "different" for other in faster)
         rank = 1 + beaten if len(cell.logs) > 1 else None
         if cell is fastest:
@@ -54,13 +54,13 @@ def places(cells: Sequence[Series], alpha: float) -> list[Place]:
 
 
 def speed(cell: Cell, items: float = 1) -> Series:
-    """What a cell is ranked by: its latency or, for a rate, the time between two answers."""
+    """Return what a cell is ranked by: its latency or, for a rate, the time between answers."""
     means = [(trial.mean_ms, trial.extended_ms) for trial in cell.trials]
     return _series(cell.trials, means, items)
 
 
 def speed_so_far(measured: Sequence[MeasuredRuns]) -> Series:
-    """The same, while a column is being measured."""
+    """Return the series of `speed` for a cell that is still being measured."""
     means = [(runs.mean_ms, runs.extended_ms) for runs in measured]
     return _series([runs.trial for runs in measured], means)
 

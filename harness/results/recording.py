@@ -1,4 +1,4 @@
-"""An operator as a runtime ran it, with the shapes that its cost is worked out from."""
+"""Describe operators as a runtime ran them, with the shapes that determine their cost."""
 
 import math
 from typing import Any
@@ -47,7 +47,7 @@ class Span(DataModel):
 
 
 class Recording(DataModel):
-    """What a profiling worker hands back. Times are sums over `runs` runs."""
+    """Holds a profiling worker's result. Times are sums over `runs` runs."""
 
     runs: int
     run_ns: int

@@ -1,4 +1,4 @@
-"""The journal's records: facts as measured, with no statistics."""
+"""Define the journal's records, which hold facts as measured and no statistics."""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -25,19 +25,19 @@ Outcome = Literal["eligible", "inaccurate", "unproven", "over_budget", "failed"]
 
 
 class Frozen(DataModel):
-    """A field that it does not know is ignored: a later release may have written it."""
+    """Ignores unknown fields, since a later release may have written them."""
 
     model_config = ConfigDict(frozen=True)
 
 
 class StoredSettings(Settings):
-    """A matrix's settings as the journal holds them, where a later release may add to them."""
+    """Holds a matrix's settings in the journal, where a later release may add to them."""
 
     model_config = ConfigDict(extra="ignore", from_attributes=True)
 
 
 class CellWarning(Frozen):
-    """Something that a reader of the figure should know."""
+    """Tells the reader of a figure about something that may affect it."""
 
     code: str
     message: str
@@ -48,7 +48,7 @@ class CellWarning(Frozen):
 
 
 class Failure(Frozen):
-    """Why a cell has no figure."""
+    """Says why a cell has no figure."""
 
     status: Status
     reason: str
@@ -64,7 +64,7 @@ class Failure(Frozen):
 
     @property
     def is_final(self) -> bool:
-        """Whether `--resume` leaves the cell as it is."""
+        """Say whether `--resume` leaves the cell as it is."""
         passing = self.status == "out_of_memory" or self.phase in ("fleet", "build")
         return not (self.external or passing)
 
@@ -93,12 +93,12 @@ class Machine(Frozen):
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Equal for identical machines, whose memory differs by a few pages."""
+        """Return a key that is equal for identical machines, whose memory may differ a little."""
         return *self.hardware, round(self.memory_bytes / 2**30), *self.gpus, self.os, self.python
 
 
 class TargetInfo(Frozen):
-    """What a cell asked for."""
+    """Records what a cell asked for."""
 
     runtime: str
     device: str  # with its index, where it has one
@@ -131,7 +131,7 @@ class TargetInfo(Frozen):
 
 
 class Actual(Frozen):
-    """What the runtime says that it used."""
+    """Records what the runtime says that it used."""
 
     device: str | None = None
     precision: str | None = None
@@ -160,7 +160,7 @@ class GroupInfo(Frozen):
 
 
 class Pacing(Frozen):
-    """What a trial of paced requests has besides their latencies."""
+    """Records the facts of a trial of paced requests, apart from their latencies."""
 
     achieved_rate: float
     service_ms: float  # a request's mean time without its wait
@@ -169,7 +169,7 @@ class Pacing(Frozen):
 
 
 class Generated(Frozen):
-    """What a trial of generations has besides their whole times. Lists go as its samples do."""
+    """Records a generation trial's details. Each list is in the order of the trial's samples."""
 
     first_token_ns: list[int]
     steps: list[int]  # the new tokens of the longest sequence
@@ -179,7 +179,7 @@ class Generated(Frozen):
 
 
 class CellKey(NamedTuple):
-    """What names a cell, from its plan to its result."""
+    """Identifies a cell, from its plan to its result."""
 
     machine: str  # its id
     model: str
@@ -203,7 +203,7 @@ class CellRecord(Frozen):
 
 
 class Goal(Frozen):
-    """What `tune` searches for."""
+    """Says what `tune` searches for."""
 
     objective: str  # a row of metrics.py
     budgets: dict[str, float] = {}  # by metric, each in its unit
@@ -211,7 +211,7 @@ class Goal(Frozen):
 
 
 class Tried(Frozen):
-    """A candidate, as the search saw it. Its figures are rough, and the best is biased low."""
+    """Records a candidate's screening figures, which are rough. The best one is biased low."""
 
     target: str
     batch_size: int | None
@@ -226,7 +226,7 @@ class Tried(Frozen):
 
 
 class Search(Frozen):
-    """How `tune` came to the cells of one model."""
+    """Records how `tune` chose the cells of one model."""
 
     machine: str
     model: str
@@ -239,7 +239,7 @@ class Search(Frozen):
 
 
 class Gate(Frozen):
-    """What `compare` holds a change to. It judges nothing where both limits are None."""
+    """Holds the limits that `compare` applies. It judges nothing if both are None."""
 
     fail_above: float | None = None  # of time and memory
     max_drop: float | None = None  # of quality, as given
@@ -254,7 +254,7 @@ class Gate(Frozen):
 
 
 class OutputChange(Frozen):
-    """The new model's outputs against the old one's, on the same inputs."""
+    """Compares the new model's outputs with the old one's, on the same inputs."""
 
     batch_size: int | None
     error: float | None = None
@@ -264,7 +264,7 @@ class OutputChange(Frozen):
 
 
 class Header(Frozen):
-    """The first line. A resumed run repeats it where it has more to hold unchanged."""
+    """Starts a journal. A resumed run repeats it if its fingerprint has gained entries."""
 
     type: Literal["header"] = "header"
     format: int = FORMAT
@@ -286,7 +286,7 @@ class MachineRecord(Frozen):
 
 
 class SearchRecord(Frozen):
-    """A search so far. It replaces the earlier ones of its machine and model."""
+    """Records a search so far, and replaces earlier records of its machine and model."""
 
     type: Literal["search"] = "search"
     search: Search
@@ -294,7 +294,7 @@ class SearchRecord(Frozen):
 
 
 class Planned(CellRecord):
-    """A cell of the grid, in display order. With nothing more on record, it was not reached."""
+    """Lists a cell in display order. A cell with no further record was not reached."""
 
     type: Literal["cell"] = "cell"
     spec: TargetInfo
@@ -302,7 +302,7 @@ class Planned(CellRecord):
 
 
 class WorkloadRecord(Frozen):
-    """What a column's cells were given."""
+    """Records what a column's cells were given to run."""
 
     type: Literal["workload"] = "workload"
     machine: str

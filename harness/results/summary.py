@@ -1,4 +1,4 @@
-"""From records to results: the one place where statistics are computed."""
+"""Turn records into results. This is the one place where statistics are computed."""
 
 import math
 from collections.abc import Iterable
@@ -27,12 +27,12 @@ NOT_REACHED = Failure(status="skipped", reason="not reached")
 
 
 def load(*folders: Path | str) -> Results:
-    """The results in one or more folders, computed from their journals."""
+    """Compute the results of one or more folders from their journals."""
     return summarise(record for folder in folders for record in read_results(Path(folder)))
 
 
 def read_results(folder: Path) -> list[Record]:
-    """A folder's journal, unless it is a profile's."""
+    """Read a folder's journal, and refuse that of a profile."""
     records = journal.read(folder)
     if journal.is_profile(records):
         raise BadInputError(f"{folder} holds a profile; give a folder that `harness run` wrote")
@@ -40,18 +40,18 @@ def read_results(folder: Path) -> list[Record]:
 
 
 def summarise(records: Iterable[Record]) -> Results:
-    """Takes one journal's records, or several journals' one after another."""
+    """Compute results from one journal's records, or several journals' one after another."""
     runs = replay(records)
     results, studies = _measured(runs)
     cells: list[Cell] = []
     recommendations: list[Recommendation] = []
-    for study, own in studies:
-        own = _ranked(own, min(map(alpha_for, study.methods)))
-        cells += own
+    for study, study_cells in studies:
+        study_cells = _ranked(study_cells, min(map(alpha_for, study.methods)))
+        cells += study_cells
         recommendations += [
-            found
-            for column in columns_of(cell for cell in own if cell.is_valid)
-            if (found := recommend(column.cells, study.methods))
+            recommendation
+            for column in columns_of(cell for cell in study_cells if cell.is_valid)
+            if (recommendation := recommend(column.cells, study.methods))
         ]
     results = results.replace(cells=cells, recommendations=recommendations)
     # Pooled with another run's, a model's cells are no longer what its search confirmed.
@@ -59,11 +59,11 @@ def summarise(records: Iterable[Record]) -> Results:
     searches = [
         s for run in runs for s in run.searches.values() if (s.machine, s.model) not in shared
     ]
-    return _marked(with_searches(results, searches))
+    return _mark_recommended(with_searches(results, searches))
 
 
-def _marked(results: Results) -> Results:
-    """A comparison of two models recommends nothing to people, whatever its JSON holds."""
+def _mark_recommended(results: Results) -> Results:
+    """Mark the recommended cells, unless the run compares two models."""
     keys = {recommendation.key for recommendation in results.recommendations}
     cells = [
         cell.replace(recommended=True) if cell.key in keys and not results.gate else cell
@@ -73,7 +73,7 @@ def _marked(results: Results) -> Results:
 
 
 def unranked(records: Iterable[Record], uncorrected: bool = False) -> Results:
-    """Each cell's own figures, which cost far less than comparing every pair.
+    """Compute each cell's figures without ranks, which is far cheaper than comparing all pairs.
 
     With `uncorrected`, no verdict on quality is corrected for the number of candidates.
     """
@@ -95,24 +95,24 @@ def _measured(
             for study, _ in studies
             for workload in study.workloads.values()
         ],
-        cells=[cell for _, own in studies for cell in own],
+        cells=[cell for _, study_cells in studies for cell in study_cells],
         gate=runs[0].header.gate if len(runs) == 1 else None,
     )
     return results, studies
 
 
 def _machines(runs: list[RunState]) -> dict[str, Machine]:
-    """By id. One that was resized or upgraded between two runs counts as another machine."""
+    """Return machines by id. One that was resized or upgraded between runs gets a new id."""
     machines: dict[str, Machine] = {}
     for run in runs:
-        for own, machine in list(run.machines.items()):
-            ids = (own if number == 1 else f"{number}-{own}" for number in count(1))
-            free = next(id_ for id_ in ids if _unchanged(machines.get(id_, machine), machine))
-            if free != own:
-                run.rename(own, free)
-            latest = run.machines[free]
-            cost = latest.hourly_cost or machines.get(free, latest).hourly_cost
-            machines[free] = latest.replace(hourly_cost=cost)
+        for stored_id, machine in list(run.machines.items()):
+            ids = (stored_id if number == 1 else f"{number}-{stored_id}" for number in count(1))
+            new_id = next(id_ for id_ in ids if _unchanged(machines.get(id_, machine), machine))
+            if new_id != stored_id:
+                run.rename(stored_id, new_id)
+            latest = run.machines[new_id]
+            cost = latest.hourly_cost or machines.get(new_id, latest).hourly_cost
+            machines[new_id] = latest.replace(hourly_cost=cost)
     return machines
 
 
@@ -125,7 +125,7 @@ def _unchanged(a: Machine, b: Machine) -> bool:
 
 @dataclass
 class _Study:
-    """One model on one machine, from the runs that measured it in the same way."""
+    """Pools the runs that measured one model on one machine in the same way."""
 
     machine: str
     model: str
@@ -138,14 +138,14 @@ class _Study:
 
     def accepts(self, run: RunState, keys: list[CellKey]) -> bool:
         def same_workload(key: CellKey) -> bool:
-            ours, theirs = self.workloads.get(key.batch_size), run.workloads.get(key.column)
-            if theirs is None or not self.workloads:
+            pooled, added = self.workloads.get(key.batch_size), run.workloads.get(key.column)
+            if added is None or not self.workloads:
                 return True
-            if ours is None:  # an identity does not depend on the batch size
+            if pooled is None:  # an identity does not depend on the batch size
                 return any(
-                    workload.identity == theirs.identity for workload in self.workloads.values()
+                    workload.identity == added.identity for workload in self.workloads.values()
                 )
-            return (ours.identity, ours.groups) == (theirs.identity, theirs.groups)
+            return (pooled.identity, pooled.groups) == (added.identity, added.groups)
 
         workloads = {run.cells[key].spec.workload for key in keys}
         same = all(_method(self.settings, w) == _method(run.header.settings, w) for w in workloads)
@@ -254,9 +254,11 @@ def _cell(
 def _ranked(cells: list[Cell], alpha: float) -> list[Cell]:
     ranked = {}
     for column in columns_of(cell for cell in cells if cell.is_valid):
-        found = places([speed(cell) for cell in column.cells], alpha)
+        column_places = places([speed(cell) for cell in column.cells], alpha)
         for cell, place in zip(
-            column.cells[0].spec.workload.with_ranks(column.cells, alpha), found, strict=True
+            column.cells[0].spec.workload.with_ranks(column.cells, alpha),
+            column_places,
+            strict=True,
         ):
             ranked[cell.key] = cell.replace(**asdict(place))
     return [ranked.get(cell.key, cell) for cell in cells]

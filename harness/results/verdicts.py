@@ -30,7 +30,7 @@ def stored_scores(
 def with_verdicts(
     cells: list[Cell], max_drop: float, has_data: bool, in_turn: bool = False
 ) -> list[Cell]:
-    """With `in_turn`, a search scored one cell after another, in this order, until one passed."""
+    """Add quality verdicts. With `in_turn`, cells were scored in this order until one passed."""
     candidates = [
         cell for cell in cells if cell.scores and cell.lower_precision and cell.status == "ok"
     ]
@@ -49,7 +49,7 @@ def with_verdicts(
 
 
 def _unscored_error(cell: Cell) -> float | None:
-    """Release 0.2 took the tolerance from every output, and stored only the worst error."""
+    """Return the error of the unscored outputs. Release 0.2 stored only the worst of all."""
     assert cell.scores
     if cell.scores.by_sample or cell.tolerance is not None or cell.spec.workload.uses_decoder:
         return cell.unscored_error

@@ -25,7 +25,7 @@ def warnings_of(
     machine: Machine | None,
 ) -> list[CellWarning]:
     trials = [runs.trial for runs in measured]
-    found = (
+    warnings = (
         None if spec.load.under_load else _not_warmed_up(measured),
         _noisy(measured, spec.load.under_load),
         _overloaded(trials, spec),
@@ -37,32 +37,32 @@ def warnings_of(
         _emulated_precision(trials[-1], spec, workload),
         *(workload.warnings if workload else []),
     )
-    return [warning for warning in found if warning]
+    return [warning for warning in warnings if warning]
 
 
 def notes_of(
     trials: Sequence[Trial], spec: TargetInfo, workload: WorkloadRecord | None
 ) -> list[str]:
-    found = list(dict.fromkeys(note for trial in trials for note in trial.notes))
+    notes = list(dict.fromkeys(note for trial in trials for note in trial.notes))
     actual, count = trials[-1].actual, sum(len(trial.samples_ns) for trial in trials)
     missing = [f"{name} needs {least:,}" for name, least in SAMPLES_FOR.items() if count < least]
     if missing and spec.load.has_queue and not any(trial.overloaded for trial in trials):
-        found.append(messages.TOO_FEW_REQUESTS.format(count=count, needs=", ".join(missing)))
+        notes.append(messages.TOO_FEW_REQUESTS.format(count=count, needs=", ".join(missing)))
     if actual.undelegated:
-        found.append(messages.UNDELEGATED.format(messages.counted(actual.undelegated)))
-    found += spec.workload.notes(trials[-1])
+        notes.append(messages.UNDELEGATED.format(messages.counted(actual.undelegated)))
+    notes += spec.workload.notes(trials[-1])
     if spec.precision == "fp32" and _lower(actual.default_precision, "fp32"):
-        found.append(messages.LOWER_BY_DEFAULT.format(actual.default_precision))
+        notes.append(messages.LOWER_BY_DEFAULT.format(actual.default_precision))
     low_precision = _lower(actual.precision, "fp32") or _lower(spec.precision, "fp32")
     if workload and workload.random_weights and low_precision:
-        found.append(messages.RANDOM_WEIGHTS)
+        notes.append(messages.RANDOM_WEIGHTS)
     if (rows := trials[-1].check.rows) and workload and workload.supplied_rows:
-        found.append(messages.ROWS_CHECKED.format(rows, workload.supplied_rows))
-    return found
+        notes.append(messages.ROWS_CHECKED.format(rows, workload.supplied_rows))
+    return notes
 
 
 def _warning(name: str, figure: str | None = None, **facts: object) -> CellWarning:
-    """With a `figure`, cells can share one footnote that gives the range of their figures."""
+    """Build a warning. With a `figure`, cells can share a footnote that gives their range."""
     code, message, remedy = messages.WARNINGS[name]
     text = message.format(**facts)
     return CellWarning(
@@ -79,7 +79,7 @@ def _lower(precision: str | None, than: str | None) -> bool:
 
 
 def _not_warmed_up(measured: Sequence[MeasuredRuns]) -> CellWarning | None:
-    """Drift makes trends too, but not the same one in every process."""
+    """Warn if times trend the same way in most trials, which drift alone would not cause."""
     trends = [_trend(runs.cycles_ms) for runs in measured if len(runs.total) >= 6]
     if not trends:
         return None
@@ -95,7 +95,7 @@ def _not_warmed_up(measured: Sequence[MeasuredRuns]) -> CellWarning | None:
 
 
 def _trend(times: Floats) -> tuple[float, float]:
-    """The log of the later half over the earlier half, and Kendall's tau against time."""
+    """Return the log ratio of the later half to the earlier, and Kendall's tau against time."""
     values = times.tolist()
     size = max(1, len(values) // _SLICES)
     slices = [median(values[at : at + size]) for at in range(0, len(values) - size + 1, size)]
@@ -146,7 +146,7 @@ def _memory_growth(trials: Sequence[Trial]) -> CellWarning | None:
 
 
 def _steady_growth(trace: list[int]) -> int:
-    """A leak grows in every quarter. An arena grows at first, or in a step, and then stays."""
+    """Return memory growth that lasts through every quarter, as a leak's does but no arena's."""
     if len(trace) < 4:
         return 0
     marks = [trace[(len(trace) - 1) * quarter // 4] for quarter in (1, 2, 3, 4)]

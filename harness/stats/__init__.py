@@ -1,1 +1,1 @@
-"""Intervals, comparisons and the stopping rule, for the times of trials."""
+"""Compute intervals, comparisons and the stopping rule from the times of trials."""

@@ -1,4 +1,4 @@
-"""Intervals and comparisons, on the logarithms of trials' figures. See docs/verdicts.md."""
+"""Compute intervals and comparisons on the logs of trials' figures. See docs/verdicts.md."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _RANGES = np.linspace(0, 12, 1201)
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """One cell's cost, trial by trial. Lower is better."""
+    """Holds one cell's cost, trial by trial. Lower is better."""
 
     shown: float  # the cell's figure as displayed
     logs: list[float]
@@ -62,7 +62,7 @@ class Comparison:
 
 
 class Gap(NamedTuple):
-    """The logarithm of a ratio, as estimated."""
+    """Holds an estimate of the logarithm of a ratio."""
 
     mean: float
     variance: float
@@ -73,15 +73,15 @@ class Gap(NamedTuple):
 
 
 def ratio_of(a: Series, b: Series) -> float:
-    """From the rounds that they shared: the machine drifts on after one of them has left."""
+    """Return the ratio of `a` to `b`, preferring their shared rounds, in which drift cancels."""
     pairs = _shared(a, b)
     if pairs and ((a.extended and b.extended) or len(pairs) < max(len(a.logs), len(b.logs))):
-        return sum(math.exp(own) for own, _ in pairs) / sum(math.exp(other) for _, other in pairs)
+        return sum(math.exp(log) for log, _ in pairs) / sum(math.exp(other) for _, other in pairs)
     return a.shown / b.shown
 
 
 def fastest_and_ratios(cells: Sequence[Series]) -> tuple[Series, list[float]]:
-    """The fastest cell, and each one's ratio to it."""
+    """Return the fastest cell, and each cell's ratio to it."""
     fastest = min(cells, key=lambda cell: (max(ratio_of(cell, b) for b in cells), cell.shown))
     return fastest, [max(1, ratio_of(cell, fastest)) for cell in cells]
 
@@ -93,7 +93,7 @@ def obviously_slower(a: Series, b: Series) -> bool:
 
 
 def interval(figures: Sequence[float]) -> Interval | None:
-    """The 95% interval of the mean of some trials' figures."""
+    """Return the 95% interval of the mean of some trials' figures."""
     if len(figures) < 2 or min(figures) <= 0:
         return None
     logs = [math.log(figure) for figure in figures]
@@ -112,7 +112,7 @@ def variance(values: Sequence[float]) -> float:
 
 
 def welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float]:
-    """The variance of the difference of two independent means, and its degrees of freedom."""
+    """Return the variance of a difference of two independent means, and its degrees of freedom."""
     of_a, of_b = variance(a) / len(a), variance(b) / len(b)
     spread = of_a**2 / (len(a) - 1) + of_b**2 / (len(b) - 1)
     df = (of_a + of_b) ** 2 / spread if spread else len(a) + len(b) - 2
@@ -120,7 +120,7 @@ def welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float]:
 
 
 class Comparisons:
-    """Every pair of a column's cells, with intervals that hold for all pairs at once."""
+    """Compares every pair of a column's cells, with intervals that hold for all pairs at once."""
 
     def __init__(self, cells: Sequence[Series], alpha: float = ALPHA) -> None:
         self._cells = cells
@@ -136,7 +136,7 @@ class Comparisons:
         self._classes = [Comparisons(members, alpha / len(close)) for members in close]
 
     def between(self, a: Series, b: Series) -> Comparison:
-        """The cost of `a` over that of `b`."""
+        """Estimate the ratio of the cost of `a` to that of `b`."""
         ratio, obvious = ratio_of(a, b), obviously_slower(a, b) or obviously_slower(b, a)
         if (gap := self.gap(a, b)) is None:
             return Comparison(ratio, None, obvious)
@@ -161,22 +161,22 @@ class Comparisons:
         return Gap(fmean(a.logs) - fmean(b.logs), *welch(a.logs, b.logs))
 
     def _family(self, a: Series, b: Series) -> "Comparisons":
-        shared = (own for own in self._classes if a in own._cells and b in own._cells)
+        shared = (group for group in self._classes if a in group._cells and b in group._cells)
         return next(shared, self) if _paired_gaps(a, b) else self
 
     def _paired_error(self, gaps: list[float]) -> tuple[float, float]:
-        own_df, own = len(gaps) - 1, variance(gaps)
-        rest_df = self._pooled_df - own_df
+        pair_df, pair_variance = len(gaps) - 1, variance(gaps)
+        rest_df = self._pooled_df - pair_df
         if rest_df <= 0:
-            return own / len(gaps), own_df
-        rest = max(0, self._pooled * self._pooled_df - own * own_df) / rest_df
+            return pair_variance / len(gaps), pair_df
+        rest = max(0, self._pooled * self._pooled_df - pair_variance * pair_df) / rest_df
         borrowed = min(rest_df, _BORROWED)
-        df = own_df + borrowed
-        return (own * own_df + rest * borrowed) / df / len(gaps), df
+        df = pair_df + borrowed
+        return (pair_variance * pair_df + rest * borrowed) / df / len(gaps), df
 
 
 def _classes(cells: Sequence[Series]) -> list[list[Series]]:
-    """The cells in order of cost, split wherever the gap to the next is obvious."""
+    """Sort cells by cost, and split them wherever the gap to the next is obvious."""
     classes: list[list[Series]] = []
     for cell in sorted(cells, key=lambda cell: cell.shown):
         if not classes or cell.shown >= _OBVIOUS * classes[-1][-1].shown:
@@ -186,7 +186,7 @@ def _classes(cells: Sequence[Series]) -> list[list[Series]]:
 
 
 def _shared(a: Series, b: Series) -> list[tuple[float, float]]:
-    """Their logs in shared blocks, or none where too few trials have a partner."""
+    """Pair two cells' log costs by block, or return no pairs if too few trials have a partner."""
     pairs = [
         (a.extended[block], b.extended[block])
         if block in a.extended and block in b.extended
@@ -199,11 +199,11 @@ def _shared(a: Series, b: Series) -> list[tuple[float, float]]:
 
 def _paired_gaps(a: Series, b: Series) -> list[float]:
     pairs = _shared(a, b)
-    return [own - other for own, other in pairs] if pairs[1:] else []
+    return [log - other for log, other in pairs] if pairs[1:] else []
 
 
 def _residual_df(cells: Sequence[Series]) -> int:
-    """Trials, less a mean for each cell and each block, plus one for each set that blocks link."""
+    """Count residual degrees of freedom: trials - cells - blocks + connected components."""
     linked: list[set[str]] = []
     for cell in cells:
         if blocks := set(cell.by_block):
@@ -214,13 +214,13 @@ def _residual_df(cells: Sequence[Series]) -> int:
 
 
 def student(alpha: float, df: float) -> float:
-    """The value that |t| exceeds with probability `alpha`."""
+    """Return the value that |t| exceeds with probability `alpha`."""
     return tukey(alpha, 2, df)
 
 
 @cache
 def tukey(alpha: float, means: int, df: float) -> float:
-    """The value that the largest |t| among all pairs of `means` means exceeds with that chance."""
+    """Return the value that the largest |t| among `means` means exceeds with chance `alpha`."""
     # The estimated deviation over the true one, on a grid that is even in its logarithm.
     width = 1 / math.sqrt(2 * df)
     logs = np.linspace(-6 * width - 16 / df, 6 * width, 500)
@@ -239,7 +239,7 @@ def tukey(alpha: float, means: int, df: float) -> float:
 
 @cache
 def _range_exceeds(means: int) -> NDArray[np.float64]:
-    """The chance that the range of so many standard normal values exceeds each of _RANGES."""
+    """Return the chance that the range of `means` standard normals exceeds each of _RANGES."""
     step, every = _RANGES[1], 10
     points = np.arange(-800, 800 + len(_RANGES)) * step
     below = np.array([math.erfc(-point / math.sqrt(2)) / 2 for point in points])

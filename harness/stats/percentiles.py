@@ -1,4 +1,4 @@
-"""Percentiles of latency. Intervals come from trials, since queued requests are correlated."""
+"""Compute latency percentiles. Intervals come from trials, as queued requests are correlated."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _SKEW = 1.5
 
 
 def percentile(tables: Sequence[Floats], shares: Floats, levels: Sequence[int]) -> list[float]:
-    """Of all trials' samples. A table has a column for each shape, and `shares` weigh those."""
+    """Compute percentiles over all trials. A table has a column per shape, weighted by `shares`."""
     table = np.concatenate(tables)
     if not np.ptp(shares):
         return list(np.percentile(table, levels).tolist())
@@ -32,7 +32,7 @@ def percentile(tables: Sequence[Floats], shares: Floats, levels: Sequence[int]) 
 def percentiles(
     tables: Sequence[Floats], shares: Floats
 ) -> tuple[dict[str, float], dict[str, Interval]]:
-    """Those that have enough samples, and their 95% intervals."""
+    """Return the percentiles that have enough samples, and their 95% intervals."""
     size, count = sum(table.size for table in tables), min(len(tables), _MOST_BLOCKS)
     names = [name for name, least in SAMPLES_FOR.items() if size >= least]
     levels = [int(name[1:]) for name in names]

@@ -1,4 +1,4 @@
-"""When a race has enough rounds: the stopping rule, and the sequential tests behind it."""
+"""Decide when a race has enough rounds, by sequential tests."""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def alpha_at(rounds: int, sequential: bool) -> float:
 
 
 def lead_of(cells: Sequence[Series], sequential: bool) -> Lead:
-    """A comparison with the best, which needs far fewer rounds than ordering close cells."""
+    """Bound the leader's gap to the true best, which needs fewer rounds than a full ranking."""
     leader, _ = fastest_and_ratios(cells)
     rivals = [cell for cell in cells if cell is not leader and not obviously_slower(cell, leader)]
     comparisons = Comparisons([leader, *rivals])
@@ -68,7 +68,7 @@ def paired_change(old: Series, new: Series, sequential: bool, pairs: int) -> Com
 
 @dataclass(frozen=True)
 class StoppingRule:
-    """Under `trials: auto`, a cell gets rounds while an open question depends on it."""
+    """Decides which cells need another round. Under `trials: auto`, only undecided ones do."""
 
     trials: int | Literal["auto"] = "auto"
     budget: float = math.inf  # seconds, for the rounds after MIN_ROUNDS

@@ -1,1 +1,1 @@
-"""What runs inside a trial: the standard library, NumPy and one runtime, on Python 3.10+."""
+"""Run inside a trial, with only the standard library, NumPy and one runtime, on Python 3.10+."""

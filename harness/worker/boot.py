@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class Mounts:
-    """Finds single packages. Their folders are not on the path, which hides our other libraries."""
+    """Imports single packages by path, so that the libraries beside them stay hidden."""
 
     def __init__(self, folders: dict[str, str]) -> None:
         self._folders = folders

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of itself and its GPUs. No runtime is needed to ask it."""
+"""Ask NVIDIA's driver about itself and its GPUs, without any runtime."""
 
 import ctypes
 import sys
@@ -15,7 +15,7 @@ class CudaGpu:
 
 
 def cuda_gpus() -> list[CudaGpu]:
-    """CUDA_VISIBLE_DEVICES applies as it does to a runtime."""
+    """List the GPUs that CUDA_VISIBLE_DEVICES lets a runtime see."""
     driver, count, device, major = _driver(), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     if not driver or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
@@ -29,7 +29,7 @@ def cuda_gpus() -> list[CudaGpu]:
 
 
 def driver_cuda() -> int | None:
-    """The newest major release of CUDA that the driver can run. None where there is no driver."""
+    """Return the newest major CUDA release that the driver supports, or None without a driver."""
     driver, version = _driver(), ctypes.c_int()
     if not driver or driver.cuDriverGetVersion(ctypes.byref(version)):
         return None
@@ -37,7 +37,7 @@ def driver_cuda() -> int | None:
 
 
 def newer_driver(cuda: int) -> str:
-    """What to do about a driver that is too old for this major release of CUDA."""
+    """Say what to do about a driver that is too old for this major release of CUDA."""
     first = _FIRST_DRIVERS.get(cuda)
     return "update the NVIDIA driver" + (f" to {first} or later" if first else "")
 

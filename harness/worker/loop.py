@@ -1,4 +1,4 @@
-"""The timing loop. A workload's client makes each request, and a load's driver says when."""
+"""Time requests. A workload's client makes each request, and a load's driver says when."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -94,7 +94,7 @@ class Loop:
 
 
 class Driver:
-    """A load's side in a worker. This one goes on with the loop that made the first run."""
+    """Applies a load in a worker. This default continues the loop that made the first run."""
 
     def __init__(self, first: Loop) -> None:
         self.first, self.job = first, first.client.backend.job

@@ -1,4 +1,4 @@
-"""A worker's entry point: do the task that the job names."""
+"""Start a worker, and do the task that its job names."""
 
 import importlib
 from importlib import import_module
@@ -21,7 +21,7 @@ def main(folder: Path) -> None:
 
 
 def load_backend(job: Job) -> type[Backend]:
-    """Raises UnavailableError where the runtime is not installed."""
+    """Import the job's backend, or raise UnavailableError if the runtime is not installed."""
     try:
         backend: type[Backend] = load(job.backend)
     except (ImportError, OSError) as error:
@@ -31,6 +31,6 @@ def load_backend(job: Job) -> type[Backend]:
 
 
 def load(place: str) -> Any:
-    """What "module:attribute" names. Importing pkgutil for this would add to every cold start."""
+    """Import "module:attribute". Using pkgutil for this would slow every cold start."""
     module, _, attribute = place.partition(":")
     return getattr(import_module(module), attribute)

@@ -1,4 +1,4 @@
-"""The `measure` task: load and prepare a model, then run it as the orchestrator commands."""
+"""Implement the `measure` task: prepare a model, then run it as the orchestrator commands."""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""The `probe` task: list a runtime's devices, and run a real kernel on each."""
+"""Implement the `probe` task: list a runtime's devices, and run a real kernel on each."""
 
 import platform
 from dataclasses import asdict
@@ -23,11 +23,11 @@ def perform(job: Job, channel: Channel) -> None:
     for kind in job.devices:
         channel.announce("probe")
         try:
-            found = [_tried(backend, kind, device) for device in backend.devices(kind)]
+            devices = [_tried(backend, kind, device) for device in backend.devices(kind)]
         except Exception as error:
             channel.send("device", found=[], problem=describe(error), **runtime)
         else:
-            channel.send("device", found=found, **runtime)
+            channel.send("device", found=devices, **runtime)
 
 
 def _tried(backend: type[Backend], kind: str, device: Device) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def _tried(backend: type[Backend], kind: str, device: Device) -> dict[str, Any]:
 
 
 def _installed_bytes(package: str) -> int | None:
-    """The size of a runtime's own package, without its dependencies."""
+    """Return the size of a runtime's own package, without its dependencies."""
     folders = getattr(import_module(package), "__path__", [])
     files = (file for folder in folders for file in Path(folder).rglob("*") if file.is_file())
     return sum(file.stat().st_size for file in files) or None

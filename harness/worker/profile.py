@@ -1,4 +1,4 @@
-"""The `profile` task, which runs a model under its runtime's profiler, and what a backend adds."""
+"""Implement the `profile` task, which runs a model under its runtime's profiler."""
 
 import json
 from abc import abstractmethod
@@ -23,7 +23,7 @@ _TRACED_RUNS = 3
 
 
 class Steps(NamedTuple):
-    """One run on our own clock, in nanoseconds."""
+    """Holds the steps of one run by the harness's clock, in nanoseconds."""
 
     set_inputs: int
     execute: int
@@ -33,7 +33,7 @@ class Steps(NamedTuple):
 
 @dataclass
 class OperatorTimes:
-    """Sums over the runs that count, so its size does not grow with their number."""
+    """Sums operator times over the counted runs, so its size does not grow with their number."""
 
     runs: int = 0
     nodes: dict[Hashable, NodeData] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class OperatorTimes:
 
 
 class Profiler(Backend):
-    """A backend that runs under its runtime's own profiler."""
+    """Extends a backend to run under its runtime's profiler."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -87,7 +87,7 @@ class Profiler(Backend):
 
     @abstractmethod
     def finish(self, runs: int) -> OperatorTimes:
-        """The operators' times in the runs that count, of which there were `runs`."""
+        """Return the operators' times over the `runs` runs that count."""
 
 
 def perform(job: Job, channel: Channel) -> None:

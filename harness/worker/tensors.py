@@ -1,4 +1,4 @@
-"""Tensors on disk: raw little-endian numbers in row-major order, or a JSON list of strings."""
+"""Store tensors as raw little-endian numbers in row-major order, or a JSON list of strings."""
 
 import json
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def read_group(group: list[dict[str, Any]]) -> Inputs:
 
 
 def write(name: str, array: Array, path: Path) -> dict[str, Any]:
-    """Returns the tensor's description, whose `file` is relative to the folder it lies in."""
+    """Write a tensor and return its description, whose `file` is relative to its folder."""
     if array.dtype.kind in "OUS":
         dtype = "string"
         path.write_text(json.dumps(array.astype(str).ravel().tolist()), encoding="utf-8")

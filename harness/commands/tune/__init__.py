@@ -1,1 +1,1 @@
-"""`harness tune`: search the ways to run a model, and confirm the best in fresh trials."""
+"""Implement `harness tune`: search the ways to run a model, and confirm the best afresh."""

@@ -1,4 +1,4 @@
-"""A whole tuning. Its journal holds the confirmation, and `search/` that of the search."""
+"""Run a whole tuning. The main journal holds the confirmation, and `search/` the screening."""
 
 import threading
 from dataclasses import replace
@@ -26,7 +26,7 @@ from harness.system.processes import deadline
 from harness.system.progress import Progress
 
 _GUIDING_SAMPLES, _GUIDING_TEXTS = 400, 12
-_WITHIN_MAX_DROP = 30  # samples, of those that confirm
+_WITHIN_MAX_DROP = 30  # confirm on enough samples that `max_drop` equals this many
 _SCREENING = {"runs": 10, "average_last": 5, "duration": 1.0, "generation_runs": 2}
 _SHORTEST_TIMEOUT = 20
 _FOR_P99 = SAMPLES_FOR["p99"] // FEWEST_ROUNDS  # in each trial
@@ -66,7 +66,7 @@ def _deploy(done: FinishedRun, folder: Path, progress: Progress) -> None:
 
 
 class _Tuning:
-    """The searches of one command. Each kind of machine has a thread of its own."""
+    """Runs the searches of one command, with a thread for each kind of machine."""
 
     def __init__(self, session: Session, goal: Goal, seconds: float) -> None:
         self._session, self._goal, self._seconds = session, goal, seconds
@@ -144,7 +144,7 @@ class _Tuning:
 
 
 def _with_samples(model: ModelSpec, max_drop: float) -> ModelSpec:
-    """Some guide the search. Scoring is slow, so a wide `max_drop` is confirmed on fewer."""
+    """Hold back samples to guide the search, and confirm on fewer if `max_drop` is wide."""
     if not (data := model.data):
         return model
     held_back = data.held_back or (
@@ -159,7 +159,7 @@ def _with_samples(model: ModelSpec, max_drop: float) -> ModelSpec:
 
 
 def with_traffic(matrix: Matrix, goal: Goal, seconds: float) -> Matrix:
-    """Targets get the goal's rate, and trials are just long enough to confirm its budgets."""
+    """Give targets the goal's rate, and make trials just long enough to confirm its budgets."""
     limit, keys = goal.budgets.get("p99"), dict[str, Any]()
     if goal.objective == "capacity":
         if goal.rate or not (limit or all(target.max_p99 for target in matrix.targets)):

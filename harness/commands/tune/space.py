@@ -1,4 +1,4 @@
-"""Every way to run a model that its runtimes declare worth trying, as far as the matrix allows."""
+"""List the ways to run a model that its runtimes suggest and the matrix allows."""
 
 import traceback
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ _SMALL_BYTES = 8_000_000
 
 @dataclass(eq=False)
 class Family:
-    """A runtime and a device at one precision. Its candidates share their quality."""
+    """Groups the candidates of one runtime, device and precision, which share their quality."""
 
     variant: Variant
     gains: list[list[float]]  # by setting and alternative; the batch size comes last
@@ -53,7 +53,7 @@ class Candidate:
         return self.batch_size, self.target.label
 
     def neighbours(self) -> Iterator[tuple["Candidate", int]]:
-        """Those that differ in one setting, and which that is. A batch grows a step at a time."""
+        """Yield each candidate one setting away, with that setting's index. Batches only grow."""
         for at, gains in enumerate(self.family.gains):
             step = at == len(self.choices) - 1
             for choice in [self.choices[at] + 1] if step else range(len(gains)):
@@ -63,7 +63,7 @@ class Candidate:
 
 
 def families_of(matrix: Matrix, model: Described, survey: Survey, objective: str) -> list[Family]:
-    """Whatever a target of the matrix sets stays as it is."""
+    """Build a model's search space. Whatever a target of the matrix sets stays fixed."""
     sizes = sorted(batch_sizes(matrix, model.spec, model), key=lambda size: size or 0)
     if not (matrix.batch_sizes_of(model.spec) or model.shapes.own_batch):
         sizes = _GROWING_BATCHES
@@ -116,27 +116,27 @@ def _families(
     ]
 
     def family(variant: Variant, fallback_for: Family | None = None) -> Family | None:
-        made, seen = Family(variant, gains, fallback_for=fallback_for), set[object]()
+        new_family, seen = Family(variant, gains, fallback_for=fallback_for), set[object]()
         for choices in product(*(range(len(gain)) for gain in gains)):
             chosen = [setting[at] for setting, at in zip(settings, choices, strict=False)]
             varied, size = _varied(asked, probed, [variant, *chosen]), sizes[choices[-1]]
             if varied and (size, varied.asked) not in seen:  # the matrix may set it already
                 seen.add((size, varied.asked))
-                made.candidates[choices] = Candidate(made, choices, varied, size)
-        return made if made.candidates else None
+                new_family.candidates[choices] = Candidate(new_family, choices, varied, size)
+        return new_family if new_family.candidates else None
 
-    own = model.description.precision
-    if asked.precision in (None, "fp32", "auto", own):
+    model_precision = model.description.precision
+    if asked.precision in (None, "fp32", "auto", model_precision):
         yield from filter(None, [family(Variant("auto" if asked.precision == "auto" else None))])
-    for variant in space.precisions if own == "fp32" else ():
+    for variant in space.precisions if model_precision == "fp32" else ():
         last = None
         for form in (variant, *variant.gentler):
-            if made := family(form, last):
-                yield (last := made)
+            if new_family := family(form, last):
+                yield (last := new_family)
 
 
 def _varied(asked: Target, probed: Probed, variants: Sequence[Variant]) -> Probed | None:
-    """None where a variant contradicts the matrix, or the device does not take it."""
+    """Apply variants to a target. Return None if the matrix or the device rules one out."""
     given = asked.model_dump(exclude_defaults=True, exclude={"name"})
     keys: dict[str, Any] = {
         name: value
@@ -146,7 +146,7 @@ def _varied(asked: Target, probed: Probed, variants: Sequence[Variant]) -> Probe
     }
     options = {key: value for variant in variants for key, value in variant.options.items()}
     wanted = [(given, keys), (asked.options, options)]
-    if any(fixed.get(key, value) != value for fixed, own in wanted for key, value in own.items()):
+    if any(fixed.get(key, value) != value for fixed, new in wanted for key, value in new.items()):
         return None
     if probed.known_options is not None and options.keys() - set(probed.known_options):
         return None

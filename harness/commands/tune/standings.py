@@ -1,4 +1,4 @@
-"""What the search has shown of each candidate so far: its cost, and whether it may win."""
+"""Track each candidate's cost in the search so far, and whether it may still win."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _RIDGE = 0.01
 
 @dataclass(frozen=True)
 class Evidence:
-    """What can show that a lower precision is good enough."""
+    """Describes what is available to show that a lower precision is good enough."""
 
     guiding: int  # samples that the search scores
     confirming: int  # those that only the confirmation does
@@ -45,7 +45,7 @@ class Standings:
         goal: Goal,
         evidence: Evidence,
     ) -> None:
-        """`searched` has this model's cells alone."""
+        """Rank the candidates. `searched` must hold the cells of this model only."""
         self.families, self.goal, self.evidence, self._results = families, goal, evidence, searched
         every = {
             candidate.key: candidate
@@ -76,7 +76,7 @@ class Standings:
 
     @property
     def can_prove_anything(self) -> bool:
-        """Whether a lower precision that changed no answer could be recommended."""
+        """Say whether a lower precision that changed no answer could be recommended."""
         if count := self.evidence.confirming:
             losses = (cell.quality.loss for cell in self.cells.values() if cell.quality)
             if any(loss and not loss.binary for loss in losses):
@@ -98,20 +98,22 @@ class Standings:
         return plain.quality if plain else None
 
     def excess(self, candidate: Candidate) -> float:
-        """The factor by which it misses the budgets."""
+        """Return the factor by which a candidate misses the budgets."""
         return max([0, *self._shares(self.cells[candidate]).values()])
 
     def _shares(self, cell: Cell) -> dict[str, float]:
-        """Of each budget but the quality's."""
-        found = {name: METRICS[name].estimate(cell) for name in self.goal.budgets if name != "drop"}
+        """Return the fraction of each budget that a cell uses, except the quality budget."""
+        estimates = {
+            name: METRICS[name].estimate(cell) for name in self.goal.budgets if name != "drop"
+        }
         if (
-            "p99" in found and not found["p99"] and cell.trials
+            "p99" in estimates and not estimates["p99"] and cell.trials
         ):  # a screening round only hints at it
             samples = [ns for trial in cell.trials for ns in trial.samples_ns[-trial.kept :]]
-            found["p99"] = Estimate(float(np.percentile(samples, 95)) / 1e6, None)
+            estimates["p99"] = Estimate(float(np.percentile(samples, 95)) / 1e6, None)
         return {
             name: measured.value / (self.goal.budgets[name] or 1e-300) if measured else math.inf
-            for name, measured in found.items()
+            for name, measured in estimates.items()
         }
 
     def _outcome(self, candidate: Candidate, cell: Cell) -> tuple[Outcome, str | None]:
@@ -131,7 +133,7 @@ class Standings:
         return ("over_budget", f"its {over[0]} is over budget") if over else ("eligible", None)
 
     def _doubt(self, candidate: Candidate) -> tuple[Outcome, str] | None:
-        """Why a lower precision is unlikely to be confirmed."""
+        """Say why a lower precision is unlikely to be confirmed, or return None."""
         quality, evidence = self.quality(candidate), self.evidence
         if not evidence.confirming or (evidence.guiding and not quality):
             by_error = "error" in self.goal.budgets
@@ -148,7 +150,7 @@ class Standings:
         return "unproven", too_few
 
     def as_records(self) -> list[Tried]:
-        """The best first."""
+        """Return a record of each candidate, the best first."""
         first = next((cell.quality for cell in self.cells.values() if cell.quality), None)
         records = []
         order = {
@@ -179,29 +181,29 @@ class Standings:
 def _refuted(
     confirmed: Choice, candidates: dict[tuple[int | None, str], Candidate]
 ) -> dict[Candidate | Family, tuple[Outcome, str]]:
-    """Fresh trials and samples overrule the search."""
-    found: dict[Any, tuple[Outcome, str]] = {}
+    """Return the candidates and families that the confirmation ruled out, with the reasons."""
+    refuted: dict[Any, tuple[Outcome, str]] = {}
     for cell, why in confirmed.not_candidates:
         if cell.status != "skipped" and (each := candidates.get((cell.batch_size, cell.target))):
             wrong = cell.status == "mismatch"
-            found[each.family if wrong else each] = "inaccurate" if wrong else "failed", why
+            refuted[each.family if wrong else each] = "inaccurate" if wrong else "failed", why
     for cell, misses in confirmed.over_budget:
         if not (each := candidates.get((cell.batch_size, cell.target))):
             continue
         for miss in misses:
             name, clear = miss.metric.name, not miss.measured or miss.measured.value > miss.limit
             if name == "drop":
-                found[each.family] = "inaccurate", f"on fresh samples {cell.ruled_out}"
+                refuted[each.family] = "inaccurate", f"on fresh samples {cell.ruled_out}"
             elif name == "error":
                 how = "was over budget" if clear else "may be over budget"
-                found[each.family] = "inaccurate", f"on fresh samples its {name} {how}"
+                refuted[each.family] = "inaccurate", f"on fresh samples its {name} {how}"
             elif clear or len(cell.trials) >= MIN_ROUNDS:
-                found[each] = "over_budget", f"fresh trials do not show its {name} within budget"
-    return found
+                refuted[each] = "over_budget", f"fresh trials do not show its {name} within budget"
+    return refuted
 
 
 def _without_drift(series: dict[Candidate, Series]) -> dict[Candidate, float]:
-    """Candidates meet in different rounds, so each gets a cost, and each round a drift."""
+    """Fit a cost per candidate and a drift per round, since candidates ran in different rounds."""
     samples = [
         (place, block, log)
         for place, costs in enumerate(series.values())

@@ -12,7 +12,7 @@ from harness.registry import DEFAULT_TARGETS
 _USUAL_RUNTIMES = {name.partition("-")[0] for name in DEFAULT_TARGETS}
 _NEW_RUNTIME_GAIN = 1.5  # the best case for a runtime that has not been tried
 _CANDIDATES_PER_ROUND = 6
-_SMALLEST_GAIN = 1.03  # that makes a setting worth combining with others
+_SMALLEST_GAIN = 1.03  # a setting must gain this much to be combined with others
 _RACERS, _RACE_ROUNDS = 4, 4
 _CLOSE_TO_LEADER = 1.2
 
@@ -32,7 +32,7 @@ def next_candidates(standings: Standings) -> list[Candidate]:
     """Return nothing once no other candidate is likely to win, and the best few have raced."""
 
     def cannot_be_validated(option: _Option) -> bool:
-        """Such a candidate is measured only to report what it would gain."""
+        """Say whether nothing can judge its quality, so it is measured only to report its gain."""
         return option.candidate.family.is_lossy and not standings.can_prove_anything
 
     best = standings.costs[standings.leader] if standings.leader else math.inf
@@ -95,7 +95,7 @@ def _best_case_cost(family: Family, standings: Standings) -> float:
 
 
 def _best_case_of_fallback(family: Family, standings: Standings) -> float:
-    """A fallback is no faster than the family before it, and is needed only if that one fails."""
+    """Return a fallback's best-case cost: it is never faster than the family that it replaces."""
     earlier = family.fallback_for
     while earlier and earlier.plain not in standings.cells:
         if earlier.fallback_for is None or _may_help(earlier, standings):

@@ -33,16 +33,16 @@ from harness.results.summary import unranked
 from harness.stats.stopping import FEWEST_ROUNDS, MIN_ROUNDS, StoppingRule
 from harness.system.processes import deadline
 
-_MOST_FOR_ONE_ROUND = 0.4  # of the time, so that a conversion which hangs costs only itself
-_MOST_TO_CONFIRM = 0.6
-_OF_REFERENCE = 0.6  # of the baseline's time for a sample, since the reference may take batches
-_CLOSE = 1.6  # a candidate that is slower than this leaves the confirmation early
-_OVERRUN = 0.08  # that a round of the confirmation may take to finish
+_MAX_ROUND_SHARE = 0.4  # of the total time, so that a hung conversion cannot use it all
+_MAX_CONFIRM_SHARE = 0.6
+_REFERENCE_COST = 0.6  # relative to the baseline's, per sample: the reference may use batches
+_CLOSE = 1.6  # a candidate this many times slower than the best leaves the confirmation early
+_OVERRUN = 0.08  # the share of extra time in which a confirmation round may finish
 
 
 @dataclass
 class TuningPhase:
-    """One model's screening, or its confirmation, on one machine. Each has a journal of its own."""
+    """Runs one model's screening or confirmation on one machine, with a separate journal."""
 
     session: Session
     model: Described
@@ -51,7 +51,7 @@ class TuningPhase:
     _columns: dict[Candidate, PreparedColumn] = field(default_factory=dict)  # of one cell each
 
     def __post_init__(self) -> None:
-        # A resumed search tries again what the machine, or the time then left, put a stop to.
+        # A resumed search retries the cells that the machine or the time limit stopped.
         self._stale = {
             id(record)
             for record in self.session.recorder.records
@@ -59,13 +59,13 @@ class TuningPhase:
         }
 
     def results(self) -> Results:
-        def is_ours(record: Record) -> bool:
+        def belongs(record: Record) -> bool:
             if not isinstance(record, CellRecord | WorkloadRecord):
                 return True
             place = record.machine, record.model
             return place == (self.machine, self.model.label) and id(record) not in self._stale
 
-        return unranked(filter(is_ours, self.session.recorder.records[:]), self.guides)
+        return unranked(filter(belongs, self.session.recorder.records[:]), self.guides)
 
     def prepare(
         self, candidates: Iterable[Candidate], scored: Callable[[Candidate], bool]
@@ -88,7 +88,7 @@ class TuningPhase:
         self, candidates: list[Candidate], scored: Callable[[Candidate], bool]
     ) -> None:
         model, session, by_key = self.model, self.session, {self._key(c): c for c in candidates}
-        if model.data and not any(map(scored, candidates)):  # so that the reference is not, either
+        if model.data and not any(map(scored, candidates)):  # then skip scoring the reference
             model = replace(model, data=replace(model.data, scored=False))
         cells = [
             plan_cell(key, candidate.probed, model.spec, model, session.settings)
@@ -108,7 +108,7 @@ class Tuner:
     evidence: Evidence
     screening: TuningPhase
     confirming: TuningPhase
-    seconds: float  # that this model has in all
+    seconds: float  # the total time for this model
     publish: Callable[[Search], None]
     _finished: bool = False
     _rounds: int = 0
@@ -119,7 +119,7 @@ class Tuner:
         self._update()
 
     def run(self) -> None:
-        """It ends at the deadline, if not sooner."""
+        """Search and confirm until done or out of time, then publish the result."""
         try:
             with suppress(deadline.OutOfTimeError):
                 self._tune()
@@ -135,7 +135,7 @@ class Tuner:
                 if candidate not in self._standings.cells
             ]
         )
-        # Something to show for Ctrl-C. With a rate, that would take much of the time.
+        # Confirm the leader early, so Ctrl-C has a result. With a rate, that takes too long.
         leader = self._standings.leader
         if (
             leader
@@ -154,10 +154,12 @@ class Tuner:
                 return
 
     def _search(self) -> bool:
-        """Whether it came to its end while there was still time to confirm."""
+        """Screen candidates, and say whether all were tried with time left to confirm."""
         while candidates := next_candidates(self._standings):
-            left = self._time_left() - min(self._time_to_confirm(), self.seconds * _MOST_TO_CONFIRM)
-            limit = self.seconds * _MOST_FOR_ONE_ROUND
+            left = self._time_left() - min(
+                self._time_to_confirm(), self.seconds * _MAX_CONFIRM_SHARE
+            )
+            limit = self.seconds * _MAX_ROUND_SHARE
             if left <= 0:
                 return False
             try:
@@ -175,7 +177,7 @@ class Tuner:
         return True
 
     def _screen(self, candidates: list[Candidate]) -> None:
-        """One short round. The leader takes part, so that the machine's drift cancels."""
+        """Run one short screening round. The leader takes part, so that drift cancels."""
         if not candidates:
             return
         standings = self._standings
@@ -190,7 +192,7 @@ class Tuner:
 
         columns = self.screening.prepare([*candidates, *anchors], scored)
         for candidate, column in columns.items():
-            # Its family's quality is known, so its outputs only have to be like theirs.
+            # Its family's quality is known, so its error only has to be near the family's.
             if standings.quality(candidate) and (
                 error := standings.cells[candidate.family.plain].error
             ):
@@ -207,7 +209,7 @@ class Tuner:
             self.screening.session.progress.notice(f"best so far: {where}, about {best}")
 
     def _confirm(self, best: list[Candidate], briefly: bool = False) -> None:
-        """Fresh trials, beside the baseline and whatever was confirmed before."""
+        """Run fresh trials of `best`, beside the baseline and the candidates confirmed before."""
         standings = self._standings
         beside = [self._baseline(), *(c for c in self.confirmed if c in standings.eligible)]
         chosen = best if briefly else list(dict.fromkeys([*best, *filter(None, beside)]))
@@ -233,19 +235,19 @@ class Tuner:
         self._update()
 
     def _baseline(self) -> Candidate | None:
-        """The model as given: in the first runtime that runs it, on that one's best device."""
+        """Return the unmodified model on the first runtime that runs it, on its best device."""
         costs = self._standings.costs
         plain = [candidate for candidate in first_candidates(self.families) if candidate in costs]
-        own = [
+        same_runtime = [
             candidate for candidate in plain if candidate.target.runtime == plain[0].target.runtime
         ]
-        return min(own, key=costs.__getitem__, default=None)
+        return min(same_runtime, key=costs.__getitem__, default=None)
 
     def _time_left(self) -> float:
         return deadline.left() - self.seconds * _OVERRUN
 
     def _time_to_confirm(self) -> float:
-        """In seconds. The baseline stands for the reference, which is scored too."""
+        """Estimate the seconds to confirm. The baseline's speed stands in for the reference's."""
         settings, total = self.confirming.session.settings, 0.0
         settings = self.confirming.model.spec.workload.method(settings)
         costs, best = self._standings.costs, finalists(self._standings)
@@ -260,7 +262,9 @@ class Tuner:
                 )
             total += rounds * ((cell.cold_start_ms or 0) / 1000 + runs)
             scored = (
-                1 if candidate.family.is_lossy else _OF_REFERENCE * (candidate is self._baseline())
+                1
+                if candidate.family.is_lossy
+                else _REFERENCE_COST * (candidate is self._baseline())
             )
             total += scored * self.evidence.confirming / (cell.items_per_s or math.inf)
         return total
@@ -286,5 +290,5 @@ class Tuner:
 
 
 def allowance(seconds: float) -> float:
-    """When everything stops, for a search that aims to end after so many seconds."""
+    """Return the hard time limit for a search that aims to end after `seconds`."""
     return seconds * (1 + _OVERRUN)

@@ -1,4 +1,4 @@
-"""What runs inside a Dask worker: the steps of a local run, under the machine's own lock."""
+"""Run the steps of a local run inside a Dask worker, under that machine's lock."""
 
 import os
 import pickle
@@ -32,11 +32,11 @@ _KIND = "fleet"  # of cache entry
 
 
 class AbandonedError(Exception):
-    """Nobody waits for this task any more."""
+    """The orchestrator no longer waits for this task."""
 
 
 class Link:
-    """A task's line to the orchestrator, by way of Dask's events."""
+    """Connects a task to the orchestrator through Dask's events."""
 
     def __init__(self, key: str) -> None:
         self._worker, self._key = get_worker(), key
@@ -65,13 +65,13 @@ def identify(dask_worker: Any) -> tuple[str, Machine]:
 
 
 def health(address: str, dask_scheduler: Any) -> tuple[float, bool] | None:
-    """On the scheduler: a worker's seconds of silence, and whether it is paused. None if gone."""
+    """Return a worker's seconds of silence and whether it is paused, or None if it is gone."""
     worker = dask_scheduler.workers.get(address)
     return worker and (clock() - worker.last_seen, worker.status.name == "paused")
 
 
 def perform(step: Callable[[Link], Any], worker: str, key: str) -> tuple[Any, list[list[Outcome]]]:
-    """The step's answer, and all that it emitted: events may arrive after the task's end."""
+    """Run a step, and return its answer and all that it emitted, since events may arrive late."""
     if get_worker().id != worker:  # restarted at the same address: its trials would be made twice
         raise AbandonedError
     link = Link(key)
@@ -102,7 +102,7 @@ def _racer(session: str) -> Racer:
 
 
 def receive(listing: Listing, parts: list[tuple[str, int, bytes]], link: Link) -> None:
-    """Each part is a file's name, an offset, and the bytes that go there."""
+    """Write parts of files. Each part is a file's name, an offset, and the bytes to put there."""
     folder = _inbox(listing, link.cache) / "files"
     for name, offset, data in parts:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -112,7 +112,7 @@ def receive(listing: Listing, parts: list[tuple[str, int, bytes]], link: Link) -
 
 
 def folder_of(listing: Listing, link: Link) -> str | None:
-    """Where these files lie on this machine. None until they have all arrived intact."""
+    """Return the local folder of these files, or None until all have arrived intact."""
     inbox = _inbox(listing, link.cache)
 
     def move_in(entry: Path) -> None:

@@ -1,4 +1,4 @@
-"""Reach a Dask cluster, and call its machines."""
+"""Connect to a Dask cluster, and call its machines."""
 
 import logging
 import pickle
@@ -37,12 +37,12 @@ _HEARTBEAT_SECONDS = 1
 
 
 class RemoteError(Exception):
-    """A machine did not finish a step. The message says why, to follow the machine's name."""
+    """A machine did not finish a step. The message is written to follow the machine's name."""
 
 
 class _Client(Client):  # type: ignore[misc]
     def __del__(self) -> None:
-        """Dask's own closes a client that never connected, which stalls and prints a traceback."""
+        """Do nothing: Dask's version stalls and prints a traceback if it never connected."""
 
 
 @dataclass
@@ -57,15 +57,17 @@ class Cluster:
             inbox.put(pickle.loads(event[1]["message"]))
 
     def members(self) -> list["Member"]:
-        """The machines, each once, however many workers it has."""
+        """List the machines, each once, however many workers it has."""
         with suppress(TimeoutError):
             self.client.wait_for_workers(1, timeout=_WORKER_SECONDS)
         version = pkgutil.resolve_name, "harness:__version__"  # any Python can run this
         try:
-            found = _within(_ANSWER_SECONDS, partial(self.client.run, *version, on_error="return"))
+            replies = _within(
+                _ANSWER_SECONDS, partial(self.client.run, *version, on_error="return")
+            )
         except TimeoutError:
             raise BadInputError("a worker of the fleet does not answer; restart it") from None
-        if not found:
+        if not replies:
             raise BadInputError(
                 "the fleet has no workers; start one on each machine with `dask worker ADDRESS`"
             )
@@ -73,17 +75,19 @@ class Cluster:
             scheduler = self.client.run_on_scheduler(*version)  # it unpickles our tasks
         except ImportError:
             scheduler = None
-        theirs = {f"the worker at {address}": versions for address, versions in found.items()}
+        worker_versions = {
+            f"the worker at {address}": versions for address, versions in replies.items()
+        }
         problems = [
             f"{who} has {f'harness {versions}' if isinstance(versions, str) else 'no harness'}, "
             f"and this is harness {__version__}; install the same version there"
-            for who, versions in {"the scheduler": scheduler, **theirs}.items()
+            for who, versions in {"the scheduler": scheduler, **worker_versions}.items()
             if versions != __version__
         ]
         if problems:
             raise BadInputError(*problems)
         members: dict[str, Member] = {}
-        described = self.client.run(agent.identify, workers=list(found))
+        described = self.client.run(agent.identify, workers=list(replies))
         for address, (worker, machine) in sorted(described.items()):
             members.setdefault(machine.id, Member(self, machine)).workers.append((address, worker))
         return sorted(members.values(), key=lambda member: member.machine.name)
@@ -91,7 +95,7 @@ class Cluster:
 
 @dataclass
 class Member:
-    """One machine. It has one task at a time, on the first of its workers."""
+    """Represents one machine, which runs one task at a time on its first worker."""
 
     cluster: Cluster
     machine: Machine
@@ -130,7 +134,7 @@ class Member:
             future.release()  # which cancels it, if it still runs
 
     def _next(self, inbox: queue.SimpleQueue[Any], address: str) -> Any:
-        """A message, or None once the task has ended."""
+        """Wait for the task's next message, or return None once the task has ended."""
         last_running = time.monotonic()
         while not self.cluster.stopping.is_set():
             with suppress(queue.Empty):
@@ -169,7 +173,7 @@ class Member:
 
 @contextmanager
 def connected(address: str, progress: Progress) -> Iterator[Cluster]:
-    """TLS and the like come from Dask's own configuration."""
+    """Connect to a scheduler. TLS and similar settings come from Dask's configuration."""
     # We say what went wrong ourselves, in one line.
     for name in ("distributed", "distributed.client"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -195,7 +199,7 @@ def connected(address: str, progress: Progress) -> Iterator[Cluster]:
 
 
 def _within(seconds: float, call: Callable[[], Answer]) -> Answer:
-    """Dask's timeouts end once a connection is open: it waits for ever on a silent peer."""
+    """Call with a time limit, since Dask waits for ever on a connected but silent peer."""
     answer, _ = started(call)
     if not wait([answer], seconds).done:
         raise TimeoutError(f"silent for {seconds:g} s")

@@ -1,4 +1,4 @@
-"""A fleet as an executor: each kind of machine does all the work, and identical ones share it."""
+"""Measure on a fleet: each kind of machine does all the work, and identical ones share it."""
 
 import threading
 import uuid
@@ -52,7 +52,7 @@ class FleetExecutor:
             yield
 
     def expect(self, targets: list[Target]) -> None:
-        """A worker may share this machine, which is held while the models are read."""
+        """Do nothing: a worker may share this machine, which is locked while models are read."""
 
     def survey(self, targets: list[Target]) -> list[Survey]:
         def ask(member: Member) -> Survey:
@@ -128,7 +128,7 @@ class FleetExecutor:
         queue.mark_undone(queue.begun[machine.id], machine.id, reason)
 
     def _together(self, jobs: Sequence[Callable[[], Answer]]) -> list[Answer]:
-        """A thread waits for each machine. An error in one, or Ctrl-C, stops them all."""
+        """Run the jobs in a thread each. An error in one, or Ctrl-C, stops them all."""
         with ThreadPoolExecutor(len(jobs)) as pool:
             try:
                 futures = [pool.submit(copy_context().run, job) for job in jobs]

@@ -27,17 +27,17 @@ class FileSender:
 
     def deliver(self, column: PreparedColumn, member: Member) -> dict[str, Any]:
         """Return the column as data, with its paths leading into that machine's cache."""
-        own = list(map(_absolute, column.model_files))
+        model_files = list(map(_absolute, column.model_files))
 
         @cache
         def sent(path: Path) -> tuple[Path, str]:
-            root, files = _companions(path, own)
+            root, files = _companions(path, model_files)
             return root, self._send(root, files, member)
 
         def there(name: str) -> str:
             path = _absolute(Path(name))
             entry = path.with_name("manifest.json")  # of our cache, which travels whole
-            root, folder = sent(entry if path not in own and entry.is_file() else path)
+            root, folder = sent(entry if path not in model_files and entry.is_file() else path)
             return f"{folder}/{path.relative_to(root).as_posix()}"
 
         def relocate(value: Any) -> None:
@@ -89,14 +89,14 @@ class FileSender:
 
 
 def _absolute(path: Path) -> Path:
-    """Links stay: in a Hugging Face cache, only they have the files' names."""
+    """Make a path absolute but keep links, which hold the file names in a Hugging Face cache."""
     return Path(os.path.normpath(path.absolute()))
 
 
 def _companions(path: Path, own: list[Path]) -> tuple[Path, list[Path]]:
-    """The files that must travel with `path`, and the folder that holds them all.
+    """Return the folder and the files that must be sent with `path`.
 
-    Of the user's folders, only what the model was read from is sent.
+    From the user's folders, only the files that the model was read from are sent.
     """
     if path.is_dir():  # a Hugging Face or timm model
         files = {*(file for file in own if file.is_relative_to(path)), *path.glob("*.json")}
@@ -109,7 +109,7 @@ def _companions(path: Path, own: list[Path]) -> tuple[Path, list[Path]]:
 
 
 def _upload(root: Path, listing: Listing, member: Member) -> None:
-    """Small files share a call, and a large one takes several."""
+    """Send files to a machine. Small files share a call, and a large one takes several."""
     parts: list[tuple[str, int, bytes]] = []
     for name in listing:
         size = (root / name).stat().st_size

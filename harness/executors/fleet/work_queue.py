@@ -1,4 +1,4 @@
-"""Which machine measures which column. The journal alone says what is done."""
+"""Assign columns to machines. Only the journal says what is done."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ def by_kind(surveys: list[Survey]) -> list[list[Survey]]:
 
 
 class WorkQueue:
-    """The columns that one kind of machine has yet to measure."""
+    """Holds the columns that one kind of machine has yet to measure."""
 
     def __init__(self, session: Session, kind: list[Survey]) -> None:
         self._session, present = session, [survey.machine.id for survey in kind]
@@ -67,7 +67,7 @@ class WorkQueue:
         return None
 
     def assign(self, column: PlannedColumn, machine: str) -> PlannedColumn:
-        """Compared cells stay on one machine, so what a twin left half done is given up."""
+        """Move a whole column to one machine, dropping an identical machine's partial results."""
         self._session.lay_out([assigned := column.on(machine)])
         moved = Failure(status="skipped", phase=_PHASE, reason="an identical machine took over")
         touched = {
@@ -89,10 +89,14 @@ class WorkQueue:
         """List the cells that still lack some of their planned trials."""
         keys, planned = [cell.key for cell in column.runnable], self._session.settings.trials
         records = [record for record in self._session.recorder.of_cells() if record.key in keys]
-        made = Counter(record.key for record in records if isinstance(record, Trial))
+        trial_counts = Counter(record.key for record in records if isinstance(record, Trial))
         ended = {r.key for r in records if isinstance(r, Stopped) and r.failure.is_final}
-        most = max(made.values(), default=0)
-        return [key for key in keys if key not in ended and is_unfinished(made[key], most, planned)]
+        most = max(trial_counts.values(), default=0)
+        return [
+            key
+            for key in keys
+            if key not in ended and is_unfinished(trial_counts[key], most, planned)
+        ]
 
     def _stop(self, column: PlannedColumn, failure: Failure) -> None:
         self._session.recorder.add(*(Stopped.of(key, failure) for key in self._unfinished(column)))

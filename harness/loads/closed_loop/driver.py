@@ -1,4 +1,4 @@
-"""A closed loop in a worker: each client has a thread, and a turn lasts a number of nanoseconds."""
+"""Drive a closed loop in a worker. Each client has a thread, and a turn has a fixed duration."""
 
 from array import array
 from concurrent.futures import ThreadPoolExecutor

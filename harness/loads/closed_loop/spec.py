@@ -1,4 +1,4 @@
-"""Closed loop: `concurrency` clients, each of which sends a request when its last has returned."""
+"""Define the closed loop: each of `concurrency` clients sends a request when its last returns."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class ClosedLoop(Load):
         return method.duration
 
     def traffic(self, weights: Sequence[float]) -> Sequence[float]:
-        """Clients cycle through the shapes, whatever their weights."""
+        """Return equal shares, since clients cycle through the shapes whatever their weights."""
         return [1] * len(weights)
 
 

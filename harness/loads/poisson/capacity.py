@@ -21,7 +21,7 @@ _BACK_OFF = (1, 0.95, 0.9, 0.8, 0.6)  # of the rate, from one failed confirmatio
 def find_capacity(
     attempt: Callable[[float, float], Served], pilot: Served, limit_ns: float, workers: int
 ) -> tuple[float, Served, bool]:
-    """The last attempt's rate, what it gave, and whether that met the limit.
+    """Search for capacity. Return the last rate tried, its result, and whether it met the limit.
 
     `pilot` was served back to back. An attempt takes a rate and a share of the usual length, and
     has new arrivals each time.
@@ -42,7 +42,7 @@ def find_capacity(
 
 
 def predicted(services: Sequence[int], limit_ns: float, workers: int) -> float | None:
-    """None where they miss the limit with no queue at all."""
+    """Simulate the highest rate within the limit, or return None if no rate meets it."""
     if p99(services) > limit_ns:
         return None
     at_one = np.array(arrivals(1, _REPLAYED, "replay"))
@@ -57,7 +57,7 @@ def predicted(services: Sequence[int], limit_ns: float, workers: int) -> float |
 
 
 def replay(due: Iterable[float], services: Iterable[float], workers: int) -> list[float]:
-    """The latencies of a queue that is served in order of arrival."""
+    """Simulate a first-in, first-out queue, and return its latencies."""
     free, latencies = [0.0] * workers, []
     for arrival, service in zip(due, services, strict=False):
         ended = max(arrival, free[0]) + service

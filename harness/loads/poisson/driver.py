@@ -1,4 +1,4 @@
-"""Poisson arrivals in a worker. Its one turn is the whole trial."""
+"""Drive Poisson arrivals in a worker. The whole trial is one turn."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ _PILOT_NS, _PILOT_MOST = 1_000_000_000, 5000
 
 
 class _Threads(ThreadPoolExecutor):
-    """Whatever they do, they do in the runtime's context."""
+    """Runs all of its threads' work inside the runtime's thread context."""
 
     def __init__(self, count: int, backend: Backend) -> None:
         super().__init__(count)
@@ -73,7 +73,7 @@ class PoissonDriver(Driver):
         return self._serve(arrivals(rate, math.ceil(count * share), seed), seed)
 
     def _serve(self, due: Sequence[int], seed: str) -> Served:
-        """Each request has a shape, drawn by the weights."""
+        """Serve the requests, drawing each one's shape by the weights."""
         draw = random.Random(f"{seed} shapes").choices
         requests = draw(self.first.groups, self._keys["weights"], k=len(due))
         workers = [partial(_answer, loop.client, requests) for loop in self._loops]

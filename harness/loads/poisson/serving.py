@@ -29,7 +29,7 @@ class Served(NamedTuple):
 
 
 def arrivals(rate: float, count: int, seed: str) -> Sequence[int]:
-    """When each request of a Poisson process is due, in nanoseconds from its start."""
+    """Return when each request of a Poisson process is due, in nanoseconds from its start."""
     gap = random.Random(seed).expovariate
     return array("q", itertools.accumulate(round(1e9 * gap(rate)) for _ in range(count)))
 
@@ -41,7 +41,7 @@ def serve(
     clock: Callable[[], int] = time.perf_counter_ns,
     sleep: Callable[[float], object] = time.sleep,
 ) -> Served:
-    """First come, first served: a free worker takes the next request, and sleeps until it is due.
+    """Serve requests in order: a free worker takes the next one, and sleeps until it is due.
 
     So there is no sender to compete for the CPU, and no queue to grow.
     """
@@ -70,5 +70,5 @@ def serve(
 
 
 def is_overloaded(served: Served, rate: float, workers: int) -> bool:
-    """At a load of 1 or more the queue grows without end, however short it still was."""
+    """Say whether utilisation is 1 or more, at which the queue would grow without end."""
     return served.gave_up or rate * float(served.services.mean()) / 1e9 >= workers

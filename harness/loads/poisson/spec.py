@@ -1,4 +1,4 @@
-"""Paced requests: they arrive at random, at a `rate`, whether or not a worker is free."""
+"""Define paced requests, which arrive at random at a `rate`, whether or not a worker is free."""
 
 import math
 from collections.abc import Iterator
@@ -62,7 +62,7 @@ class Poisson(Load):
 
     @property
     def _pace(self) -> tuple[str, str]:
-        """In a name, and in a title."""
+        """Word the rate twice: for a target's name, and for a title."""
         return f"r{self.rate:g}", f"{self.rate:g} requests/s"
 
     @property
@@ -92,7 +92,7 @@ class Poisson(Load):
 
 @dataclass(frozen=True)
 class CapacitySearch(Poisson):
-    """`rate: max`: each trial finds the highest rate whose p99 is within `max_p99`."""
+    """Implements `rate: max`: each trial finds the highest rate whose p99 is within `max_p99`."""
 
     metric = "capacity"
 

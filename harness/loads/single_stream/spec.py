@@ -1,4 +1,4 @@
-"""Single stream: one request at a time, `runs` times, of which the last `average_last` count."""
+"""Define the single stream: `runs` requests, one at a time. The last `average_last` count."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class SingleStream(Load):
         return cls()
 
     def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
-        """The runs after the first, spread evenly."""
+        """Spread the runs after the first evenly over turns."""
         left = total = method.runs - 1
         count = min(total, _MOST_TURNS if trial.interleaved else _TURNS_ALONE)
         for number in range(count):
@@ -42,7 +42,7 @@ class SingleStream(Load):
 
 
 def warmup_ns(trial: TrialState, measured: bool) -> int:
-    """The warm-up before a turn. One whose runs will not count gets it only where it is cheap."""
+    """Return the warm-up time before a turn. An uncounted turn gets one only if it is cheap."""
     if not trial.warms_up:
         return 0
     if not trial.on_cpu and not trial.turns_taken:

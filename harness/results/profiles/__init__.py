@@ -1,1 +1,1 @@
-"""Per-operator profiles, in a form that all runtimes share."""
+"""Represent per-operator profiles in a form that all runtimes share."""

@@ -1,4 +1,4 @@
-"""The contents of `profile.json` and of trace files. Times and costs are per run."""
+"""Define the contents of `profile.json` and of trace files. Times and costs are per run."""
 
 import json
 from pathlib import Path
@@ -54,7 +54,7 @@ class Op(Figures):
 
 
 class Total(Figures):
-    """The sum of several operators. Costs include only the operators whose cost is known."""
+    """Sums several operators. Costs include only the operators whose cost is known."""
 
     name: str  # the type or the family
     device: str | None = None

@@ -1,4 +1,4 @@
-"""From the journal that `harness profile` wrote to a Profile."""
+"""Compute a Profile from the journal that `harness profile` wrote."""
 
 from typing import Any
 
@@ -15,12 +15,12 @@ _MOST_NAMED = 8
 
 
 def summarise_any(records: list[Record]) -> Results | Profile:
-    """What the command that wrote this journal gives."""
+    """Return a Profile or Results, depending on the command that wrote the journal."""
     return _profile(records) if is_profile(records) else summarise(records)
 
 
 def _profile(records: list[Record]) -> Profile:
-    """A cell's ordinary figures are those of its process without the profiler."""
+    """Build the profile. A cell's ordinary figures come from its unprofiled process."""
     results = summarise(records)
     recordings = {r.id: r.recording for r in records if isinstance(r, Trial) and r.recording}
     [run], [machine] = results.runs, results.machines
@@ -64,7 +64,7 @@ def _measured(results: Results, cell: Cell, recording: Recording) -> dict[str, A
 
 
 def outcome(recording: Recording, asked: int) -> dict[str, Any]:
-    """The recording's figures, saying so where it holds fewer runs than were made."""
+    """Return the recording's figures, with a note if it holds fewer runs than were made."""
     if not recording.runs:
         return {
             "status": "failed",
