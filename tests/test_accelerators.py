@@ -34,6 +34,8 @@ def timed_calls(backend, spy, monkeypatch):
     backend.load()
     backend.prepare()
     timer = loop.Loop(client.ForwardClient(backend), [X])
+    if backend.job.inference_only:  # whose first request fills the inputs
+        timer.run(1, 0)
     spy.reset_mock()
     spy.clock.return_value = 0
     monkeypatch.setattr(client, "perf_counter_ns", spy.clock)
@@ -138,7 +140,7 @@ def test_bound_runs_wait_for_the_device_inside_the_timed_span(
 ):
     backend = ort_backend.OnnxRuntime(job("ort", device, index=1, mode="inference_only"))
     assert (
-        timed_calls(backend, session, monkeypatch) == "| | run_with_iobinding synchronize_outputs |"
+        timed_calls(backend, session, monkeypatch) == "| run_with_iobinding synchronize_outputs |"
     )
     backend.set_inputs(X)
     session.io_binding().bind_output.assert_called_once_with(
@@ -183,7 +185,7 @@ def device_spy(monkeypatch):
     ("mode", "calls"),
     [
         ("full", "| upload synchronize | module synchronize | cpu |"),
-        ("inference_only", "| | module synchronize |"),
+        ("inference_only", "| module synchronize |"),
     ],
 )
 def test_torch_waits_for_the_device_inside_the_timed_span(

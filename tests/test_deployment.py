@@ -126,8 +126,8 @@ def test_a_factory_travels_with_its_neighbours_until_it_changes(tmp_path):
 def script_of(job, folder):
     """The globals of the script for a job, and the variables that it sets."""
     results = example().results()
-    model = Mock(data=None, **{"spec.inputs": {}})
-    column = Mock(cells=[Mock()], method=results.runs[0].settings)
+    model = Mock(data=None, **{"spec.inputs": {}, "shapes.own_batch": None})
+    column = Mock(cells=[Mock(**{"artifact.fixed_batch": False})], method=results.runs[0].settings)
     text = script(Deployment(job, model, column), results.cells[0], results.workloads[0].groups)
     (folder / "run.py").write_text(text)
     with patch.dict(os.environ, clear=True):

@@ -16,10 +16,13 @@ from support import harness, run_matrix, run_script, tiny_onnx, wheel, write_mat
 from harness.build.exporter import Exporter
 from harness.build.models import describe_model
 from harness.build.prepare import prepare_column
+from harness.engine.plan import plan_columns
+from harness.engine.probe import Survey, unprobed
 from harness.matrix.reading import load_matrix
 from harness.matrix.saving import as_yaml
 from harness.results.summary import summarise
 from harness.system.cache import Cache
+from harness.system.hardware.machine import describe_machine
 from harness.system.progress import Progress
 
 FACTORY = """
@@ -56,8 +59,9 @@ def test_nothing_is_cached_from_a_file_that_changed_after_it_was_read(tmp_path, 
     exporter = Exporter(Cache(root=tmp_path / "cache"), Progress(), 60)
     described = describe_model(matrix, matrix.models[0], exporter)
     edit_and_undo(tmp_path / changed)
-    cell = type("Cell", (), {"target": matrix.targets[0]})
-    [error] = prepare_column(exporter, matrix.settings, described, 1, [cell]).stopped.values()
+    survey = Survey(describe_machine(), [unprobed(matrix.targets[0])])
+    [column] = plan_columns(matrix, {described.label: described}, survey)
+    [error] = prepare_column(exporter, matrix.settings, described, column.cells)[1].values()
     assert str(error) == f"{changed} changed during the run"
     assert not list(tmp_path.glob("cache/*/*/manifest.json"))
 

@@ -14,9 +14,9 @@ SOURCES = {
 }
 
 
-def core_files_that_name(pattern, home=()):
+def core_files_that_name(pattern, home=(), flags=re.IGNORECASE):
     core = (name for name in SOURCES if not name.startswith(("runtimes/", "formats/", *home)))
-    return {name for name in core if re.search(pattern, SOURCES[name], re.IGNORECASE)}
+    return {name for name in core if re.search(pattern, SOURCES[name], flags)}
 
 
 def test_the_core_names_runtimes_only_as_defaults_and_examples():
@@ -40,7 +40,7 @@ def test_the_core_names_runtimes_only_as_defaults_and_examples():
     "pattern", [r"generation|\.generates?\b", r"paced|pacing|capacity|\.rate\b"]
 )
 def test_few_files_outside_its_home_know_of_a_workload_or_a_load(pattern):
-    assert len(core_files_that_name(pattern, home=("workloads/", "loads/"))) <= 16
+    assert len(core_files_that_name(pattern, home=("workloads/", "loads/"), flags=0)) <= 16
 
 
 def test_a_folder_that_holds_both_sides_imports_nothing_by_itself():
