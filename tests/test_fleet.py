@@ -279,7 +279,7 @@ def test_tune_names_the_cheapest_machine_and_stack(tmp_path):
 @pytest.mark.slow
 def test_two_models_are_compared_on_a_fleet(twins, tmp_path):
     text = "net (float[batch,8] x) => (float[batch,8] y) {{ y = {}(x) }}"
-    old, new = (onnx_model(tmp_path / f"{op}.onnx", text.format(op)) for op in ("Relu", "Abs"))
+    old, new = (onnx_model(tmp_path / f"{op}.onnx", text.format(op)) for op in ("Relu", "Neg"))
     flags = ["-t", "ort-cpu", "--trials", 2, "--json", "--out", tmp_path / "out"]
     done = harness("compare", old, new, "--scheduler", twins.address, *flags)
     assert done.code == 0, done.stdout + done.stderr
