@@ -21,6 +21,7 @@ from common import ROOT, prepared, ratio
 from harness.build.answers import collect_answers
 from harness.build.workers import start_worker
 from harness.system.processes.process import OWN_PYTHON
+from harness.tensors import reading_values
 
 _FASHION = Path("/usr/share/datasets/fashion-mnist")
 _SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -100,9 +101,13 @@ def compare(model: dict[str, Any], truth: _Truth, repeats: int) -> None:
             bare.append(time.perf_counter() - start)
             time.sleep(0.5)  # until our own threads have stopped spinning
             process.resume()
-        answers = np.concatenate([tensor.read().ravel() for tensor in stored])
+        with reading_values(stored.values.file) as read:
+            answers = np.array([read(start) for part in stored.starts for start in part])
     assert scores.by_sample
-    right = np.array(scores.by_sample.score)
+    by_row = sorted(
+        zip((s.rows for s in scoring.split.samples), scores.by_sample.score, strict=True)
+    )
+    right = np.array([score for _, score in by_row])
     theirs, labels = np.array([truth[next(iter(feed.values())).tobytes()] for feed in feeds]).T
     print(f"{work.model}: {len(feeds)} samples, accuracy {right.mean():.2%}")
     print(f"  answers that differ from the script's: {(answers != theirs).sum()} (goal: 0)")

@@ -59,12 +59,11 @@ def script_of(
     print(f"the script over a trial: {ratio(*zip(*pairs, strict=True))} (goal: within 5%)")
     if work.scoring and score is not None:
         infer, right = runpy.run_path(command[1])["load"]()(), []
-        for part in work.scoring.split.parts:
-            assert part.labels
-            inputs = {tensor.name: tensor.rows(0, part.count) for tensor in part.inputs}
-            for row, label in enumerate(part.labels.rows(0, part.count)):
-                output = infer({name: array[row : row + 1] for name, array in inputs.items()})[0]
-                right.append(output.argmax() == label)
+        split = work.scoring.split
+        for sample, label in zip(split.samples, split.labels(), strict=True):
+            [(part, row)] = sample.rows
+            output = infer({t.name: t.rows(row, 1) for t in split.parts[part].inputs})[0]
+            right.append(output.argmax() == label)
         print(f"the script's score: {np.mean(right):.2%}, and the reported one: {score:.2%}")
 
 

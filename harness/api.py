@@ -7,6 +7,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
+
+from harness import digests
 from harness.build.workers import targets_at_hand
 from harness.commands.run import run_matrix
 from harness.commands.tune.command import tune_matrix
@@ -23,6 +26,7 @@ from harness.results import summary
 from harness.results.cells import Cell, Recommendation, Results
 from harness.results.choice import choose
 from harness.results.records import Goal
+from harness.system.cache import Cache
 from harness.system.progress import shown
 
 __all__ = [
@@ -39,7 +43,7 @@ __all__ = [
 
 PathLike = str | os.PathLike[str]
 
-_MODEL_KEYS = ("name", "args", "weights", "inputs", "data", "generate", "dims", "tolerance")
+_MODEL_KEYS = ("name", "args", "weights", "inputs", "data", "task", "generate", "dims", "tolerance")
 
 
 def measure(
@@ -162,6 +166,8 @@ def load(*folders: PathLike) -> Results:
 def _entry(model: Any, example_inputs: Any, keys: dict[str, Any]) -> Any:
     """Build an entry for a matrix's `models`, and remove the model's keys from `keys`."""
     model_keys = {key: keys.pop(key) for key in _MODEL_KEYS if key in keys}
+    if _holds_arrays(model_keys.get("data")):
+        model_keys["data"] = _as_file(model_keys["data"])
     if isinstance(model, Mapping | str | os.PathLike):
         if example_inputs is not None:
             raise BadInputError("example_inputs: they go with a module; for a name, give `inputs`")
@@ -174,6 +180,37 @@ def _entry(model: Any, example_inputs: Any, keys: dict[str, Any]) -> Any:
     with suppress(ValueError):  # validation says the same
         entry = {**as_keys(entry), **model_keys}
     return entry
+
+
+def _holds_arrays(data: Any) -> bool:
+    values = (
+        data.values()
+        if isinstance(data, Mapping)
+        else data
+        if isinstance(data, tuple | list)
+        else [data]
+    )
+    return any(hasattr(value, "shape") for value in values)
+
+
+def _as_file(data: Any) -> dict[str, Any]:
+    """Save an array, a tuple of inputs and labels, or arrays by name, into the cache."""
+    if not isinstance(data, Mapping):
+        given = data if isinstance(data, tuple | list) else [data]
+        if len(given) > 2:
+            raise BadInputError(
+                "data: expected (inputs, labels); give several inputs in a dict, by name"
+            )
+        inputs = given[0] if isinstance(given[0], Mapping) else {"x": given[0]}
+        data = {**inputs, **dict(zip(["label"], given[1:], strict=False))}
+    arrays: dict[str, Any] = {
+        n: a.numpy(force=True) if hasattr(a, "detach") else np.asarray(a) for n, a in data.items()
+    }
+    content = [
+        (name, a.dtype.str, a.shape, digests.of_bytes(a.tobytes())) for name, a in arrays.items()
+    ]
+    folder = Cache().entry("arrays", content, lambda out: np.savez(out / "arrays.npz", **arrays))
+    return {"file": folder / "arrays.npz"}
 
 
 def _path(out: PathLike | None) -> Path | None:

@@ -1,7 +1,11 @@
 """Describe tensors on disk, and the batches and samples that are made of them."""
 
+import json
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -58,32 +62,87 @@ class Batch(DataModel):
     rankings: list[Ranking] = []
 
 
+def as_bytes(file: Path) -> Tensor:
+    """Describe any file as a tensor, so that it is cached and sent to a fleet as tensors are."""
+    return Tensor(name=file.name, dtype="uint8", shape=[-1], file=file)
+
+
+def write_value(file: BinaryIO, value: Any) -> int:
+    """Append an array, or any value of JSON, and return where it starts."""
+    start, is_array = file.tell(), isinstance(value, np.ndarray)
+    header = [value.dtype.str, value.shape] if is_array else [None, value]
+    file.write(
+        json.dumps(header, default=str).encode() + b"\n" + (value.tobytes() if is_array else b"")
+    )
+    return start
+
+
+@contextmanager
+def reading_values(path: Path) -> Iterator[Callable[[int], Any]]:
+    """Give the function that reads what `write_value` wrote at a place."""
+    with path.open("rb") as file:
+
+        def read(start: int) -> Any:
+            file.seek(start)
+            dtype, value = json.loads(file.readline())
+            if dtype is None:
+                return value
+            size = math.prod(value) * np.dtype(dtype).itemsize
+            return np.frombuffer(file.read(size), dtype).reshape(value)
+
+        yield read
+
+
 class Part(DataModel):
-    """Holds distinct, preprocessed samples of one shape, along the first axis of each tensor."""
+    """Preprocessed rows of one shape. The first axis of each tensor counts them."""
 
     dims: dict[str, int]
     inputs: list[Tensor]
-    labels: Tensor | None = None
-    places: list[str] = []  # where each stands in the user's data
-    frequencies: list[float] = []  # how many of the user's rows each stands for, in proportion
+    contexts: list[int] = []  # where the split's `values` hold what a task must know of each row
 
     @property
     def count(self) -> int:
         return self.inputs[0].shape[0]
 
 
+RowNumber = tuple[int, int]  # of a part, and of a row in it
+
+
+class StoredSample(DataModel):
+    place: str  # where it stands in the user's data
+    rows: list[RowNumber]
+    label: int  # where the split's `values` hold it
+    frequency: float = 0  # how many of the user's rows it stands for, in proportion
+
+
 class Split(DataModel):
-    """Holds the samples of a model's data that serve one purpose."""
+    """The distinct samples of a model's data that serve one purpose."""
 
     parts: list[Part] = []
-    rows: int = 0  # with their repeats
+    samples: list[StoredSample] = []
+    corpus: list[RowNumber] = []  # rows that belong to no sample, and that each of them searches
+    values: Tensor | None = None
+    labelled: bool = False
+    rows: int = 0  # of the user's, with their repeats
     distinct: int = 0  # inputs
     identity: str = ""
+    usage: str = ""  # how many samples it has, in words
     notes: list[str] = []
 
     def within(self, folder: Path) -> "Split":
-        placed = self.model_copy(deep=True)
-        for part in placed.parts:
-            part.inputs = [tensor.within(folder) for tensor in part.inputs]
-            part.labels = part.labels and part.labels.within(folder)
-        return placed
+        parts = [
+            p.replace(inputs=[tensor.within(folder) for tensor in p.inputs]) for p in self.parts
+        ]
+        return self.replace(parts=parts, values=self.values and self.values.within(folder))
+
+    def labels(self) -> Iterator[Any]:
+        assert self.values
+        with reading_values(self.values.file) as read:
+            yield from (read(sample.label) for sample in self.samples)
+
+
+class Answers(DataModel):
+    """What a task has decoded from the outputs of each row of a split."""
+
+    values: Tensor
+    starts: list[list[int]]  # by part and row

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from harness.quality.scorers import words
 from journals import Synthetic
 from support import harness, require, run_matrix
 
 from harness.protocol.job import GenerationPlan, Job, Model
-from harness.quality.scorers import words
 from harness.results.records import Generated
 from harness.workloads.generation import client
 from harness.workloads.generation.greedy import generate

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness.quality.scorers import ClassScorer, CosineScorer, Scored, scorer_without_labels
 from journals import Synthetic
 from scipy import stats
 from support import harness, onnx_model
@@ -18,7 +19,6 @@ from harness.data.sampling import choose, hashes_with_labels
 from harness.matrix.reading import load_matrix
 from harness.quality.intervals import tango
 from harness.quality.records import Check
-from harness.quality.scorers import ClassScorer, CosineScorer, Scored, scorer_without_labels
 from harness.quality.scoring import Scoring, sum_scores
 from harness.quality.verdict import candidate_alphas, judge, quality_of
 from harness.report.grid import grid_markdown

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +16,13 @@ from harness.build.workers import infer
 from harness.protocol.failures import CellError
 from harness.protocol.job import FORCED
 from harness.protocol.tensors import Array
-from harness.quality.scorers import FunctionScorer, Scorer, TokenScorer
 from harness.quality.scoring import Scoring
 from harness.quality.user_metric import SAMPLES
 from harness.system.processes.process import OWN_PYTHON, Process
-from harness.tensors import Tensor
+from harness.tensors import Answers, Tensor, as_bytes, reading_values, write_value
 
 Batches = list[list[Array]]  # the outputs of each
+_Decoder = Callable[[list[list[Array]], int, int], list[Any]]  # of rows, given their part and start
 
 # One request to the worker stays within these, so that memory is bounded and a hang is noticed.
 _CHUNK_BYTES, _CHUNK_SECONDS, _MOST_BATCHES = 2**23, 1, 1024
@@ -29,36 +30,47 @@ _CHUNK_BYTES, _CHUNK_SECONDS, _MOST_BATCHES = 2**23, 1, 1024
 
 def collect_answers(
     process: Process, scoring: Scoring, out: Path, host: str = "python", any_batch: bool = False
-) -> list[Tensor]:
-    """Write each part's answers into `out`. With `any_batch`, a last batch need not be filled."""
-    scorer, size, written = scoring.scorer, scoring.batch_size, []
-    any_batch = any_batch and not isinstance(scorer, FunctionScorer)
+) -> Answers:
+    """Write what is decoded from each row into `out`. With `any_batch`, none need be filled."""
+    task, size, starts = scoring.build_task(), scoring.batch_size, list[list[int]]()
     process.phase = "score"
-    with _answering(scorer, size, process.timeout) as answer:
+    with _decoding(scoring, process.timeout) as decode, (out / "answers.bin").open("wb") as file:
         for number, part in enumerate(scoring.split.parts):
-            inputs, file = list(part.inputs), out / f"answers-{number}.bin"
-            if isinstance(scorer, TokenScorer) and scoring.expected:
-                inputs.append(scoring.expected[number].replace(name=FORCED))
+            inputs = [*part.inputs, *_forced_tokens(scoring, number, process.folder)]
             done, step = 0, size
-            with file.open("wb") as stream:
-                while count := min(step, part.count - done):
-                    started = time.perf_counter()
-                    filled = count if any_batch else math.ceil(count / size) * size
-                    given = [_slice(t, done, count, filled, process.folder) for t in inputs]
-                    batches = _run(process, given, size, scorer.output, host)
-                    labels = part.labels.rows(done, count) if part.labels else None
-                    answers = answer(batches, count, labels).reshape(count, -1)
-                    stream.write(answers.tobytes())
-                    step = size * _next_count(given, batches, time.perf_counter() - started)
-                    done += count
-            shape = [done, answers.shape[1]]
-            written.append(Tensor(name="answers", dtype=answers.dtype.name, shape=shape, file=file))
-    return written
+            starts.append([])
+            while count := min(step, part.count - done):
+                started = time.perf_counter()
+                filled = count if any_batch else math.ceil(count / size) * size
+                given = [_slice(t, done, count, filled, process.folder) for t in inputs]
+                batches = _run(process, given, scoring, task.outputs, host)
+                sizes = (min(size, filled - start) for start in range(0, filled, size))
+                rows = [
+                    row for pair in zip(batches, sizes, strict=True) for row in task.rows_of(*pair)
+                ]
+                starts[-1] += [
+                    write_value(file, value) for value in decode(rows[:count], number, done)
+                ]
+                step = size * _next_count(given, batches, time.perf_counter() - started)
+                done += count
+    return Answers(values=as_bytes(out / "answers.bin"), starts=starts)
 
 
-def first_batch(process: Process, inputs: list[Tensor], size: int) -> list[Tensor]:
-    """Run a batch that repeats the first sample."""
-    return infer(process, [_slice(tensor, 0, 1, size, process.folder) for tensor in inputs])
+def first_batch(
+    process: Process, inputs: list[Tensor], constants: list[Tensor], size: int
+) -> list[Tensor]:
+    """Run a batch that repeats the first row."""
+    return infer(process, [*(_slice(t, 0, 1, size, process.folder) for t in inputs), *constants])
+
+
+def _forced_tokens(scoring: Scoring, part: int, folder: Path) -> list[Tensor]:
+    """A generation is fed the reference's tokens, since free text diverges on one near tie."""
+    if scoring.task.name != "text_generation" or scoring.user_metric or not scoring.expected:
+        return []
+    with reading_values(scoring.expected.values.file) as read:
+        tokens = np.stack([read(start) for start in scoring.expected.starts[part]])
+    tokens.tofile(file := folder / "forced.bin")
+    return [Tensor(name=FORCED, dtype=tokens.dtype.name, shape=list(tokens.shape), file=file)]
 
 
 def _slice(tensor: Tensor, start: int, count: int, filled: int, folder: Path) -> Tensor:
@@ -70,16 +82,24 @@ def _slice(tensor: Tensor, start: int, count: int, filled: int, folder: Path) ->
 
 
 def _run(
-    process: Process, inputs: list[Tensor], size: int, output: int | None, host: str
+    process: Process, inputs: list[Tensor], scoring: Scoring, wanted: list[int] | None, host: str
 ) -> Batches:
+    size, constants = scoring.batch_size, scoring.constants
     if host != "python":  # it runs one batch a request
         batches = (
-            infer(process, [_slice(t, start, size, size, process.folder) for t in inputs])
+            infer(
+                process,
+                [*(_slice(t, start, size, size, process.folder) for t in inputs), *constants],
+            )
             for start in range(0, inputs[0].shape[0], size)
         )
-        return [[t.read() for t in (b if output is None else [b[output]])] for b in batches]
-    described = [tensor.model_dump(mode="json") for tensor in inputs]
-    request = {"inputs": described, "batch_size": size, "output": output}
+        return [[batch[at].read() for at in wanted or range(len(batch))] for batch in batches]
+    request = {
+        "inputs": [tensor.model_dump(mode="json") for tensor in inputs],
+        "constants": [tensor.model_dump(mode="json") for tensor in constants],
+        "batch_size": size,
+        "outputs": wanted,
+    }
     (process.folder / "batch.json").write_text(json.dumps(request), encoding="ascii")
     layouts = process.ask("infer_many", "outputs")["batches"]
     with (process.folder / "outputs.bin").open("rb") as file:
@@ -100,35 +120,35 @@ def _next_count(inputs: list[Tensor], batches: Batches, seconds: float) -> int:
 
 
 @contextmanager
-def _answering(
-    scorer: Scorer, size: int, timeout: float
-) -> Iterator[Callable[[Batches, int, Array | None], Array]]:
-    """Give the function that turns some batches' outputs into the answers of their samples."""
-    if not isinstance(scorer, FunctionScorer):
-        yield lambda batches, count, _: scorer.answers(_joined(batches)[:count])
-        return
-    launcher = replace(OWN_PYTHON, after=("harness.quality.user_metric",))
-    with Process(launcher, {"file": scorer.file, "name": scorer.metric}, timeout) as metric:
+def _decoding(scoring: Scoring, timeout: float) -> Iterator[_Decoder]:
+    """Give the function that decodes rows: by the task, or into the user's own scores."""
+    split, task, own = scoring.split, scoring.build_task(), scoring.user_metric
+    assert split.values
+    with reading_values(split.values.file) as read:
 
-        def answer(batches: Batches, count: int, labels: Array | None) -> Array:
-            samples = [
-                # An output may have no row for each sample, such as a list of boxes.
-                [array[row] if array.shape[:1] == (size,) else array for array in batch]
-                for batch in batches
-                for row in range(size)
-            ]
-            given = [None] * count if labels is None else list(labels)
-            given = [json.loads(label) if isinstance(label, str) else label for label in given]
-            pairs = list(zip(samples, given, strict=False))
-            (metric.folder / SAMPLES).write_bytes(pickle.dumps(pairs))
-            return np.array(metric.ask("score", "scores")["scores"])
+        def by_task(rows: list[list[Array]], part: int, start: int) -> list[Any]:
+            contexts = split.parts[part].contexts[start : start + len(rows)]
+            try:
+                return [task.decode(row, read(at)) for row, at in zip(rows, contexts, strict=True)]
+            except (ValueError, IndexError) as error:
+                reason = (
+                    f"on the data, its outputs do not fit the task {scoring.task.name}: {error}"
+                )
+                raise CellError(reason, phase="score") from error
 
-        yield answer
+        if not own:
+            yield by_task
+            return
+        labels = {sample.rows[0]: sample.label for sample in split.samples}
+        launcher = replace(OWN_PYTHON, after=("harness.quality.user_metric",))
+        with Process(launcher, {"file": own.file, "name": own.name}, timeout) as metric:
 
+            def by_user(rows: list[list[Array]], part: int, start: int) -> list[Any]:
+                given = (read(labels[part, start + at]) for at in range(len(rows)))
+                scalars = [label[()] if isinstance(label, np.ndarray) else label for label in given]
+                (metric.folder / SAMPLES).write_bytes(
+                    pickle.dumps([*zip(rows, scalars, strict=True)])
+                )
+                return list(metric.ask("score", "scores")["scores"])
 
-def _joined(batches: Batches) -> Array:
-    try:
-        return np.concatenate([output for [output] in batches])
-    except ValueError:
-        reason = "on the data, the shape of its output changes from one sample to the next"
-        raise CellError(reason, phase="score") from None
+            yield by_user

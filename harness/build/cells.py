@@ -15,6 +15,7 @@ from harness.quality.scoring import Scoring
 from harness.results.cell_settings import without_paths
 from harness.results.records import CellKey, Failure, GroupInfo, Planned, TargetInfo, WorkloadRecord
 from harness.system.stamps import Stamps
+from harness.tasks.catalog import TaskSpec
 from harness.tensors import Batch, Tensor
 
 
@@ -77,6 +78,7 @@ class PreparedColumn(DataModel):
     plan: Plan = {}
     model_precision: str = "fp32"
     groups: list[Group] = []
+    task: TaskSpec | None = None  # as fitted to the reference's outputs
     scoring: Scoring | None = None
     unchecked: str | None = None  # why there is no reference
     random: list[int] = []  # the outputs that the reference itself does not repeat

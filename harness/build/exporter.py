@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from harness import scratch
-from harness.build.requests import ExporterJob, Task
+from harness.build.requests import ExporterJob, Request
 from harness.digests import by_content, digest, file_digest, visible_files
 from harness.protocol.failures import CellError
 from harness.registry import mount
@@ -84,7 +84,7 @@ class Exporter:
 
     def cached(
         self,
-        task: Task,
+        task: Request,
         answer: type[Answer],
         stage: str,
         content: str = "",
@@ -101,7 +101,7 @@ class Exporter:
         return answer.model_validate_json((folder / "answer.json").read_bytes()), folder
 
     def fresh(
-        self, task: Task, answer: type[Answer], stage: str, packages: Sequence[str] = ()
+        self, task: Request, answer: type[Answer], stage: str, packages: Sequence[str] = ()
     ) -> tuple[Answer, Path]:
         """Run a task without the cache, since its answer depends on more than its fields."""
         try:
@@ -152,7 +152,7 @@ class Exporter:
             self._digests[path] = file_digest(path)
         return self._digests[path]
 
-    def _perform(self, task: Task, out: Path, stage: str, packages: Sequence[str] = ()) -> None:
+    def _perform(self, task: Request, out: Path, stage: str, packages: Sequence[str] = ()) -> None:
         python = own_python(packages, self.cache, self.progress)
         self.progress.stage(stage)
         job = ExporterJob.model_validate({"task": task, "out": out, "mount": mount(task.code)})

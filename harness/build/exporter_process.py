@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 
 from pydantic import BaseModel
 
-from harness.build.requests import ExporterJob, FindRankings, Rankings, Task
+from harness.build.requests import ExporterJob, FindRankings, Rankings, Request
 from harness.protocol.channel import Channel
 from harness.quality.ties import rankings
 from harness.registry import formats
@@ -29,7 +29,7 @@ def main(folder: Path) -> None:
             channel.send("result")
 
 
-def perform(task: Task, out: Path) -> BaseModel:
+def perform(task: Request, out: Path) -> BaseModel:
     """Import a task's function only now and call it, so ONNX tasks never import PyTorch."""
     answer: BaseModel = resolve_name(task.function)(task, out)
     return answer

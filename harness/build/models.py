@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import __version__
 from harness.build.exporter import Exporter
 from harness.build.operator_facts import fed_part
-from harness.build.requests import Dataset, Describe, Description, ReadData
+from harness.build.requests import CheckData, CheckedData, Dataset, Describe, Description, ReadData
 from harness.digests import by_content, digest, file_digest
 from harness.errors import BadInputError
 from harness.matrix import limits
@@ -100,9 +100,11 @@ def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str
     model = given if release == FIRST_RELEASE else own_pictures(given) or given
     smallest = min(size or 1 for size in matrix.batch_sizes_of(model) or [1])
     stage, started, seed = f"reading {model.label}", time.time_ns(), matrix.settings.seed
+    if model.data and model is given:
+        given = model = _with_checked_data(model, exporter)
     # Only these depend on nothing but the matrix: a file or a factory may read other files.
     if model.torchvision or model.op:
-        unused = dict.fromkeys(("name", "batch_sizes", "tolerance", "data"))
+        unused = dict.fromkeys(("name", "batch_sizes", "tolerance", "data", "task"))
         task = Describe(model=model.replace(**unused), seed=seed, batch_size=1)
         description, folder = exporter.cached(task, Description, stage)
     else:
@@ -135,6 +137,18 @@ def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str
     return Described(model, description, shapes, folder, smallest, identity, sources, data)
 
 
+def _with_checked_data(model: ModelSpec, exporter: Exporter) -> ModelSpec:
+    """Check the data before the model is loaded. An array for all samples becomes a `value`."""
+    assert model.data
+    request = CheckData(data=model.data, model_task=model.task)
+    checked, _ = exporter.fresh(request, CheckedData, f"checking the data of {model.label}")
+    constants = {
+        name: model.inputs.get(name, InputSpec()).replace(value=value)
+        for name, value in checked.constants.items()
+    }
+    return model.replace(inputs=model.inputs | constants) if constants else model
+
+
 def own_pictures(model: ModelSpec) -> ModelSpec | None:
     """Turn `images` with no `mean` or `scale` into `data`, to use the model's preprocessor."""
     if len(model.inputs) != 1 or not (model.torchvision or model.timm or model.huggingface):
@@ -161,13 +175,15 @@ def read_data(exporter: Exporter, task: ReadData) -> tuple[ModelData, Shapes]:
         for name, axes in dataset.shapes.items()
     }
     sized = model.replace(
-        inputs={name: InputSpec(shape=shape) for name, shape in shapes.items()},
+        inputs=model.inputs | {name: InputSpec(shape=shape) for name, shape in shapes.items()},
         dims={},
         data_shapes=groups if groups[1:] else None,
     )
     data = ModelData(dataset, folder, task.scored)
     inputs = [
         _supplied(model_input, data, shapes[model_input.name], description)
+        if model_input.name in shapes
+        else model_input
         for model_input in description.inputs
     ]
     return data, resolve_shapes(sized, inputs)

@@ -13,13 +13,12 @@ from harness.build.cells import Group, PlannedCell, PreparedCell, PreparedColumn
 from harness.build.exporter import Exporter
 from harness.build.models import Described
 from harness.build.reference import add_reference
-from harness.build.requests import MadeInputs, MakeInputs
+from harness.build.requests import Dataset, MadeInputs, MakeInputs
 from harness.matrix.axes import BATCH
 from harness.matrix.settings import Settings
 from harness.matrix.shapes import guessed_axes
 from harness.protocol.failures import CellError, ExternalError, InvalidError, UnsupportedError
 from harness.protocol.format import MODULE
-from harness.quality.scoring import Scoring
 from harness.quality.verdict import LABELS_MISFIT, labels_fit
 from harness.results.records import CellKey, CellWarning, GroupInfo, InputInfo, WorkloadRecord
 from harness.system.hardware.machine import available_memory
@@ -76,7 +75,10 @@ def prepare_column(
         return column.replace(cells=[]), {cell.key: error for cell in cells} | errors
     if column.scoring and model.data and any(cell.artifact.calibrated for cell in column.cells):
         column.scoring.split = model.data.dataset.scored_if_calibrated.within(model.data.folder)
-    column.record = _record(model, column, origins, reference)
+    try:
+        column.record = _record(model, column, origins, reference)
+    except CellError as error:  # the labels do not fit the reference's answers
+        return column.replace(cells=[]), {cell.key: error for cell in cells} | errors
     return column, errors
 
 
@@ -207,7 +209,7 @@ def _record(
     notes = model.description.notes + model.shapes.notes
     if model.data:
         notes += model.data.dataset.notes
-        notes = _notes_on(column.scoring) + notes if model.data.scored else notes
+        notes = _notes_on(model.data.dataset, column) + notes if model.data.scored else notes
     described = {"weights", "random_weights", "precision", "size_bytes", "commit"}
     return WorkloadRecord(
         machine=column.machine,
@@ -219,6 +221,7 @@ def _record(
         groups=[group.info for group in column.groups],
         reference=reference,
         supplied_rows=max((model_input.declared.supplied for model_input in by_row), default=None),
+        task=column.task,
         has_data=bool(model.data and model.data.scored),
         notes=notes,
         warnings=[
@@ -230,10 +233,20 @@ def _record(
     )
 
 
-def _notes_on(scoring: Scoring | None) -> list[str]:
-    """List the notes on scoring. `scoring` is None if the data could not be scored."""
-    if scoring is None:
-        return ["quality was not measured; give `data` labels, or a `metric` of your own"]
-    if labels_fit(scoring.scores(scoring.expected[: len(scoring.split.parts)])):
-        return scoring.split.notes
-    return [LABELS_MISFIT, *scoring.split.notes]
+def _notes_on(dataset: Dataset, column: PreparedColumn) -> list[str]:
+    """Say in one line what was understood of the model and its data, and then what is amiss."""
+    scoring, task = column.scoring, column.task or dataset.task
+    if task and task.name != "unknown":
+        understood = f"the task is {task.name} ({task.origin})"
+    else:
+        understood = (
+            "the task is unknown, so a deployment gives the raw outputs (`task` or --task sets it)"
+        )
+    understood += f"; {dataset.summary}"
+    if scoring is None or scoring.expected is None:
+        return [
+            understood,
+            "quality was not measured; give `data` labels, or a `metric` of your own",
+        ]
+    misfit = [] if labels_fit(scoring.scores(scoring.expected)) else [LABELS_MISFIT]
+    return [f"{understood}; {scoring.split.usage}", *misfit, *scoring.split.notes]

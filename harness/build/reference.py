@@ -1,6 +1,7 @@
 """Compute the outputs that every cell of a column is checked against."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from harness.build.answers import collect_answers, first_batch
 from harness.build.cells import Artifact, PreparedCell, PreparedColumn
 from harness.build.exporter import Exporter
-from harness.build.models import Described
+from harness.build.models import Described, ModelData
 from harness.build.requests import Dataset, FindRankings, Rankings
 from harness.build.workers import infer, launchers_for, start_worker, tensors_in
 from harness.datamodel import DataModel
@@ -19,20 +20,14 @@ from harness.protocol.failures import CellError, ExternalError, InvalidError
 from harness.protocol.format import Reference
 from harness.protocol.runtime import CellSpec
 from harness.quality.outputs import unrepeatable
-from harness.quality.scorers import (
-    AnyScorer,
-    FunctionScorer,
-    output_to_score,
-    scorer_for_labels,
-    scorer_without_labels,
-    unscorable,
-)
-from harness.quality.scoring import Scoring
+from harness.quality.scoring import Scoring, UserMetric
+from harness.quality.task_from_outputs import fitted
 from harness.registry import formats, resolve
 from harness.results.records import CellKey, TargetInfo
 from harness.system.hardware.machine import thread_limit, usable_cores
 from harness.system.processes.process import Process
-from harness.tensors import Split, Tensor
+from harness.tasks.catalog import TaskSpec
+from harness.tensors import Answers, Split, Tensor, as_bytes
 
 # Chance may repeat a small random output, so a quick model is run again several times.
 _MOST_REPEATS = 16
@@ -46,8 +41,8 @@ class _Answers(DataModel):
 
     outputs: list[list[list[Tensor]]]
     random: list[int]
-    scorer: AnyScorer | None = None  # None where no metric fits the data
-    scored: list[Tensor] = []  # its answers on the data, by part
+    task: TaskSpec | None = None  # None where nothing can be scored
+    scored: Answers | None = None  # on the data
 
 
 def add_reference(
@@ -73,7 +68,7 @@ def _add(
 ) -> str:
     data = model.data if model.data and model.data.scored else None
     split = data.dataset.scored.within(data.folder) if data else Split()
-    scorer, size = _given_scorer(model, split), column.groups[0].inputs[0].shape[0]
+    scoring = _unfitted_scoring(model, data, split, column) if data and split.parts else None
 
     def build(out: Path) -> None:
         exporter.progress.stage(f"computing the reference for {column.title}")
@@ -91,37 +86,33 @@ def _add(
         launcher = launchers_for(target, exporter.cache, exporter.progress).trial
         with start_worker(launcher, job, column.settings.timeout) as process:
             answers = _computed(process, column, out)
-            if data:
+            if data and scoring:
                 exporter.progress.stage(f"scoring the reference for {column.title}")
-                answers.scorer = scorer or _fitting_scorer(
-                    process, data.dataset, split, size, answers, out
-                )
-            if data and answers.scorer:
-                # A transformer reads all its weights for each batch, however few its tokens.
-                batched = bool(artifact.recipe and artifact.recipe.kind == "huggingface")
-                batched &= data.dataset.preprocessing.takes == "text" and not scorer
-                at_once = max(size, _TEXTS_AT_ONCE) if batched else size
-                scoring = Scoring(split=split, batch_size=at_once, scorer=answers.scorer)
-                answers.scored = _scored(process, scoring, out, batched)
+                answers.task = _fitted_task(process, data.dataset, scoring, answers, out)
+                if answers.task and not data.dataset.as_in_0_2:
+                    answers.scored = _scored(
+                        process, scoring.replace(task=answers.task), artifact, data.dataset, out
+                    )
         (out / "outputs.json").write_text(answers.model_dump_json(), encoding="utf-8")
 
     weights = artifact.recipe and artifact.recipe.weights
     given = [[b.model_dump(include={"inputs"}) for b in (g, *g.others)] for g in column.groups]
-    scored = [part.model_dump(include={"inputs", "labels"}) for part in split.parts]
+    scored = scoring and scoring.model_dump(exclude={"user_metric", "files"})
     content = exporter.by_content([artifact.content, weights and Path(weights), given, scored])
-    key = [reference.name, content, column.plan, scorer and scorer.metric]
+    key = [
+        reference.name,
+        content,
+        column.plan,
+        data and (data.dataset.identity, data.dataset.as_in_0_2),
+    ]
     # Nobody can know all that a user's metric depends on, so its scores are never kept.
-    folder = exporter.entry("reference", key, build, kept=not isinstance(scorer, FunctionScorer))
+    folder = exporter.entry("reference", key, build, kept=not (scoring and scoring.user_metric))
     answers = _Answers.model_validate_json((folder / "outputs.json").read_bytes())
     column.random = answers.random
-    if data and answers.scorer:
-        column.scoring = Scoring(
-            split=split,
-            batch_size=size,
-            scorer=scorer or answers.scorer,
-            class_names=[names[0] for names in data.dataset.preprocessing.classes],
-            expected=[tensor.within(folder) for tensor in answers.scored],
-        )
+    column.task = answers.task
+    if scoring and answers.task and answers.scored:
+        expected = answers.scored.replace(values=answers.scored.values.within(folder))
+        column.scoring = scoring.replace(task=answers.task, expected=expected)
     for group, outputs in zip(column.groups, answers.outputs, strict=True):
         del group.others[len(outputs) - 1 :]
         for batch, tensors in zip([group, *group.others], outputs, strict=True):
@@ -150,61 +141,91 @@ def _computed(process: Process, column: PreparedColumn, out: Path) -> _Answers:
     return _Answers(outputs=outputs, random=sorted(random))
 
 
-def _given_scorer(model: Described, split: Split) -> AnyScorer | None:
-    """Return the scorer that is known before the model has run, if there is one."""
-    if not (model.spec.data and model.data and split.parts):
-        return None
-    if metric := model.spec.data.metric:
-        reads = model.data.dataset.metric_files
-        return FunctionScorer(metric=metric[1], file=metric[0], reads=reads)
-    return model.spec.workload.scorer(model.folder, labelled=bool(split.parts[0].labels))
+def _unfitted_scoring(
+    model: Described, data: ModelData, split: Split, column: PreparedColumn
+) -> Scoring:
+    dataset, inputs = data.dataset, column.groups[0].inputs
+    metric = model.spec.data and model.spec.data.metric
+    folder = data.folder / "preprocessor"
+    return Scoring(
+        split=split,
+        batch_size=next(tensor.shape[0] for tensor in inputs if tensor.name in dataset.shapes),
+        task=dataset.task or TaskSpec(name="unknown"),
+        class_names=[names[0] for names in dataset.preprocessing.classes],
+        files=[
+            as_bytes(file) for file in (*folder.glob("dense-*.npz"), *folder.glob("tokenizer.json"))
+        ],
+        constants=[tensor for tensor in inputs if tensor.name not in dataset.shapes],
+        user_metric=metric
+        and UserMetric(file=metric[0], name=metric[1], reads=dataset.metric_files),
+    )
 
 
-def _fitting_scorer(
-    process: Process, dataset: Dataset, split: Split, size: int, answers: _Answers, out: Path
-) -> AnyScorer | None:
-    """Choose by the labels and the reference's outputs. None where no metric fits."""
-    part = split.parts[0]
-    outputs = first_batch(process, part.inputs, size)
-    position = output_to_score([output.name for output in outputs])
-    first, name = outputs[position], outputs[position].name
-    seen = [batch[position].within(out) for group in answers.outputs for batch in group]
-    by_sample = first.shape[:1] == [size] and first.dtype != "string"
-    if part.labels and not by_sample:
-        raise unscorable(name, first.shape, "has no row of numbers for each sample")
-    if not by_sample:
-        return None
-    alike = [first, *(tensor for tensor in seen if tensor.shape == first.shape)]
-    rows = np.concatenate([t.read() for t in alike[: 1 + _SAMPLED // max(1, first.row_size)]])
-    if not part.labels:
-        return scorer_without_labels(position, name, rows)
-    scorer = scorer_for_labels(position, name, rows, part.labels.shape[1:])
-    if scorer.classes:
-        _check_labels(dataset, scorer.classes)
-    return scorer
+def _fitted_task(
+    process: Process, dataset: Dataset, scoring: Scoring, answers: _Answers, out: Path
+) -> TaskSpec | None:
+    """Settle the task on the reference's outputs. None means that nothing can be scored."""
+    split, size = scoring.split, scoring.batch_size
+    seen = [batch for group in answers.outputs for batch in group]
+    outputs = []
+    for position, first in enumerate(
+        first_batch(process, split.parts[0].inputs, scoring.constants, size)
+    ):
+        alike = [
+            batch[position].within(out) for batch in seen if batch[position].shape == first.shape
+        ]
+        rows = [t.read() for t in (first, *alike[: _SAMPLED // max(1, first.row_size)])]
+        outputs.append((first.name, np.concatenate([np.atleast_1d(array) for array in rows])))
+    if scoring.user_metric:  # the task then serves only a deployment
+        with suppress(ValueError):
+            if dataset.task:
+                return fitted(dataset.task, outputs, split, False, scoring.class_names)
+        return TaskSpec(name="unknown")
+    try:
+        task = fitted(dataset.task, outputs, split, split.labelled, scoring.class_names)
+    except ValueError as error:
+        assumed = f"for {dataset.task.name} ({dataset.task.origin}), " if dataset.task else ""
+        advice = "set `task`, or give `data` a `metric: file.py:function`"
+        raise InvalidError(f"{assumed}{error}; {advice}") from None
+    if task and split.labelled and (classes := task.build().class_count()):
+        _check_labels(dataset, task, classes)
+    return task
 
 
-def _check_labels(dataset: Dataset, classes: int) -> None:
+def _check_labels(dataset: Dataset, task: TaskSpec, classes: int) -> None:
     folders = len(dataset.preprocessing.classes)
     if dataset.classes_by_order and folders != classes:
         raise InvalidError(
             f"the model has {classes} classes and no names for them, so {folders} folders cannot "
             "be matched by their order; add the missing ones, or name each by its class's number"
         )
+    known = f"the model's go from 0 to {classes - 1}"
     if (highest := dataset.highest_label) and highest[0] >= classes:
-        known = f"the model's go from 0 to {classes - 1}"
-        raise InvalidError(f"{highest[1]}: unknown label {highest[0]}; {known}")
+        advice = (
+            "; for a quantity, give `task: regression`"
+            if task.settings.get("threshold") is not None
+            else ""
+        )
+        raise InvalidError(f"{highest[1]}: unknown label {highest[0]}; {known}{advice}")
+    if dataset.has_negative_label and task.name == "classification" and not task.settings["values"]:
+        raise InvalidError(f"the label -1 may be a class, or may stand for none; {known}")
 
 
-def _scored(process: Process, scoring: Scoring, out: Path, any_batch: bool) -> list[Tensor]:
+def _scored(
+    process: Process, scoring: Scoring, artifact: Artifact, dataset: Dataset, out: Path
+) -> Answers:
+    # A transformer reads all its weights for each batch, however few its tokens.
+    is_transformer = artifact.recipe and artifact.recipe.kind == "huggingface"
+    plain = not (scoring.user_metric or scoring.task.name == "text_generation")
+    if batched := bool(is_transformer and dataset.preprocessing.takes == "text" and plain):
+        scoring = scoring.replace(batch_size=max(scoring.batch_size, _TEXTS_AT_ONCE))
     try:
-        answers = collect_answers(process, scoring, out, any_batch=any_batch)
+        answers = collect_answers(process, scoring, out, any_batch=batched)
     except CellError as error:
-        custom_metric = isinstance(scoring.scorer, FunctionScorer)
-        if custom_metric and error.status == "failed" and not error.external:
+        if scoring.user_metric and error.status == "failed" and not error.external:
             raise InvalidError(f"cannot score the data: {error}", "data", "metric") from error
         raise
-    return [tensor.replace(file=Path(tensor.file.name)) for tensor in answers]
+    return answers.replace(values=as_bytes(Path(answers.values.name)))
 
 
 def _moved(tensors: list[Tensor], out: Path, stem: str) -> list[Tensor]:

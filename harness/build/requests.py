@@ -13,11 +13,12 @@ from pydantic import Field
 
 from harness.datamodel import DataModel
 from harness.matrix.axes import DeclaredInput, Input
-from harness.matrix.models import ModelSpec
+from harness.matrix.models import DataSpec, ModelSpec
 from harness.protocol.job import Recipe
 from harness.protocol.runtime import Option
 from harness.protocol.workload import Plan
 from harness.registry import formats
+from harness.tasks.catalog import TaskSpec
 from harness.tensors import Batch, Part, Ranking, Split, Tensor
 
 _RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a process
@@ -26,7 +27,7 @@ _RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a
 class Preprocessing(DataModel):
     """Says how a sample becomes inputs (data/preprocessing.py). Files are in `preprocessor/`."""
 
-    kind: Literal["arrays", "tokenizer", "transform", "processor", "function"]
+    kind: Literal["arrays", "tokenizer", "transform", "letterbox", "processor", "function"]
     takes: Literal["arrays", "text", "image", "audio"]
     settings: dict[str, Any] = {}
     libraries: list[str] = []  # that it needs
@@ -50,11 +51,12 @@ class Description(DataModel):
     training: bool = False  # dropout is on
     commit: str | None = None  # of a hub model
     plan: Plan = {}
+    metadata: dict[str, Any] = {}  # what a model file says of its task, classes and picture size
     preprocessing: Preprocessing | None = None  # that its workload needs, whatever the data
     notes: list[str] = []
 
 
-class Task(DataModel, ABC):
+class Request(DataModel, ABC):
     """Describes one preparation step for the exporter."""
 
     task: str
@@ -80,7 +82,7 @@ class Task(DataModel, ABC):
         return False
 
 
-class Describe(Task):
+class Describe(Request):
     """Read a model, and the data files that its inputs name. Bad input is found here."""
 
     task: Literal["describe"] = "describe"
@@ -97,7 +99,27 @@ class Describe(Task):
         return self.model.source not in _RUN_CODE
 
 
-class ReadData(Task):
+class CheckData(Request):
+    """Look through a model's `data` before the model is loaded. Answers CheckedData."""
+
+    task: Literal["check"] = "check"
+    data: DataSpec
+    model_task: str | None
+
+    @property
+    def function(self) -> str:
+        return "harness.data.layouts:check"
+
+    @property
+    def can_share(self) -> bool:
+        return True
+
+
+class CheckedData(DataModel):
+    constants: dict[str, Any] = {}  # arrays that hold for every sample, by name
+
+
+class ReadData(Request):
     """Choose samples from a model's `data`, and preprocess them. Answers Dataset."""
 
     task: Literal["data"] = "data"
@@ -123,6 +145,9 @@ class Dataset(DataModel):
     identity: str
     origin: str  # in words
     preprocessing: Preprocessing
+    task: TaskSpec | None = None  # None where only the model's outputs can tell it
+    summary: str = ""  # which columns or files were taken for what
+    as_in_0_2: bool = False  # its samples are as that release stored them, and cannot be scored
     shapes: dict[str, list[int | str]]  # by input, with a name where the samples differ
     groups: list[tuple[dict[str, int], float]]  # the sizes that are timed, and their weights
     scored: Split
@@ -132,11 +157,12 @@ class Dataset(DataModel):
     metric_files: list[Path] = []  # that the user's metric reads, besides its own
     preprocessor_files: list[Path] = []  # likewise
     classes_by_order: bool = False  # of their folders
+    has_negative_label: bool = False  # that may be a class, or may stand for none
     highest_label: tuple[int, str] | None = None  # and where it stands
     notes: list[str] = []
 
 
-class MakeWeights(Task):
+class MakeWeights(Request):
     """Write weights that every process will load. Answers File."""
 
     task: Literal["weights"] = "weights"
@@ -151,7 +177,7 @@ class MakeWeights(Task):
         return self.recipe.kind not in _RUN_CODE
 
 
-class MakeInputs(Task):
+class MakeInputs(Request):
     """Write one group's input tensors. Answers MadeInputs."""
 
     task: Literal["inputs"] = "inputs"
@@ -175,7 +201,7 @@ class MadeInputs(DataModel):
     origins: dict[str, str]  # by input, in words: "uniform integers in [0, 30522)"
 
 
-class Export(Task):
+class Export(Request):
     """Export a PyTorch module with every named axis free. Answers Exported."""
 
     task: Literal["export"] = "export"
@@ -206,7 +232,7 @@ class Exported(DataModel):
     notes: list[str] = []
 
 
-class Reshape(Task):
+class Reshape(Request):
     """Copy a file with its inputs declared as `axes`. Answers File."""
 
     task: Literal["reshape"] = "reshape"
@@ -219,7 +245,7 @@ class Reshape(Task):
         return str(formats()[self.format].reshape)
 
 
-class Copy(Task):
+class Copy(Request):
     """Copy a model's linked files as plain ones. Answers File."""
 
     task: Literal["copy"] = "copy"
@@ -231,7 +257,7 @@ class Copy(Task):
         return str(formats()[self.format].copy)
 
 
-class FindRankings(Task):
+class FindRankings(Request):
     """Run a model to see which of its outputs are indices into scores. Answers Rankings."""
 
     task: Literal["rankings"] = "rankings"
@@ -249,7 +275,7 @@ class Rankings(DataModel):
     by_batch: list[list[Ranking]]
 
 
-class Convert(Task):
+class Convert(Request):
     """Make the file that a runtime runs at a precision, with its own tools. Answers Exported."""
 
     task: Literal["convert"] = "convert"
@@ -272,7 +298,7 @@ class Convert(Task):
         return self.converter
 
 
-class CompleteRecording(Task):
+class CompleteRecording(Request):
     """Add to a profiler's recording from the files beside it. Answers Recording."""
 
     task: Literal["complete"] = "complete"
@@ -289,14 +315,14 @@ class File(DataModel):
     file: Path
 
 
-AnyTask = (
+AnyRequest = (
     Describe | MakeWeights | MakeInputs | Export | Reshape | Copy | FindRankings | Convert
-    | CompleteRecording | ReadData
+    | CompleteRecording | CheckData | ReadData
 )  # fmt: skip
 
 
 class ExporterJob(DataModel):
-    task: Annotated[AnyTask, Field(discriminator="task")]
+    task: Annotated[AnyRequest, Field(discriminator="task")]
     out: Path
     mount: dict[str, str] = {}  # as in a worker's job: the folder of a plug-in's package
     libraries: list[str] = []  # where another environment finds what a model's code imports

@@ -14,6 +14,7 @@ from harness.cli.options import (
     Data,
     Dims,
     Generate,
+    LabelColumn,
     MaxDrop,
     MaxError,
     MaxLatency,
@@ -29,6 +30,8 @@ from harness.cli.options import (
     Shapes,
     Source,
     Targets,
+    Task,
+    TextColumns,
     Trials,
     Verbose,
     select,
@@ -50,6 +53,9 @@ def run(
         typer.Option(metavar="fp32,int8", help="Measure every target in each of these."),
     ] = None,
     data: Data = None,
+    task: Task = None,
+    text: TextColumns = None,
+    label: LabelColumn = None,
     generate: Generate = False,
     max_drop: MaxDrop = None,
     runs: Runs = None,
@@ -73,7 +79,8 @@ def run(
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,
-        data=data, generate=generate, max_drop=max_drop,
+        data=data, task=task, text=text, label=label,
+        generate=generate, max_drop=max_drop,
     )  # fmt: skip
     if dry_run:
         from harness.matrix.matrix import list_cells
@@ -95,6 +102,9 @@ def tune(
     source: Source,
     out: Out = None,
     data: Data = None,
+    task: Task = None,
+    text: TextColumns = None,
+    label: LabelColumn = None,
     goal: Objective = "latency",
     max_drop: MaxDrop = None,
     max_error: MaxError = None,
@@ -128,7 +138,8 @@ def tune(
     )
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
-        precision=precision, data=data, generate=generate, max_drop=max_drop,
+        precision=precision, data=data, task=task, text=text, label=label,
+        generate=generate, max_drop=max_drop,
         usual=targets_at_hand(),
     )  # fmt: skip
     wanted = Goal(
@@ -201,6 +212,9 @@ def compare(
     shapes: Shapes = None,
     dims: Dims = None,
     data: Data = None,
+    task: Task = None,
+    text: TextColumns = None,
+    label: LabelColumn = None,
     runs: Runs = None,
     average_last: AverageLast = None,
     mode: Mode = None,

@@ -39,8 +39,23 @@ Dims = Annotated[
 ]
 Trials = Annotated[str | None, typer.Option(metavar="N|auto", help="Fresh processes a cell.")]
 Runs = Annotated[str | None, typer.Option(metavar="M", help="Timed runs a trial.")]
-Data = Annotated[
-    Path | None, typer.Option(help="Real samples: a table, a folder of images, or an .npz.")
+Data = Annotated[Path | None, typer.Option(help="Real samples: a table, a folder, or an .npz.")]
+Task = Annotated[
+    str | None,
+    typer.Option(
+        "--task",
+        metavar="NAME",
+        help="What the model is for, such as embedding; else it is read from the model.",
+    ),
+]
+TextColumns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--text", metavar="COLUMN", help="The data's column of texts, or two, as query,passage."
+    ),
+]
+LabelColumn = Annotated[
+    str | None, typer.Option("--label", metavar="COLUMN", help="The data's column of labels.")
 ]
 MaxDrop = Annotated[
     str | None,
@@ -91,6 +106,9 @@ def select(
     dims: list[str] | None = None,
     precision: list[str] | None = None,
     data: Path | None = None,
+    task: str | None = None,
+    text: list[str] | None = None,
+    label: str | None = None,
     generate: bool = False,
     model: dict[str, Any] | None = None,
     usual: list[str] | None = None,
@@ -101,11 +119,13 @@ def select(
 
     settings |= {"batch_sizes": _split(batch_sizes), "targets": _split(targets)}
     inputs = _pairs("--shape", shapes, "x=batch,3,224,224")
+    of_data = {"file": data and data.absolute(), "text": _split(text), "label": label}
     model = (model or {}) | {
         "inputs": {name: {"shape": shape} for name, shape in inputs.items()},
         "dims": _pairs("--dim", dims, "sequence_length=128"),
         "generate": generate,
-        "data": data and {"file": data.absolute()},
+        "task": task,
+        "data": {key: value for key, value in of_data.items() if value},
     }
     return load_matrix(
         source,

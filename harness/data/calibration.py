@@ -54,8 +54,14 @@ class HeldBack(_Batches):
     """The samples of a model's `data` that are set aside for this, each at its own shape."""
 
     def __init__(self, task: Convert) -> None:
-        self._inputs = [item.declared for item in task.inputs]
-        self._size, self._left = task.inputs[0].shape(task.dims)[0], _MOST_SAMPLES
+        supplied = [item for item in task.inputs if item.declared.calibration]
+        self._inputs = [item.declared for item in supplied]
+        self._constants = {
+            item.declared.name: np.full(item.shape(task.dims), item.spec.value, item.declared.dtype)
+            for item in task.inputs
+            if not item.declared.calibration
+        }
+        self._size, self._left = supplied[0].shape(task.dims)[0], _MOST_SAMPLES
         self._batches: list[tuple[int, Array]] = []
         for number, stored in enumerate(self._inputs[0].calibration):
             rows = np.arange(min(self._left, stored.shape[0]))
@@ -68,7 +74,7 @@ class HeldBack(_Batches):
     def _make(self) -> Iterator[Inputs]:
         for number, rows in self._batches:
             filled = np.resize(rows, self._size)
-            yield {
+            yield self._constants | {
                 model_input.name: stored_rows(
                     model_input.calibration[number], model_input.dtype, filled
                 )

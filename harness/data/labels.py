@@ -1,66 +1,260 @@
-"""Labels as class numbers. They may be numbers already, or the model's names for its classes."""
+"""Read labels as a task needs them. A whole column is read in one way: as names, or as numbers."""
 
+import io
+import math
 import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from harness.data.samples import Sample
+from harness.data.samples import Sample, Samples
 from harness.errors import suggest
 from harness.protocol.failures import InvalidError
-from harness.protocol.tensors import Array
-from harness.quality.scorers import VOID
+from harness.tasks.segmentation import VOID
+
+NO_LABEL = "-1"
+_MOST_VALUES = 100_000  # that are told apart in a column
+_INTEGER = re.compile(r"([-+]?\d{1,9})([.,]0*)?")
+_SEPARATORS = re.compile(r"[,;|]")
+_NOT_IN_COCO_80 = (
+    0,
+    12,
+    26,
+    29,
+    30,
+    45,
+    66,
+    68,
+    69,
+    71,
+    83,
+)  # of the 91 numbers that COCO once had
+
+
+class LabelColumn:
+    """What a first reading of all samples has shown of their labels."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, str] = {}  # each value as plain text, and where it first stands
+        self.lengths: set[int] = set()  # of the labels that are lists
+        self.holds_arrays = self.holds_masks = False
+        self.highest: tuple[int, str] | None = None  # in an array, and where that stands
+
+    def add(self, sample: Sample) -> None:
+        label = sample.label
+        if isinstance(label, np.ndarray) and label.size > 1:
+            self.holds_arrays = True
+            if label.dtype.kind in "iuf":
+                here = int(np.nan_to_num(label[label != VOID].max(initial=0))), sample.place
+                self.highest = max(self.highest or here, here)
+        elif isinstance(label, Path | bytes) and not isinstance(label, np.generic):
+            self.holds_masks = True
+        elif label is not None and len(self.places) < _MOST_VALUES:
+            if isinstance(label, list):
+                self.lengths.add(len(label))
+            for value in (
+                label
+                if isinstance(label, list)
+                else label.get("classes", [])
+                if isinstance(label, dict)
+                else [label]
+            ):
+                self.places.setdefault(plain(value), sample.place)
+
+    @property
+    def holds_fractions(self) -> bool:
+        values = [number_in(text) for text in self.places]
+        return None not in values and not all(map(_INTEGER.fullmatch, self.places))
+
+    def marks_unlabelled_rows(self, classes: Sequence[object]) -> bool:
+        """Say whether -1 stands for no label, as in GLUE. Beside only 0 and 1 it may be a class."""
+        if NO_LABEL not in self.places or self.lengths or [NO_LABEL] in classes:
+            return False
+        others = self.places.keys() - {NO_LABEL}
+        return not (others == {"1"} or (others == {"0", "1"} and len(classes) != 2))
 
 
 class Labels:
-    def __init__(self, classes: list[list[str]], folders: list[str] | None) -> None:
-        """`folders` count in order of name where the model has no names, as in training."""
-        numbered = all(name.isdecimal() for name in folders or [])
-        self.by_order = not classes and not numbered
-        self.classes = [[name] for name in folders or []] if self.by_order else classes
-        spellings = [{_plain(name) for name in names} for names in self.classes]
-        counts = Counter(name for names in spellings for name in names)
-        self._numbers = {
-            n: at for at, names in enumerate(spellings) for n in names if counts[n] == 1
-        }
-        self._shared = {name for name, count in counts.items() if count > 1}
-        self.highest: tuple[int, str] | None = None
+    """Turns each sample's label into what its task scores: see `Task.label_kind`."""
 
-    def number(self, sample: Sample) -> Array:
-        """One number, or one for each token or pixel, where 255 or a negative one is not scored."""
-        label = np.asarray(sample.label)
-        if label.ndim and label.size > 1:
-            if label.dtype.kind not in "iub":
-                raise self._unknown(
-                    sample, "expected class numbers; for other tasks give a `metric`"
+    def __init__(
+        self, kind: str, column: LabelColumn, classes: list[list[str]], samples: Samples
+    ) -> None:
+        # Where the model has no names, folders count in order of name, as they did in training.
+        self.by_order = not classes and not all(map(str.isdecimal, samples.folders or []))
+        self.classes = [[name] for name in samples.folders or []] if self.by_order else classes
+        self.highest, self.notes = column.highest, list[str]()
+        self._kind, self._numbers = kind, dict[str, int]()
+        spellings = [{plain(name) for name in names} for names in self.classes]
+        counts = Counter(name for names in spellings for name in names)
+        self._names = {n: at for at, names in enumerate(spellings) for n in names if counts[n] == 1}
+        self._shared = {name for name, count in counts.items() if count > 1}
+        one_length = len(column.lengths) == 1 and min(column.lengths) == (
+            len(classes) or max(2, *column.lengths)
+        )
+        self._are_flags = (
+            kind in ("class", "classes") and one_length and column.places.keys() <= {"0", "1"}
+        )
+        if kind in ("class", "classes", "tags", "boxes") and not self._are_flags:
+            places = {
+                part: place for text, place in column.places.items() for part in self._parts(text)
+            }
+            self._numbers = self._class_numbers(places, samples.class_names)
+            self.highest = max(
+                ((self._numbers[v], places[v]) for v in places), default=self.highest
+            )
+
+    def read(self, sample: Sample) -> Any:
+        label, kind = sample.label, self._kind
+        if kind == "transcript":
+            return str(label)
+        if kind == "answers":
+            return label
+        if kind in ("number", "similarity", "relevance"):
+            return (
+                [self._number(v, sample) for v in label]
+                if isinstance(label, list) and kind != "number"
+                else self._number(label, sample)
+            )
+        if kind == "boxes":
+            if not isinstance(label, dict) or "boxes" not in label:
+                raise _invalid(sample.place, "expected boxes, in COCO's JSON or in YOLO's labels")
+            return [
+                [self._numbers[plain(c)], *box]
+                for c, box in zip(label["classes"], label["boxes"], strict=True)
+            ]
+        if isinstance(label, Path | bytes) and not isinstance(label, np.generic):
+            return _mask(label, sample.place)
+        if self._are_flags:
+            return np.array([int(plain(flag)) for flag in label])
+        if isinstance(label, np.ndarray) and label.size > 1:
+            if (
+                label.dtype.kind not in "iubf"
+                or (label != label.round() if label.dtype.kind == "f" else np.False_).any()
+            ):
+                raise _invalid(
+                    sample.place, "expected class numbers; for other tasks give a `metric`"
                 )
-            numbers = label.astype(np.int64)
-            highest = int(numbers[numbers != VOID].max(initial=0))
+            return label if label.dtype.kind in "iu" else label.astype(np.int32)
+        numbers = [
+            self._numbers[part]
+            for value in (label if isinstance(label, list) else [label])
+            for part in self._parts(plain(value))
+        ]
+        if kind == "class" and len(numbers) != 1:
+            raise _invalid(
+                sample.place, "expected one class; for several, give `task: multi_label`"
+            )
+        return numbers[0] if kind == "class" else numbers
+
+    def _parts(self, text: str) -> Iterator[str]:
+        """One of several classes may be written as "billing; refund"."""
+        several = self._kind == "classes" and text not in self._names
+        return filter(None, map(plain, _SEPARATORS.split(text) if several else [text]))
+
+    def _number(self, value: Any, sample: Sample) -> float:
+        if (number := number_in(plain(value))) is None:
+            raise _invalid(sample.place, f"expected a number as the label, not '{str(value)[:60]}'")
+        return number
+
+    def _class_numbers(self, places: dict[str, str], own_names: list[str] | None) -> dict[str, int]:
+        indices = {v: index for v in places if (index := self._index(v)) is not None}
+        if own_names and self.classes and len(indices) == len(places):
+            return self._by_own_names(indices, own_names, places)
+        if self._kind == "boxes" and len(self.classes) == 91 and self._names.get("person") == 1:
+            kept = [number for number in range(91) if number not in _NOT_IN_COCO_80]
+            indices = {value: kept[index] for value, index in indices.items() if 0 <= index < 80}
+        names = {value: self._names[value] for value in places if value in self._names}
+        if len(names) == len(places) == len(indices) and names != indices:
+            problem = f"'{min(places)}' is the name of one class and the number of another"
+            raise _invalid(
+                places[min(places)], f"{problem}; write LABEL_{min(places)} for the number"
+            )
+        if any(map(_INTEGER.fullmatch, self._names)):  # so names and numbers cannot be mixed
+            numbers = names if len(names) >= len(indices) else indices
         else:
-            value = label.item()
-            highest = self._single(value.decode() if isinstance(value, bytes) else value, sample)
-            numbers = np.array(highest, np.int64)
-        self.highest = max(self.highest or (highest, sample.place), (highest, sample.place))
+            numbers = indices | names
+        for value in (value for value in places if value not in numbers):
+            raise _invalid(places[value], self._unknown(value))
         return numbers
 
-    def _single(self, value: object, sample: Sample) -> int:
-        name, text = _plain(str(value)), str(value).strip()
-        if name in self._numbers:
-            return self._numbers[name]
-        if name in self._shared:
-            raise self._unknown(sample, f"several classes are named '{value}'; give its number")
-        digits = re.fullmatch(r"(\d{1,9})([.,]0*)?", {"true": "1", "false": "0"}.get(name, text))
-        if digits and (not self.classes or int(digits[1]) < len(self.classes)):
-            return int(digits[1])
+    def _index(self, value: str) -> int | None:
+        if not (found := _INTEGER.fullmatch(value.removeprefix("label "))):
+            return None
+        number = int(found[1])
+        if number < 0:  # such a tag is not scored, and a model without names may answer -1
+            return number if self._kind == "tags" or not self.classes else None
+        return number if not self.classes or number < len(self.classes) else None
+
+    def _by_own_names(
+        self, indices: dict[str, int], own_names: list[str], places: dict[str, str]
+    ) -> dict[str, int]:
+        """Match the data's classes to the model's by name, or by a start such as "neg"."""
+        matches = [
+            [self._names[own]]
+            if own in self._names
+            else [at for n, at in self._names.items() if n.startswith(own)]
+            for own in map(plain, own_names)
+        ]
+        if not any(matches) and len(own_names) == len(self.classes):
+            self.notes.append(
+                "the data and the model name their classes differently, so numbers match them"
+            )
+            return indices
+        for value, index in indices.items():
+            if index >= len(matches) or (index >= 0 and len(matches[index]) != 1):
+                raise _invalid(
+                    places[value], self._unknown((*own_names, value)[min(index, len(own_names))])
+                )
+        return {
+            value: matches[index][0] if index >= 0 else index for value, index in indices.items()
+        }
+
+    def _unknown(self, value: str) -> str:
+        if value in self._shared:
+            return f"several classes are named '{value}'; give its number"
         expected = "a class's number, since the model has no names for its classes"
         if self.classes:
-            names = suggest(text, [aliases[0] for aliases in self.classes])
+            names = suggest(value, [aliases[0] for aliases in self.classes])
             expected = f"a number from 0 to {len(self.classes) - 1}, or a name: {names}"
-        raise self._unknown(sample, f"unknown label '{text[:60]}'; expected {expected}")
-
-    def _unknown(self, sample: Sample, problem: str) -> InvalidError:
-        return InvalidError(f"{sample.place}: {problem}", "data", "label")
+        return f"unknown label '{value[:60]}'; expected {expected}"
 
 
-def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+def plain(value: Any) -> str:
+    """Spell a label in one way, so that `1.0`, `1` and `true` agree, and letter case is ignored."""
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    text = " ".join(text.replace("_", " ").casefold().split())
+    text = {"true": "1", "false": "0"}.get(text, text)
+    return str(int(found[1])) if (found := _INTEGER.fullmatch(text)) else text
+
+
+def number_in(text: str) -> float | None:
+    """Read a finite number, which may have a decimal comma."""
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _mask(file: Path | bytes, place: str) -> Any:
+    try:
+        with Image.open(
+            io.BytesIO(file) if isinstance(file, bytes) else file, formats=["PNG", "TIFF", "BMP"]
+        ) as picture:
+            mask = np.asarray(picture)
+    except (OSError, Image.DecompressionBombError):
+        raise _invalid(place, "cannot read its mask as a PNG, TIFF or BMP") from None
+    if mask.ndim != 2:
+        raise _invalid(place, "its mask has colours; each pixel must hold a class's number")
+    return mask.astype(np.uint8) if mask.dtype == bool else mask
+
+
+def _invalid(place: str, problem: str) -> InvalidError:
+    return InvalidError(f"{place}: {problem}", "data", "label")

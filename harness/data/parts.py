@@ -1,6 +1,5 @@
 """Store preprocessed samples by shape, and choose the shapes that stand for them in timing."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,107 +9,111 @@ import numpy as np
 from harness.data.sampling import Choice
 from harness.digests import digest
 from harness.protocol.tensors import Array
-from harness.tensors import Part, Split, Tensor
+from harness.tensors import Part, RowNumber, Split, StoredSample, Tensor, as_bytes, write_value
 
-Sizes = tuple[tuple[str, int], ...]  # of a sample's named axes
+Sizes = tuple[tuple[str, int], ...]  # of a row's named axes
 
 _TIMED_SHAPES = 4
 
 
-class StoredSample(NamedTuple):
-    rank: int  # in the order in which samples are chosen
+class FittedRow(NamedTuple):
+    """A row of inputs, in the types that the model takes."""
+
     sizes: Sizes
-    row: int  # in its part, which its copies share
-    place: str
-    inputs: str  # their digest
+    inputs: dict[str, Array]
+    context: Any
+
+
+class _Added(NamedTuple):
+    rank: int  # in the order in which samples are chosen
+    number: int  # of the stored sample, which its copies share
+    content: str  # the digest of its inputs
     identity: str  # that of its source and its label
 
 
 class PartWriter:
-    """Appends each sample to the files of its shape, so that memory does not grow."""
+    """Appends each row to the files of its shape, so that memory does not grow."""
 
     def __init__(self, folder: Path, stem: str, dtypes: dict[str, str]) -> None:
         self._folder, self._stem, self._dtypes = folder, stem, dtypes
-        self._parts: dict[Sizes, Part] = {}
-        self._texts: dict[Path, list[str]] = {}
-        self._rows: dict[object, int] = {}
-        self.samples: list[StoredSample] = []
+        self._values = Path(f"{stem}-values.bin")
+        self._part_numbers: dict[Sizes, int] = {}
+        self._sample_numbers: dict[object, int] = {}
+        self._samples: list[StoredSample] = []
+        self._added: list[_Added] = []
+        self.parts: list[Part] = []
+        self.corpus: list[RowNumber] = []
 
-    def add(self, sizes: Sizes, inputs: dict[str, Array], label: Any, key: object) -> int:
-        """Return the sample's row in its part. Samples with the same `key` are stored once.
-
-        A label is an array, or for a custom metric any value of JSON.
-        """
-        if key in self._rows:
-            return self._rows[key]
-        if sizes not in self._parts:
-            stem = f"{self._stem}-{len(self._parts)}"
+    def add_row(self, row: FittedRow) -> RowNumber:
+        number = self._part_numbers.setdefault(row.sizes, len(self.parts))
+        if number == len(self.parts):
             tensors = [
                 Tensor(
                     name=name,
                     dtype=self._dtypes[name],
                     shape=[0, *array.shape],
-                    file=Path(f"{stem}-{number}.bin"),
+                    file=Path(f"{self._stem}-{number}-{at}.bin"),
                 )
-                for number, (name, array) in enumerate(inputs.items())
+                for at, (name, array) in enumerate(row.inputs.items())
             ]
-            self._parts[sizes] = Part(dims=dict(sizes), inputs=tensors, labels=_labels(label, stem))
-        part = self._parts[sizes]
-        self._rows[key] = part.count
+            self.parts.append(Part(dims=dict(row.sizes), inputs=tensors))
+        part = self.parts[number]
         for tensor in part.inputs:
-            self._append(tensor, inputs[tensor.name])
-        if part.labels and part.labels.dtype == "string":
-            part.labels.shape[0] += 1
-            self._texts.setdefault(part.labels.file, []).append(json.dumps(label, default=str))
-        elif part.labels:
-            self._append(part.labels, label)
-        return self._rows[key]
+            with (self._folder / tensor.file).open("ab") as file:
+                file.write(row.inputs[tensor.name].tobytes())
+            tensor.shape[0] += 1
+        part.contexts.append(self._write(row.context))
+        return number, part.count - 1
 
-    def finish(self) -> list[Part]:
-        for file, texts in self._texts.items():
-            (self._folder / file).write_text(json.dumps(texts), encoding="ascii")
-        return list(self._parts.values())
+    def add_sample(
+        self,
+        rank: int,
+        place: str,
+        rows: list[FittedRow],
+        label: Any,
+        content: str,
+        identity: str,
+        key: object,
+    ) -> None:
+        """Samples with the same `key` are stored once."""
+        number = self._sample_numbers.setdefault(key, len(self._samples))
+        if number == len(self._samples):
+            stored = [self.add_row(row) for row in rows]
+            self._samples.append(StoredSample(place=place, rows=stored, label=self._write(label)))
+        self._added.append(_Added(rank, number, content, identity))
 
-    def split(self, choice: Choice, size: int) -> Split:
-        """Gather the stored samples that are among the first `size` of a choice."""
-        frequencies = choice.frequencies(size)
-        samples = [sample for sample in self.samples if sample.rank < size]
-        finished = dict(zip(self._parts, self.finish(), strict=True))
-        parts: dict[Sizes, Part] = {}
-        for sample in samples:
-            if sample.sizes not in parts:
-                parts[sample.sizes] = finished[sample.sizes].model_copy(deep=True)
-            part = parts[sample.sizes]
-            if sample.row == len(part.places):
-                part.places.append(sample.place)
-                part.frequencies.append(0)
-            part.frequencies[sample.row] += frequencies[sample.rank]
-        for part in parts.values():
-            for tensor in filter(None, [*part.inputs, part.labels]):
-                tensor.shape[0] = len(part.places)
-        order = {sizes: number for number, sizes in enumerate(parts)}
+    def split(self, choice: Choice, size: int, labelled: bool) -> Split:
+        """Gather the samples among the first `size` of a choice, which were also stored first."""
+        frequencies, added = choice.frequencies(size), [a for a in self._added if a.rank < size]
+        if not added:
+            return Split()
+        samples = [sample.replace() for sample in self._samples[: 1 + max(a.number for a in added)]]
+        for entry in added:
+            samples[entry.number].frequency += frequencies[entry.rank]
+        counts = {
+            part: row + 1 for part, row in (*self.corpus, *(r for s in samples for r in s.rows))
+        }
+        parts = [
+            part.replace(
+                inputs=[t.replace(shape=[counts[number], *t.shape[1:]]) for t in part.inputs],
+                contexts=part.contexts[: counts[number]],
+            )
+            for number, part in enumerate(self.parts[: len(counts)])
+        ]
         return Split(
-            parts=list(parts.values()),
-            rows=sum(choice.counts[sample.rank] for sample in samples),
-            distinct=len({sample.inputs for sample in samples}),
-            identity=digest([(order[s.sizes], s.row, s.identity) for s in samples]),
+            parts=parts,
+            samples=samples,
+            corpus=self.corpus,
+            values=as_bytes(self._values),
+            labelled=labelled,
+            rows=sum(choice.counts[entry.rank] for entry in added),
+            distinct=len({entry.content for entry in added}),
+            identity=digest([(entry.number, entry.identity) for entry in added]),
         )
 
-    def _append(self, tensor: Tensor, array: Array) -> None:
-        if list(array.shape) != tensor.shape[1:]:
-            raise ValueError(
-                f"its {tensor.name} has the shape {list(array.shape)}, unlike those before it"
-            )
-        with (self._folder / tensor.file).open("ab") as file:
-            file.write(array.tobytes())
-        tensor.shape[0] += 1
-
-
-def _labels(label: Any, stem: str) -> Tensor | None:
-    if label is None:
-        return None
-    dtype, shape = (label.dtype.name, label.shape) if hasattr(label, "dtype") else ("string", ())
-    return Tensor(name="label", dtype=dtype, shape=[0, *shape], file=Path(f"{stem}-labels.bin"))
+    def _write(self, value: Any) -> int:
+        with (self._folder / self._values).open("ab") as file:
+            return write_value(file, value)
 
 
 def timed_shapes(counts: dict[Sizes, float]) -> dict[Sizes, float]:

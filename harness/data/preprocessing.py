@@ -1,6 +1,7 @@
 """Turn one sample into a model's inputs. A deployment script holds a copy of this code."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 
 # EPS is left out, since decoding it would run a program.
 IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_LONGEST_TEXT = 200_000  # characters; a tokenizer needs about 170 bytes for each
+_MOST_ELONGATED = 200  # a picture's long side over its short one, which resizing multiplies
 
 
 def preprocessor(
@@ -15,9 +18,11 @@ def preprocessor(
 ) -> Callable[..., Any]:
     """Return the function that turns texts, a picture, a sound or arrays into inputs."""
     if kind == "tokenizer":
-        return _tokenizer(folder, **settings)
+        return Tokenizing(folder, **settings)
     if kind == "transform":
         return lambda picture: _transform(picture, **settings)
+    if kind == "letterbox":
+        return lambda picture: _letterbox(picture, **settings)
     if kind == "processor":
         return _processor(takes, folder, **settings)
     if kind == "function":
@@ -71,23 +76,67 @@ def by_input(result: Any, ranks: dict[str, int]) -> dict[str, Any]:
     return {n: a[0] if a.ndim == ranks[n] and len(a) == 1 else a for n, a in arrays.items()}
 
 
-def _tokenizer(folder: Path, whole: bool = False) -> Callable[..., Any]:
-    from tokenizers import Tokenizer
+class Tokenizing:
+    """Tokenize a text or a pair, cut to the model's limit unless it must stay `whole`."""
 
-    tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if whole:
-        tokenizer.no_truncation()
+    def __init__(self, folder: Path, whole: bool = False) -> None:
+        from tokenizers import Tokenizer
 
-    def tokenize(*texts: str) -> dict[str, Any]:
-        tokens = tokenizer.encode(*texts)
-        return {
-            "input_ids": tokens.ids,
-            "attention_mask": tokens.attention_mask,
-            "token_type_ids": tokens.type_ids,
-            "position_ids": range(len(tokens.ids)),
-        }
+        @cache
+        def cutting(**truncation: Any) -> Any:
+            tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            if truncation:
+                tokenizer.enable_truncation(**truncation)
+            elif whole:
+                tokenizer.no_truncation()
+            return tokenizer
 
-    return tokenize
+        self._tokenizer, self._whole = cutting, whole
+        self.limit: int = (cutting().truncation or {}).get("max_length", 2**20)
+
+    def __call__(self, *texts: str) -> dict[str, Any]:
+        if self._whole:
+            _check_length(texts)
+        return _as_inputs(self._tokenizer().encode(*(text[:_LONGEST_TEXT] for text in texts)))
+
+    def windows(self, *texts: str, length: int = 0, overlap: int = 0) -> list[tuple[Any, Any]]:
+        """Cover the last text with windows, and give each one's inputs and its tokens."""
+        _check_length(texts)
+        strategy = "only_second" if texts[1:] else "only_first"
+        first = self._tokenizer(
+            max_length=length or self.limit, stride=overlap, strategy=strategy
+        ).encode(*texts)
+        return [(_as_inputs(tokens), tokens) for tokens in (first, *first.overflowing)]
+
+    def cut(self, text: str, tokens: int) -> str:
+        """Return the start of a text that makes at most so many tokens."""
+        kept = self._tokenizer(max_length=tokens).encode(
+            text[:_LONGEST_TEXT], add_special_tokens=False
+        )
+        return text[: max(end for _, end in kept.offsets)] if kept.overflowing else text
+
+
+def _check_length(texts: tuple[str, ...]) -> None:
+    if (length := max(map(len, texts))) > _LONGEST_TEXT:
+        raise ValueError(f"its text has {length:,} characters, and the limit is {_LONGEST_TEXT:,}")
+
+
+def _as_inputs(tokens: Any) -> dict[str, Any]:
+    return {
+        "input_ids": tokens.ids,
+        "attention_mask": tokens.attention_mask,
+        "token_type_ids": tokens.type_ids,
+        "position_ids": range(len(tokens.ids)),
+    }
+
+
+def _in_mode(picture: Any, channels: int) -> Any:
+    if max(picture.size) > _MOST_ELONGATED * min(picture.size):
+        size = "{:,} x {:,}".format(*picture.size)
+        raise ValueError(
+            f"the picture is {size}, and one side may be at most {_MOST_ELONGATED} times the other"
+        )
+    return picture.convert("L" if channels == 1 else "RGB")
 
 
 def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[..., Any]:
@@ -96,7 +145,9 @@ def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[...
 
     if takes == "image":
         processor = transformers.AutoImageProcessor.from_pretrained(folder)
-        return lambda picture: processor(picture.convert("RGB"))
+        mean = getattr(processor, "image_mean", None)
+        channels = len(mean) if isinstance(mean, list | tuple) else 3
+        return lambda picture: processor(_in_mode(picture, channels))
     import soxr
 
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
@@ -120,19 +171,45 @@ def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[...
 
 
 def _transform(
-    picture: Any, resize: list[int], crop: list[int], resampling: str, mean: Any, std: Any
+    picture: Any,
+    resize: list[int],
+    crop: list[int],
+    resampling: str,
+    mean: Any,
+    std: Any,
+    longest: int = 0,
+    rounds_down: bool = False,
 ) -> Any:
-    """Apply torchvision's Resize, CenterCrop and Normalize. One size means the short side."""
+    """Resize, crop the centre and normalise. One size is the short side's, within `longest`."""
     from PIL import Image
 
-    picture = picture.convert("L" if len(mean) == 1 else "RGB")
-    shorter = min(picture.size)
-    size = (
-        resize[::-1] if resize[1:] else [int(resize[0] * side / shorter) for side in picture.size]
-    )
+    picture = _in_mode(picture, len(mean))
+    size, shorter = list(resize[::-1] or picture.size), min(picture.size)
+    if len(resize) == 1:
+        short = min(resize[0], longest * shorter / max(picture.size)) if longest else resize[0]
+        size = [
+            round(short) if side == shorter else int(short * side / shorter)
+            for side in picture.size
+        ]
     picture = picture.resize(size, Image.Resampling[resampling.upper()])
     height, width = crop or size[::-1]
-    left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
+    left, top = (
+        (int if rounds_down else round)(spare / 2) for spare in (size[0] - width, size[1] - height)
+    )
     pixels = np.asarray(picture.crop((left, top, left + width, top + height)), np.float32) / 255
     scaled = (pixels.reshape(height, width, -1) - np.float32(mean)) / np.float32(std)
     return scaled.transpose(2, 0, 1)
+
+
+def _letterbox(picture: Any, size: list[int]) -> Any:
+    """Fit a picture into a grey frame of a height and width, as YOLO does, without antialiasing."""
+    from PIL import Image
+
+    scale = min(size[1] / picture.width, size[0] / picture.height)
+    inner = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
+    resized = picture.convert("RGB").transform(
+        inner, Image.Transform.EXTENT, (0, 0, *picture.size), Image.Resampling.BILINEAR
+    )
+    frame = Image.new("RGB", (size[1], size[0]), (114, 114, 114))
+    frame.paste(resized, ((size[1] - inner[0]) // 2, (size[0] - inner[1]) // 2))
+    return np.asarray(frame, np.float32).transpose(2, 0, 1) / 255

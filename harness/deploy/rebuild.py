@@ -1,6 +1,6 @@
 """Rebuild the job of a stored cell, so that it can be run elsewhere exactly as it was measured."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from harness.results.journal import RunState
 from harness.results.records import Trial
 from harness.system.cache import Cache
 from harness.system.progress import Progress
+from harness.tasks.catalog import TaskSpec
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Deployment:
     column: PreparedColumn  # with the one cell
     packages: Sequence[str | Path] = ()  # of the target
     index: str | None = None
+    task: TaskSpec | None = None  # where the model has data
 
     @property
     def preprocessing(self) -> tuple[Preprocessing, Path] | None:
@@ -78,14 +80,37 @@ def rebuild(
         if identity != workload.identity:
             problem = f"{trial.model} has changed since it was measured; run the matrix again"
             raise BadInputError(problem)
-        column, errors = prepare_column(exporter, matrix.settings, model, [planned], checked=False)
+        # Release 0.2 stored no task, and settling one takes the reference's outputs.
+        lacks_task = bool(model.data and model.data.dataset.as_in_0_2)
+        column, errors = prepare_column(
+            exporter, matrix.settings, model, [planned], checked=lacks_task
+        )
         for error in errors.values():
             raise error
     except CellError as error:
         problem = f"cannot make {trial.model} for {trial.target} on this machine: {error}"
         raise BadInputError(problem) from None
     job = Job.from_data(folder, column.job(column.cells[0]))
-    return Deployment(job, model, column, *saved_packages(run.matrix, folder, target.label))
+    task = workload.task or column.task or (model.data.dataset.task if model.data else None)
+    if lacks_task and (not task or task.name == "unknown") and _had_classes(cell.trials.values()):
+        task = TaskSpec(name="classification")
+    if model.data and not model.data.scored and model.data.dataset.preprocessing.classes:
+        task = (
+            TaskSpec(name="classification")
+            if len(trial.output_shapes or [[]]) == 1 and len((trial.output_shapes or [[]])[0]) == 2
+            else task
+        )
+    return Deployment(job, model, column, *saved_packages(run.matrix, folder, target.label), task)
+
+
+def _had_classes(trials: Iterable[Trial]) -> bool:
+    """Say whether release 0.2 took the model for a classifier, whose answer must not change."""
+    return any(
+        trial.scores
+        and trial.scores.metric == "agreement"
+        and len((trial.output_shapes or [[]])[0]) == 2
+        for trial in trials
+    )
 
 
 def _asked(targets: list[Target], label: str, device: str) -> Target:

@@ -3,6 +3,7 @@
 The runtime's template extends run.py.j2, which includes the load's and the workload's.
 """
 
+import re
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ from harness.results.figures import items_per_run
 from harness.results.records import GroupInfo
 
 _HERE = Path(__file__).parent
+_OWN_IMPORT = re.compile(r"^from (harness\.[\w.]+) import (?:\([^)]*\)|.*)\n", re.MULTILINE)
 
 
 def inputs_file(group: int) -> str:
@@ -52,13 +54,16 @@ def script(deployment: Deployment, cell: Cell, groups: list[GroupInfo]) -> str:
         dataset=data and data.dataset,
         description=model.description,
         workload=workload,
-        classifies=cell.quality.metric in ("accuracy", "agreement")
-        if cell.quality
-        else bool(data and data.dataset.preprocessing.classes),
-        predicted_batch=1 if any_batch else job.groups[0][0]["shape"][0],
+        task=deployment.task if deployment.task and deployment.task.name != "unknown" else None,
+        predicted_batch=1
+        if any_batch
+        else next(
+            t["shape"][0] for t in job.groups[0] if not data or t["name"] in data.dataset.shapes
+        ),
         constants={
             n: spec.value for n, spec in model.spec.inputs.items() if spec.value is not None
         },
+        shapes={tensor["name"]: tensor["shape"] for tensor in job.groups[0]},
         input_types={tensor["name"]: tensor["dtype"] for tensor in job.groups[0]},
         refuse=_refuse,
         code_of=_code_of,
@@ -71,10 +76,19 @@ def script(deployment: Deployment, cell: Cell, groups: list[GroupInfo]) -> str:
     )
 
 
-def _code_of(module: str) -> str:
-    """Return the source, without its docstring, of a module that does not import harness."""
-    text = _HERE.parents[1].joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
-    return text.split('"""', 2)[2].strip() + "\n"
+def _code_of(*modules: str) -> str:
+    """Return the source of modules without their docstrings, after that of those they import."""
+    sources: dict[str, str] = {}
+
+    def add(module: str) -> None:
+        text = _HERE.parents[1].joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
+        for imported in _OWN_IMPORT.findall(text):
+            add(imported)
+        sources[module] = _OWN_IMPORT.sub("", text.split('"""', 2)[2]).strip() + "\n"
+
+    for module in modules:
+        add(module)
+    return "\n\n".join(sources.values())
 
 
 def _refuse(obstacle: str) -> NoReturn:

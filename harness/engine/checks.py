@@ -14,7 +14,7 @@ from harness.protocol.failures import CellError
 from harness.quality.outputs import Limits, OutputCheck, worst
 from harness.quality.records import Check, Scores
 from harness.system.processes.process import Process
-from harness.tensors import Tensor
+from harness.tensors import Answers, Tensor
 
 _RANDOM = (
     "is random: two runs of the reference on the same inputs differ",
@@ -39,7 +39,7 @@ class CellChecks:
     _scored: bool = False
     scores: Scores | None = None
     _folder: TemporaryDirectory[str] | None = None  # of its answers
-    answers: list[Tensor] = field(default_factory=list)
+    answers: Answers | None = None
 
     def score(self, process: Process, host: str) -> Scores | None:
         """Score the model's data, unless an earlier trial of the cell has."""
@@ -64,9 +64,9 @@ class CellChecks:
         if not (old and old.answers and old.column.scoring and new_scoring and self.answers):
             return None
         self.old, old_scoring = None, old.column.scoring
-        if (old_scoring.split.identity, old_scoring.scorer.metric) != (
+        if (old_scoring.split.identity, old_scoring.metric) != (
             new_scoring.split.identity,
-            new_scoring.scorer.metric,
+            new_scoring.metric,
         ):
             return None
         with suppress(CellError):  # the two give answers of different shapes
@@ -75,14 +75,14 @@ class CellChecks:
 
     def judged_by_quality(self, count: int) -> list[int]:
         """List the positions of the outputs, of `count` in all, that its scores speak for."""
-        if not (
-            self.answers and self.column.scoring and self.column.scoring.scorer.replaces_tolerance
-        ):
+        if not (self.answers and (scoring := self.column.scoring)):
             return []
-        position = self.column.scoring.scorer.output
-        if position is None:  # the user's function may ignore any of several
+        task = scoring.build_task()
+        if scoring.user_metric:  # it may ignore any of several
             return [0] if count == 1 else []
-        return [position]
+        return (
+            (task.outputs or [*range(count)]) if task.replaces_tolerance(scoring.labelled) else []
+        )
 
     def check(
         self, process: Process, timed: list[list[Tensor]], limits: Limits, rows: bool

@@ -1,8 +1,10 @@
 """Helpers for describing a model of any format: its files, its precision and its inputs."""
 
+import ast
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from harness import digests
 from harness.build.requests import Describe, Description
@@ -45,6 +47,19 @@ def describe_files(
         files=files,
         notes=notes,
     )
+
+
+def ultralytics_metadata(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Read an export's task, classes and picture size. ONNX holds each as Python's text for it."""
+    try:
+        names, size = (ast.literal_eval(str(stored[key])) for key in ("names", "imgsz"))
+        return {
+            "task": stored["task"],
+            "classes": [names[n] for n in sorted(names)],
+            "size": [*size],
+        }
+    except (KeyError, ValueError, SyntaxError, TypeError, IndexError):
+        return {}
 
 
 class Lookups:

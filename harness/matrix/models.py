@@ -34,10 +34,21 @@ from harness.matrix.field_types import (
     existing,
     folder_of,
     function_in,
+    locate,
 )
 from harness.protocol.format import MODULE
 from harness.protocol.runtime import Runtime
 from harness.protocol.workload import Workload
+
+TaskName = Literal[
+    "classification", "multi_label", "regression", "token_classification", "question_answering",
+    "embedding", "reranking", "detection", "segmentation", "speech_recognition",
+]  # fmt: skip
+WhisperTask = Literal["transcribe", "translate"]
+
+
+def _task_name(value: Any) -> Any:
+    return value.strip().replace("-", "_") if isinstance(value, str) else value
 
 
 class GenerateSpec(DataModel):
@@ -47,6 +58,8 @@ class GenerateSpec(DataModel):
 
     prompt_tokens: Counts | None = None
     new_tokens: Counts | None = None  # left out, a text ends where the model ends it
+    language: Text | None = None  # of Whisper's speech; left out, its saved one, or it detects it
+    task: Annotated[WhisperTask, choice(WhisperTask, "task")] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -55,7 +68,7 @@ class GenerateSpec(DataModel):
 
     @property
     def axes(self) -> dict[str, list[int]]:
-        return self.model_dump(exclude_none=True)
+        return self.model_dump(include={"prompt_tokens", "new_tokens"}, exclude_none=True)
 
     def at(self, sizes: dict[str, int]) -> Self:
         return self.replace(**{name: [sizes[name]] for name in self.axes})
@@ -71,7 +84,7 @@ def _name_folder_or_function(value: Any, info: ValidationInfo) -> Any:
 class DataSpec(DataModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    file: ExistingPath  # a table, a folder of images, or an .npz
+    file: ExistingPath  # a table, a folder, or an .npz
     text: Annotated[Listed[Text], Field(max_length=2)] | None = None  # a column, or a pair
     image: Text | None = None
     audio: Text | None = None
@@ -192,6 +205,21 @@ def split_revision(text: str) -> tuple[str, str | None]:
     return name, revision or None
 
 
+def exported_file(folder: Path) -> Path | None:
+    """Find the model in a folder that Optimum exported, unless it has PyTorch's weights too."""
+    if any(folder.glob("model*.safetensors*")):
+        return None
+    names = (
+        "model.onnx",
+        "onnx/model.onnx",
+        "openvino_model.xml",
+        "openvino/openvino_model.xml",
+        "model_quantized.onnx",
+        "model_optimized.onnx",
+    )
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
 def as_keys(value: Any) -> Any:
     """Expand a model that is given only by its name or path into a mapping of keys."""
     if isinstance(value, str):
@@ -238,6 +266,7 @@ class ModelSpec(_ModelFile):
     files: Listed[ExistingPath] | None = None  # that a factory needs, besides those seen opened
     inputs: dict[Text, InputSpec] = {}
     data: DataSpec | None = None
+    task: Annotated[TaskName, choice(TaskName, "task"), BeforeValidator(_task_name)] | None = None
     generate: GenerateSpec | None = None
     dims: dict[Text, Sizes] = {}  # after expansion, each list holds one size
     data_shapes: Listed[ShapeGroup] | None = None
@@ -248,8 +277,14 @@ class ModelSpec(_ModelFile):
 
     @model_validator(mode="before")
     @classmethod
-    def _shorthand(cls, value: Any) -> Any:
-        return as_keys(value)
+    def _shorthand(cls, value: Any, info: ValidationInfo) -> Any:
+        keys = as_keys(value)
+        name = keys.get("huggingface") if isinstance(keys, dict) else None
+        is_folder = isinstance(name, Path) or re.match(r"[.~/\\]|\w:", str(name))
+        if is_folder and (file := exported_file(folder := locate(str(name), folder_of(info)))):
+            others = {key: keys[key] for key in keys if key != "huggingface"}
+            return {"name": folder.name, SUFFIXES[file.suffix]: file, **others}
+        return keys
 
     @field_validator("weights", mode="before")
     @classmethod
@@ -286,6 +321,8 @@ class ModelSpec(_ModelFile):
             raise ValueError(f"`data` does not go with `{'op' if self.op else 'data_shapes'}`")
         if self.data and any(spec.file or spec.images for spec in self.inputs.values()):
             raise ValueError("`data` supplies the inputs, so leave out their `file` and `images`")
+        if self.task and not self.data:
+            raise ValueError("`task` says how samples are scored and answered, so give `data` too")
         if self.generate:
             self._check_generation(self.generate)
         if self.weights and self.source not in ("torchvision", "python", "timm"):

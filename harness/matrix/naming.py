@@ -7,7 +7,7 @@ from typing import Any
 
 from harness import registry
 from harness.errors import BadInputError
-from harness.matrix.models import SUFFIXES, ModelSpec
+from harness.matrix.models import SUFFIXES, ModelSpec, exported_file
 from harness.matrix.targets import parse_shorthand
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
@@ -69,6 +69,8 @@ def _entry(source: Path) -> dict[str, str] | None:
     if ".py:" in text:
         return {"python": text}
     if (source / "config.json").is_file():
+        if file := exported_file(source):
+            return {"name": source.resolve().name, SUFFIXES[file.suffix]: str(file)}
         return {"huggingface": str(source.absolute())}
     if text.startswith("timm/") and not source.exists():
         return {"timm": text.removeprefix("timm/")}

@@ -303,6 +303,8 @@ class _Reader:
 def _merged(base: Any, extra: Any) -> Any:
     if extra is True and base:  # a flag only turns on what the matrix has not
         return base
+    if isinstance(base, str) and isinstance(extra, Mapping) and extra.keys() & {"text", "label"}:
+        base = {"file": base}  # `data` as a bare path
     if not isinstance(base, dict) or not isinstance(extra, Mapping):
         return extra
     return base | {key: _merged(base.get(key), value) for key, value in extra.items()}

@@ -81,7 +81,7 @@ def resolve_shapes(model: ModelSpec, declared: list[DeclaredInput]) -> Shapes:
         )
         for model_input, shape in zip(declared, shapes, strict=True)
     ]
-    notes = [note for model_input in inputs if (note := _resolve_integers(model_input, inputs))]
+    notes = [note for model_input in inputs if (note := _resolve_meaning(model_input, inputs))]
     resolved = Shapes(inputs, groups, _own_batch(model, inputs, sizes), batch, constants, notes)
     for item in inputs:
         if max(math.prod(item.shape(dims)) for dims in resolved.dims(1)) > limits.TENSOR_ELEMENTS:
@@ -111,11 +111,22 @@ def _sized(axis: Axis, constants: dict[str, int], varied: dict[str, int]) -> Axi
     return axis if size is None else size
 
 
-def _resolve_integers(item: Input, inputs: list[Input]) -> str | None:
+def _resolve_meaning(item: Input, inputs: list[Input]) -> str | None:
     """Give a length its axis. Returns what had to be guessed about an integer input."""
     declared, advice = item.declared, "give it a `value` or a `range` if that is wrong"
-    if item.spec.has_values or declared.timed or "int" not in declared.dtype:
+    if item.spec.has_values or declared.timed:
         return None
+    if "int" not in declared.dtype:
+        is_setting = (
+            inputs[1:]
+            and len(item.axes) < 2
+            and all(isinstance(a, int) and a <= 8 for a in item.axes)
+        )
+        return (
+            f"{declared.name}: it may be a setting, and its values are random; {advice}"
+            if is_setting and declared.fill not in ("ones", "zeros")
+            else None
+        )
     if declared.fill == "length":
         length, guess = measured_axis(item, inputs)
         item.declared = declared.replace(length=length)

@@ -1,7 +1,6 @@
 """A workload says what one request is. Any workload goes with any load."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from harness.protocol.format import Format
 from harness.protocol.runtime import Runtime
@@ -12,7 +11,6 @@ if TYPE_CHECKING:
     from harness.matrix.settings import Settings
     from harness.quality.outputs import Limits
     from harness.quality.records import Check
-    from harness.quality.scorers import AnyScorer
     from harness.results.cells import Cell
     from harness.results.figures import MeasuredRuns
     from harness.results.records import Trial
@@ -49,19 +47,15 @@ class Workload:
     def exporter(self, model_format: Format) -> str | None:
         return model_format.export
 
-    def label_kind(self, plan: Plan) -> Literal["class", "transcript"] | None:
-        """Say what a label in the model's data is, or None where labels are of no use."""
-        return "class"
+    def task(self, plan: Plan) -> str | None:
+        """Name the task that its requests imply, or return None to read it from the model."""
+        return None
 
     def preprocessor_settings(self, takes: str) -> dict[str, Any]:
         return {}
 
     def check_sample(self, plan: Plan, inputs: dict[str, Array]) -> None:
         """Raise InvalidError for a preprocessed sample that cannot be a request."""
-
-    def scorer(self, model_folder: Path, labelled: bool) -> "AnyScorer | None":
-        """Return its own scorer, or None where the model's outputs must tell which fits."""
-        return None
 
     def model_fields(self, plan: Plan) -> dict[str, Any]:
         """Return what it adds to the job's `model`."""

@@ -41,7 +41,7 @@ class SampleScores(DataModel, frozen=True):
     identity: str  # equal where two cells scored the same samples in the same order
     score: list[float]  # at most 1
     reference: list[float]
-    changed: list[float]  # the share of its answer that differs from the reference's
+    changed: list[float]  # 1 where its answer differs from the reference's
     length: list[float] = []  # its tokens, words or pixels; empty where all are equal
     frequency: list[float] = []  # how many rows it stands for; empty where all are equal
 
@@ -73,10 +73,15 @@ class Scores(DataModel, frozen=True):
 
     # Release 0.2 stored none of the rest.
     by_sample: SampleScores | None = None
+    task: str | None = None
+    scores: dict[str, float] = {}  # all of the task's, by name
+    reference_scores: dict[str, float] = {}
     binary: bool = False  # each answer is right or wrong
+    pooled: bool = False  # the metric is no mean, and `by_sample` holds its jackknife pseudo-values
+    also_bounded: "Scores | None" = None  # a second metric that `max_drop` holds for
     custom: bool = False  # the metric is the user's own function
     worst_sample: str | None = None  # where it stands in the data
-    chance: float | None = None  # the reference's accuracy, were the labels shuffled
+    chance: float | None = None  # the reference's score, were the labels shuffled
     by_label: Classes = Classes()
     by_answer: Classes = Classes()  # with the reference's answers in place of labels
 
@@ -107,7 +112,10 @@ class Quality(DataModel, frozen=True):
     """A cell's quality on the model's data. Scores and drops are fractions."""
 
     samples: int
-    metric: str  # accuracy, agreement, cosine, wer, or the name of the user's function
+    task: str | None = None  # release 0.2 knew of none
+    metric: str  # the task's, or the name of the user's function
+    scores: dict[str, float] = {}  # by name, with `metric` among them
+    reference_scores: dict[str, float] = {}
     score: float
     reference_score: float
     drop: float

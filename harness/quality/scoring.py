@@ -1,6 +1,9 @@
-"""Score a cell's answers against the reference's, a chunk at a time: answers can be huge."""
+"""Score a cell's answers against the labels and the reference's, one sample at a time."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,12 +11,51 @@ from harness.datamodel import DataModel
 from harness.protocol.failures import CellError
 from harness.protocol.tensors import Array
 from harness.quality.records import Classes, ClassRecall, SampleScores, Scores
-from harness.quality.scorers import AnyScorer, ClassScorer, FunctionScorer, Scored
-from harness.tensors import Split, Tensor
+from harness.tasks.catalog import TaskSpec
+from harness.tasks.task import Measures, Task, mean
+from harness.tensors import Answers, RowNumber, Split, Tensor, reading_values
 
-_CHUNK = 2**22  # elements
-_MOST_UNKNOWN_CLASSES = 4096  # that are told apart where an output is the class already
 _FEWEST_IN_CLASS = 2.5
+
+
+class Scored(NamedTuple):
+    """Each has an entry for each sample."""
+
+    score: Array
+    reference: Array
+    changed: Array
+    length: Array
+
+
+class UserMetric(DataModel):
+    """The user's own function, which runs in user_metric.py."""
+
+    file: Path
+    name: str
+    reads: list[Path] = []  # the other files of the user's that it needs
+
+
+@dataclass
+class _ScoredByUser(Task):
+    """Stands in for a task. What is decoded from a row is the score that the function gave it."""
+
+    function: str = ""
+
+    @property
+    def metric(self) -> str:
+        return self.function
+
+    def compare(self, prediction: Any, label: Any) -> Any:
+        return prediction
+
+    def measure(self, compared: list[Any], weights: Array) -> Measures:
+        return Measures({self.function: mean(compared, weights)}, np.array(compared))
+
+    def agreement(self, prediction: Any, expected: Any) -> float:
+        return float(np.isclose(prediction, expected))
+
+    def is_right_or_wrong(self, labelled: bool) -> bool:
+        return True
 
 
 class Scoring(DataModel):
@@ -21,57 +63,102 @@ class Scoring(DataModel):
 
     split: Split
     batch_size: int
-    scorer: AnyScorer
+    task: TaskSpec
     class_names: list[str] = []
-    expected: list[Tensor] = []  # the reference's answers, by part
+    files: list[Tensor] = []  # of the preprocessor, which the task may read
+    constants: list[Tensor] = []  # the inputs that are the same for every request
+    user_metric: UserMetric | None = None
+    expected: Answers | None = None  # the reference's
 
-    def scores(self, answers: list[Tensor], expected: list[Tensor] | None = None) -> Scores:
+    def build_task(self) -> Task:
+        if self.user_metric:
+            return _ScoredByUser(outputs=None, function=self.user_metric.name)
+        return self.task.build(self.class_names, {file.name: file.file for file in self.files})
+
+    @property
+    def labelled(self) -> bool:
+        return self.split.labelled or self.user_metric is not None
+
+    @property
+    def metric(self) -> str:
+        return self.build_task().metric if self.labelled else self.build_task().agreement_name
+
+    def scores(self, answers: Answers, expected: Answers | None = None) -> Scores:
         """Score answers against the reference's, or against other `expected` ones."""
-        scorer, parts = self.scorer, self.split.parts
-        frequencies = np.concatenate([part.frequencies for part in parts])
-        by_label, by_answer, chunks, done = _ClassTally(self), _ClassTally(self), [], 0
-        for ours, theirs, labels in self._chunks(answers, expected or self.expected):
-            chunks.append(scorer.score(ours, theirs, labels))
-            if isinstance(scorer, ClassScorer):
-                truth = theirs if labels is None else labels.reshape(ours.shape)
-                counted = scorer.counted(truth, labelled=labels is not None)
-                rows = counted, frequencies[done : done + len(ours)]
-                by_answer.add(theirs, ours, theirs, *rows)
-                if labels is not None:
-                    by_label.add(truth, ours, theirs, *rows)
-            done += len(ours)
-        scored = Scored(*(np.concatenate(column) * 1.0 for column in zip(*chunks, strict=True)))
-        single = all(tensor.row_size == 1 for tensor in answers)
-        places = [place for part in parts for place in part.places]
-        return sum_scores(
+        task, samples, expected = self.build_task(), self.split.samples, expected or self.expected
+        assert expected
+        weights = np.array([sample.frequency for sample in samples])
+        by_label, by_answer = _ClassTally(task), _ClassTally(task)
+        compared: tuple[list[Any], list[Any]] = [], []
+        agreements, lengths = [], []
+        with (
+            reading_values(answers.values.file) as ours,
+            reading_values(expected.values.file) as theirs,
+        ):
+
+            def decoded(rows: list[RowNumber]) -> list[list[Any]]:
+                sides = (ours, answers), (theirs, expected)
+                return [
+                    [read(side.starts[part][row]) for part, row in rows] for read, side in sides
+                ]
+
+            corpus = self.split.corpus
+            tasks = [task.with_corpus(rows) for rows in decoded(corpus)] if corpus else [task, task]
+            for sample, label in zip(samples, self.split.labels(), strict=True):
+                try:
+                    prediction, reference = both = [*map(task.combine, decoded(sample.rows))]
+                    agreements.append(task.agreement(prediction, reference))
+                    lengths.append(task.length(reference))
+                    by_answer.add(prediction, reference, task.as_label(reference), sample.frequency)
+                    if self.labelled:
+                        by_label.add(prediction, reference, label, sample.frequency)
+                        for side, own_task, own in zip(compared, tasks, both, strict=True):
+                            side.append(own_task.compare(own, label))
+                except ValueError as error:
+                    raise CellError(f"{sample.place}: {error}", phase="score") from error
+        agreement, length = np.array(agreements, np.float64), np.array(lengths, np.float64)
+        scores = {task.agreement_name: mean(agreements, weights * length)}
+        cell, reference = Measures(scores, agreement, length), Measures({}, np.ones(len(samples)))
+        if self.labelled:
+            cell, reference = (task.measure(side, weights) for side in compared)
+        changed = 1.0 * (agreement < task.unchanged_from)
+        length = np.ones(len(samples)) if cell.length is None else 1.0 * cell.length
+        scored = Scored(cell.by_sample, reference.by_sample, changed, length)
+        only_0_or_1 = bool(np.isin(scored[:2], (0, 1)).all() and not np.ptp(length))
+        also_bounded = None
+        if cell.also_bounded and reference.also_bounded:
+            name, by_sample = cell.also_bounded
+            also_bounded = self._sum(
+                Scored(by_sample, reference.also_bounded[1], changed, length), name
+            )
+        return self._sum(
             scored,
-            frequencies,
-            self.split.identity,
-            metric=scorer.metric,
-            samples=self.split.rows,
-            distinct=self.split.distinct,
-            binary=single and bool(np.isin(scored[:2], (0, 1)).all() and scored.length.all()),
-            custom=isinstance(scorer, FunctionScorer),
-            worst_sample=places[int(np.argmax(scored.reference - scored.score))],
-            chance=by_label.chance(by_answer),
+            self.metric,
+            task=self.task.name,
+            scores=cell.scores | ({} if self.user_metric else scores),
+            reference_scores=reference.scores,
+            binary=task.is_right_or_wrong(self.labelled) and only_0_or_1,
+            pooled=cell.pooled,
+            custom=self.user_metric is not None,
+            worst_sample=samples[int(np.argmax(scored.reference - scored.score))].place,
+            chance=reference.chance,
+            also_bounded=also_bounded,
             by_label=by_label.classes(),
             by_answer=by_answer.classes(),
         )
 
-    def _chunks(
-        self, answers: list[Tensor], expected: list[Tensor]
-    ) -> Iterator[tuple[Array, Array, Array | None]]:
-        # The reference may have answered more samples, in further parts too.
-        for part, ours, theirs in zip(self.split.parts, answers, expected, strict=False):
-            if ours.row_size != theirs.row_size:
-                raise CellError(
-                    "on the data, its outputs have other shapes than the reference's", phase="score"
-                )
-            step = max(1, _CHUNK // max(ours.row_size, _class_count(self)))
-            for start in range(0, part.count, step):
-                count = min(step, part.count - start)
-                labels = part.labels.rows(start, count) if part.labels else None
-                yield ours.rows(start, count), theirs.rows(start, count), labels
+    def _sum(self, scored: Scored, metric: str, **fields: object) -> Scores:
+        split = self.split
+        weights = np.array([sample.frequency for sample in split.samples])
+        return sum_scores(
+            scored,
+            weights,
+            split.identity,
+            split.rows,
+            metric=metric,
+            distinct=split.distinct,
+            **fields,
+        )
 
 
 def sum_scores(
@@ -95,7 +182,7 @@ def sum_scores(
         reference=scored.reference @ weights,
         lost=drops[drops > 0].sum(),
         gained=abs(drops[drops < 0].sum()),
-        changed=scored.changed @ weights,
+        changed=scored.changed @ frequencies * samples / frequencies.sum(),
         by_sample=by_sample,
         **fields,
     )
@@ -121,7 +208,12 @@ def between(old: Scores, new: Scores) -> Scores | None:
         Scored(score, reference, 1.0 * (score != reference), np.array(after.length or ones)),
         np.array(after.frequency or ones),
         after.identity,
-        **new.model_dump(include={"metric", "samples", "distinct", "custom"}),
+        **new.model_dump(
+            include={"metric", "samples", "distinct", "custom", "pooled", "task", "scores"}
+        ),
+        also_bounded=old.also_bounded
+        and new.also_bounded
+        and between(old.also_bounded, new.also_bounded),
         binary=old.binary and new.binary,
         chance=old.chance,
         by_label=Classes(count=new.by_label.count, recalls=recalls),
@@ -139,53 +231,36 @@ def _unpaired(old: Scores, new: Scores) -> Scores:
     return old.replace(**sums | {"by_sample": None, "by_label": Classes()})
 
 
-def _class_count(scoring: Scoring) -> int:
-    scorer = scoring.scorer
-    return (scorer.classes or _MOST_UNKNOWN_CLASSES) if isinstance(scorer, ClassScorer) else 1
-
-
 class _ClassTally:
     """How much of each class a cell and the reference find."""
 
-    def __init__(self, scoring: Scoring) -> None:
-        self._count, self._names = _class_count(scoring), scoring.class_names
-        self._sizes, self._found, self._expected = np.zeros((3, self._count))
-        self._plain_sizes, self._squares = np.zeros((2, self._count))  # each sample taken once
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        # By class: its size, what each of the two found, and its plain size with its square.
+        self._sums = defaultdict[int, list[float]](lambda: [0] * 5)
 
-    def add(
-        self, truth: Array, answers: Array, expected: Array, counted: Array, frequencies: Array
-    ) -> None:
-        counted = counted & (truth >= 0) & (truth.astype(np.int64) < self._count)
-        slots = truth + self._count * np.arange(len(truth))[:, None]
-
-        def by_sample(chosen: Array) -> Array:
-            totals = np.bincount(slots[chosen], minlength=len(truth) * self._count)
-            return totals.reshape(len(truth), self._count)
-
-        sizes = by_sample(counted)
-        self._sizes += frequencies @ sizes
-        self._found += frequencies @ by_sample(counted & (answers == truth))
-        self._expected += frequencies @ by_sample(counted & (expected == truth))
-        self._plain_sizes += sizes.sum(axis=0)
-        self._squares += (sizes**2).sum(axis=0)
-
-    def chance(self, answers: "_ClassTally") -> float | None:
-        """Return the accuracy that these answers would have on these labels, shuffled."""
-        if not self._sizes.any():
-            return None
-        if np.count_nonzero(self._sizes) == 1:  # no shuffle would change anything
-            return 1 / self._count
-        return float(self._sizes @ answers._sizes / self._sizes.sum() ** 2)
+    def add(self, prediction: Any, reference: Any, label: Any, frequency: float) -> None:
+        ours, theirs = (self._task.recalls(side, label) for side in (prediction, reference))
+        for number, (expected, size) in theirs.items():
+            found = ours.get(number, (0, 0))[0]
+            terms = (
+                frequency * size,
+                frequency * found,
+                frequency * expected,
+                size,
+                float(size) ** 2,
+            )
+            self._sums[number] = [sum(pair) for pair in zip(self._sums[number], terms, strict=True)]
 
     def classes(self) -> Classes:
-        samples = self._plain_sizes**2 / np.maximum(1, self._squares)  # Kish's effective number
         recalls = [
             ClassRecall(
-                name=self._names[number] if number < len(self._names) else str(number),
-                samples=round(samples[number], 1),
-                recall=round(self._found[number] / self._sizes[number], 4),
-                reference_recall=round(self._expected[number] / self._sizes[number], 4),
+                name=self._task.class_name(number) if number >= 0 else str(number),
+                samples=round(samples, 1),
+                recall=round(found / size, 4),
+                reference_recall=round(expected / size, 4),
             )
-            for number in np.flatnonzero(samples >= _FEWEST_IN_CLASS)
+            for number, (size, found, expected, plain, squares) in sorted(self._sums.items())
+            if (samples := plain**2 / squares) >= _FEWEST_IN_CLASS  # Kish's effective number
         ]
-        return Classes(count=int(np.count_nonzero(self._sizes)), recalls=recalls)
+        return Classes(count=len(self._sums), recalls=recalls)

@@ -21,6 +21,7 @@ from harness.quality.records import (
 EXACT = TOLERANCES["fp32"]
 FEWEST_SMOOTH_SAMPLES = 30
 LABELS_MISFIT = "the reference is hardly better than chance: check the labels and the preprocessing"
+_MAE = "mae"
 _ROUNDING = 1e-4  # a smaller drop in a smooth score is no loss
 _LARGE_DROP = 0.05  # makes a lower precision a mismatch
 _LARGE_CLASS_DROP = 0.2
@@ -98,6 +99,8 @@ def large_drop_reason(scores: Scores, max_drop: float) -> str | None:
         return None
     if not quality.labels_fit:
         return f"{labels_misfit(quality)}, and {observed_loss(quality.loss)}"
+    if quality.loss.metric != quality.metric:
+        return observed_loss(quality.loss)
     own = f"its {quality.metric} is {quality.score:.1%}"
     return f"{own}, against the reference's {quality.reference_score:.1%}"
 
@@ -125,16 +128,24 @@ def quality_of(
     assumed = _assumed_interval(drop)
     if assumed and loss.interval and loss.interval[1] > max_drop:
         interval = assumed  # the samples are too few to rule out an unseen failure
+    if fit and scores.also_bounded:  # both must hold, so the one with the higher bound decides
+        other = _loss(scores.also_bounded, by_labels=True, alpha=alpha)
+        loss = max(loss, other, key=lambda found: (_assumed_interval(found) or (0, 1))[1])
     score = (scores.reference - scores.lost + scores.gained) / count
     reference = scores.reference / count
+    if _is_wer(scores):
+        score, reference = 1 - score, 1 - reference
     worst_drop = None
-    if scores.by_sample and not scores.binary:
+    if scores.by_sample and not (scores.binary or scores.pooled):
         worst_drop = float(np.subtract(scores.by_sample.reference, scores.by_sample.score).max())
     return Quality(
         metric=scores.metric,
         samples=count,
-        score=1 - score if _is_wer(scores) else score,
-        reference_score=1 - reference if _is_wer(scores) else reference,
+        score=score,
+        task=scores.task,
+        scores=scores.scores | {scores.metric: score},
+        reference_scores=scores.reference_scores | {scores.metric: reference},
+        reference_score=reference,
         drop=drop.value,
         drop_interval=interval,
         changed=scores.changed / count,
@@ -157,6 +168,7 @@ def labels_fit(scores: Scores) -> bool:
         return 1 - reference < _ABSURD_WER
     if scores.custom or (chance := scores.chance) is None:
         return True
+    chance = min(1, max(0, chance))
     noise = 2.5 * math.sqrt(chance * (1 - chance) / (scores.distinct or scores.samples))
     margin = max(0.05 * (1 - chance), 0.2 * min(chance, 1 - chance), min(noise, (1 - chance) / 2))
     return reference > chance + margin
@@ -223,6 +235,8 @@ def observed_loss(loss: Loss) -> str:
     """As in "its accuracy is 2.0 points lower"."""
     if loss.metric == "agreement":
         return f"it changes {loss.value:.1%} of the answers"
+    if loss.metric == _MAE:
+        return f"its mean absolute error rises by {loss.value:.1%} of the labels' deviation"
     direction = "higher" if (loss.metric == WER) == (loss.value >= 0) else "lower"
     return f"its {loss.metric} is {100 * abs(loss.value):.1f} points {direction}"
 
@@ -232,6 +246,10 @@ def _possible_loss(loss: Loss, interval: Interval) -> str:
     several = ", allowing for the other candidates" if loss.alpha < ALPHA else ""
     if loss.metric == "agreement":
         return f"it may change up to {most}% of the answers{several}"
+    if loss.metric == _MAE:
+        return (
+            f"its mean absolute error may rise by up to {most}% of the labels' deviation{several}"
+        )
     if loss.metric == WER:
         return f"its word error rate may rise by up to {most} points{several}"
     return f"it may lose up to {most} points of {loss.metric}{several}"

@@ -13,6 +13,7 @@ from harness.protocol.load import Load
 from harness.protocol.workload import Workload
 from harness.quality.records import Check, Scores
 from harness.results.recording import Recording
+from harness.tasks.catalog import TaskSpec
 
 FORMAT = 1
 FORMAT_WITH_SEARCHES = 2  # the same, with SearchRecord, which earlier releases cannot read
@@ -323,6 +324,7 @@ class WorkloadRecord(Frozen):
     commit: str | None = None  # of a hub model
     supplied_rows: int | None = None  # of the user's own data
     change_from_old: OutputChange | None = None  # of the new model in `compare`
+    task: TaskSpec | None = None  # as it was scored, and as a deployment answers
     has_data: bool = False  # its cells are to be scored on real samples
     warnings: list[CellWarning] = []  # for each of its cells
     notes: list[str] = []

@@ -1,4 +1,4 @@
-"""The task ReadData: choose samples from a model's `data`, check them, and preprocess them."""
+"""Choose samples from a model's `data`, check them, and preprocess them as its task says."""
 
 import heapq
 import io
@@ -9,60 +9,200 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from harness import digests
-from harness.build.requests import Dataset, ReadData
-from harness.data import preprocessing
+from harness.build.requests import Dataset, Preprocessing, ReadData
+from harness.data import folders, preprocessing
 from harness.data import values as data
-from harness.data.labels import Labels
-from harness.data.parts import PartWriter, Sizes, StoredSample, timed_shapes
-from harness.data.samples import Sample, Samples, samples_of
+from harness.data.labels import NO_LABEL, LabelColumn, Labels, plain
+from harness.data.layouts import samples_of
+from harness.data.parts import FittedRow, PartWriter, Sizes, timed_shapes
+from harness.data.samples import Kind, Sample, Samples, Wanted, by_query
 from harness.data.sampling import Choice, choose, hashes_with_labels
 from harness.errors import suggest
 from harness.matrix import limits
 from harness.matrix.axes import BATCH, find_batch
 from harness.matrix.models import InputSpec
 from harness.protocol.failures import CellError, InvalidError, in_words
-from harness.protocol.tensors import Array, Inputs
 from harness.quality import user_metric
-from harness.sources import preprocessors
+from harness.sources import model_tasks, preprocessors
 from harness.system.reads import Reads, imported_beside, in_view
+from harness.tasks.catalog import TaskSpec
+from harness.tasks.task import Row, Task
 from harness.tensors import Split
 
 _MOST_CALIBRATED = 128
 _FEWEST_TO_SPLIT, _SHARE_HELD_BACK = 40, 5  # one in five
+_PASSAGES_FOR_A_SAMPLE = 5  # a corpus is cut to so many times `samples`
 _OWN_SOURCES = ("torchvision", "timm", "huggingface")
+_TAKES: dict[str, Kind] = {
+    "input_ids": "text",
+    "pixel_values": "image",
+    "input_values": "audio",
+    "input_features": "audio",
+}
 
 
-def read(task: ReadData, out: Path) -> Dataset:
+def read(request: ReadData, out: Path) -> Dataset:
     with tempfile.TemporaryDirectory(dir=out, ignore_cleanup_errors=True) as scratch:
-        return _Reader(task, out, Path(scratch)).dataset()
+        return _Preparer(request, _Selection(request, Path(scratch)), out).dataset()
 
 
-class _Reader:
-    def __init__(self, task: ReadData, out: Path, scratch: Path) -> None:
-        assert task.model.data
-        self._task, self._out, self._spec = task, out, task.model.data
-        self._declared = {declared.name: declared for declared in task.description.inputs}
-        self._axes = _axes(task)
-        self._workload = task.model.workload
-        self._label_kind = self._workload.label_kind(task.description.plan)
-        self._scratch, self._samples = scratch, self._open(scratch)
+@dataclass
+class _Reading:
+    """What one pass over the samples has seen."""
+
+    labels: LabelColumn = field(default_factory=LabelColumn)
+    inputs: "array[int]" = field(default_factory=lambda: array("Q"))  # a hash of each sample's
+    label_hashes: "array[int]" = field(default_factory=lambda: array("Q"))
+    queries: "array[int]" = field(default_factory=lambda: array("q"))  # a hash of each pair's first
+    kept: dict[int, Sample] = field(default_factory=dict)  # by row: those that are likely chosen
+
+    @property
+    def queries_repeat(self) -> bool:
+        return len(self.queries) >= 2 * len(np.unique(self.queries)) > 0
+
+
+class _Selection:
+    """Reads all samples, settles the task, and chooses those that are used."""
+
+    def __init__(self, request: ReadData, scratch: Path) -> None:
+        model, description = request.model, request.description
+        assert model.data
+        self._request, self._spec, self._scratch = request, model.data, scratch
+        self.most_held = self._spec.held_back or _MOST_CALIBRATED
+        self.files = preprocessors.files_of(model, description) if request.scored else None
+        task = model_tasks.declared(model, description, self.files) if request.scored else None
+        classes = preprocessors.classes_of(description, self.files)
+        inputs = [declared.name for declared in description.inputs]
+        self._wanted = Wanted(
+            inputs,
+            _TAKES.get(inputs[0]),
+            task.name if task else None,
+            [names[0] for names in classes],
+        )
+        self._skips_unlabelled = self._groups = False
+        reading = self._read()
+        config = self.files.json("config.json") if self.files else {}
+        labels = LabelColumn() if self._spec.metric else reading.labels
+        self.task = model_tasks.with_data(
+            task, self.samples.task, labels, reading.queries_repeat, config
+        )
+        name = (
+            self.task.name if self.task and not (self._spec.metric or request.as_in_0_2) else None
+        )
+        self._skips_unlabelled = name == "classification" and labels.marks_unlabelled_rows(classes)
+        rated = (
+            self.samples.labelled
+            and not self.samples.corpus
+            and (labels.holds_fractions or not reading.queries_repeat)
+        )
+        self.searches = name == "embedding" and bool(reading.queries) and not rated
+        self._groups = self.searches or name == "reranking"
+        self.has_pairs = bool(reading.queries)
+        self._drops_labels = self._skips_unlabelled and labels.places.keys() == {NO_LABEL}
+        if self._skips_unlabelled or self._groups:
+            reading = self._read()
+        self.labels, self.total = reading.labels, len(reading.inputs)
+        self.choice, self.chosen = self._choose(reading)
+
+    def _open(self) -> Samples:
+        if not self._request.scored:
+            return folders.unlabelled_pictures(self._spec.file)
+        samples = samples_of(self._spec, self._wanted, Path(tempfile.mkdtemp(dir=self._scratch)))
+        if self._skips_unlabelled and self._drops_labels:
+            return replace(
+                samples, labelled=False, stream=(replace(s, label=None) for s in samples.stream)
+            )
+
+        def labelled() -> Iterator[Sample]:
+            for sample in samples.stream:
+                if plain(sample.label) == NO_LABEL:
+                    samples.passed_over["rows with the label -1"] += 1
+                else:
+                    yield sample
+
+        if self._skips_unlabelled:
+            return replace(samples, stream=labelled())
+        return by_query(samples) if self._groups else samples
+
+    def _read(self) -> _Reading:
+        self.samples, reading = self._open(), _Reading()
+
+        def seen() -> Iterator[tuple[tuple[str, str], int, Sample]]:
+            for row, sample in enumerate(self.samples.stream):
+                if row >= limits.DATA_ROWS:
+                    raise InvalidError(f"the limit is {limits.DATA_ROWS:,} samples", "data")
+                order = _order(sample)
+                reading.labels.add(sample)
+                reading.inputs.append(int(order[0][:16], 16))
+                reading.label_hashes.append(int(_label_digest(sample.label)[:16], 16))
+                if self.samples.kind == "text" and len(texts := sample.values()) == 2:
+                    reading.queries.append(hash(texts[0]))
+                yield order, row, sample
+
+        # Unless rows repeat, these are the chosen ones, which spares reading the data again.
+        most = self._spec.samples + self.most_held
+        reading.kept = {row: sample for _, row, sample in heapq.nsmallest(most, seen())}
+        return reading
+
+    def _choose(self, reading: _Reading) -> tuple[Choice, list[Sample]]:
+        kept = reading.kept
+        if self._request.as_in_0_2:
+            return Choice([*kept], [1] * len(kept), [0] * (len(kept) + 1)), [*kept.values()]
+        hashes = hashes_with_labels(np.array(reading.inputs), np.array(reading.label_hashes))
+        choice = choose(hashes, self._spec.samples + self.most_held)
+        if missing := set(choice.rows) - kept.keys():
+            kept |= {row: s for row, s in enumerate(self._open().stream) if row in missing}
+        return choice, [kept[row] for row in choice.rows]
+
+
+class _Preparer:
+    """Preprocesses the chosen samples, and stores them by their purpose."""
+
+    def __init__(self, request: ReadData, selection: _Selection, out: Path) -> None:
+        model, description, samples = request.model, request.description, selection.samples
+        assert model.data
+        self._request, self._selection, self._out, self._spec = request, selection, out, model.data
+        self._dtypes = {declared.name: declared.dtype for declared in description.inputs}
+        self._axes, self._notes, task = _axes(request), list[str](), selection.task
         (folder := out / "preprocessor").mkdir()
         sides = [size for size in next(iter(self._axes.values()))[1:] if isinstance(size, int)]
-        if self._samples.kind == "image":
+        if samples.kind == "image":
             sides = sides[-2:] if len(sides) > 1 else []
-        plan = preprocessors.find(task.model, task.description, self._samples.kind, sides, folder)
-        self._labels = Labels(plan.classes, self._samples.folders)
-        self._plan = plan.replace(classes=self._labels.classes)
+        is_current = request.scored and not request.as_in_0_2
+        name = (task.name if task else "unknown") if is_current else None
+        plan = preprocessors.find(model, description, samples.kind, sides, folder, name)
+        self._task_spec = task and _with_settings(task, request, selection, plan, folder)
+        # A user's own metric gets the outputs and labels of plain rows.
+        by_task = is_current and not self._spec.metric
+        self._task = self._task_spec.build() if self._task_spec and by_task else Task()
+        kind = task.kind.label_kind if task else "class"
+        kind = None if kind == "similarity" and not selection.has_pairs else kind
+        kind = (
+            kind
+            if samples.labelled and (by_task or kind == "class") and not self._spec.metric
+            else None
+        )
+        self._labels = Labels(kind, selection.labels, plan.classes, samples) if kind else None
+        self._plan = plan.replace(classes=self._labels.classes) if self._labels else plan
+        self._labelled = bool(
+            self._labels or selection.searches or (self._spec.metric and samples.labelled)
+        )
+        self._passages: dict[str, int] = {}  # of the corpus, each with its number
+        self._load_preprocessor(folder)
+
+    def _load_preprocessor(self, folder: Path) -> None:
         # The user's function stays where it is, beside whatever it imports.
         home = given[0].parent if isinstance(given := self._spec.preprocessor, tuple) else folder
         self._reads, sys.dont_write_bytecode = Reads(), isinstance(given, tuple)
         self._watching = self._reads.watching if isinstance(given, tuple) else nullcontext
+        plan = self._plan
         try:
             with self._watching():
                 self._preprocess = preprocessing.preprocessor(
@@ -71,45 +211,39 @@ class _Reader:
         except Exception as error:
             problem = f"cannot load the preprocessor: {in_words(error)}"
             raise InvalidError(problem, "data", "preprocessor") from error
-        as_classes = self._label_kind == "class" and not self._spec.metric
-        self._numbered = self._samples.labelled and as_classes
-        self._total, self._notes = 0, list[str]()
-        self._most_held = self._spec.held_back or _MOST_CALIBRATED
-
-    def _open(self, scratch: Path) -> Samples:
-        speech = self._label_kind == "transcript"
-        return samples_of(self._spec, [*self._declared], scratch, self._task.scored, speech)
 
     def dataset(self) -> Dataset:
-        task, spec = self._task, self._spec
+        request, spec = self._request, self._spec
+        choice, chosen = self._selection.choice, self._selection.chosen
         metric_files = _files_of_metric(*spec.metric) if spec.metric else []
-        choice, chosen = self._choose()
         most = min(len(chosen), spec.samples)
-        splits = task.scored and bool(spec.held_back or task.calibrate)
-        held = min(self._most_held, len(chosen) // _SHARE_HELD_BACK)
+        splits = request.scored and bool(spec.held_back or request.calibrate)
+        held = min(self._selection.most_held, len(chosen) // _SHARE_HELD_BACK)
         held = held if splits and len(chosen) >= _FEWEST_TO_SPLIT else 0
         first_held = min(most, len(chosen) - held)
-        spare = 0 if self._workload.uses_decoder else len(chosen) - first_held
+        spare = 0 if request.model.workload.uses_decoder else len(chosen) - first_held
         first_guiding = first_held + min(_MOST_CALIBRATED, spare // 2 if spec.guide else spare)
         scored_count = first_held if spec.held_back else most
 
-        dtypes = {name: declared.dtype for name, declared in self._declared.items()}
         scored, calibrating, guiding = (
-            PartWriter(self._out, stem, dtypes) for stem in ("scored", "calibration", "guiding")
+            PartWriter(self._out, stem, self._dtypes)
+            for stem in ("scored", "calibration", "guiding")
         )
         shapes, frequencies = defaultdict[Sizes, float](float), choice.frequencies(most)
+        if self._selection.searches:
+            self._store_corpus([scored, guiding] if spec.guide else [scored])
         used: dict[str, PartWriter] = {}  # by the digest of a sample's inputs
         read: list[tuple[Sample, int]] = []
         for rank, sample in enumerate(chosen if splits else chosen[:most]):
-            if (made := self._inputs(sample)) is None:
+            if not (rows := self._rows(sample)):
                 continue
-            sizes, inputs = made
-            content = digests.of_bytes(*(values.tobytes() for values in inputs.values()))
+            content = digests.of_bytes(*(a.tobytes() for row in rows for a in row.inputs.values()))
             if rank < most:  # whatever is held back, the identity and the shapes stay
-                shapes[sizes] += frequencies[rank]
+                for row in rows:
+                    shapes[row.sizes] += frequencies[rank]
                 read.append((sample, choice.counts[rank]))
             if rank < scored_count:
-                self._store(scored, rank, sample, made, content)
+                self._store(scored, rank, sample, rows, content)
             # A copy of a sample that serves one purpose serves no other.
             purpose = (
                 scored if rank < first_held else calibrating if rank < first_guiding else guiding
@@ -117,71 +251,79 @@ class _Reader:
             if used.setdefault(content, purpose) is not purpose:
                 continue
             if purpose is calibrating:
-                calibrating.add(sizes, inputs, None, key=rank)
+                calibrating.add_row(rows[0])
             elif purpose is guiding and spec.guide:
-                self._store(guiding, rank, sample, made, content)
+                self._store(guiding, rank, sample, rows, content)
         if not shapes:
             raise InvalidError(f"{spec.file.name} holds no samples that can be read", "data")
 
-        every = scored.split(choice, scored_count)
-        uncalibrated = scored.split(choice, first_held)
-        self._add_notes(every, uncalibrated, len(chosen), bool(calibrating.finish()))
+        every = scored.split(choice, scored_count, self._labelled)
+        uncalibrated = scored.split(choice, first_held, self._labelled)
+        if request.scored:
+            self._add_notes(every, uncalibrated, calibrates=bool(calibrating.parts))
         preprocessor_files = self._files_of_preprocessor()
         return Dataset(
             identity=self._identity(read, metric_files + preprocessor_files),
             origin=f"from {spec.file.name}",
             preprocessing=self._plan,
+            task=self._task_spec,
+            summary=self._selection.samples.summary,
+            as_in_0_2=request.as_in_0_2,
             shapes=self._axes,
             groups=[(dict(sizes), weight) for sizes, weight in timed_shapes(shapes).items()],
             scored=every,
             scored_if_calibrated=uncalibrated,
-            guiding=guiding.split(choice, len(chosen)),
-            calibration=calibrating.finish() if task.scored else every.parts,
+            guiding=guiding.split(choice, len(chosen), self._labelled),
+            calibration=calibrating.parts if request.scored else every.parts,
             metric_files=metric_files,
             preprocessor_files=preprocessor_files,
-            classes_by_order=self._labels.by_order,
-            highest_label=self._labels.highest,
+            classes_by_order=bool(self._labels and self._labels.by_order),
+            highest_label=self._labels.highest if self._labels else None,
+            has_negative_label=NO_LABEL in self._selection.labels.places,
             notes=self._notes,
         )
 
-    def _choose(self) -> tuple[Choice, list[Sample]]:
-        """Every label is checked, also of the samples that are not chosen."""
-        most, inputs, labels = self._spec.samples + self._most_held, array("Q"), array("Q")
-
-        def checked() -> Iterator[tuple[tuple[str, str], int, Sample]]:
-            for row, sample in enumerate(self._samples.stream):
-                if row >= limits.DATA_ROWS:
-                    raise InvalidError(f"the limit is {limits.DATA_ROWS:,} samples", "data")
-                label = self._labels.number(sample) if self._numbered else sample.label
-                order = _order(sample)
-                inputs.append(int(order[0][:16], 16))
-                labels.append(int(_label_digest(label)[:16], 16))
-                yield order, row, sample
-
-        # Unless rows repeat, these are the chosen ones, which spares reading the data twice.
-        kept = {row: sample for _, row, sample in heapq.nsmallest(most, checked())}
-        self._total = len(inputs)
-        if self._task.as_in_0_2:
-            return Choice([*kept], [1] * len(kept), [0] * (len(kept) + 1)), [*kept.values()]
-        choice = choose(hashes_with_labels(np.array(inputs), np.array(labels)), most)
-        if missing := set(choice.rows) - kept.keys():
-            again = self._open(Path(tempfile.mkdtemp(dir=self._scratch))).stream
-            kept |= {row: sample for row, sample in enumerate(again) if row in missing}
-        return choice, [kept[row] for row in choice.rows]
+    def _store_corpus(self, writers: list[PartWriter]) -> None:
+        """Store the passages of the chosen queries, and as many others as the limit allows."""
+        corpus = self._selection.samples.corpus
+        assert corpus
+        judged = {passage for sample in self._selection.chosen for passage in sample.values()[1]}
+        others = {digests.of_values(passage) for passage in corpus() if passage not in judged}
+        room = max(0, _PASSAGES_FOR_A_SAMPLE * self._spec.samples - len(judged))
+        taken = set(heapq.nsmallest(room, others))
+        passages = judged | {passage for passage in corpus() if digests.of_values(passage) in taken}
+        self._passages = {passage: number for number, passage in enumerate(sorted(passages))}
+        prompts = self._task_spec.settings.get("prompts", {}) if self._task_spec else {}
+        prompt = next((name for name in ("document", "passage", "corpus") if name in prompts), None)
+        for passage in self._passages:
+            [row] = self._encoded("a passage", passage, prompt=prompt)
+            for writer in writers:
+                writer.corpus.append(writer.add_row(row))
+        if left_out := len(others) - len(taken):
+            self._notes.append(
+                f"queries search {len(passages):,} of {len(passages) + left_out:,} passages, which "
+                "raises the scores; `samples` in `data` sets that"
+            )
 
     def _identity(self, read: list[tuple[Sample, int]], files: list[Path]) -> str:
         """It equals that of release 0.2 wherever that scored the same rows with the same code."""
-        whole, contents = self._total <= self._spec.samples, list[str]()
+        whole, contents = self._selection.total <= self._spec.samples, list[str]()
         for sample, count in sorted(read, key=lambda pair: _order(pair[0])):
             contents += [_content(sample)] * (count if whole else 1)
             contents += [] if whole or count == 1 else [str(count)]
-        metric = self._spec.metric
-        code = [self._preprocessor_digest(), metric and (digests.file_digest(metric[0]), metric[1])]
-        code += [digests.of_files(files)] if files and not self._task.as_in_0_2 else []
+        metric, given, plan = self._spec.metric, self._spec.preprocessor, self._plan
+        # A library writes its own version into its files, so only the user's own file counts.
+        own = digests.file_digest(given[0]) if isinstance(given, tuple) else None
+        code: list[object] = [
+            (plan.kind, plan.settings, own or (given if isinstance(given, str) else None))
+        ]
+        code += [metric and (digests.file_digest(metric[0]), metric[1])]
+        code += [digests.of_files(files)] if files and not self._request.as_in_0_2 else []
+        code += filter(None, [self._request.model.task, [*self._passages]])
         return digests.of_values(contents, *code)
 
     def _files_of_preprocessor(self) -> list[Path]:
-        """Those in its own folder are copied beside it, for a deployment."""
+        """List the files that it reads, and copy those of its own folder for a deployment."""
         if not isinstance(given := self._spec.preprocessor, tuple):
             return []
         files, home = _files_read(self._reads, given[0]), given[0].parent
@@ -191,30 +333,44 @@ class _Reader:
             shutil.copyfile(file, copy)
         return files
 
-    def _inputs(self, sample: Sample) -> tuple[Sizes, dict[str, Array]] | None:
+    def _rows(self, sample: Sample) -> list[FittedRow]:
         values, takes = sample.values(), self._plan.takes
         if takes in ("image", "audio"):
             try:
                 file = io.BytesIO(values[0]) if isinstance(values[0], bytes) else values[0]
                 values = preprocessing.opened(takes, file)
             except Exception as error:  # each format has its own ways to be damaged
-                if self._task.scored:
+                if self._request.scored:
                     name = values[0].name if isinstance(values[0], Path) else "its file"
                     problem = f"{sample.place}: cannot read {name} as {takes}"
                     raise InvalidError(problem, "data") from error
                 self._notes.append(f"passed over what cannot be read as an image: {sample.place}")
-                return None
+                return []
+        if not self._selection.searches:
+            return self._encoded(sample.place, *values)
+        if not self._label(sample):
+            self._selection.samples.passed_over["queries with no relevant passage"] += 1
+            return []
+        has_prompt = self._task_spec and "query" in self._task_spec.settings.get("prompts", {})
+        return self._encoded(sample.place, values[0], prompt="query" if has_prompt else None)
+
+    def _encoded(self, place: str, *values: Any, **options: Any) -> list[FittedRow]:
         try:
             with self._watching():
-                made = self._preprocess(*values)
-            ranks = {name: len(axes) for name, axes in self._axes.items()}
-            return self._fitted(preprocessing.by_input(made, ranks), made)
+                rows = self._task.encode(self._preprocess, *values, **options)
+            return [self._fitted(row) for row in rows]
         except Exception as error:
-            problem = str(error) if isinstance(error, InvalidError) else in_words(error)
-            raise InvalidError(f"{sample.place}: {problem}", "data") from error
+            problem = (
+                str(error) if isinstance(error, InvalidError | ValueError) else in_words(error)
+            )
+            raise InvalidError(f"{place}: {problem}", "data") from error
 
-    def _fitted(self, arrays: dict[str, Array], made: Any) -> tuple[Sizes, dict[str, Array]]:
-        sizes: dict[str, int] = {}
+    def _fitted(self, row: Row) -> FittedRow:
+        """Check a row against the model's inputs, and add those that have a `value`."""
+        model, sizes = self._request.model, dict[str, int]()
+        arrays = preprocessing.by_input(
+            row.inputs, {name: len(axes) for name, axes in self._axes.items()}
+        )
         for name, values in arrays.items():
             axes = self._axes[name][1:]
             fits = len(axes) == values.ndim and all(
@@ -226,87 +382,110 @@ class _Reader:
                 raise InvalidError(
                     "{} has the shape {}, and the model takes {}".format(name, *shapes)
                 )
-        self._workload.check_sample(self._task.description.plan, arrays)
+        model.workload.check_sample(self._request.description.plan, arrays)
         inputs = {}
-        for name, declared in self._declared.items():
-            value, setting = self._task.model.inputs.get(name, InputSpec()).value, "file"
+        for name, axes in self._axes.items():
+            value, setting = model.inputs.get(name, InputSpec()).value, "file"
             if value is not None:
-                shape = [sizes.get(a, 1) if isinstance(a, str) else a for a in self._axes[name][1:]]
+                shape = [sizes.get(axis, 1) if isinstance(axis, str) else axis for axis in axes[1:]]
                 arrays[name], setting = np.broadcast_to(value, shape), "value"
             elif name not in arrays:
-                known = suggest(name, made.keys() if hasattr(made, "keys") else [])
+                known = suggest(name, row.inputs.keys() if hasattr(row.inputs, "keys") else [])
                 raise InvalidError(
                     f"nothing is named as the input {name}, which has no `value`; {known}"
                 )
-            inputs[name] = data.cast(arrays[name], declared.dtype, name, setting)
-        return tuple(sizes.items()), inputs
+            inputs[name] = data.cast(arrays[name], self._dtypes[name], name, setting)
+        return FittedRow(tuple(sizes.items()), inputs, row.context)
+
+    def _label(self, sample: Sample) -> Any:
+        label = self._labels.read(sample) if self._labels else sample.label
+        if self._selection.searches:
+            passages = sample.values()[1]
+            gains = dict(zip(passages, label or [1] * len(passages), strict=True))
+            return [[self._passages[passage], gain] for passage, gain in gains.items() if gain > 0]
+        if self._labels or not self._spec.metric:
+            return label if self._labels else None
+        if isinstance(label, str) and self._selection.samples.folders is None:
+            with suppress(ValueError):  # a CSV has no types
+                return int(label) if label.strip().isdecimal() else float(label)
+        if hasattr(label, "dtype"):
+            return label.astype(str).tolist() if label.dtype.kind in "US" else np.asarray(label)
+        return label
 
     def _store(
-        self, parts: PartWriter, rank: int, sample: Sample, made: tuple[Sizes, Inputs], content: str
+        self, parts: PartWriter, rank: int, sample: Sample, rows: list[FittedRow], content: str
     ) -> None:
-        label, (sizes, inputs) = sample.label, made
-        if self._numbered:
-            label = self._labels.number(sample)
-        elif self._label_kind != "class" and not self._spec.metric:
-            label = str(label) if self._label_kind and label is not None else None
-        elif isinstance(label, str) and self._samples.folders is None:
-            with suppress(ValueError):  # a CSV has no types
-                label = int(label) if label.strip().isdecimal() else float(label)
-        elif hasattr(label, "dtype") and label.dtype.kind in "US":
-            label = label.astype(str).tolist()
-        key = (sizes, content, _label_digest(label)) if self._task.scored else rank
-        try:
-            row = parts.add(sizes, inputs, label, key)
-        except ValueError as error:
-            raise InvalidError(f"{sample.place}: {error}", "data") from error
-        identity = sample.key + _label_digest(label)
-        parts.samples.append(StoredSample(rank, sizes, row, sample.place, content, identity))
+        label = self._label(sample)
+        contexts = digests.of_values([(row.sizes, row.context) for row in rows])
+        key = (content, contexts, _label_digest(label)) if self._request.scored else rank
+        parts.add_sample(
+            rank, sample.place, rows, label, content, sample.key + _label_digest(label), key
+        )
 
-    def _add_notes(self, every: Split, uncalibrated: Split, chosen: int, calibrates: bool) -> None:
-        folders = self._samples.folders or []
-        if not self._task.scored:
-            return
-        others = "others are held back" if self._spec.held_back else "others calibrate int8"
+    def _add_notes(self, every: Split, uncalibrated: Split, calibrates: bool) -> None:
+        selection, spec = self._selection, self._spec
+        others = "others are held back" if spec.held_back else "others calibrate int8"
+        passed_over = [
+            f"{count:,} {what}" for what, count in selection.samples.passed_over.items() if count
+        ]
         for split in (every, uncalibrated):
-            at_limit = split.rows >= self._spec.samples
-            why = "`samples` in `data` sets that" if at_limit else others
-            if split.rows < self._total:
-                split.notes.append(f"{split.rows:,} of {self._total:,} samples are scored; {why}")
+            split.usage = f"{split.rows:,} of {selection.total:,} samples are scored"
+            if split.rows >= spec.samples < selection.total:
+                split.usage += " (`samples` in `data` sets that)"
+            elif split.rows < every.rows or (spec.held_back and split.rows < selection.total):
+                split.usage += f" ({others})"
+            split.usage += f"; passed over: {', '.join(passed_over)}" if passed_over else ""
             if split.distinct < 0.9 * split.rows:
                 differ = f"only {split.distinct:,} of the scored samples differ"
                 split.notes.append(f"{differ}, and intervals count those")
         if not calibrates:
             uncalibrated.notes.append(
-                f"{chosen} distinct samples are too few to split, so all are scored and none "
-                f"calibrates int8; give at least {_FEWEST_TO_SPLIT}"
-                if chosen < _FEWEST_TO_SPLIT
+                f"{len(selection.chosen)} distinct samples are too few to split, so all are scored "
+                f"and none calibrates int8; give at least {_FEWEST_TO_SPLIT}"
+                if len(selection.chosen) < _FEWEST_TO_SPLIT
                 else "every other sample repeats one that is scored, so none calibrates int8"
             )
-        numbers = [int(name) for name in folders if name.isdecimal()]
+        numbers = [int(name) for name in selection.samples.folders or [] if name.isdecimal()]
+        takes_labels = not selection.task or selection.task.kind.label_kind
         notes = {
-            "no `label` was found, so cells are scored against the reference": not (
-                self._samples.labelled or self._spec.metric or not self._label_kind
-            ),
-            "the model names no classes, so folders count in order of name": self._labels.by_order,
-            "a folder's number is its class, though ImageFolder would put 10 before 2": (
-                numbers != sorted(numbers)
-            ),
+            "no `label` was found, so cells are scored against the reference": takes_labels
+            and not (selection.samples.labelled or self._labelled or spec.metric),
+            "an embedding of single texts has no use for their labels": takes_labels
+            and selection.samples.labelled
+            and not (self._labelled or self._request.as_in_0_2),
+            "the model names no classes, so the data's count in their order": self._labels
+            and self._labels.by_order,
+            "a folder's number is its class, though ImageFolder would put 10 before 2": numbers
+            != sorted(numbers),
         }
         self._notes += [note for note, applies in notes.items() if applies]
+        self._notes += self._labels.notes if self._labels else []
 
-    def _preprocessor_digest(self) -> object:
-        """A library writes its own version into its files, so only the user's own file counts."""
-        given, plan = self._spec.preprocessor, self._plan
-        own = digests.file_digest(given[0]) if isinstance(given, tuple) else None
-        return plan.kind, plan.settings, own or (given if isinstance(given, str) else None)
+
+def _with_settings(
+    task: TaskSpec, request: ReadData, selection: _Selection, plan: Preprocessing, folder: Path
+) -> TaskSpec:
+    task = model_tasks.with_settings(task, selection.files, request.description.plan, folder)
+    of_data: dict[str, dict[str, Any]] = {
+        "embedding": {"searches": selection.searches},
+        "detection": {"letterboxed": plan.kind == "letterbox"},
+        "classification": {
+            "values": None
+            if "task" in request.description.metadata
+            else request.description.metadata.get("classes")
+        },
+    }
+    return task.replace(settings=task.settings | of_data.get(task.name, {}))
 
 
 def _order(sample: Sample) -> tuple[str, str]:
-    """By content, so that the choice is as good as random and the rows' order never matters."""
+    """Order samples by content, so that the choice is as good as random."""
     return digests.of_values(sample.key), str(sample.label)[:100]
 
 
 def _label_digest(label: Any) -> str:
+    if isinstance(label, Path):
+        return digests.file_digest(label)
     is_array = isinstance(label, np.ndarray | np.generic)
     return digests.of_bytes(label.tobytes() if is_array else ascii(label).encode())
 
@@ -327,31 +506,38 @@ def _files_read(reads: Reads, script: Path) -> list[Path]:
 
 
 def _content(sample: Sample) -> str:
-    value = sample.values()[0]
+    value, label = sample.values()[0], sample.label
     own = digests.file_digest(value) if isinstance(value, Path) else sample.key
-    return digests.of_values(own, str(np.asarray(sample.label).tolist()))
+    label = label.tolist() if isinstance(label, np.ndarray | np.generic) else label
+    return digests.of_values(own, _label_digest(label) if isinstance(label, Path) else str(label))
 
 
-def _axes(task: ReadData) -> dict[str, list[int | str]]:
-    """Each input's axes, with a name wherever the data decide the size."""
-    model, inputs = task.model, task.description.inputs
-    found = {}
+def _axes(request: ReadData) -> dict[str, list[int | str]]:
+    """Return the axes of each input that samples fill, with a name where the data decide a size."""
+    model, inputs = request.model, request.description.inputs
+    axes = {}
     for declared, shape in zip(inputs, find_batch(model, inputs).shapes, strict=True):
-        if not shape or BATCH in shape[1:]:
-            problem = f"`data` needs inputs whose first axis is the batch, unlike {declared.name}"
-            raise InvalidError(problem, "data")
         spec = model.inputs.get(declared.name, InputSpec())
         if (
+            spec.value is not None
+            and BATCH not in shape
+            and (len(shape) < 2 or np.ndim(spec.value) == len(shape))
+        ):
+            continue  # it is the same for every request
+        if not shape or BATCH in shape[1:]:
+            problem = f"`data` needs inputs whose first axis is the batch, unlike {declared.name}"
+            raise InvalidError(f"{problem}; give it a `value`", "data")
+        if (
             model.source in _OWN_SOURCES
-            and task.description.recipe
+            and request.description.recipe
             and not spec.shape
             and len(shape) == 4
         ):
             shape[2:] = ["height", "width"]  # its preprocessor knows better than its configuration
-        found[declared.name] = [
+        axes[declared.name] = [
             model.sizes.get(axis, axis)
             if isinstance(axis, str)
             else axis or f"{declared.name}_axis{at}"
             for at, axis in enumerate(shape)
         ]
-    return found
+    return axes

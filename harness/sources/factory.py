@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 from harness import scratch
 from harness.build.requests import Describe, Description
-from harness.data.samples import arrays_in
+from harness.data.arrays import unpack
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.weights import checked_state
 from harness.matrix.axes import DeclaredInput
@@ -32,11 +32,13 @@ def _inputs_of_data(model: ModelSpec) -> list[DeclaredInput]:
     if model.inputs or not model.data:
         return []
     with TemporaryDirectory(prefix=scratch.prefix("task"), ignore_cleanup_errors=True) as folder:
+        arrays, label = unpack(model.data, Path(folder))
         return [
             DeclaredInput(
                 name=name,
                 dtype="float32" if array.dtype.kind == "f" else array.dtype.name,
                 shape=["batch", *array.shape[1:]],
             )
-            for name, array in arrays_in(model.data, Path(folder))[0].items()
+            for name, array in arrays.items()
+            if name != label
         ]

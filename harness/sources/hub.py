@@ -45,6 +45,14 @@ class Repository:
             raise InvalidError(f"found no {file} in {self._name}; check the name", self._key)
         return path
 
+    def json(self, file: str) -> Any:
+        """Read a JSON file, or return an empty mapping where there is none."""
+        try:
+            path = self._fetch(file, download=False) or self._fetch(file, download=True)
+            return json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise InvalidError(f"{file} of {self._name} is not JSON: {error}", self._key) from None
+
     def any_of(self, files: Sequence[str]) -> bool:
         """Fetch whichever of `files` exist, unless one is cached. Return whether any was found."""
         return any(

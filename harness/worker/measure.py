@@ -75,14 +75,15 @@ def _write_samples(driver: Driver, client: Client, folder: Path) -> None:
 
 def _infer_many(client: Client, request: dict[str, Any], folder: Path) -> list[list[Any]]:
     """Run one batch after another into `outputs.bin`, and return its arrays' types and shapes."""
-    inputs, size, wanted = read_group(request["inputs"]), request["batch_size"], request["output"]
+    inputs, size, wanted = read_group(request["inputs"]), request["batch_size"], request["outputs"]
+    constants = read_group(request["constants"])
     batches: list[list[Any]] = []
     with (folder / "outputs.bin").open("wb") as file:
         for start in range(0, request["inputs"][0]["shape"][0], size):
             batch = {name: array[start : start + size] for name, array in inputs.items()}
-            outputs = [array for _, array in client.infer(batch)]
+            outputs = [array for _, array in client.infer({**batch, **constants})]
             batches.append([])
-            for output in outputs if wanted is None else [outputs[wanted]]:
+            for output in outputs if wanted is None else [outputs[at] for at in wanted]:
                 array = output.astype(str) if output.dtype == object else output
                 file.write(array.tobytes())
                 batches[-1].append([array.dtype.str, array.shape])

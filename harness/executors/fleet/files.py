@@ -12,7 +12,6 @@ from harness.digests import digest, file_digest
 from harness.executors.fleet import agent
 from harness.executors.fleet.agent import Listing
 from harness.executors.fleet.cluster import Member, RemoteError
-from harness.quality.scorers import FunctionScorer, TranscriptScorer
 from harness.tensors import Tensor
 
 _CHUNK_BYTES = 8 * 2**20  # it passes through the scheduler's memory
@@ -51,16 +50,12 @@ class FileSender:
             mode="json", exclude={"sources", "model_files"}
         )  # its copies never change
         relocate([data["groups"], data["scoring"], [cell["inputs"] for cell in data["cells"]]])
-        scorer = column.scoring and column.scoring.scorer
-        if isinstance(scorer, FunctionScorer):  # it travels with the files that it reads
-            files = [
-                scorer.file,
-                *(f for f in scorer.reads if f.is_relative_to(scorer.file.parent)),
-            ]
-            folder = self._send(scorer.file.parent, files, member)
-            data["scoring"]["scorer"]["file"] = f"{folder}/{scorer.file.name}"
-        elif isinstance(scorer, TranscriptScorer):
-            data["scoring"]["scorer"]["tokenizer"] = there(str(scorer.tokenizer))
+        if metric := column.scoring and column.scoring.user_metric:  # with the files that it reads
+            home = metric.file.parent
+            folder = self._send(
+                home, [metric.file, *(f for f in metric.reads if f.is_relative_to(home))], member
+            )
+            data["scoring"]["user_metric"]["file"] = f"{folder}/{metric.file.name}"
         for cell, original in zip(data["cells"], column.cells, strict=True):
             cell["target"] = original.target  # its paths are that machine's own
             artifact, recipe = cell["artifact"], cell["artifact"]["recipe"] or {}

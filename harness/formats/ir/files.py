@@ -1,13 +1,21 @@
 """Describe an OpenVINO IR file."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import openvino as ov
+import yaml
 
 from harness.build.requests import Describe, Description
-from harness.formats.inspection import Lookups, check_present, describe_files, float_precision
+from harness.formats.inspection import (
+    Lookups,
+    check_present,
+    describe_files,
+    float_precision,
+    ultralytics_metadata,
+)
 from harness.matrix.axes import Axis, DeclaredInput
 from harness.protocol.failures import InvalidError, UnsupportedError, one_line
 
@@ -48,7 +56,11 @@ def describe(task: Describe, out: Path) -> Description:
         raise InvalidError(problem, "openvino") from error
     lookups = _lookups(model)
     inputs = [_declare_input(port, lookups) for port in model.inputs]
-    return describe_files(task, files, files[-1], inputs, precision(model))
+    described = describe_files(task, files, files[-1], inputs, precision(model))
+    with suppress(OSError, yaml.YAMLError):
+        stored = yaml.safe_load(path.with_name("metadata.yaml").read_bytes())
+        described.metadata = ultralytics_metadata(stored)
+    return described
 
 
 def _name(port: Any) -> str:

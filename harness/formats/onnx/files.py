@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from harness.build.requests import Copy, Describe, Description, File, Reshape
-from harness.formats.inspection import check_present, describe_files
+from harness.formats.inspection import check_present, describe_files, ultralytics_metadata
 from harness.formats.onnx import graphs as onnx_graphs
 from harness.matrix.axes import Input
 from harness.protocol.failures import InvalidError, is_out_of_memory
@@ -36,7 +36,15 @@ def describe_file(task: Describe, path: Path) -> Description:
     notes = list(described.notes)
     if any(node.op_type.endswith("NBits") for node in onnx_graphs.nodes(model)):
         notes.append("its weights are quantised in blocks, perhaps to 4 bits; it counts as int8")
-    return described.replace(training=training, notes=notes)
+    return described.replace(training=training, notes=notes, metadata=_metadata(model))
+
+
+def _metadata(model: Any) -> dict[str, Any]:
+    """Read what Ultralytics, or scikit-learn's converter, says of a model's task and classes."""
+    for attribute in (a for node in model.graph.node for a in node.attribute):
+        if attribute.name.startswith("classlabels_"):
+            return {"classes": [*attribute.ints] or [name.decode() for name in attribute.strings]}
+    return ultralytics_metadata({entry.key: entry.value for entry in model.metadata_props})
 
 
 def read(path: Path, key: str = "onnx") -> Any:

@@ -152,6 +152,11 @@ def _huggingface(recipe: Recipe) -> Builder:
         mismatched = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]
         module.unloaded_weights = sorted({*loading["missing_keys"], *mismatched})
         module.config.use_cache = False
+        if (
+            "ForSequenceClassification" in str(recipe.name)
+            and getattr(module.config, "pad_token_id", 0) is None
+        ):
+            module.config.pad_token_id = -1  # no row is padded, and without one it refuses batches
         return module
 
     return construct

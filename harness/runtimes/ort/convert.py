@@ -35,6 +35,10 @@ Quantiser = Callable[[list[str]], None]  # it leaves the nodes of these names in
 
 def convert(task: Conversion) -> Converted:
     ort.disable_telemetry_events()
+    if str(task.path).lower().endswith(".ort"):
+        raise UnsupportedError(
+            "an .ort file cannot be converted", "give the ONNX file that it was made from"
+        )
     if task.precision == "fp16":
         return _convert_to_fp16(task, task.out / "model.onnx")
     if task.precision in ("int8", "int4"):

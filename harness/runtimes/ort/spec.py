@@ -82,7 +82,7 @@ class OnnxRuntimeSpec(Runtime):
     hosts = ("python", "cpp", "csharp")
     host_launcher = "harness.runtimes.ort.native.launch:launcher"
     deploy_template = Path(__file__).with_name("deploy.py.j2")
-    formats = ("onnx",)
+    formats = ("onnx", "ort")
     devices = tuple(config.PROVIDERS)
     device_aliases = {"dml": "directml", "trt": "tensorrt"}
     precisions = WITH_INT4

@@ -8,11 +8,12 @@ from typing import Any
 
 from harness.build.requests import Describe, Description
 from harness.data import preprocessing
+from harness.errors import suggest
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.modules import library
 from harness.matrix.axes import DeclaredInput
 from harness.matrix.field_types import listed
-from harness.matrix.models import ModelSpec
+from harness.matrix.models import GenerateSpec, ModelSpec
 from harness.protocol.failures import InvalidError
 from harness.protocol.job import GenerationPlan
 from harness.sources import preprocessors
@@ -106,7 +107,7 @@ def _plan(model: ModelSpec, config: Any, rules: Any) -> GenerationPlan:
     assert model.generate
     exact, listens = model.generate.new_tokens, config.model_type == "whisper"
     end = [] if rules.eos_token_id is None else listed(rules.eos_token_id)
-    prefix, context = _prefix(config, rules), _context(config)
+    prefix, context = _prefix(config, rules, model.generate), _context(config)
     room = context - len(prefix) if context else _NEW_TOKENS
     if exact and prefix and context and exact[0] > room:
         problem = f"this model's context length leaves room for {room:,} new tokens"
@@ -124,12 +125,48 @@ def _plan(model: ModelSpec, config: Any, rules: Any) -> GenerationPlan:
     )
 
 
-def _prefix(config: Any, rules: Any) -> list[list[int]]:
+def _prefix(config: Any, rules: Any, asked: GenerateSpec) -> list[list[int]]:
+    languages = getattr(rules, "is_multilingual", True) and getattr(rules, "lang_to_id", None)
+    if (asked.language or asked.task) and not languages:
+        raise InvalidError("only a multilingual Whisper takes a `language` or a `task`", "generate")
     if not config.is_encoder_decoder:
         return []
     start = rules.decoder_start_token_id
     prefix = [[rules.bos_token_id if start is None else start], [rules.forced_bos_token_id]]
-    if languages := getattr(rules, "is_multilingual", True) and getattr(rules, "lang_to_id", None):
-        prefix += [sorted(languages.values()), [rules.task_to_id["transcribe"]]]
+    if languages:
+        # Older models keep their language and task as the tokens that are forced at 1 and 2.
+        forced = dict(
+            getattr(rules, "forced_decoder_ids", None)
+            or getattr(config, "forced_decoder_ids", None)
+            or []
+        )
+        language = asked.language or getattr(rules, "language", None)
+        task = asked.task or getattr(rules, "task", None)
+        saved = (
+            [forced[1]]
+            if forced.get(1) in languages.values() and not task
+            else sorted(languages.values())
+        )
+        prefix.append([_language_token(language, languages)] if language else saved)
+        tasks = rules.task_to_id
+        prefix.append(
+            [
+                forced[2]
+                if forced.get(2) in tasks.values() and not (task or language)
+                else tasks[task or "transcribe"]
+            ]
+        )
     prefix.append([getattr(rules, "no_timestamps_token_id", None)])
     return [allowed for allowed in prefix if allowed != [None]]
+
+
+def _language_token(language: str, tokens: dict[str, int]) -> int:
+    """A language is given by its name or its code, as in "german", "de" or "<|de|>"."""
+    codes = library("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE
+    name = language.lower().strip("<|>")
+    if (token := f"<|{codes.get(name, name)}|>") not in tokens:
+        known = [name for name, code in codes.items() if f"<|{code}|>" in tokens]
+        raise InvalidError(
+            f"unknown language '{language}'; {suggest(name, known)}", "generate", "language"
+        )
+    return tokens[token]

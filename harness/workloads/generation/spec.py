@@ -1,8 +1,7 @@
 """A request is a whole greedy generation, and its first token is timed too."""
 
-from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from harness.protocol.tensors import Array
 from harness.protocol.workload import Plan, Workload
 from harness.quality.outputs import Limits, OutputCheck
 from harness.quality.records import Check
-from harness.quality.scorers import AnyScorer, TokenScorer, TranscriptScorer
 from harness.results.cells import Cell
 from harness.results.figures import MeasuredRuns
 from harness.results.records import Generated, Trial
@@ -58,8 +56,8 @@ class Generating(Workload):
     def exporter(self, model_format: Format) -> str | None:
         return model_format.export_decoder
 
-    def label_kind(self, plan: Plan) -> Literal["class", "transcript"] | None:
-        return "transcript" if plan["frames"] else None
+    def task(self, plan: Plan) -> str | None:
+        return "speech_recognition" if plan["frames"] else "text_generation"
 
     def preprocessor_settings(self, takes: str) -> dict[str, Any]:
         """A prompt or a clip is never cut."""
@@ -68,10 +66,6 @@ class Generating(Workload):
     def check_sample(self, plan: Plan, inputs: dict[str, Array]) -> None:
         if "input_ids" in inputs:
             GenerationPlan(**plan).check_prompt(len(inputs["input_ids"]))
-
-    def scorer(self, model_folder: Path, labelled: bool) -> AnyScorer:
-        tokenizer = model_folder / "preprocessor/tokenizer.json"
-        return TranscriptScorer(tokenizer=tokenizer) if labelled else TokenScorer()
 
     def model_fields(self, plan: Plan) -> dict[str, Any]:
         return {"generation": GenerationPlan(**plan)}
