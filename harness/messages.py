@@ -65,6 +65,11 @@ WARNINGS = {
         "{part} was not checked: {why}",
         "give real inputs with `file` or `images`, or a valid `range` or `value`",
     ),
+    "unread_output": WarningText(
+        "unread_output",
+        "{mismatch}, but the task's answer does not depend on it",
+        "use this target only for its answers, and not for its raw outputs",
+    ),
     "emulated_precision": WarningText(
         "emulated_precision",
         "this device computes {asked} in {computed}",
@@ -80,7 +85,7 @@ TITLES = {
     "power_saving": "Power saving was on", "memory_growth": "Memory grows",
     "cpu_fallback": "Partly on the CPU", "unchecked_output": "Output not checked",
     "emulated_precision": "Emulated precision", "guessed_axis": "The batch axis is a guess",
-    "overloaded": "Overloaded",
+    "overloaded": "Overloaded", "unread_output": "An unused output is wrong",
 }  # fmt: skip
 
 # Notes on a cell.

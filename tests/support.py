@@ -113,6 +113,14 @@ def run_script(folder):
     return unit, dict(np.load(folder / "seen.npz"))
 
 
+def answer_of(folder, *arguments):
+    """Return what a deployment's script prints."""
+    command = [sys.executable, folder / "run.py", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def onnx_model(path, text, opset=18, **weights):
     """Save a graph written in ONNX's text syntax, with arrays as its initializers."""
     import onnx

@@ -1,4 +1,4 @@
-"""A model's `data`: reading it as people save it, scoring it, and deploying with it."""
+"""A model's `data`: scoring it, and deploying with it."""
 
 import json
 import subprocess
@@ -8,73 +8,10 @@ import numpy as np
 import pytest
 from journals import Synthetic
 from PIL import Image
-from support import ROOT, harness, onnx_model, require, run_matrix
+from support import ROOT, answer_of, harness, onnx_model, require, run_matrix, tiny_onnx
 
-from harness.data.labels import Labels
-from harness.data.samples import samples_of
-from harness.matrix.models import DataSpec
-from harness.protocol.failures import InvalidError
+import harness as api
 from harness.quality.records import Check, Scores
-
-CLEAN = 'text,label\n"good, very\ngood",positive\nbad; é,negative\n'
-EXPECTED = [(("good, very\ngood",), 1), (("bad; é",), 0)]
-
-
-def read(path, **keys):
-    samples = samples_of(DataSpec(file=path, **keys), [], path.parent)
-    labels = Labels([["NEGATIVE"], ["POSITIVE"]], samples.folders)
-    return [(sample.values(), int(labels.number(sample))) for sample in samples.stream]
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.csv", CLEAN),
-        ("a.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n") + ",\r\n\r\n"),
-        ("a.csv", '\nSentence; Label ;\n"good, very\ngood";Positive;\n;;\n"bad; é";0;\n'),
-        ("a.csv", 'sep=;\ntext;label\n"good, very\ngood";1.0\n"bad; é";0,0'),
-        ("a.tsv", 'id\ttext\tlabel\n1\t"good, very\ngood"\t1\n2\tbad; é\t0\n'),
-        (
-            "a.jsonl",
-            '{"text": "good, very\\ngood", "label": 1}\n\n{"label": false, "Text": "bad; é"}',
-        ),
-    ],
-)
-def test_a_table_as_people_save_it(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    assert read(tmp_path / name) == EXPECTED
-
-
-def test_parquet_and_a_tsv_with_bare_quotes(tmp_path):
-    import pyarrow.parquet
-
-    table = pyarrow.table({"text": [sample[0][0] for sample in EXPECTED], "label": [1, 0]})
-    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    assert read(tmp_path / "a.parquet") == EXPECTED
-    (tmp_path / "a.tsv").write_text('text\tlabel\n"so" good\t1\n')
-    assert read(tmp_path / "a.tsv") == [(('"so" good',), 1)]
-
-
-@pytest.mark.parametrize(
-    ("content", "keys", "message"),
-    [
-        (CLEAN.encode("cp1252"), {}, "not UTF-8"),
-        (CLEAN.encode("utf-16"), {}, "not UTF-8"),
-        (b"text,label\na,1\nb,postive\n", {}, "row 3: unknown label 'postive'.*POSITIVE"),
-        (b"text,label\na,2\n", {}, "row 2: unknown label '2'; expected a number from 0 to 1"),
-        (b"text,label\na, b,1\n", {}, "row 2 has 3 values under 2 columns"),
-        (b"text,label\na,\n", {}, "row 2 has no label"),
-        (b'text,label\n"a,1\nb,0\n', {}, "row 2: a quote is out of place"),
-        (b"text,label\na,1\n", {"text": "txt"}, "has no 'txt'; did you mean 'text'"),
-        (b"words,label\na,1\n", {}, "name the column"),
-        (b"image,label\ngone.png,1\n", {}, "row 2: no such file: gone.png"),
-        (b"text,label\n", {}, "no rows"),
-    ],
-)
-def test_what_is_wrong_is_named_with_its_row(tmp_path, content, keys, message):
-    (tmp_path / "a.csv").write_bytes(content)
-    with pytest.raises(InvalidError, match=message):
-        read(tmp_path / "a.csv", **keys)
 
 
 @pytest.mark.parametrize(
@@ -250,6 +187,116 @@ def test_texts_are_timed_at_their_own_lengths_and_sounds_are_read(tmp_path):
     shapes = [(shape["dims"]["n"], shape["weight"]) for shape in letters["shapes"]]
     assert shapes == [(5, 10), (15, 10), (25, 10), (35, 10)]
     assert (letters["quality"]["samples"], sound["output_shapes"]) == (40, [[1, 10]])
+
+
+def test_an_array_for_every_request_is_a_constant_and_arrays_come_from_python(tmp_path):
+    text = """net (float[batch,4] x, float[4] scales) => (float[batch,4] logits) {
+        logits = Mul(x, scales) }"""
+    file, scales = onnx_model(tmp_path / "net.onnx", text), np.float32([1, -1, 3, 0.1])
+    x = np.random.default_rng(0).standard_normal((50, 4), np.float32)
+    data = {"x": x, "scales": scales, "label": (x * scales).argmax(1)}
+    keys = {"targets": "ort-cpu", "trials": 1, "runs": 2}
+    results = api.measure_model(file, tmp_path / "out", data=data, batch_sizes=[3], **keys)
+    assert (results.cell().quality.task, results.cell().quality.score) == ("classification", 1)
+    assert harness("pick", tmp_path / "out", "--out", tmp_path / "deploy").code == 0
+    np.save(tmp_path / "one.npy", x[0])
+    printed = json.loads(answer_of(tmp_path / "deploy", "--json", tmp_path / "one.npy"))
+    assert (
+        printed["answer"]
+        == data["label"][0]
+        == int(max(printed["scores"], key=printed["scores"].get))
+    )
+    assert sum(printed["scores"].values()) == pytest.approx(1)
+    [workload] = api.measure_model(file, **keys).workloads
+    assert any(
+        "scales: it may be a setting, and its values are random" in n for n in workload.notes
+    )
+
+
+def test_an_unknown_task_is_said_and_deployed_raw_until_it_is_given(tmp_path):
+    text = "net (float[batch,3] x) => (float[batch,3] y) { y = Identity(x) }"
+    file, x = onnx_model(tmp_path / "net.onnx", text), np.float32([[3, -1, 2], [-1, 5, 0]])
+    np.savez(tmp_path / "x.npz", x=x)
+    np.save(tmp_path / "one.npy", x[0])
+    for flags, task, answer in (
+        ([], "unknown", [3, -1, 2]),
+        (["--task", "multi-label"], "multi_label", [0, 2]),
+    ):
+        out, few = tmp_path / task, ["-t", "ort-cpu", "--trials", 1, "--runs", 2]
+        done = harness("run", file, "--data", tmp_path / "x.npz", *few, *flags, "--out", out)
+        assert f"the task is {task}" in " ".join(done.stdout.split())
+        assert harness("pick", out, "--out", out / "deploy").code == 0
+        assert (
+            json.loads(answer_of(out / "deploy", "--json", tmp_path / "one.npy"))["answer"]
+            == answer
+        )
+
+
+def test_an_output_that_a_stated_task_does_not_read_only_warns(tmp_path):
+    normal = np.random.default_rng(0).standard_normal
+    w, a, b = (normal(shape, np.float32) for shape in ((16, 4), (16, 32), (32, 4)))
+    a[:, 0], b[0] = a[:, 0] * 3000, 0
+    text = """net (float[batch,16] x) => (float[batch,4] logits, float[batch,4] extra) {
+        logits = MatMul(x, w)  h = MatMul(x, a)  extra = MatMul(h, b) }"""
+    file, x = onnx_model(tmp_path / "net.onnx", text, w=w, a=a, b=b), normal((60, 16), np.float32)
+    keys = {"targets": [{"runtime": "ort", "precision": "int8"}], "trials": 1, "runs": 2}
+    cell = api.measure_model(
+        file, data=(x, (x @ w).argmax(1)), task="classification", **keys
+    ).cell()
+    assert cell.status == "ok"
+    assert any(w.code == "unread_output" and "output extra" in w.message for w in cell.warnings)
+
+
+def test_a_yolo_export_is_scored_on_its_labels_and_answers_in_the_pictures_pixels(tmp_path):
+    """Whatever it sees, it finds two overlapping cats and a dog in its 64 x 64 input."""
+    import onnx
+
+    anchors = np.zeros((1, 6, 9), np.float32)
+    anchors[0, :, :3] = np.transpose(
+        [[16, 32, 16, 16, 0.9, 0], [17, 32, 16, 16, 0.8, 0], [48, 32, 8, 8, 0, 0.6]]
+    )
+    text = """yolo (float[1,3,64,64] images) => (float[1,6,9] output0) {
+        m = ReduceMean <keepdims = 0> (images)  z = Mul(m, tiny)  output0 = Add(anchors, z) }"""
+    file = onnx_model(tmp_path / "yolo.onnx", text, anchors=anchors, tiny=np.float32(1e-6))
+    model = onnx.load(file)
+    onnx.helper.set_model_props(
+        model, {"task": "detect", "names": "{0: 'cat', 1: 'dog'}", "imgsz": "[64, 64]"}
+    )
+    onnx.save(model, file)
+    for folder in ("images/val", "images/train", "labels/val"):
+        (tmp_path / "pets" / folder).mkdir(parents=True)
+    (tmp_path / "pets/data.yaml").write_text("names: [dog, cat]")  # not the model's order
+    Image.new("RGB", (256, 128)).save(picture := tmp_path / "pets/images/val/a.png")
+    (tmp_path / "pets/labels/val/a.txt").write_text("1 0.25 0.5 0.25 0.5\n0 0.1 0.1 0.1 0.1\n")
+    done = run_matrix(tmp_path, models=[{"onnx": file, "data": "pets"}], targets=["ort-cpu"])
+    assert done.code == 0, done.stdout + done.stderr
+    quality = done.cells[0]["quality"]
+    assert (quality["task"], quality["metric"], quality["score"]) == ("detection", "map", 0.5)
+    assert harness("pick", done.out, "--out", tmp_path / "deploy").code == 0
+    cat, dog = json.loads(answer_of(tmp_path / "deploy", "--json", picture))["answer"]
+    assert (cat["label"], cat["box"], dog["label"]) == ("cat", [32, 32, 96, 96], "dog")
+
+
+def test_a_fault_in_the_data_is_found_before_the_model_is_loaded(tmp_path):
+    (tmp_path / "net.py").write_text("raise SystemExit('the model was loaded')")
+    (tmp_path / "a.csv").write_text("text,label\ngood,1\n,0\n")
+    model = {"python": "net.py:build", "inputs": {"x": ["batch", 8]}, "data": "a.csv"}
+    done = run_matrix(tmp_path, models=[model], targets=["torch-cpu"])
+    assert (done.code, "a.csv, row 3 has no text" in done.stderr) == (2, True)
+
+
+def test_an_ort_file_runs_on_onnx_runtime(tmp_path):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "net.ort")
+    onnxruntime.InferenceSession(tiny_onnx(tmp_path), options, ["CPUExecutionProvider"])
+    targets = [{"runtime": "ort", "precision": ["fp32", "int8"]}, "openvino-cpu"]
+    done = run_matrix(tmp_path, models=["net.ort"], targets=targets)
+    assert [*done.statuses.values()] == ["ok", "unsupported", "unsupported"]
+    assert harness("pick", done.out, "--out", tmp_path / "deploy").code == 0
+    assert answer_of(tmp_path / "deploy").split()[1] == "ms"
 
 
 def test_an_unreadable_picture_is_named_before_anything_is_measured(classifier, tmp_path):

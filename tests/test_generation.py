@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from harness.quality.scorers import words
 from journals import Synthetic
 from support import harness, require, run_matrix
 
 from harness.protocol.job import GenerationPlan, Job, Model
 from harness.results.records import Generated
+from harness.tasks.speech_recognition import words
 from harness.workloads.generation import client
 from harness.workloads.generation.greedy import generate
 
@@ -246,7 +246,7 @@ def test_speech_has_a_word_error_rate_and_a_real_time_factor(tmp_path):
     assert done.code == 0, done.stdout + done.stderr
     [cell] = done.cells
     assert cell["quality"]["metric"] == "wer"
-    assert cell["quality"]["score"] == pytest.approx(1 / (len(said) + 1))
+    assert cell["quality"]["scores"]["verbatim_wer"] == pytest.approx(1 / (len(said) + 1))
     assert cell["generation"]["real_time_factor"] == pytest.approx(cell["mean_ms"] / 500)
     assert deployed(done, "ort-cpu", tmp_path / "a.wav") == said
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness.quality.scorers import ClassScorer, CosineScorer, Scored, scorer_without_labels
 from journals import Synthetic
+from predictions import scores_of_predictions
 from scipy import stats
 from support import harness, onnx_model
 
@@ -19,7 +19,8 @@ from harness.data.sampling import choose, hashes_with_labels
 from harness.matrix.reading import load_matrix
 from harness.quality.intervals import tango
 from harness.quality.records import Check
-from harness.quality.scoring import Scoring, sum_scores
+from harness.quality.scoring import Scored, sum_scores
+from harness.quality.task_from_outputs import unknown
 from harness.quality.verdict import candidate_alphas, judge, quality_of
 from harness.report.grid import grid_markdown
 from harness.report.page import render
@@ -27,7 +28,7 @@ from harness.results.changes import changes
 from harness.results.records import Gate
 from harness.system.cache import Cache
 from harness.system.progress import Progress
-from harness.tensors import Part, Split, Tensor
+from harness.tasks.catalog import TaskSpec
 
 RELEASED = Path(__file__).with_name("format1_later")
 INT8 = {"precision": "int8"}
@@ -56,29 +57,15 @@ def verdict_on(scores, max_drop=0.01, exact=False, **keys):
 @pytest.fixture
 def scored(tmp_path):
     """Score answers as a cell's are."""
-    names = itertools.count()
 
-    def stored(array):
-        array = np.reshape(array, (len(array), -1))
-        array.tofile(file := tmp_path / str(next(names)))
-        return Tensor(name="", dtype=array.dtype.name, shape=list(array.shape), file=file)
-
-    def scored(answers, expected, labels=None, classes=None, scorer=None):
-        count, metric = len(answers), "agreement" if labels is None else "accuracy"
-        part = Part(
-            dims={},
-            inputs=[stored(answers)],
-            labels=None if labels is None else stored(labels),
-            places=[f"row {number}" for number in range(count)],
-            frequencies=[1] * count,
+    def scored(answers, expected, labels=None, classes=None, task=None):
+        name = "segmentation" if np.ndim(answers) > 1 else "classification"
+        task = task or TaskSpec(name=name, settings={"count": classes})
+        given = (
+            list(a) if np.ndim(a) > 1 else np.asarray(a).tolist()
+            for a in (answers, expected, labels)
         )
-        scoring = Scoring(
-            split=Split(parts=[part], rows=count, distinct=count),
-            batch_size=1,
-            scorer=scorer or ClassScorer(metric=metric, classes=classes),
-            class_names=["cat", "dog", "fox"],
-        )
-        return scoring.scores([stored(answers)], [stored(expected)])
+        return scores_of_predictions(tmp_path, task, *given, classes=["cat", "dog", "fox"])
 
     return scored
 
@@ -245,7 +232,8 @@ def test_a_lost_class_is_a_loss_and_is_named(scored, labelled):
 def test_a_lost_class_of_pixels_is_a_loss(scored):
     masks = np.zeros((500, 32, 32), np.int64)
     masks[:, 3, :2] = 1
-    assert "loses class dog" in verdict_on(scored(masks * 0, masks, masks, 2)).reason
+    assert verdict_on(scored(masks * 0, masks, masks, 2)).name == "lost"
+    assert "loses class dog" in verdict_on(scored(masks * 0, masks, None, 2)).reason
 
 
 def test_small_classes_raise_no_false_alarm(scored):
@@ -264,9 +252,8 @@ def test_scores_beside_boxes_are_judged_at_their_own_scale(scored):
     rng = np.random.default_rng(0)
     expected = np.float32(rng.random((40, 7, 50)) * np.repeat([640, 1], [4, 3])[:, None])
     ruined = expected * np.float32([1] * 4 + [0] * 3)[:, None]
-    scorer = scorer_without_labels(0, "output0", expected)
-    assert verdict_on(scored(ruined, expected, scorer=CosineScorer())).name == "kept"
-    assert verdict_on(scored(*map(scorer.answers, (ruined, expected)), scorer=scorer))[0] == "lost"
+    assert verdict_on(scored(ruined, expected, task=TaskSpec(name="unknown"))).name == "kept"
+    assert verdict_on(scored(ruined, expected, task=unknown(0, "output0", expected))).name == "lost"
 
 
 @pytest.mark.parametrize("in_turn", [False, True])

@@ -107,15 +107,10 @@ def _columns(spec: DataSpec, wanted: Wanted, row: dict[str, Any]) -> _Columns:
         )
         return [found] if found else []
 
-    if (
-        kind == "text"
-        and not inputs[1:]
-        and (inputs[0] in _WORDS or wanted.task == "token_classification")
-    ):
+    lists_words = inputs[0] in _WORDS and isinstance(_parsed(row[inputs[0]]), list)
+    if kind == "text" and not inputs[1:] and (lists_words or wanted.task == "token_classification"):
         tags = label(*_TAGS)
-        return _Columns(
-            kind, inputs, tags, "token_classification" if tags or inputs[0] in _WORDS else None
-        )
+        return _Columns(kind, inputs, tags, "token_classification" if tags or lists_words else None)
     is_question = inputs == ["question", "context"] and wanted.task in (None, "question_answering")
     if wanted.task == "question_answering" or (is_question and set(_ANSWERS) & set(rest)):
         return _Columns(kind, inputs, label(*_ANSWERS), "question_answering")
@@ -139,9 +134,11 @@ def _input_columns(spec: DataSpec, wanted: Wanted, row: dict[str, Any]) -> tuple
         if columns:
             return kind, [_named(spec, kind, column, names) for column in columns]
     pairs = [[*pair] for pair in _TEXT_PAIRS if {*pair} <= {*names}]
+    tags_words = wanted.task == "token_classification"
     words = [
-        [name] for name in _WORDS if name in names and (wanted.task or "token").startswith("token")
+        [n] for n in _WORDS if n in names and (tags_words or isinstance(_parsed(row[n]), list))
     ]
+    words = words if tags_words or not wanted.task else []
     texts = (
         pairs
         or (words if set(_TAGS) & set(names) else [])

@@ -111,6 +111,11 @@ class RunningTrial:
         scored = self._checks.judged_by_quality(len(timed[0])) if by_quality else []
         limits = tolerance, in_fp32, scored
         check = self._checks.check(process, timed, limits, rows=not self.cell.inputs)
+        if check.mismatch and scored and self.column.task and self.column.task.stated:
+            # No answer depends on the other outputs, so only a NaN or a wrong shape still counts.
+            lenient = tolerance, in_fp32, range(len(timed[0]))
+            if not self._checks.check(process, timed, lenient, rows=False).mismatch:
+                check = check.replace(mismatch=None, unread_mismatch=check.mismatch)
         if scores and by_quality and not check.mismatch:
             mismatch = large_drop_reason(scores, self.column.settings.max_drop)
             check = check.replace(mismatch=mismatch)

@@ -29,6 +29,7 @@ class Check(DataModel, frozen=True):
     tolerance: float | None = None  # None where quality judges every output in its place
     unscored_error: float | None = None  # of the other outputs, where quality judges some
     mismatch: str | None = None  # what is wrong, in one line
+    unread_mismatch: str | None = None  # the same, of an output that the task does not read
     unchecked: str | None = None  # why the reference proves nothing, of all outputs or of some
     remedy: str | None = None  # for that, where it is not better inputs
     rows: int | None = None  # how many of the user's rows were checked

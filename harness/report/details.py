@@ -64,6 +64,9 @@ def quality(cells: list[Cell]) -> Iterator[Block]:
     scored = sorted((c for c in cells if c.quality), key=lambda c: (c.batch_size or 0, c.mean_ms))
     if not scored or not (first := scored[0].quality):
         return
+    others = [
+        name for name in first.scores if name not in (first.metric, "agreement", "verbatim_wer")
+    ]
     rows = [
         [
             *_key(cell),
@@ -73,6 +76,7 @@ def quality(cells: list[Cell]) -> Iterator[Block]:
                 *(100 * x for x in (scores.drop, *scores.drop_interval))
             ),
             f"{scores.changed:.1%}",
+            *(_score(name, scores.scores.get(name)) for name in others),
             scores.verdict,
         ]
         for cell in scored
@@ -80,7 +84,16 @@ def quality(cells: list[Cell]) -> Iterator[Block]:
     ]
     caption = f"Quality on {first.samples:,} samples; the reference has {first.reference_score:.1%}"
     caption += "" if first.labels_fit else ", so the labels prove nothing and `changed` decides"
-    header = ["target", "batch", "ms", first.metric, "drop in points", "changed", "verdict"]
+    header = [
+        "target",
+        "batch",
+        "ms",
+        first.metric,
+        "drop in points",
+        "changed",
+        *others,
+        "verdict",
+    ]
     yield Table(caption, header, rows, keys=2)
     worst = [
         (f"{cell.target}:", f"its worst sample is {scores.worst_sample}, {_points(scores)} worse")
@@ -89,6 +102,11 @@ def quality(cells: list[Cell]) -> Iterator[Block]:
     ]
     if worst:
         yield Items(list(dict.fromkeys(worst)))
+
+
+def _score(name: str, value: float | None) -> str:
+    """Format a score. All are fractions, except an error in the labels' own unit."""
+    return figure(value) if value is None or name == "mae" else f"{value:.1%}"
 
 
 def _points(quality: Quality) -> str:

@@ -64,5 +64,6 @@ def _row(cell: Cell, machine: str) -> dict[str, object]:
         "shapes_ms": " | ".join(f"{wording.dims(s.dims)}: {s.mean_ms:.6g}" for s in cell.shapes),
         "warnings": " ".join(warning.code for warning in cell.warnings),
         "quality_metric": cell.quality and cell.quality.metric,
+        "quality_task": cell.quality and cell.quality.task,
         "quality_verdict": cell.quality and cell.quality.verdict,
     }

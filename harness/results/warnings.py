@@ -34,6 +34,7 @@ def warnings_of(
         _memory_growth(trials),
         _cpu_fallback(trials[-1]),
         _unchecked_output(trials),
+        _unread_output(trials),
         _emulated_precision(trials[-1], spec, workload),
         *(workload.warnings if workload else []),
     )
@@ -167,6 +168,11 @@ def _unchecked_output(trials: Sequence[Trial]) -> CellWarning | None:
     part = "the output" if check.error is None else "a part of the output"
     warning = _warning("unchecked_output", part=part, why=check.unchecked)
     return warning.replace(remedy=check.remedy or warning.remedy)
+
+
+def _unread_output(trials: Sequence[Trial]) -> CellWarning | None:
+    mismatch = next(filter(None, (trial.check.unread_mismatch for trial in trials)), None)
+    return _warning("unread_output", mismatch=mismatch) if mismatch else None
 
 
 def _emulated_precision(

@@ -37,6 +37,13 @@ def declared(
     model: ModelSpec, description: Description, files: Repository | None
 ) -> TaskSpec | None:
     """Return the task that is given, or that the model states, or else None."""
+    task = _declared(model, description, files)
+    return task and task.replace(stated=True)
+
+
+def _declared(
+    model: ModelSpec, description: Description, files: Repository | None
+) -> TaskSpec | None:
     if name := model.workload.task(description.plan):
         if model.task not in (None, name):
             raise InvalidError(f"with `generate`, this model's task is {name}", "task")
@@ -99,11 +106,13 @@ def with_data(
             return task
         # A single score may tell a class, a relevance or a quantity.
         if queries_repeat:
-            return TaskSpec(
+            return task.replace(
                 name="reranking", origin="from its single score and the repeated queries"
             )
         is_binary = labels.places and labels.places.keys() <= {"0", "1"}
-        return task if is_binary else TaskSpec(name="regression", origin="from its single score")
+        return (
+            task if is_binary else task.replace(name="regression", origin="from its single score")
+        )
     if task and task.name == "reranking" and not queries_repeat and task.origin == "as given":
         raise InvalidError(
             "reranking needs several passages for a query, and few queries repeat", "data"

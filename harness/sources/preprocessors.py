@@ -314,6 +314,8 @@ def _as_transform(processor: Any) -> Preprocessing | None:
         "mean": config.get("image_mean") if config.get("do_normalize") else [0] * 3,
         "std": config.get("image_std") if config.get("do_normalize") else [1] * 3,
     }
+    if short and share and short >= 384:  # ConvNeXt then squashes the picture, and crops nothing
+        settings |= {"resize": [short] * 2, "crop": []}
     expected = [np.asarray(processor(picture)["pixel_values"][0]) for picture in pictures]
     for rounds_down in (True, False):
         with suppress(TypeError, ValueError):  # its settings are of another kind

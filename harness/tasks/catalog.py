@@ -18,6 +18,7 @@ class TaskSpec(DataModel, frozen=True):
     name: str
     settings: dict[str, Any] = {}
     origin: str = ""  # where it was read from, in words
+    stated: bool = False  # by the user or the model, and not inferred from labels or outputs
 
     @property
     def kind(self) -> type[Task]:

@@ -16,7 +16,6 @@ VOID = 255  # the usual label of a pixel that has no class
 class Segmentation(Classification):
     name = "segmentation"
     label_kind = "mask"
-    unchanged_from = 0.99
 
     class_axis: int = 0
 

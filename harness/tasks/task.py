@@ -40,7 +40,7 @@ class Task:
 
     name: ClassVar[str]
     label_kind: ClassVar[str | None]  # what it needs of the data: see data/labels.py
-    unchanged_from: ClassVar[float] = 1  # the agreement at which two answers count as the same
+    unchanged_from = 1.0  # the agreement at which two answers count as the same
 
     classes: list[str] = field(default_factory=list)
     files: Mapping[str, Path] = field(default_factory=dict)  # of its preprocessor, by name

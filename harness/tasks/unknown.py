@@ -15,12 +15,14 @@ class Unknown(Task):
 
     name = "unknown"
     label_kind = None
-    unchanged_from = 0.99
 
     by_largest: bool = False
     axis: int | None = None  # along which the largest is sought; None where it holds integers
     is_named_as_scores: bool = False
     channels: tuple[int, list[list[int]]] | None = None  # an axis, and its indices by their scale
+
+    def __post_init__(self) -> None:
+        self.unchanged_from = 1 if self.by_largest else 0.99
 
     def decode(self, outputs: list[Array], context: Any) -> Any:
         output = np.asarray(outputs[0])
