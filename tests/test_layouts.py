@@ -19,7 +19,7 @@ EXPECTED = [(("good, very\ngood",), 1), (("bad; é",), 0)]
 
 
 def opened(path, wanted=None, **keys):
-    return samples_of(DataSpec(file=path, **keys), wanted or Wanted(), path.parent)
+    return samples_of(DataSpec(file=path, **keys), wanted or Wanted(["x"]), path.parent)
 
 
 def read(path, classes=("NEGATIVE", "POSITIVE"), kind="class", wanted=None, **keys):
@@ -51,7 +51,7 @@ def picture(path, size=(20, 10)):
         ("a.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n") + ",\r\n\r\n"),
         ("a.csv", '\nSentence; Label ;\n"good, very\ngood";Positive;\n;;\n"bad; é";0;\n'),
         ("a.csv", 'sep=;\ntext;label\n"good, very\ngood";1.0\n"bad; é";0,0'),
-        ("a.csv", "Reviews of March,\n\n" + CLEAN),
+        ("a.csv", "Reviews, March 2024\n\n" + CLEAN),
         (
             "a.json",
             json.dumps([{"text": t[0], "label": f"LABEL_{n}"} for t, n in EXPECTED], indent=1),
@@ -114,6 +114,7 @@ def labels_in(folder, column, classes, **keys):
         (["0", "1", "2"], "123", [0, 1, 2]),
         (["1", "2.0", "3"], "123", [0, 1, 2]),
         (["LABEL_1", "label_0"], "", [1, 0]),
+        (["1", "0"], ["toxic"], [1, 0]),
         (["Delivery, late", "delivery, on time"], ["Delivery, on time", "Delivery, late"], [1, 0]),
     ],
 )
@@ -126,9 +127,31 @@ def test_labels_that_may_be_names_or_numbers_are_refused(tmp_path):
         labels_in(tmp_path, ["1", "2"], "123")
 
 
-@pytest.mark.parametrize("column", [["a|c", "b"], ["['a', 'c']", "['b']"], ["[0, 2]", "[1]"]])
+@pytest.mark.parametrize(
+    "column",
+    [["a|c", "b"], ["['a', 'c']", "['b']"], ["[0 2]", "[1]"], ["2,0", "1"], ["['a' 'c']", "b"]],
+)
 def test_several_classes_may_be_written_in_several_ways(tmp_path, column):
-    assert labels_in(tmp_path, column, "abc", kind="classes") == [[0, 2], [1]]
+    assert [*map(sorted, labels_in(tmp_path, column, "abc", kind="classes"))] == [[0, 2], [1]]
+
+
+def test_flags_with_commas_and_a_row_without_any_class(tmp_path):
+    flags = labels_in(tmp_path, ["0,0,1", "1,0,0"], "abc", kind="classes")
+    assert np.array_equal(flags, [[0, 0, 1], [1, 0, 0]])
+    wanted = Wanted(["x"], task="multi_label")
+    assert labels_in(tmp_path, ["", "b"], "abc", kind="classes", wanted=wanted) == [[], [1]]
+
+
+def test_a_comma_that_may_mark_thousands_is_refused(tmp_path):
+    assert labels_in(tmp_path, ["12,5", "1,250"], "", kind="number") == [12.5, 1.25]
+    with pytest.raises(InvalidError, match="thousands"):
+        labels_in(tmp_path, ["12,500", "950"], "", kind="number")
+
+
+def test_a_rating_is_a_label_only_for_a_model_that_answers_a_number(tmp_path):
+    file = saved(tmp_path / "a.csv", "text,rating\ngood,5\n")
+    tasks = "classification", "regression"
+    assert [opened(file, Wanted(["x"], task=task)).labelled for task in tasks] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +162,7 @@ def test_minus_one_stands_for_no_label_only_where_it_cannot_be_a_class(column, c
     seen = LabelColumn()
     for label in column:
         seen.add(Sample("", "", tuple, label))
-    assert seen.marks_unlabelled_rows([["name"]] * classes) == is_none
+    assert seen.marks_unlabelled_rows([], classes) == is_none
 
 
 def test_a_parquet_files_class_names_are_matched_to_the_models(tmp_path):
@@ -178,7 +201,10 @@ def test_questions_in_squads_json_and_in_rows(tmp_path):
     question = {"id": "1", "question": "Who?", "answers": [{"text": "Ann", "answer_start": 0}]}
     squad = {"data": [{"paragraphs": [{"context": "Ann won.", "qas": [question]}]}]}
     row = {"question": "Who?", "context": "Ann won.", "answers": {"text": ["Ann"]}}
-    for file in (saved(tmp_path / "a.json", squad), saved(tmp_path / "a.jsonl", row)):
+    cell = "{'text': array(['Ann'], dtype=object)}"
+    by_pandas = f'question,context,answers\nWho?,Ann won.,"{cell}"'
+    for name, content in (("a.json", squad), ("a.jsonl", row), ("a.csv", by_pandas)):
+        file = saved(tmp_path / name, content)
         assert opened(file).task == "question_answering"
         assert read(file, kind="answers") == [(("Who?", "Ann won."), ["Ann"])]
 
@@ -186,7 +212,8 @@ def test_questions_in_squads_json_and_in_rows(tmp_path):
 def test_tags_in_conll_files_and_in_rows(tmp_path):
     conll = "-DOCSTART- -X- O\n\nAnn NNP B-PER\n# SYM O\n\n\nwon VBD O\n"
     rows = '{"tokens": ["Ann", "#"], "ner_tags": [1, 0]}\n{"tokens": ["won"], "ner_tags": [0]}'
-    for name, content in (("a.txt", conll), ("a.conll", conll), ("a.jsonl", rows)):
+    numbered = "1 Ann B-PER\n2 # O\n\n1 won O\n"
+    for name, content in (("a.txt", conll), ("a.conll", numbered), ("a.jsonl", rows)):
         found = read(saved(tmp_path / name, content), ["O", "B-PER"], "tags")
         assert found == [((["Ann", "#"],), [1, 0]), ((["won"],), [0])]
 
@@ -198,13 +225,15 @@ def test_boxes_in_cocos_json_and_in_yolos_labels(tmp_path):
         "categories": [{"id": 18, "name": "dog"}],
     }
     saved(tmp_path / "coco/annotations/instances_val.json", coco)
-    picture(tmp_path / "coco/val2017/a.png")
+    picture(tmp_path / "coco/train/a.png")
+    picture(tmp_path / "coco/val/a.png")
     picture(tmp_path / "yolo/images/val/a.png")
     saved(tmp_path / "yolo/labels/val/a.txt", "16 0.5 0.25 0.5 0.5")  # a dog among COCO's 80
     classes = ["N/A", "person", *(f"c{n}" for n in range(2, 91))]
     classes[18] = "dog"
     for path in ("coco", "coco/annotations/instances_val.json", "yolo", "yolo/images/val"):
-        [(_, label)] = read(tmp_path / path, classes, "boxes")
+        [((file,), label)] = read(tmp_path / path, classes, "boxes")
+        assert file.parent.name == "val"
         assert label == [[18, 0.25, 0, 0.75, 0.5, 0]]
 
 
@@ -213,17 +242,22 @@ def test_masks_beside_their_pictures(tmp_path):
     picture(tmp_path / "set/masks/a.png")
     [(_, mask)] = read(tmp_path / "set", kind="mask")
     assert np.array_equal(mask, np.ones((10, 20)))
+    Image.fromarray(np.uint8(255 * np.eye(10, 20))).save(tmp_path / "set/masks/a.png")
+    [(_, mask)] = read(tmp_path / "set", kind="mask")
+    assert np.array_equal(mask, np.eye(10, 20))  # or only the background would be scored
 
 
 def test_beirs_folder_gives_each_query_its_passages_and_the_whole_corpus(tmp_path):
     corpus = [{"_id": name, "title": "", "text": f"about {name}"} for name in "abc"]
     saved(tmp_path / "beir/corpus.jsonl", "\n".join(map(json.dumps, corpus)))
     saved(tmp_path / "beir/queries.jsonl", {"_id": "q", "text": "what?"})
-    saved(tmp_path / "beir/qrels/test.tsv", "query-id\tcorpus-id\tscore\nq\tb\t2\nq\ta\t0\n")
+    saved(
+        tmp_path / "beir/qrels/test.tsv", "query-id\tcorpus-id\tscore\nq\tb\t2\nq\ta\t0\nq\tz\t1\n"
+    )
     samples = by_query(opened(tmp_path / "beir"))
     [query] = samples.stream
     assert (query.values(), query.label) == (("what?", ["about a", "about b"]), ["0", "2"])
-    assert len(list(samples.corpus())) == 3
+    assert (len(list(samples.corpus())), samples.passed_over.total()) == (3, 1)
 
 
 def test_splits_are_no_classes_and_unreadable_pictures_are_counted(tmp_path):

@@ -170,6 +170,20 @@ def test_retrieval(rng):
     assert found["recall_at_10"] == pytest.approx(in_top)
 
 
+def test_padding_is_not_pooled():
+    [row] = Embedding().encode(dict, {"attention_mask": np.array([1, 1, 0])})
+    assert Embedding().decode([np.float32([[1, 0], [3, 2], [9, 9]])], row.context).tolist() == [
+        2,
+        1,
+    ]
+
+
+def test_an_embedding_beside_the_scores_is_not_taken_for_them():
+    task = Classification()
+    task.fit([("embedding", np.zeros((1, 24))), ("dense_2", np.zeros((1, 4)))], [3])
+    assert (task.outputs, task.count) == ([1], 4)
+
+
 def test_spans():
     answers = ["The Eiffel tower!", "in Paris, France", "", "Rome"]
     labels = [["Eiffel Tower"], ["Paris", "Lyon"], [], ["Milan"]]

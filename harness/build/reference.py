@@ -207,6 +207,8 @@ def _check_labels(dataset: Dataset, task: TaskSpec, classes: int) -> None:
             else ""
         )
         raise InvalidError(f"{highest[1]}: unknown label {highest[0]}; {known}{advice}")
+    if dataset.has_black_and_white_masks and classes > 2:
+        raise InvalidError(f"the masks hold only 0 and 255, which names no class; {known}")
     if dataset.has_negative_label and task.name == "classification" and not task.settings["values"]:
         raise InvalidError(f"the label -1 may be a class, or may stand for none; {known}")
 

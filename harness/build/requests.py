@@ -157,6 +157,7 @@ class Dataset(DataModel):
     metric_files: list[Path] = []  # that the user's metric reads, besides its own
     preprocessor_files: list[Path] = []  # likewise
     classes_by_order: bool = False  # of their folders
+    has_black_and_white_masks: bool = False
     has_negative_label: bool = False  # that may be a class, or may stand for none
     highest_label: tuple[int, str] | None = None  # and where it stands
     notes: list[str] = []

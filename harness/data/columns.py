@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,18 +30,14 @@ LABELS = (
     "label", "labels", "class", "target", "y", "sentiment", "category", "gold", "gold_label",
     "ground_truth", "truth",
 )  # fmt: skip
-# These count only where no column has a name above.
+# These count only for a model that answers with a number or a mask.
 _FURTHER_LABELS = (
-    "score",
-    "similarity",
-    "similarity_score",
-    "relevance",
-    "relevant",
-    "rating",
-    "intent",
-    "mask",
+    "score", "similarity", "similarity_score", "relevance", "relevant", "rating", "mask",
     "annotation",
-)
+)  # fmt: skip
+_GRADED_TASKS = ("regression", "reranking", "embedding", "segmentation")
+_NUMPY_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-\w.]+""")
 _TRANSCRIPTS = ("transcript", "transcription", "text", "sentence")
 _TAGS = ("ner_tags", "tags", "labels", "label", "ner", "pos_tags", "upos")
 _ANSWERS = ("answers", "answer", "answer_text")
@@ -66,6 +63,7 @@ class _Columns:
     inputs: list[str]
     labels: list[str]  # one, or one for each class
     task: str | None = None
+    may_be_empty: bool = False  # its label, which then lists no class
 
 
 def read(spec: DataSpec, wanted: Wanted) -> Samples:
@@ -120,7 +118,15 @@ def _columns(spec: DataSpec, wanted: Wanted, row: dict[str, Any]) -> _Columns:
     if wanted.task == "multi_label" and not spec.label and flags and set(flags) <= set(rest):
         return _Columns(kind, inputs, flags)
     found = label_column(spec, rest)
-    return _Columns(kind, inputs, [found] if found else label(*_FURTHER_LABELS))
+    further = (
+        label(*_FURTHER_LABELS) if wanted.task in _GRADED_TASKS or wanted.class_count == 1 else []
+    )
+    return _Columns(
+        kind,
+        inputs,
+        [found] if found else further,
+        may_be_empty=wanted.task == "multi_label" or wanted.is_empty,
+    )
 
 
 def _input_columns(spec: DataSpec, wanted: Wanted, row: dict[str, Any]) -> tuple[Kind, list[str]]:
@@ -198,7 +204,7 @@ def _sample(place: str, row: dict[str, Any], columns: _Columns, folder: Path) ->
 def _label(place: str, row: dict[str, Any], name: str, columns: _Columns, folder: Path) -> Any:
     if columns.task == "question_answering":
         return _answers(row.get(name))
-    if name == "labels" and row.get(name) == "":  # none of several classes
+    if columns.may_be_empty and row.get(name) == "":
         return []
     value = _present(place, row, name)
     if columns.task == "token_classification":
@@ -224,10 +230,14 @@ def _text(place: str, value: Any, name: str) -> str:
 
 
 def _parsed(value: Any) -> Any:
-    """Read a list or a dict that was saved into a CSV as Python prints it."""
-    if isinstance(value, str) and value[:1] in ("[", "{") and len(value) < 10**6:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(value)
+    """Read a list or a dict that was saved into a CSV as Python or NumPy prints it."""
+    if not (isinstance(value, str) and value[:1] in ("[", "{") and len(value) < 10**6):
+        return value
+    text = _NUMPY_ARRAY.sub(r"\1", value)
+    if text[0] == "[" and not _QUOTED.sub("", text[1:-1]).strip():  # NumPy leaves out the commas
+        text = f"[{', '.join(_QUOTED.findall(text))}]"
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text)
     return value
 
 
@@ -238,7 +248,13 @@ def _listed(value: Any) -> list[Any]:
 
 def _answers(value: Any) -> list[str]:
     """List the right answers to a question. With none, it has no answer."""
-    value = _parsed(value)
+    parsed = _parsed(value)
+    is_text = (
+        isinstance(value, str)
+        and isinstance(parsed, list)
+        and not all(isinstance(a, str | dict) for a in parsed)
+    )
+    value = value if is_text else parsed
     value = value.get("text") if isinstance(value, dict) else value
     answers = value if isinstance(value, list) else [] if value in (None, "") else [value]
     return [str(answer.get("text") if isinstance(answer, dict) else answer) for answer in answers]
@@ -248,7 +264,7 @@ def _judged_pairs(place: str, row: dict[str, Any], column: str, labelled: bool) 
     """Give a pair for each passage of a row that lists a query's positive and negative ones."""
     query = _text(place, _present(place, row, column), column)
     for relevance, name in enumerate(("negative", "positive")):
-        passages = row.get(name) or []
+        passages = _parsed(row.get(name)) or []
         for passage in passages if isinstance(passages, list) else [passages]:
             texts = query, _text(place, passage, name)
             yield Sample(

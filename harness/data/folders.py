@@ -24,8 +24,10 @@ from harness.data.samples import (
 from harness.matrix.models import DataSpec
 from harness.protocol.failures import InvalidError
 
-_SPLIT = re.compile(r"(val|valid|validation|dev|eval|test|train)\d*", re.IGNORECASE)
-_SPLIT_ORDER = ("val", "valid", "validation", "dev", "eval", "test", "train")
+_SPLIT = re.compile(
+    r"(val|valid|validation|dev|eval|test|testing|train|training)\d*", re.IGNORECASE
+)
+_SPLIT_ORDER = ("val", "valid", "validation", "dev", "eval", "test", "testing", "train", "training")
 _MASK_FOLDERS = ("masks", "annotations", "labels")
 _WORDNET_ID = re.compile(r"n\d{8}(?=_)")
 
@@ -72,7 +74,8 @@ def _split_in(path: Path) -> Path | None:
         folder: _SPLIT_ORDER.index(found[1].lower()) for folder, found in names.items() if found
     }
     # One class among others may be called "train" or "test".
-    return min(splits, key=splits.__getitem__) if splits and len(splits) == len(names) else None
+    are_splits = len(splits) == len(names) or (len(splits) > 1 and all(map(_subfolders, splits)))
+    return min(splits, key=splits.__getitem__) if splits and are_splits else None
 
 
 def _is_hidden(name: str) -> bool:
@@ -240,7 +243,19 @@ def coco(file: Path) -> Samples:
     near = [file.parent, file.parent.parent]
     homes = [home for top in near for home in (top, *top.glob("*/"), *top.glob("images/*/"))]
     some = list(pictures.values())[:200]
-    home = max(homes, key=lambda folder: sum((folder / name).is_file() for name in some))
+    # Splits may use the same file names, so the annotations' own name and place break a tie.
+    fits = {
+        home: (
+            sum((home / name).is_file() for name in some),
+            home.name in file.stem,
+            home.is_relative_to(file.parent),
+        )
+        for home in homes
+    }
+    home, *tied = [home for home, fit in fits.items() if fit == max(fits.values())]
+    if tied and fits[home][0]:
+        problem = f"both {home.name}/ and {tied[0].name}/ hold pictures by the names in {file.name}"
+        raise InvalidError(f"{problem}; move it into the right one", "data")
     present = {picture: name for picture, name in pictures.items() if (home / name).is_file()}
     if not present:
         raise InvalidError(f"found none of {file.name}'s pictures in or beside its folder", "data")
@@ -271,19 +286,28 @@ def _beir(path: Path) -> Samples:
             )
 
     def stream() -> Iterator[Sample]:
-        judgements = [(place, [*row.values()]) for place, row in tables.rows(splits[0])]
-        queries, judged = (
-            dict(texts("queries.jsonl")),
-            {values[-2] for _, values in judgements if values[1:]},
-        )
+        judgements = [
+            (place, [*row.values()]) for place, row in tables.rows(splits[0], has_header=False)
+        ]
+        queries = dict(texts("queries.jsonl"))
+        judged = {values[-2] for _, values in judgements if values[1:]}
         passages = {name: text for name, text in texts("corpus.jsonl") if name in judged}
-        for place, values in judgements:
-            if len(values) < 3 or values[0] not in queries or values[-2] not in passages:
+        for number, (place, values) in enumerate(judgements):
+            if len(values) < 3:
                 raise InvalidError(f"{place} does not name a query, a passage and a score", "data")
-            pair = queries[values[0]], passages[values[-2]]
-            yield Sample(place, digests.of_values(*pair), given(*pair), values[-1])
+            if values[0] in queries and values[-2] in passages:
+                pair = queries[values[0]], passages[values[-2]]
+                yield Sample(place, digests.of_values(*pair), given(*pair), values[-1])
+            elif number or values[-1].isdecimal():  # and so it is no header
+                passed_over["judgements of a query or a passage that is missing"] += 1
 
+    passed_over = Counter[str]()
     summary = f"the queries are judged in qrels/{splits[0].name}"
     return Samples(
-        "text", True, stream(), summary, corpus=lambda: (text for _, text in texts("corpus.jsonl"))
+        "text",
+        True,
+        stream(),
+        summary,
+        corpus=lambda: (text for _, text in texts("corpus.jsonl")),
+        passed_over=passed_over,
     )

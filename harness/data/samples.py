@@ -46,6 +46,11 @@ class Wanted:
     takes: Kind | None = None
     task: str | None = None
     classes: Sequence[str] = ()
+    class_count: int | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.inputs
 
 
 class UnclearColumnsError(InvalidError):

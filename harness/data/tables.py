@@ -105,8 +105,7 @@ def _delimited(path: Path, usual: Collection[str], has_header: bool) -> Iterator
             entry for entry in lines if any(column_name(n) in usual for n in names_in(entry[1]))
         )
         first = names_in(lines[0][1])
-        is_title = has_header and sum(map(bool, first)) == 1
-        skipped, header = next(headers, lines[0]) if is_title else lines[0]
+        skipped, header = next(headers, lines[0]) if has_header else lines[0]
         delimiter = max(delimiters, key=lambda d: len(next(csv.reader([header], delimiter=d), [])))
         names = [] if has_header else [str(number + 1) for number in range(len(first))]
         quoting = _tsv_quoting(file, skipped, header) if delimiter == "\t" else csv.QUOTE_MINIMAL
@@ -185,7 +184,13 @@ def _conll(path: Path) -> Iterator[Row]:
             for number, _ in (entry for entry in words if len(entry[1]) < 2):
                 raise _invalid(f"{path.name}, line {number} has a word and no tag")
             if words:
-                tokens, tags = ([fields[at] for _, fields in words] for at in (0, -1))
+                firsts = [fields[0] for _, fields in words if fields[2:]]
+                is_numbered = any(
+                    firsts == [str(n + start) for n in range(len(words))] for start in (0, 1)
+                )
+                tokens, tags = (
+                    [fields[at] for _, fields in words] for at in (int(is_numbered), -1)
+                )
                 yield f"line {words[0][0]}", {"tokens": tokens, "ner_tags": tags}
 
 

@@ -1,17 +1,15 @@
 """Settle a task on the reference's outputs, and name one only where they leave no doubt."""
 
 import math
-import re
 
 import numpy as np
 
 from harness.quality.errors import channels_by_scale
 from harness.tasks.catalog import TaskSpec
-from harness.tasks.classification import CLASS_SCORES, are_probabilities, class_output
+from harness.tasks.classification import CLASS_SCORES, EMBEDDINGS, are_probabilities, class_output
 from harness.tasks.task import Outputs, misfit, named_output
 from harness.tensors import Split
 
-_EMBEDDINGS = re.compile("embed|hidden|feature|pool", re.IGNORECASE)
 _FEW_CLASSES, _IMAGENET_CLASSES = 100, 1000  # an output of another width is unlikely to be scores
 _FROM_OUTPUTS = "from its outputs"
 
@@ -68,8 +66,8 @@ def unknown(position: int, name: str, output: np.ndarray, is_named: bool = False
     if output.dtype.kind != "f":
         return TaskSpec(name="unknown", settings=settings | {"by_largest": True})
     axis = 0 if len(shape) == 3 else len(shape) - 1  # classes come first in a picture's output
-    channels = None if _EMBEDDINGS.search(name) else channels_by_scale(output)
-    width = shape[0] if len(shape) == 1 and not (_EMBEDDINGS.search(name) or channels) else 0
+    channels = None if EMBEDDINGS.search(name) else channels_by_scale(output)
+    width = shape[0] if len(shape) == 1 and not (EMBEDDINGS.search(name) or channels) else 0
     if (
         (is_named := is_named and shape[axis] > 1)
         or 0 < width <= _FEW_CLASSES

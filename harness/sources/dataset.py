@@ -1,15 +1,12 @@
-"""Choose samples from a model's `data`, check them, and preprocess them as its task says."""
+"""Preprocess the samples that are chosen from a model's `data`, and store them by purpose."""
 
 import heapq
 import io
 import shutil
 import sys
 import tempfile
-from array import array
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,155 +14,37 @@ import numpy as np
 
 from harness import digests
 from harness.build.requests import Dataset, Preprocessing, ReadData
-from harness.data import folders, preprocessing
+from harness.data import preprocessing
 from harness.data import values as data
-from harness.data.labels import NO_LABEL, LabelColumn, Labels, plain
-from harness.data.layouts import samples_of
+from harness.data.labels import NO_LABEL, Labels
 from harness.data.parts import FittedRow, PartWriter, Sizes, timed_shapes
-from harness.data.samples import Kind, Sample, Samples, Wanted, by_query
-from harness.data.sampling import Choice, choose, hashes_with_labels
+from harness.data.samples import Sample
 from harness.errors import suggest
-from harness.matrix import limits
 from harness.matrix.axes import BATCH, find_batch
 from harness.matrix.models import InputSpec
 from harness.protocol.failures import CellError, InvalidError, in_words
 from harness.quality import user_metric
 from harness.sources import model_tasks, preprocessors
+from harness.sources.selection import MOST_CALIBRATED, Selection, content_order, label_digest
 from harness.system.reads import Reads, imported_beside, in_view
 from harness.tasks.catalog import TaskSpec
 from harness.tasks.task import Row, Task
 from harness.tensors import Split
 
-_MOST_CALIBRATED = 128
 _FEWEST_TO_SPLIT, _SHARE_HELD_BACK = 40, 5  # one in five
 _PASSAGES_FOR_A_SAMPLE = 5  # a corpus is cut to so many times `samples`
 _OWN_SOURCES = ("torchvision", "timm", "huggingface")
-_TAKES: dict[str, Kind] = {
-    "input_ids": "text",
-    "pixel_values": "image",
-    "input_values": "audio",
-    "input_features": "audio",
-}
 
 
 def read(request: ReadData, out: Path) -> Dataset:
     with tempfile.TemporaryDirectory(dir=out, ignore_cleanup_errors=True) as scratch:
-        return _Preparer(request, _Selection(request, Path(scratch)), out).dataset()
-
-
-@dataclass
-class _Reading:
-    """What one pass over the samples has seen."""
-
-    labels: LabelColumn = field(default_factory=LabelColumn)
-    inputs: "array[int]" = field(default_factory=lambda: array("Q"))  # a hash of each sample's
-    label_hashes: "array[int]" = field(default_factory=lambda: array("Q"))
-    queries: "array[int]" = field(default_factory=lambda: array("q"))  # a hash of each pair's first
-    kept: dict[int, Sample] = field(default_factory=dict)  # by row: those that are likely chosen
-
-    @property
-    def queries_repeat(self) -> bool:
-        return len(self.queries) >= 2 * len(np.unique(self.queries)) > 0
-
-
-class _Selection:
-    """Reads all samples, settles the task, and chooses those that are used."""
-
-    def __init__(self, request: ReadData, scratch: Path) -> None:
-        model, description = request.model, request.description
-        assert model.data
-        self._request, self._spec, self._scratch = request, model.data, scratch
-        self.most_held = self._spec.held_back or _MOST_CALIBRATED
-        self.files = preprocessors.files_of(model, description) if request.scored else None
-        task = model_tasks.declared(model, description, self.files) if request.scored else None
-        classes = preprocessors.classes_of(description, self.files)
-        inputs = [declared.name for declared in description.inputs]
-        self._wanted = Wanted(
-            inputs,
-            _TAKES.get(inputs[0]),
-            task.name if task else None,
-            [names[0] for names in classes],
-        )
-        self._skips_unlabelled = self._groups = False
-        reading = self._read()
-        config = self.files.json("config.json") if self.files else {}
-        labels = LabelColumn() if self._spec.metric else reading.labels
-        self.task = model_tasks.with_data(
-            task, self.samples.task, labels, reading.queries_repeat, config
-        )
-        name = (
-            self.task.name if self.task and not (self._spec.metric or request.as_in_0_2) else None
-        )
-        self._skips_unlabelled = name == "classification" and labels.marks_unlabelled_rows(classes)
-        rated = (
-            self.samples.labelled
-            and not self.samples.corpus
-            and (labels.holds_fractions or not reading.queries_repeat)
-        )
-        self.searches = name == "embedding" and bool(reading.queries) and not rated
-        self._groups = self.searches or name == "reranking"
-        self.has_pairs = bool(reading.queries)
-        self._drops_labels = self._skips_unlabelled and labels.places.keys() == {NO_LABEL}
-        if self._skips_unlabelled or self._groups:
-            reading = self._read()
-        self.labels, self.total = reading.labels, len(reading.inputs)
-        self.choice, self.chosen = self._choose(reading)
-
-    def _open(self) -> Samples:
-        if not self._request.scored:
-            return folders.unlabelled_pictures(self._spec.file)
-        samples = samples_of(self._spec, self._wanted, Path(tempfile.mkdtemp(dir=self._scratch)))
-        if self._skips_unlabelled and self._drops_labels:
-            return replace(
-                samples, labelled=False, stream=(replace(s, label=None) for s in samples.stream)
-            )
-
-        def labelled() -> Iterator[Sample]:
-            for sample in samples.stream:
-                if plain(sample.label) == NO_LABEL:
-                    samples.passed_over["rows with the label -1"] += 1
-                else:
-                    yield sample
-
-        if self._skips_unlabelled:
-            return replace(samples, stream=labelled())
-        return by_query(samples) if self._groups else samples
-
-    def _read(self) -> _Reading:
-        self.samples, reading = self._open(), _Reading()
-
-        def seen() -> Iterator[tuple[tuple[str, str], int, Sample]]:
-            for row, sample in enumerate(self.samples.stream):
-                if row >= limits.DATA_ROWS:
-                    raise InvalidError(f"the limit is {limits.DATA_ROWS:,} samples", "data")
-                order = _order(sample)
-                reading.labels.add(sample)
-                reading.inputs.append(int(order[0][:16], 16))
-                reading.label_hashes.append(int(_label_digest(sample.label)[:16], 16))
-                if self.samples.kind == "text" and len(texts := sample.values()) == 2:
-                    reading.queries.append(hash(texts[0]))
-                yield order, row, sample
-
-        # Unless rows repeat, these are the chosen ones, which spares reading the data again.
-        most = self._spec.samples + self.most_held
-        reading.kept = {row: sample for _, row, sample in heapq.nsmallest(most, seen())}
-        return reading
-
-    def _choose(self, reading: _Reading) -> tuple[Choice, list[Sample]]:
-        kept = reading.kept
-        if self._request.as_in_0_2:
-            return Choice([*kept], [1] * len(kept), [0] * (len(kept) + 1)), [*kept.values()]
-        hashes = hashes_with_labels(np.array(reading.inputs), np.array(reading.label_hashes))
-        choice = choose(hashes, self._spec.samples + self.most_held)
-        if missing := set(choice.rows) - kept.keys():
-            kept |= {row: s for row, s in enumerate(self._open().stream) if row in missing}
-        return choice, [kept[row] for row in choice.rows]
+        return _Preparer(request, Selection(request, Path(scratch)), out).dataset()
 
 
 class _Preparer:
     """Preprocesses the chosen samples, and stores them by their purpose."""
 
-    def __init__(self, request: ReadData, selection: _Selection, out: Path) -> None:
+    def __init__(self, request: ReadData, selection: Selection, out: Path) -> None:
         model, description, samples = request.model, request.description, selection.samples
         assert model.data
         self._request, self._selection, self._out, self._spec = request, selection, out, model.data
@@ -182,20 +61,40 @@ class _Preparer:
         # A user's own metric gets the outputs and labels of plain rows.
         by_task = is_current and not self._spec.metric
         self._task = self._task_spec.build() if self._task_spec and by_task else Task()
-        kind = task.kind.label_kind if task else "class"
-        kind = None if kind == "similarity" and not selection.has_pairs else kind
-        kind = (
-            kind
-            if samples.labelled and (by_task or kind == "class") and not self._spec.metric
+        self._labels = (
+            self._label_reader(plan)
+            if is_current or not task or task.name == "classification"
             else None
         )
-        self._labels = Labels(kind, selection.labels, plan.classes, samples) if kind else None
         self._plan = plan.replace(classes=self._labels.classes) if self._labels else plan
         self._labelled = bool(
             self._labels or selection.searches or (self._spec.metric and samples.labelled)
         )
         self._passages: dict[str, int] = {}  # of the corpus, each with its number
         self._load_preprocessor(folder)
+
+    def _label_reader(self, plan: Preprocessing) -> Labels | None:
+        """Return None where there are no labels that the task can use."""
+        selection = self._selection
+        kind = selection.task.kind.label_kind if selection.task else "class"
+        unused = self._spec.metric or (kind == "similarity" and not selection.has_pairs)
+        if unused or not (kind and selection.samples.labelled):
+            return None
+        processor = (
+            selection.files.json("preprocessor_config.json")
+            if selection.files and kind == "mask"
+            else {}
+        )
+        return Labels(
+            kind,
+            selection.labels,
+            plan.classes,
+            selection.samples,
+            prefers_names=bool(_class_values(self._request)),
+            masks_count_from_1=bool(
+                processor.get("do_reduce_labels") or processor.get("reduce_labels")
+            ),
+        )
 
     def _load_preprocessor(self, folder: Path) -> None:
         # The user's function stays where it is, beside whatever it imports.
@@ -222,7 +121,7 @@ class _Preparer:
         held = held if splits and len(chosen) >= _FEWEST_TO_SPLIT else 0
         first_held = min(most, len(chosen) - held)
         spare = 0 if request.model.workload.uses_decoder else len(chosen) - first_held
-        first_guiding = first_held + min(_MOST_CALIBRATED, spare // 2 if spec.guide else spare)
+        first_guiding = first_held + min(MOST_CALIBRATED, spare // 2 if spec.guide else spare)
         scored_count = first_held if spec.held_back else most
 
         scored, calibrating, guiding = (
@@ -278,8 +177,9 @@ class _Preparer:
             metric_files=metric_files,
             preprocessor_files=preprocessor_files,
             classes_by_order=bool(self._labels and self._labels.by_order),
-            highest_label=self._labels.highest if self._labels else None,
-            has_negative_label=NO_LABEL in self._selection.labels.places,
+            highest_label=self._selection.labels.highest if self._labels else None,
+            has_black_and_white_masks=self._selection.labels.holds_black_and_white_masks,
+            has_negative_label=NO_LABEL in self._selection.labels.values,
             notes=self._notes,
         )
 
@@ -308,7 +208,7 @@ class _Preparer:
     def _identity(self, read: list[tuple[Sample, int]], files: list[Path]) -> str:
         """It equals that of release 0.2 wherever that scored the same rows with the same code."""
         whole, contents = self._selection.total <= self._spec.samples, list[str]()
-        for sample, count in sorted(read, key=lambda pair: _order(pair[0])):
+        for sample, count in sorted(read, key=lambda pair: content_order(pair[0])):
             contents += [_content(sample)] * (count if whole else 1)
             contents += [] if whole or count == 1 else [str(count)]
         metric, given, plan = self._spec.metric, self._spec.preprocessor, self._plan
@@ -417,9 +317,9 @@ class _Preparer:
     ) -> None:
         label = self._label(sample)
         contexts = digests.of_values([(row.sizes, row.context) for row in rows])
-        key = (content, contexts, _label_digest(label)) if self._request.scored else rank
+        key = (content, contexts, label_digest(label)) if self._request.scored else rank
         parts.add_sample(
-            rank, sample.place, rows, label, content, sample.key + _label_digest(label), key
+            rank, sample.place, rows, label, content, sample.key + label_digest(label), key
         )
 
     def _add_notes(self, every: Split, uncalibrated: Split, calibrates: bool) -> None:
@@ -463,31 +363,21 @@ class _Preparer:
 
 
 def _with_settings(
-    task: TaskSpec, request: ReadData, selection: _Selection, plan: Preprocessing, folder: Path
+    task: TaskSpec, request: ReadData, selection: Selection, plan: Preprocessing, folder: Path
 ) -> TaskSpec:
     task = model_tasks.with_settings(task, selection.files, request.description.plan, folder)
     of_data: dict[str, dict[str, Any]] = {
         "embedding": {"searches": selection.searches},
-        "detection": {"letterboxed": plan.kind == "letterbox"},
-        "classification": {
-            "values": None
-            if "task" in request.description.metadata
-            else request.description.metadata.get("classes")
-        },
+        "detection": {"letterboxed": plan.kind == "letterbox", "count": selection.class_count},
+        "classification": {"values": _class_values(request)},
     }
     return task.replace(settings=task.settings | of_data.get(task.name, {}))
 
 
-def _order(sample: Sample) -> tuple[str, str]:
-    """Order samples by content, so that the choice is as good as random."""
-    return digests.of_values(sample.key), str(sample.label)[:100]
-
-
-def _label_digest(label: Any) -> str:
-    if isinstance(label, Path):
-        return digests.file_digest(label)
-    is_array = isinstance(label, np.ndarray | np.generic)
-    return digests.of_bytes(label.tobytes() if is_array else ascii(label).encode())
+def _class_values(request: ReadData) -> list[Any] | None:
+    """Return the values that a converted scikit-learn model answers for its classes."""
+    metadata = request.description.metadata
+    return None if "task" in metadata else metadata.get("classes")
 
 
 def _files_of_metric(file: Path, name: str) -> list[Path]:
@@ -509,7 +399,7 @@ def _content(sample: Sample) -> str:
     value, label = sample.values()[0], sample.label
     own = digests.file_digest(value) if isinstance(value, Path) else sample.key
     label = label.tolist() if isinstance(label, np.ndarray | np.generic) else label
-    return digests.of_values(own, _label_digest(label) if isinstance(label, Path) else str(label))
+    return digests.of_values(own, label_digest(label) if isinstance(label, Path) else str(label))
 
 
 def _axes(request: ReadData) -> dict[str, list[int | str]]:

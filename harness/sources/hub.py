@@ -3,7 +3,7 @@
 import importlib.util
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,12 @@ class Repository:
             return json.loads(path.read_bytes()) if path else {}
         except ValueError as error:
             raise InvalidError(f"{file} of {self._name} is not JSON: {error}", self._key) from None
+
+    def is_sentence_model(self) -> bool:
+        """Say whether sentence-transformers pools its outputs, as far as can be told offline."""
+        with suppress(UnavailableError):
+            return any(module["type"].endswith("Pooling") for module in self.json("modules.json"))
+        return False
 
     def any_of(self, files: Sequence[str]) -> bool:
         """Fetch whichever of `files` exist, unless one is cached. Return whether any was found."""

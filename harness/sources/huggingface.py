@@ -24,6 +24,8 @@ def describe(task: Describe, out: Path) -> Description:
     built_in = transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES
     stored = json.loads(text)
     names = [*(stored.get("architectures") or []), built_in.get(stored.get("model_type"))]
+    if re.search("ForMaskedLM|ForPreTraining", str(names[0])) and repository.is_sentence_model():
+        names = names[-1:]  # its embedding comes from the encoder, whatever head it once had
     name = next((n for n in names if isinstance(n, str) and hasattr(transformers, n)), None)
     names_a_kernel = re.search(r'_implementation\w*"\s*:\s*"[^"]*/', text)
     if name is None or names_a_kernel:

@@ -69,7 +69,7 @@ def _declared(
         )
     if name:
         return TaskSpec(name=name, origin="from its architecture")
-    if files and any(module["type"].endswith("Pooling") for module in files.json("modules.json")):
+    if files and files.is_sentence_model():
         return TaskSpec(name="embedding", origin="from its modules.json")
     return None
 
@@ -90,10 +90,10 @@ def with_data(
     of_layout: str | None,
     labels: LabelColumn,
     queries_repeat: bool,
-    config: dict[str, Any],
+    class_count: int | None,
 ) -> TaskSpec | None:
     """Settle what the model left open. None leaves it to the model's outputs."""
-    of_layout = "segmentation" if labels.holds_masks else of_layout
+    of_layout = "segmentation" if labels.mask_files else of_layout
     if task and of_layout not in (None, task.name):
         problem = (
             f"the data are laid out for {of_layout}, and the task is {task.name} ({task.origin})"
@@ -101,15 +101,16 @@ def with_data(
         raise InvalidError(f"{problem}; give other data, or set `task`", "data")
     if of_layout:
         return task or TaskSpec(name=of_layout, origin="from the data's layout")
-    if task and task.name == "classification" and task.origin != "as given":
-        if len(config.get("id2label") or "two") != 1 and config.get("num_labels") != 1:
+    may_rank = task and task.name == "regression" and queries_repeat and not labels.holds_fractions
+    if task and (task.name == "classification" or may_rank) and task.origin != "as given":
+        if class_count != 1:
             return task
         # A single score may tell a class, a relevance or a quantity.
         if queries_repeat:
             return task.replace(
                 name="reranking", origin="from its single score and the repeated queries"
             )
-        is_binary = labels.places and labels.places.keys() <= {"0", "1"}
+        is_binary = labels.places and labels.values <= {"0", "1"}
         return (
             task if is_binary else task.replace(name="regression", origin="from its single score")
         )
@@ -122,7 +123,7 @@ def with_data(
     if labels.lengths:
         return (
             None
-            if labels.places.keys() <= {"0", "1"} and len(labels.lengths) == 1
+            if labels.values <= {"0", "1"} and len(labels.lengths) == 1
             else TaskSpec(name="multi_label", origin=_FROM_LABELS)
         )
     return TaskSpec(
@@ -134,7 +135,7 @@ def with_settings(
     task: TaskSpec, files: Repository | None, plan: dict[str, Any], folder: Path
 ) -> TaskSpec:
     """Add what the model's files say of its task. Further files go into `folder`."""
-    if task.name == "embedding" and files and files.json("modules.json"):
+    if task.name == "embedding" and files and files.is_sentence_model():
         return task.replace(settings=_sentence_settings(files, folder))
     if task.name == "embedding":
         return task.replace(origin=f"{task.origin}; token states are averaged")

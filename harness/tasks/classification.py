@@ -1,6 +1,7 @@
 """Classification: a sample has one class."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from harness.tasks.task import (
 )
 
 CLASS_SCORES = ("logit", "prob", "class")  # words in the name of an output that holds them
+EMBEDDINGS = re.compile("embed|hidden|feature|pool", re.IGNORECASE)
 
 
 @dataclass
@@ -83,6 +85,8 @@ class Classification(Task):
             self.count = len(self.values) if self.values else None
             return
         self.values = None
+        if self.classes[1:] and max(shape, default=1) not in (1, len(self.classes)) and outputs[1:]:
+            raise misfit(outputs[position], f"has no score for each of {len(self.classes)} classes")
         self.read_classes_from(outputs[position], axis=int(np.argmax(shape)) if shape else 0)
         for label in labels or []:
             if np.size(label) > 1 and (np.size(label), np.sum(label)) != (self.count, 1):
@@ -133,10 +137,11 @@ class Classification(Task):
 
 def class_output(outputs: Outputs) -> int:
     """Find the output that tells the class. One that is the class itself may not count from 0."""
-    labels = [
-        at for at, (name, _) in enumerate(outputs) if name.lower() in ("label", "output_label")
-    ]
-    return labels[0] if labels else named_output(outputs, *CLASS_SCORES) or 0
+    names = [name.lower() for name, _ in outputs]
+    labels = [at for at, name in enumerate(names) if name in ("label", "output_label")]
+    named = named_output(outputs, *CLASS_SCORES, "score", "pred")
+    others = [at for at, name in enumerate(names) if not EMBEDDINGS.search(name)] or [0]
+    return labels[0] if labels else others[0] if named is None else named
 
 
 def are_probabilities(scores: Array) -> bool:

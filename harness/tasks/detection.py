@@ -125,9 +125,10 @@ class Detection(Task):
         shape = outputs[0][1].shape[1:]
         if logits is not None and boxes is not None:
             self.layout, self.outputs = "detr", [logits, boxes]
-            self.count = outputs[logits][1].shape[-1]
-            if self.classes:
-                self.has_background = self.count > len(self.classes)
+            width = outputs[logits][1].shape[-1]
+            if known := self.count or len(self.classes):
+                self.has_background = width > known
+            self.count = width - self.has_background
         elif len(outputs) >= 3 and shape == (4,):
             self.layout, self.outputs = "torchvision", None
         elif len(shape) == 2 and min(shape) > 4:

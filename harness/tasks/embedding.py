@@ -55,17 +55,14 @@ class Embedding(Task):
     corpus: Array = field(default=None, repr=False)
 
     def encode(self, preprocess: Any, *values: Any, prompt: str | None = None) -> list[Row]:
-        if not hasattr(preprocess, "windows"):
-            return [Row(preprocess(*values))]
+        """The context is the first and the last token that are pooled."""
+        if not all(isinstance(value, str) for value in values):
+            return [_with_span(preprocess(*values))]
         before = self.prompts.get(prompt or self.default_prompt or "", "")
         skipped = (
-            0 if self.pools_prompt or not before else sum(preprocess(before)["attention_mask"]) - 1
+            sum(preprocess(before)["attention_mask"]) - 1 if before and not self.pools_prompt else 0
         )
-        tokenized = (preprocess(before + text.strip()) for text in values)
-        return [
-            Row(inputs, np.flatnonzero(inputs["attention_mask"])[[skipped, -1]].tolist())
-            for inputs in tokenized
-        ]
+        return [_with_span(preprocess(before + text.strip()), skipped) for text in values]
 
     def decode(self, outputs: list[Array], context: Any) -> Any:
         vector = outputs[0].astype(np.float32)
@@ -106,6 +103,8 @@ class Embedding(Task):
         position = named_output(outputs, "sentence", "last_hidden", "token_embed", "embed") or 0
         if (states := outputs[position][1]).dtype.kind != "f" or states.size < 2 * len(states):
             raise misfit(outputs[position], "is not a vector")
+        if "logits" in outputs[position][0]:
+            raise misfit(outputs[position], "holds scores, and no token states")
         self.outputs = [position]
 
     def with_corpus(self, decoded: list[Any]) -> Task:
@@ -143,6 +142,11 @@ class Embedding(Task):
 
     def replaces_tolerance(self, labelled: bool) -> bool:
         return labelled  # a cosine does not see an error of scale
+
+
+def _with_span(inputs: Any, skipped: int = 0) -> Row:
+    mask = inputs.get("attention_mask") if hasattr(inputs, "get") else None
+    return Row(inputs, None if mask is None else np.flatnonzero(mask)[[skipped, -1]].tolist())
 
 
 def cosine(a: Array, b: Array) -> float:
