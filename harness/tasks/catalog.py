@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.datamodel import DataModel
-from harness.tasks.task import Task
+
+if TYPE_CHECKING:  # a runtime's spec reaches this module, and must not import NumPy
+    from harness.tasks.task import Task
 
 _NOT_STORED = ("classes", "files", "corpus")
 
@@ -21,16 +23,16 @@ class TaskSpec(DataModel, frozen=True):
     stated: bool = False  # by the user or the model, and not inferred from labels or outputs
 
     @property
-    def kind(self) -> type[Task]:
+    def kind(self) -> "type[Task]":
         module = import_module(f"harness.tasks.{self.name}")
         kind: type[Task] = getattr(module, self.name.title().replace("_", ""))
         return kind
 
     def build(
         self, classes: list[str] | None = None, files: Mapping[str, Path] | None = None
-    ) -> Task:
+    ) -> "Task":
         return self.kind(classes or [], files or {}, **self.settings)
 
-    def with_settings_of(self, task: Task) -> "TaskSpec":
+    def with_settings_of(self, task: "Task") -> "TaskSpec":
         names = [field.name for field in fields(task) if field.name not in _NOT_STORED]
         return self.replace(settings={name: getattr(task, name) for name in names})
