@@ -285,6 +285,32 @@ def test_a_fault_in_the_data_is_found_before_the_model_is_loaded(tmp_path):
     assert (done.code, "a.csv, row 3 has no text" in done.stderr) == (2, True)
 
 
+def test_a_converted_classifier_answers_its_own_class_values(tmp_path):
+    """They are 1, 2 and 3 here, as scikit-learn's converter keeps them."""
+    import onnx
+
+    node = onnx.helper.make_node(
+        "LinearClassifier", ["x"], ["label", "probabilities"], domain="ai.onnx.ml",
+        classlabels_ints=[1, 2, 3], coefficients=np.eye(3).ravel().tolist(), intercepts=[0.0] * 3,
+    )  # fmt: skip
+    ports = [("x", 1, [None, 3]), ("label", 7, [None]), ("probabilities", 1, [None, 3])]
+    first, *outputs = (onnx.helper.make_tensor_value_info(*port) for port in ports)
+    graph = onnx.helper.make_graph([node], "net", [first], outputs)
+    opsets = [onnx.helper.make_opsetid(*pair) for pair in (("", 17), ("ai.onnx.ml", 1))]
+    onnx.save(
+        onnx.helper.make_model(graph, opset_imports=opsets, ir_version=9), tmp_path / "m.onnx"
+    )
+    x = np.eye(3, dtype=np.float32)[:2]
+    np.savez(tmp_path / "labelled.npz", x=x, y=[1, 1])
+    np.savez(tmp_path / "bare.npz", x=x)
+    models = [{"name": n, "onnx": "m.onnx", "data": f"{n}.npz"} for n in ("labelled", "bare")]
+    done = run_matrix(tmp_path, models=models, targets=["ort-cpu"])
+    assert [cell["quality"]["score"] for cell in done.cells] == [0.5, 1]
+    assert harness("pick", done.out, "--out", tmp_path / "deploy").code == 0
+    np.save(tmp_path / "one.npy", x[1])
+    assert answer_of(tmp_path / "deploy/bare", tmp_path / "one.npy") == "2\n"
+
+
 def test_an_ort_file_runs_on_onnx_runtime(tmp_path):
     import onnxruntime
 

@@ -180,7 +180,7 @@ def test_padding_is_not_pooled():
 
 def test_an_embedding_beside_the_scores_is_not_taken_for_them():
     task = Classification()
-    task.fit([("embedding", np.zeros((1, 24))), ("dense_2", np.zeros((1, 4)))], [3])
+    task.fit([("dense_1", np.zeros((1, 24))), ("dense_2", np.zeros((1, 4)))], [3])
     assert (task.outputs, task.count) == ([1], 4)
 
 

@@ -112,7 +112,8 @@ def _columns(spec: DataSpec, wanted: Wanted, row: dict[str, Any]) -> _Columns:
     is_question = inputs == ["question", "context"] and wanted.task in (None, "question_answering")
     if wanted.task == "question_answering" or (is_question and set(_ANSWERS) & set(rest)):
         return _Columns(kind, inputs, label(*_ANSWERS), "question_answering")
-    if kind == "audio" and wanted.task == "speech_recognition":
+    may_be_speech = wanted.is_empty and set(_TRANSCRIPTS) & set(rest)
+    if kind == "audio" and (wanted.task == "speech_recognition" or may_be_speech):
         return _Columns(kind, inputs, label(*_TRANSCRIPTS, "label"))
     flags = [tables.column_name(name) for name in wanted.classes]
     if wanted.task == "multi_label" and not spec.label and flags and set(flags) <= set(rest):
@@ -159,7 +160,8 @@ def _input_columns(spec: DataSpec, wanted: Wanted, row: dict[str, Any]) -> tuple
     usable = [option for option in found if wanted.takes in (None, option[0])]
     if len(usable) != 1:
         flag = "--text" if wanted.takes == "text" else "`text` (or --text), `image` or `audio`"
-        raise UnclearColumnsError(
+        may_clear_up = usable[1:] or set(_WORDS) & set(names)
+        raise (UnclearColumnsError if may_clear_up else InvalidError)(
             f"name the column of {spec.file.name} that holds the inputs with {flag}; its first row "
             f"names: {', '.join(names)[:200]}; if that is no header, give the columns' numbers",
             "data",
@@ -175,7 +177,7 @@ def label_column(spec: DataSpec, names: list[str]) -> str | None:
     found = ["label"] if "label" in found else found
     if found[1:]:
         problem = f"both {' and '.join(found)} could be the label; set `label` (or --label)"
-        raise UnclearColumnsError(problem, "data")
+        raise InvalidError(problem, "data")
     return found[0] if found else None
 
 

@@ -34,7 +34,13 @@ def check(task: CheckData, out: Path) -> CheckedData:
     if spec.file.suffix.lower() == ".npz":
         return CheckedData(constants=arrays.constants_in(spec.file))
     with suppress(UnclearColumnsError), TemporaryDirectory(dir=out) as scratch:
-        for _ in samples_of(spec, Wanted(task=task.model_task), Path(scratch)).stream:
+        samples, files = samples_of(spec, Wanted(task=task.model_task), Path(scratch)), []
+        for sample in samples.stream:
             if time.monotonic() > deadline:
-                break
+                return CheckedData()
+            files += [sample] if samples.kind != "text" and len(files) <= spec.samples else []
+        # A damaged file matters only if it is chosen, which is certain where all are.
+        for sample in files if len(files) <= spec.samples else []:
+            if time.monotonic() < deadline:
+                sample.decoded(samples.kind)
     return CheckedData()

@@ -1,5 +1,6 @@
 """The samples of a model's `data`, as every layout gives them."""
 
+import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any, Literal
 from PIL import Image
 
 from harness import digests
+from harness.data.preprocessing import opened
 from harness.protocol.failures import InvalidError
 
 Kind = Literal["arrays", "text", "image", "audio"]
@@ -23,6 +25,19 @@ class Sample:
     key: str  # the same wherever the sample stands
     values: Callable[[], tuple[Any, ...]]  # texts, a list of words, a file, or a dict of arrays
     label: Any = None
+
+    def decoded(self, kind: Kind) -> tuple[Any, ...]:
+        """Return its values, with a picture's or a sound's file opened."""
+        values = self.values()
+        if kind not in ("image", "audio"):
+            return values
+        try:
+            return opened(
+                kind, io.BytesIO(values[0]) if isinstance(values[0], bytes) else values[0]
+            )
+        except Exception as error:  # each format has its own ways to be damaged
+            name = values[0].name if isinstance(values[0], Path) else "its file"
+            raise InvalidError(f"{self.place}: cannot read {name} as {kind}", "data") from error
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,7 @@ class Wanted:
 
 
 class UnclearColumnsError(InvalidError):
-    """The columns can be read in several ways, or in none, and the model may yet tell which."""
+    """The columns can be read in several ways, and the model may yet tell which."""
 
 
 def given(*values: Any) -> Callable[[], tuple[Any, ...]]:

@@ -1,6 +1,6 @@
 """Rebuild the job of a stored cell, so that it can be run elsewhere exactly as it was measured."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from harness.matrix.targets import Target
 from harness.protocol.failures import CellError
 from harness.protocol.job import Job
 from harness.results.cell_settings import rebuilt, with_paths
-from harness.results.journal import RunState
+from harness.results.journal import CellState, RunState
 from harness.results.records import Trial
 from harness.system.cache import Cache
 from harness.system.progress import Progress
@@ -92,25 +92,20 @@ def rebuild(
         raise BadInputError(problem) from None
     job = Job.from_data(folder, column.job(column.cells[0]))
     task = workload.task or column.task or (model.data.dataset.task if model.data else None)
-    if lacks_task and (not task or task.name == "unknown") and _had_classes(cell.trials.values()):
+    if (not task or task.name == "unknown") and _was_deployed_as_classifier(model, cell):
         task = TaskSpec(name="classification")
-    if model.data and not model.data.scored and model.data.dataset.preprocessing.classes:
-        task = (
-            TaskSpec(name="classification")
-            if len(trial.output_shapes or [[]]) == 1 and len((trial.output_shapes or [[]])[0]) == 2
-            else task
-        )
     return Deployment(job, model, column, *saved_packages(run.matrix, folder, target.label), task)
 
 
-def _had_classes(trials: Iterable[Trial]) -> bool:
-    """Say whether release 0.2 took the model for a classifier, whose answer must not change."""
-    return any(
-        trial.scores
-        and trial.scores.metric == "agreement"
-        and len((trial.output_shapes or [[]])[0]) == 2
-        for trial in trials
-    )
+def _was_deployed_as_classifier(model: Described, cell: CellState) -> bool:
+    """Say whether release 0.2 gave such a model a label as its answer, which must not change."""
+    trials = cell.trials.values()
+    if not (model.data and any(len((t.output_shapes or [[]])[0]) == 2 for t in trials)):
+        return False
+    if not model.data.scored:  # an input's `images`
+        return bool(model.data.dataset.preprocessing.classes)
+    by_agreement = any(trial.scores and trial.scores.metric == "agreement" for trial in trials)
+    return model.data.dataset.as_in_0_2 and by_agreement
 
 
 def _asked(targets: list[Target], label: str, device: str) -> Target:

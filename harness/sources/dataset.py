@@ -1,7 +1,6 @@
 """Preprocess the samples that are chosen from a model's `data`, and store them by purpose."""
 
 import heapq
-import io
 import shutil
 import sys
 import tempfile
@@ -234,18 +233,13 @@ class _Preparer:
         return files
 
     def _rows(self, sample: Sample) -> list[FittedRow]:
-        values, takes = sample.values(), self._plan.takes
-        if takes in ("image", "audio"):
-            try:
-                file = io.BytesIO(values[0]) if isinstance(values[0], bytes) else values[0]
-                values = preprocessing.opened(takes, file)
-            except Exception as error:  # each format has its own ways to be damaged
-                if self._request.scored:
-                    name = values[0].name if isinstance(values[0], Path) else "its file"
-                    problem = f"{sample.place}: cannot read {name} as {takes}"
-                    raise InvalidError(problem, "data") from error
-                self._notes.append(f"passed over what cannot be read as an image: {sample.place}")
-                return []
+        try:
+            values = sample.decoded(self._plan.takes)
+        except InvalidError:
+            if self._request.scored:
+                raise
+            self._notes.append(f"passed over what cannot be read as an image: {sample.place}")
+            return []
         if not self._selection.searches:
             return self._encoded(sample.place, *values)
         if not self._label(sample):

@@ -52,6 +52,8 @@ def _declared(
         return TaskSpec(name=model.task, origin="as given")
     if name := _ULTRALYTICS.get(description.metadata.get("task", "")):
         return TaskSpec(name=name, origin="from its metadata")
+    if "classes" in description.metadata and "task" not in description.metadata:
+        return TaskSpec(name="classification", origin="from its classifier's labels")
     if model.torchvision or model.timm:
         return TaskSpec(name=_of_vision_model(model, description), origin="from its kind")
     config = files.json("config.json") if files else {}

@@ -22,11 +22,15 @@ from harness.protocol.failures import InvalidError
 from harness.sources import model_tasks, preprocessors
 
 MOST_CALIBRATED = 128
+# By the name of a model's first input, or of its task.
 _TAKES: dict[str, Kind] = {
     "input_ids": "text",
     "pixel_values": "image",
     "input_values": "audio",
     "input_features": "audio",
+    "speech_recognition": "audio",
+    "detection": "image",
+    "segmentation": "image",
 }
 
 
@@ -63,7 +67,9 @@ class Selection:
         inputs = [declared.name for declared in description.inputs]
         self._wanted = Wanted(
             inputs,
-            _TAKES.get(inputs[0]),
+            "image"
+            if model.torchvision or model.timm
+            else _TAKES.get(inputs[0]) or _TAKES.get(task.name if task else ""),
             task.name if task else None,
             [names[0] for names in classes],
             self.class_count,

@@ -74,7 +74,11 @@ class Classification(Task):
         return "accuracy"
 
     def fit(self, outputs: Outputs, labels: Iterable[Any] | None) -> None:
-        position = class_output(outputs)
+        labels = list(labels or [])
+        needed = (
+            np.size(label) if np.size(label) > 1 else 1 + int(np.max(label)) for label in labels
+        )
+        position = class_output(outputs, len(self.classes) or max(needed, default=0))
         output, self.outputs = outputs[position][1], [position]
         shape = output.shape[1:]
         if math.prod(shape) != max(shape, default=1):
@@ -85,10 +89,8 @@ class Classification(Task):
             self.count = len(self.values) if self.values else None
             return
         self.values = None
-        if self.classes[1:] and max(shape, default=1) not in (1, len(self.classes)) and outputs[1:]:
-            raise misfit(outputs[position], f"has no score for each of {len(self.classes)} classes")
         self.read_classes_from(outputs[position], axis=int(np.argmax(shape)) if shape else 0)
-        for label in labels or []:
+        for label in labels:
             if np.size(label) > 1 and (np.size(label), np.sum(label)) != (self.count, 1):
                 raise misfit(outputs[position], "does not fit labels that are not one-hot")
 
@@ -135,13 +137,19 @@ class Classification(Task):
         return True
 
 
-def class_output(outputs: Outputs) -> int:
-    """Find the output that tells the class. One that is the class itself may not count from 0."""
+def class_output(outputs: Outputs, classes: int = 0) -> int:
+    """Find the output that tells the class: by its name, or as the narrowest for so many classes.
+
+    One that is the class itself comes first, since its values may not count from 0.
+    """
     names = [name.lower() for name, _ in outputs]
     labels = [at for at, name in enumerate(names) if name in ("label", "output_label")]
-    named = named_output(outputs, *CLASS_SCORES, "score", "pred")
+    if (named := labels[0] if labels else named_output(outputs, *CLASS_SCORES)) is not None:
+        return named
     others = [at for at, name in enumerate(names) if not EMBEDDINGS.search(name)] or [0]
-    return labels[0] if labels else others[0] if named is None else named
+    widths = {at: math.prod(outputs[at][1].shape[1:]) for at in others}
+    wide_enough = [at for at in others if widths[at] >= classes > 0]
+    return min(wide_enough, key=widths.__getitem__, default=others[0])
 
 
 def are_probabilities(scores: Array) -> bool:
