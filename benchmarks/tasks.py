@@ -236,7 +236,11 @@ def speech(name: str, source: Path, out: Path) -> Case:
         transformers.AutoProcessor.from_pretrained(name),
         transformers.AutoModelForCTC.from_pretrained(name),
     )
-    heard, normalise = [], EnglishTextNormalizer()
+    heard, english = [], EnglishTextNormalizer()
+
+    def normalise(text: str) -> str:
+        return " ".join(word for word in english(text).split() if word != ".")  # left of "..."
+
     for file, _ in clips:
         sound, rate = soundfile.read(file, dtype="float32")
         inputs = processor(

@@ -20,7 +20,6 @@ def job_data(
     return {
         "task": "measure",
         **backend_fields(runtime),
-        "client": registry.workloads()["forward"].client,
         "settings": registry.resolve(runtime, spec),
         "scenario": {"name": load.name, "driver": load.driver, **asdict(load)},
         "mode": mode,

@@ -116,7 +116,7 @@ class PreparedColumn(DataModel):
             "task": "measure",
             **backend_fields(cell.target.runtime),
             "backend": cell.target.runtime_spec.backend_for(cell.settings),
-            "client": self.workload.client,
+            **({"client": self.workload.client} if self.workload.client else {}),
             "settings": cell.settings,
             "scenario": {
                 "name": load.name,

@@ -79,7 +79,8 @@ class Job:
     mount: dict[str, str] = field(default_factory=dict)  # the folder of the backend's package
     settings: RuntimeSettings = field(default_factory=dict)
     scenario: dict[str, Any] = field(default_factory=dict)  # the load: `name`, `driver` and keys
-    client: str = "harness.workloads.forward.client:ForwardClient"  # that of the workload
+    # The workload's side. A forward pass leaves it out, since a native host refuses any other.
+    client: str = "harness.workloads.forward.client:ForwardClient"
     mode: str = "full"
     runs: int = 1
     model: Model = field(default_factory=Model)

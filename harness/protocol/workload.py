@@ -24,7 +24,7 @@ class Workload:
 
     name: ClassVar[str]  # of its folder
     key: ClassVar[str | None] = None  # of a model's entry that asks for it, and of a cell's `spec`
-    client: ClassVar[str]  # its worker's side, as "module:Class"
+    client: ClassVar[str | None] = None  # its worker's side, as "module:Class"; see Job.client
     parts: ClassVar[tuple[str, ...]]  # the columns that its client may store for each request
     describe: ClassVar[str | None] = None  # describes a Hugging Face model in its own way
     # The model is run step by step through a Decoder, which takes inputs of any size. So one

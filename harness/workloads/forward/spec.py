@@ -7,7 +7,6 @@ from harness.protocol.workload import Workload
 
 class ForwardPass(Workload):
     name = "forward"
-    client = "harness.workloads.forward.client:ForwardClient"
     parts = ("execute",)
     unused_settings = ("generation_runs",)
 
