@@ -276,7 +276,9 @@ def test_splits_are_no_classes_and_unreadable_pictures_are_counted(tmp_path):
 def test_a_folders_metadata_labels_its_clips(tmp_path):
     saved(tmp_path / "clips/a.wav", "")
     saved(tmp_path / "clips/metadata.csv", "file_name,text,label\na.wav,yes please,positive\n")
-    speech, classes = (Wanted(takes="audio", task=name) for name in ("speech_recognition", None))
+    speech, classes = (
+        Wanted(["x"], takes="audio", task=name) for name in ("speech_recognition", None)
+    )
     assert read(tmp_path / "clips", kind="transcript", wanted=speech)[0][1] == "yes please"
     assert read(tmp_path / "clips", wanted=classes)[0][1] == 1
 

@@ -64,8 +64,8 @@ def first_batch(
 
 
 def _forced_tokens(scoring: Scoring, part: int, folder: Path) -> list[Tensor]:
-    """A generation is fed the reference's tokens, since free text diverges on one near tie."""
-    if scoring.task.name != "text_generation" or scoring.user_metric or not scoring.expected:
+    """Return the reference's tokens as a further input, if the task feeds them to a cell."""
+    if not (scoring.expected and scoring.build_task().is_teacher_forced):
         return []
     with reading_values(scoring.expected.values.file) as read:
         tokens = np.stack([read(start) for start in scoring.expected.starts[part]])

@@ -218,7 +218,7 @@ def _scored(
 ) -> Answers:
     # A transformer reads all its weights for each batch, however few its tokens.
     is_transformer = artifact.recipe and artifact.recipe.kind == "huggingface"
-    plain = not (scoring.user_metric or scoring.task.name == "text_generation")
+    plain = not (scoring.user_metric or scoring.build_task().is_teacher_forced)
     if batched := bool(is_transformer and dataset.preprocessing.takes == "text" and plain):
         scoring = scoring.replace(batch_size=max(scoring.batch_size, _TEXTS_AT_ONCE))
     try:

@@ -209,14 +209,8 @@ def exported_file(folder: Path) -> Path | None:
     """Find the model in a folder that Optimum exported, unless it has PyTorch's weights too."""
     if any(folder.glob("model*.safetensors*")):
         return None
-    names = (
-        "model.onnx",
-        "onnx/model.onnx",
-        "openvino_model.xml",
-        "openvino/openvino_model.xml",
-        "model_quantized.onnx",
-        "model_optimized.onnx",
-    )
+    formats = sorted(registry.formats().values(), key=lambda spec: not spec.export)
+    names = [name for spec in formats for name in spec.usual_files]
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 

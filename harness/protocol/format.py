@@ -26,6 +26,7 @@ class Format:
     suffix: str
     references: Sequence[Reference]  # the first that can load the model is used
     describe: str
+    usual_files: Sequence[str] = ()  # its names in a Hugging Face folder, as Optimum exports one
     export: str | None = None  # from a PyTorch module
     export_decoder: str | None = None  # from one that generates, with its cache and its encoder
     export_packages: Sequence[str] = ()  # if any, `export` runs in an environment of just these

@@ -55,9 +55,7 @@ def files_of(model: ModelSpec, description: Description) -> Repository | None:
         return None
     home = description.files[0].absolute().parent  # as Optimum exports a model
     home = (
-        home.parent
-        if home.name in ("onnx", "openvino") and not (home / "config.json").is_file()
-        else home
+        home.parent if home.name == model.source and not (home / "config.json").is_file() else home
     )
     config = home / "config.json"
     return (

@@ -40,6 +40,7 @@ class Task:
 
     name: ClassVar[str]
     label_kind: ClassVar[str | None]  # what it needs of the data: see data/labels.py
+    is_teacher_forced = False  # a cell is fed the reference's prediction, step by step
     unchanged_from = 1.0  # the agreement at which two answers count as the same
 
     classes: list[str] = field(default_factory=list)

@@ -14,6 +14,7 @@ class TextGeneration(Task):
 
     name = "text_generation"
     label_kind = None
+    is_teacher_forced = True  # since free text diverges on one near tie
 
     def agreement(self, prediction: Any, expected: Any) -> float:
         return float(np.mean((prediction == expected)[expected >= 0]))

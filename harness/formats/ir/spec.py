@@ -8,4 +8,5 @@ FORMAT = Format(
     suffix=".xml",
     references=[Reference("OpenVINO on the CPU", "openvino")],
     describe="harness.formats.ir.files:describe",
+    usual_files=("openvino_model.xml", "openvino/openvino_model.xml"),
 )

@@ -16,6 +16,7 @@ FORMAT = Format(
         Reference("OpenVINO on the CPU", "openvino"),
     ],
     describe="harness.formats.onnx.files:describe",
+    usual_files=("model.onnx", "onnx/model.onnx", "model_quantized.onnx", "model_optimized.onnx"),
     export="harness.formats.onnx.export:export",
     export_decoder="harness.formats.onnx.decoder:export",
     selections="harness.formats.onnx.running:selections",
