@@ -43,7 +43,7 @@ def compare(model: object, about_ms: float, targets: list[str]) -> None:
             trial.first_run()
             trial.interleaved = True
         for trial in trials * TURNS:
-            trial.run(Turn(runs, warmup_ns(trial, measured=True)))
+            trial.run(Turn(runs, warmup_ns(trial, 1)))
         for trial in trials:
             samples = trial.finish(round=0, block=None)[0].samples_ns[1:]
             first, last = samples[::runs][5:], samples[runs - 1 :: runs][5:]

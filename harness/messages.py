@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from harness.results.cells import Cell
+    from harness.results.records import CellKey
 
 
 class WarningText(NamedTuple):
@@ -108,6 +109,7 @@ RATE_NOT_ASKED = "measured at a rate; give --rate or --max-p99"
 UNDER_LOAD = "measured under load, which counts for {}"
 
 BEST_FOR = "{} is best for {}."
+_UNPROVEN = "is not shown to keep the quality"
 _WIDEST_BOUND = 1  # a larger bound on a lead tells nothing
 
 
@@ -117,9 +119,10 @@ class Ranking:
 
     leader: "Cell"
     rivals: "list[Cell]"  # the other cells that keep the quality, the fastest first
-    ratios: dict[str, float]  # of each cell's time to the leader's, by target
+    ratios: "dict[CellKey, float]"  # of each cell's time to the leader's
     within: float | None  # how much slower than the fastest the leader may be
     close_enough: float
+    is_proven_fastest: bool
     machine_was_busy: bool
     any_ruled_out: bool
     best_exact: "Cell | None"  # set where the leader has a lower precision
@@ -127,28 +130,31 @@ class Ranking:
 
 
 def recommendation(ranking: Ranking) -> str:
-    leader = ranking.leader
-    parts = [_lead(ranking)]
-    if (precision := leader.lower_precision) and leader.quality:
-        parts.append(f"in {precision} {leader.quality.reason}")
-    elif precision:
-        parts.append(f"it computes in {precision}, whose accuracy has not been judged on data")
-        if exact := ranking.best_exact:
-            gap = slower(ranking.ratios[exact.target])
-            parts[-1] += f", and the best exact target is {exact.target}, {gap}"
+    """Say in up to three sentences what leads, what it costs in quality, and what is faster."""
+    sentences = [_lead(ranking), _quality(ranking)]
     if faster := ranking.faster_unproven:
-        gain = times(1 / ranking.ratios[faster.target])
-        parts.append(f"{faster.target} is {gain} faster, but {faster.ruled_out}")
-    parts += leader.spec.workload.caveats(leader)
-    misfit = leader.quality and not leader.quality.labels_fit
-    preface = (
-        "The labels prove nothing, so agreement with the reference decides. " if misfit else ""
-    )
-    return f"{preface}{'; '.join(parts)}."
+        gain = times(1 / ranking.ratios[faster.key])
+        doubt = "loses too much" if faster.quality and faster.quality.verdict == "lost" else None
+        sentences.append(f"{faster.target} is {gain} faster, but {doubt or _UNPROVEN}")
+    return " ".join(f"{sentence}." for sentence in sentences if sentence)
+
+
+def _quality(ranking: Ranking) -> str | None:
+    leader = ranking.leader
+    precision, quality = leader.lower_precision, leader.quality
+    if quality and not quality.labels_fit:
+        return "The labels prove nothing, so agreement with the reference decides"
+    if not precision:
+        return None
+    if quality:
+        return f"In {precision} {str(quality.reason).partition(';')[0]}"
+    exact = ranking.best_exact
+    other = exact and f", and the best exact target, {exact.target}, is {_gap(ranking, exact)}"
+    return f"Its {precision} has not been judged on data{other or ''}"
 
 
 def _lead(ranking: Ranking) -> str:
-    name = ranking.leader.target
+    name = _name(ranking, ranking.leader)
     if ranking.machine_was_busy:
         return f"{name} leads, but the machine was busy, so that is unproven"
     if ranking.rivals:
@@ -162,20 +168,48 @@ def _lead(ranking: Ranking) -> str:
 
 
 def _against_rivals(ranking: Ranking) -> str:
-    within, second = ranking.within, ranking.rivals[0].target
+    within, second = ranking.within, ranking.rivals[0]
     if within is None:
         return "leads, but with one trial that is unproven"
-    if within == 0 and all((c.rank or 0) > (ranking.leader.rank or 0) for c in ranking.rivals):
-        return f"is fastest; the next, {second}, is {slower(ranking.ratios[second])}"
+    if ranking.is_proven_fastest:
+        return f"is fastest, and {_name(ranking, second)} is next at {_gap(ranking, second)}"
     if within == 0:
         return "leads, and no other target is likely to be faster"
     bound = f"{max(1, math.ceil(100 * within))}%"
     if within <= ranking.close_enough:
         return f"leads, and is at most {bound} slower than the fastest"
-    doubt = (
-        f"could be up to {bound} slower than another" if within < _WIDEST_BOUND else "is unproven"
+    if within < _WIDEST_BOUND:
+        return f"leads, but without more trials it could be up to {bound} slower than another"
+    return "leads, but without more trials that is unproven"
+
+
+def _name(ranking: Ranking, cell: "Cell") -> str:
+    """Name a cell, with its batch size if several compete."""
+    sizes = {key.batch_size for key in ranking.ratios}
+    return f"{cell.target} at batch {cell.batch_size}" if len(sizes) > 1 else cell.target
+
+
+def _gap(ranking: Ranking, cell: "Cell") -> str:
+    return slower(ranking.ratios[cell.key])
+
+
+def left_out(rounds: int, total: int, batch_size: int | None) -> str:
+    they = "it counts" if rounds == 1 else "they count"
+    return (
+        f"other programs disturbed {rounds} of {total} rounds{_at(batch_size)}, "
+        f"so {they} only in the plain means"
     )
-    return f"leads, but {doubt}; more trials would settle it"
+
+
+def stalls(share: float, batch_size: int | None) -> str:
+    return (
+        f"stalls keep its mean {share:.0%} above its typical run{_at(batch_size)}, "
+        "trial after trial, and its figure counts them"
+    )
+
+
+def _at(batch_size: int | None) -> str:
+    return f" at batch {batch_size}" if batch_size else ""
 
 
 def times(ratio: float) -> str:

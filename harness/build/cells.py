@@ -83,6 +83,7 @@ class PreparedColumn(DataModel):
     unchecked: str | None = None  # why there is no reference
     random: list[int] = []  # the outputs that the reference itself does not repeat
     training: bool = False  # dropout is on
+    screening: bool = False  # its figures only guide a search, and confirm nothing
     model_files: list[Path] = []
     sources: Stamps = {}  # the user's files, which trials read where they lie
     record: WorkloadRecord | None = None  # None where no cell can run
@@ -123,7 +124,7 @@ class PreparedColumn(DataModel):
                 "driver": load.driver,
                 "seed": f"{self.seed} {round}",
                 "weights": [group.info.weight for group in self.groups],
-                **load.parameters(method),
+                **load.parameters(method, self.screening),
             },
             "mode": method.mode,
             "runs": load.runs(method),

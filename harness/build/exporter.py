@@ -50,11 +50,17 @@ class _Shared:
     idle: Process | None = None
 
 
+class NotCachedError(Exception):
+    """An exporter that may only read the cache would have to make an entry."""
+
+
 class Exporter:
     """Runs one command's tasks in exporter processes, and caches their answers."""
 
-    def __init__(self, store: Cache, progress: Progress, timeout: float) -> None:
-        self.cache, self.progress = store, progress
+    def __init__(
+        self, store: Cache, progress: Progress, timeout: float, only_cached: bool = False
+    ) -> None:
+        self.cache, self.progress, self._only_cached = store, progress, only_cached
         self._timeout = max(timeout, _SHORTEST_TIMEOUT)
         self._failures: dict[str, CellError] = {}
         self._digests: dict[Path, object] = {}
@@ -120,6 +126,8 @@ class Exporter:
         """
 
         def checked(out: Path) -> None:
+            if self._only_cached:
+                raise NotCachedError
             try:
                 build(out)
             finally:  # a change also explains a failure

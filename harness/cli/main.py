@@ -7,19 +7,38 @@ import sys
 from typing import Annotated, Any, NoReturn, TextIO
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from harness import __version__
 from harness.cli import measure, stored, tools
 from harness.errors import BadInputError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_type_of_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_type_of_flags(super().get_params(ctx))
+
+
+def _without_type_of_flags(parameters: list[Any]) -> list[Any]:
+    """Keep the help from showing `<bool>` after a flag, which takes no value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+app = typer.Typer(cls=_Group, no_args_is_help=True, pretty_exceptions_enable=False)
 
 for command in (
     measure.run, measure.tune, tools.devices, tools.export, measure.profile, stored.report,
     stored.pick, measure.compare, tools.cache, tools.init,
 ):  # fmt: skip
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -34,12 +34,19 @@ from harness.cli.options import (
     TextColumns,
     Trials,
     Verbose,
+    Weights,
     select,
 )
 from harness.errors import BadInputError
 
+_SHARED_WITH_TUNE = (
+    "only", "batch_sizes", "targets", "shapes", "dims", "data", "task", "text", "label", "weights",
+    "generate", "max_drop", "scheduler",
+)  # fmt: skip
+
 
 def run(
+    context: typer.Context,
     source: Source,
     out: Out = None,
     trials: Trials = None,
@@ -56,7 +63,18 @@ def run(
     task: Task = None,
     text: TextColumns = None,
     label: LabelColumn = None,
+    weights: Weights = None,
     generate: Generate = False,
+    rate: Annotated[
+        list[str] | None,
+        typer.Option(metavar="10,max", help="Requests a second, which arrive at random."),
+    ] = None,
+    concurrency: Annotated[
+        list[str] | None, typer.Option(metavar="1,4", help="Requests in flight at once.")
+    ] = None,
+    max_p99: Annotated[
+        str | None, typer.Option("--max-p99", metavar="50ms", help="The limit for --rate max.")
+    ] = None,
     max_drop: MaxDrop = None,
     runs: Runs = None,
     average_last: AverageLast = None,
@@ -76,14 +94,16 @@ def run(
     scheduler: Scheduler = None,
 ) -> None:
     """Measure every cell of a matrix, or one model, and recommend a target."""
+    limits = [max_p99] if max_p99 else None
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,
-        data=data, task=task, text=text, label=label,
+        data=data, task=task, text=text, label=label, weights=weights,
         generate=generate, max_drop=max_drop,
+        target={"rate": rate, "concurrency": concurrency, "max_p99": limits},
     )  # fmt: skip
     if dry_run:
-        from harness.matrix.matrix import list_cells
+        from harness.commands.run import list_cells
 
         print(list_cells(matrix))
         return
@@ -94,7 +114,7 @@ def run(
     cost = units.price(hourly_cost, "--hourly-cost")
     with _executor(scheduler, machine_name, cost) as executor:
         done = run_matrix(matrix, executor, out, resume)
-    print_summary(done.summary, verbose, _command_as_typed())
+    print_summary(done.summary, verbose, _tune_command(context))
     raise typer.Exit(conclude(done, done.summary.exit_code(strict)))
 
 
@@ -105,6 +125,7 @@ def tune(
     task: Task = None,
     text: TextColumns = None,
     label: LabelColumn = None,
+    weights: Weights = None,
     goal: Objective = "latency",
     max_drop: MaxDrop = None,
     max_error: MaxError = None,
@@ -138,9 +159,8 @@ def tune(
     )
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
-        precision=precision, data=data, task=task, text=text, label=label,
-        generate=generate, max_drop=max_drop,
-        usual=targets_at_hand(),
+        precision=precision, data=data, task=task, text=text, label=label, weights=weights,
+        generate=generate, max_drop=max_drop, usual=targets_at_hand(),
     )  # fmt: skip
     wanted = Goal(
         objective=objective.name, budgets=budgets, rate=units.request_rate(rate, "--rate")
@@ -215,6 +235,7 @@ def compare(
     task: Task = None,
     text: TextColumns = None,
     label: LabelColumn = None,
+    weights: Weights = None,
     runs: Runs = None,
     average_last: AverageLast = None,
     mode: Mode = None,
@@ -241,7 +262,7 @@ def compare(
     selection: dict[str, Any] = {
         "trials": trials, "only": only, "batch_sizes": batch_sizes, "targets": targets,
         "shapes": shapes, "dims": dims, "runs": runs, "average_last": average_last, "mode": mode,
-        "data": data,
+        "data": data, "task": task, "text": text, "label": label, "weights": weights,
     }  # fmt: skip
     models = is_model_file(old), is_model_file(new)
     _refuse(
@@ -337,12 +358,17 @@ def print_summary(
         print_blocks((grid if verbose else screen).blocks(summary, command), Console())
 
 
-def _command_as_typed() -> list[str]:
-    """Return the command line, without the arguments that must change for another run."""
-    words, kept = iter(sys.argv[1:]), ["harness"]
-    for word in words:
-        if word in ("--out", "--precision"):
-            next(words, None)
-        elif not word.startswith(("--out=", "--precision=", "--resume")):
-            kept.append(word)
-    return kept
+def _tune_command(context: typer.Context) -> list[str]:
+    """Return the command that tunes what `run` was given, with the flags that the two share."""
+    given = context.params
+    words = ["harness", "tune", str(given["source"])]
+    for flag in context.command.params:
+        if flag.name in _SHARED_WITH_TUNE and (value := given[flag.name]):
+            for item in value if isinstance(value, list | tuple) else [value]:
+                words += [flag.opts[0]] if item is True else [flag.opts[0], str(item)]
+    rates = ",".join(given["rate"] or []).split(",")
+    if given["max_p99"]:
+        return [*words, "--for", "capacity", "--max-p99", given["max_p99"]]
+    if rates[-1]:
+        return [*words, "--rate", rates[-1]]
+    return [*words, "--for", "throughput"] if given["concurrency"] else words

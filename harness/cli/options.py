@@ -39,7 +39,9 @@ Dims = Annotated[
 ]
 Trials = Annotated[str | None, typer.Option(metavar="N|auto", help="Fresh processes a cell.")]
 Runs = Annotated[str | None, typer.Option(metavar="M", help="Timed runs a trial.")]
-Data = Annotated[Path | None, typer.Option(help="Real samples: a table, a folder, or an .npz.")]
+Data = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="Real samples: a table, a folder, or an .npz.")
+]
 Task = Annotated[
     str | None,
     typer.Option(
@@ -65,7 +67,11 @@ MaxDrop = Annotated[
 ]
 Objective = Annotated[
     str,
-    typer.Option("--for", help="latency, throughput, capacity, ttft, tpot, memory or cold-start."),
+    typer.Option(
+        "--for",
+        metavar="GOAL",
+        help="latency, throughput, capacity, ttft, tpot, memory or cold-start.",
+    ),
 ]
 MaxLatency = Annotated[str | None, typer.Option(metavar="20ms", help="Limit the mean latency.")]
 MaxP99 = Annotated[
@@ -80,11 +86,15 @@ MaxMemory = Annotated[
 MaxError = Annotated[
     str | None, typer.Option(metavar="1e-2", help="Limit the output's relative error.")
 ]
+Weights = Annotated[
+    str | None,
+    typer.Option(metavar="pretrained|FILE", help="For a torchvision, timm or Python model."),
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print all that grid.md holds.")]
 AverageLast = Annotated[
     str | None, typer.Option(metavar="N", help="How many of the last runs count.")
 ]
-Mode = Annotated[str | None, typer.Option(help="full or inference_only.")]
+Mode = Annotated[str | None, typer.Option(metavar="full|inference_only", help="What is timed.")]
 Resume = Annotated[
     bool, typer.Option("--resume", help="Measure what the run in --out still lacks.")
 ]
@@ -109,12 +119,14 @@ def select(
     task: str | None = None,
     text: list[str] | None = None,
     label: str | None = None,
+    weights: str | None = None,
     generate: bool = False,
     model: dict[str, Any] | None = None,
+    target: dict[str, list[str] | None] | None = None,
     usual: list[str] | None = None,
     **settings: object,
 ) -> "Matrix":
-    """Load the matrix, with flags overriding its keys."""
+    """Load the matrix, with flags overriding its keys, and those of each `model` and `target`."""
     from harness.matrix.reading import load_matrix
 
     settings |= {"batch_sizes": _split(batch_sizes), "targets": _split(targets)}
@@ -125,12 +137,14 @@ def select(
         "dims": _pairs("--dim", dims, "sequence_length=128"),
         "generate": generate,
         "task": task,
+        "weights": weights if not weights or weights.isidentifier() else Path(weights).absolute(),
         "data": {key: value for key, value in of_data.items() if value},
     }
     return load_matrix(
         source,
         settings={key: value for key, value in settings.items() if value is not None},
         model={key: value for key, value in model.items() if value},
+        target={key: _split(value) for key, value in (target or {}).items() if value},
         only=only,
         usual=usual,
         precisions=_split(precision),

@@ -23,7 +23,7 @@ def pick(
     rate: Annotated[str | None, typer.Option(metavar="10", help="Consider this rate only.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     out: Annotated[
-        Path | None, typer.Option(help="Write the winner's model, requirements and a script here.")
+        Path | None, typer.Option(metavar="DIR", help="Write the winner's deployment here.")
     ] = None,
 ) -> None:
     """Recommend a stack for each model, from stored results."""

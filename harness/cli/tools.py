@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.options import BatchSizes, Dims, Shapes, Targets, select
+from harness.cli.options import BatchSizes, Dims, Shapes, Targets, Weights, select
 from harness.errors import BadInputError, suggest
 
 SCHEMA_FILE = "matrix.schema.json"
@@ -40,9 +40,7 @@ def export(
     precision: Annotated[
         list[str] | None, typer.Option(metavar="fp16,int8", help="Lower precisions to write too.")
     ] = None,
-    weights: Annotated[
-        str | None, typer.Option(help="pretrained, or a state-dict or safetensors file.")
-    ] = None,
+    weights: Weights = None,
     opset: Annotated[int | None, typer.Option(help="The ONNX opset; 18 unless given.")] = None,
     batch_sizes: BatchSizes = None,
     targets: Targets = None,
@@ -60,7 +58,8 @@ def export(
         batch_sizes=batch_sizes,
         shapes=shapes,
         dims=dims,
-        model={"weights": weights, "opset": opset},
+        weights=weights,
+        model={"opset": opset},
         precision=precision,
         targets=targets or ([f"{name}-cpu" for name in EXPORT_RUNTIMES] if precision else None),
     )

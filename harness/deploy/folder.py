@@ -22,7 +22,6 @@ from harness.protocol.tensors import Array
 from harness.results import journal
 from harness.results.cells import Cell, Results
 from harness.results.journal import replay
-from harness.system.lock import machine_reserved
 from harness.system.progress import Progress
 from harness.worker import tensors
 
@@ -56,11 +55,10 @@ def deploy_winners(
     try:
         for cell in winners:
             place = _new_folder(out, results, cell) if one_each else out
-            with machine_reserved(progress):  # an export would disturb another command's timing
-                known = (models or {}).get(cell.model)
-                model = known if isinstance(known, Described) else None
-                deployment = rebuild(*origins[cell.trials[-1].id], progress, model)
-                cautions = write_deployment(place, results, cell, deployment)
+            known = (models or {}).get(cell.model)
+            model = known if isinstance(known, Described) else None
+            deployment = rebuild(*origins[cell.trials[-1].id], progress, model)
+            cautions = write_deployment(place, results, cell, deployment)
             for line in (f"wrote {place / 'run.py'}, with its model and requirements", *cautions):
                 progress.notice(line)
     except BaseException as error:

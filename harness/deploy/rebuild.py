@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import registry
 from harness.build.cells import PlannedCell, PreparedColumn
-from harness.build.exporter import Exporter
+from harness.build.exporter import Exporter, NotCachedError
 from harness.build.models import (
     FIRST_RELEASE,
     Described,
@@ -25,6 +25,7 @@ from harness.results.cell_settings import rebuilt, with_paths
 from harness.results.journal import CellState, RunState
 from harness.results.records import Trial
 from harness.system.cache import Cache
+from harness.system.lock import machine_reserved
 from harness.system.progress import Progress
 from harness.tasks.catalog import TaskSpec
 
@@ -54,6 +55,21 @@ def rebuild(
     folder: Path, run: RunState, trial: Trial, progress: Progress, model: Described | None
 ) -> Deployment:
     """Rebuild a cell from its stored settings, with the model from the cache or a new export."""
+    try:
+        return _rebuild(folder, run, trial, progress, model, only_cached=True)
+    except NotCachedError:
+        with machine_reserved(progress):  # an export would disturb another command's timing
+            return _rebuild(folder, run, trial, progress, model, only_cached=False)
+
+
+def _rebuild(
+    folder: Path,
+    run: RunState,
+    trial: Trial,
+    progress: Progress,
+    model: Described | None,
+    only_cached: bool,
+) -> Deployment:
     cell, workload = run.cells[trial.key], run.workloads[trial.key.column]
     if not registry.runtime(cell.spec.runtime).deploy_template:
         raise BadInputError(
@@ -68,7 +84,7 @@ def rebuild(
     stored = cell.settings or rebuilt(spec, trial.actual, workload, matrix.settings.mode)
     settings = with_paths(stored, target.options)
     planned = PlannedCell(key=trial.key, target=target, info=cell.spec, settings=settings)
-    exporter = Exporter(Cache(progress), progress, matrix.settings.timeout)
+    exporter = Exporter(Cache(progress), progress, matrix.settings.timeout, only_cached)
     try:
         first = run.header.harness == FIRST_RELEASE
         model = model or describe_model(

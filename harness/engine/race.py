@@ -9,12 +9,14 @@ from harness.engine.rounds import Emit, Entrant, Outcome, Rounds
 from harness.engine.trial import RunningTrial
 from harness.quality.records import lower_precision_of
 from harness.quality.verdict import is_exact, judge, quality_of
-from harness.results.figures import MeasuredRuns
-from harness.results.ranking import speed_so_far
+from harness.results.cells import speed_fit
+from harness.results.figures import MeasuredRuns, items_per_run, trial_result
+from harness.results.ranking import fits_of, series_of
 from harness.results.records import CellKey, Stopped, Trial
 from harness.stats.comparisons import Series
-from harness.stats.stopping import StoppingRule
+from harness.stats.stopping import FEWEST_ROUNDS, StoppingRule
 from harness.system.cache import Cache
+from harness.system.hardware.machine import usable_cpus
 from harness.system.processes import deadline
 from harness.system.progress import Progress
 
@@ -103,24 +105,50 @@ def _due(race: Race, live: list[Entrant], trials: list[Trial], number: int) -> l
         seconds[trial.round - race.first_round] += trial.seconds
     if not rule.allows(seconds) or deadline.left() <= race.reserve_seconds:
         return []
-    rivals: dict[object, dict[Series, Entrant]] = {}
-    for entrant in live:
-        cell, column = entrant.cell, entrant.column
-        cell_trials = [trial for trial in before if trial.key == cell.key]
-        valid = not any(trial.check.mismatch or trial.overloaded for trial in cell_trials)
-        if valid and (rule.pairs or _keeps_quality(entrant, cell_trials)):
-            groups = [group.info for group in column.groups]
-            measured = [MeasuredRuns.of(t, groups, column.settings, cell.info) for t in cell_trials]
-            place = column.batch_size, cell.target.load
-            rivals.setdefault(place, {})[speed_so_far(measured)] = entrant
-    return [costs[cost] for costs in rivals.values() for cost in rule.undecided(list(costs))]
+    made = {entrant: [t for t in before if t.key == entrant.cell.key] for entrant in live}
+    costs = _costs(made, rule)
+    # A disturbed round is made again, so a cell that has had no other is still due.
+    due = {e for e in live if e not in costs and (_is_valid(made[e]) or number < FEWEST_ROUNDS)}
+    competitions: dict[object, list[Entrant]] = {}
+    for entrant in costs:
+        place = None if rule.per_item else (entrant.column.batch_size, entrant.cell.target.load)
+        competitions.setdefault(place, []).append(entrant)
+    for entrants in competitions.values():
+        valid = [entrant for entrant in entrants if _is_valid(made[entrant])]
+        exact = [costs[e] for e in valid if not _lower_precision(e, made[e][-1])]
+        due |= {entrant for entrant in entrants if rule.lacks_interval(costs[entrant], exact)}
+        rivals = {costs[e]: e for e in valid if rule.pairs or _keeps_quality(e, made[e])}
+        due |= {rivals[cost] for cost in (rule.undecided(list(rivals)) if rivals else [])}
+    return [entrant for entrant in live if entrant in due]
+
+
+def _costs(made: dict[Entrant, list[Trial]], rule: StoppingRule) -> dict[Entrant, Series]:
+    """Return the costs that the verdict would use, for the cells with an undisturbed trial."""
+    results, items, cpus = {}, {}, usable_cpus()
+    for entrant, trials in made.items():
+        column, info = entrant.column, entrant.cell.info
+        groups = [group.info for group in column.groups]
+        quiet = [trial for trial in trials if not trial.was_disturbed(cpus)]
+        if measured := [MeasuredRuns.of(trial, groups, column.settings, info) for trial in quiet]:
+            results[entrant] = [trial_result(runs, info, cpus) for runs in measured]
+            items[entrant] = items_per_run(groups, info.load) if rule.per_item else 1
+    fits = dict(zip(results, fits_of([*results.values()]), strict=True))
+    return {e: series_of(speed_fit(fits[e]), results[e], items[e]) for e in results}
+
+
+def _is_valid(trials: list[Trial]) -> bool:
+    return not any(trial.check.mismatch or trial.overloaded for trial in trials)
+
+
+def _lower_precision(entrant: Entrant, trial: Trial) -> str | None:
+    asked, ran = entrant.cell.precision, trial.actual.precision
+    return lower_precision_of(asked, ran, entrant.column.model_precision)
 
 
 def _keeps_quality(entrant: Entrant, trials: list[Trial]) -> bool:
-    scores, check, cell = entrant.checks.scores, trials[-1].check, entrant.cell
+    scores, check = entrant.checks.scores, trials[-1].check
     if scores is None and not (scores := next((t.scores for t in trials if t.scores), None)):
         return True
-    max_drop, ran = entrant.column.settings.max_drop, trials[-1].actual.precision
-    lower = lower_precision_of(cell.precision, ran, entrant.column.model_precision)
-    exact = is_exact(check.error, check.tolerance, cell.precision, lower)
+    max_drop, lower = entrant.column.settings.max_drop, _lower_precision(entrant, trials[-1])
+    exact = is_exact(check.error, check.tolerance, entrant.cell.precision, lower)
     return judge(quality_of(scores, max_drop), exact, max_drop).name == "kept"

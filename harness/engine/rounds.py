@@ -3,7 +3,7 @@
 import math
 import random
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from statistics import median
@@ -32,7 +32,7 @@ _MOST_RESIDENT = 32
 _HEADROOM = 1.5  # free memory must exceed a new trial's peak by this factor
 _CLOSE = 1.3  # a trial within this factor of the round's fastest gets extra turns
 _EXTRA_NS_PER_TRIAL = 1_200_000_000
-_TURN_NS = 40_000_000  # long enough to outweigh a turn's warm-up, and short enough to cancel drift
+_TURN_NS = 120_000_000  # long enough to outweigh a turn's warm-up, and short enough to cancel drift
 _MOST_TURNS = 20
 
 
@@ -74,6 +74,7 @@ class Rounds:
     ) -> None:
         """Run one trial of each entrant. One that runs out of memory in a group is rerun alone."""
         waiting = sorted(entrants, key=lambda entrant: not entrant.interleaves)
+        self.progress.stage(f"{title}: {_labels(waiting)}")
         while waiting:
             pauses = signals.pauses()
             with ExitStack() as processes:
@@ -171,15 +172,16 @@ class _InterleavedGroup:
         unfinished = list(self._resident)
         while unfinished:
             order, unfinished = random.sample(unfinished, len(unfinished)), []
+            shortest = min(self._resident[entrant].cycle_ns for entrant in order)
             for entrant in order:
+                self._resident[entrant].shortest_cycle_ns = shortest
                 if signals.pauses() != pauses:
                     return
                 with self._catch_failure(entrant, check_sources=False):
                     unfinished += [entrant] if self._resident[entrant].take_turn() else []
 
     def _show(self, step: str, *entrants: Entrant) -> None:
-        labels = dict.fromkeys(entrant.cell.target.label for entrant in entrants)
-        self._rounds.progress.stage(f"{self._title}: {step} {', '.join(labels)}")
+        self._rounds.progress.detail(f"{self._title}: {step} {_labels(entrants)}")
 
     @contextmanager
     def _catch_failure(self, entrant: Entrant, check_sources: bool = True) -> Iterator[None]:
@@ -199,6 +201,10 @@ class _InterleavedGroup:
             self.outcomes[entrant] = record, error.log
 
 
+def _labels(entrants: Iterable[Entrant]) -> str:
+    return ", ".join(dict.fromkeys(entrant.cell.target.label for entrant in entrants))
+
+
 def extra_turns(trials: list[RunningTrial]) -> dict[RunningTrial, list[Turn]]:
     """Plan equal extra turns for the trials near the fastest, so they span the same time."""
     usual = {trial: median(trial.cycles_ns) for trial in trials if trial.room and trial.cycles_ns}
@@ -208,4 +214,4 @@ def extra_turns(trials: list[RunningTrial]) -> dict[RunningTrial, list[Turn]]:
         return {}
     runs = min(max(2, math.ceil(_TURN_NS / fastest)), close[0].room // _MOST_TURNS)
     count = min(_MOST_TURNS, int(_EXTRA_NS_PER_TRIAL / (runs * fastest)))
-    return {trial: [Turn(runs, warmup_ns(trial, measured=True))] * count for trial in close}
+    return {trial: [Turn(runs, warmup_ns(trial, runs))] * count for trial in close}

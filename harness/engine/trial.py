@@ -53,7 +53,7 @@ class RunningTrial:
         # The load plans its turns by these.
         self.on_cpu, self.interleaved = cell.target.on_cpu, False
         self.warms_up = self.column.workload.warms_up
-        self.turns_taken = self.cycle_ns = 0
+        self.turns_taken = self.cycle_ns = self.shortest_cycle_ns = 0
         self.cycles_ns: list[int] = []  # the last of each turn
 
     def __enter__(self) -> Self:

@@ -40,14 +40,15 @@ def load_matrix(
     *,
     settings: Mapping[str, Any] | None = None,
     model: Mapping[str, Any] | None = None,
+    target: Mapping[str, Any] | None = None,
     only: list[str] | None = None,
     precisions: list[str] | None = None,
     usual: Sequence[str] | None = None,
 ) -> Matrix:
     """Read a matrix file or mapping, or make the matrix that measures one model.
 
-    `settings` replace top-level keys, `model` adds keys to every model, and `precisions`
-    replace those of every target. `usual` are the targets where none is named.
+    `settings` replace top-level keys, `model` and `target` set keys of every model and target,
+    and `precisions` replace every target's. `usual` are the targets where none is named.
     """
     folder = Path.cwd()
     if isinstance(source, Mapping):
@@ -62,7 +63,8 @@ def load_matrix(
         entries = listed(document.data.get("models"))  # a file may need a runtime of its own
         needed = (name for entry in entries for name in usual_targets(entry).get("targets", []))
         document.data.setdefault("targets", list(dict.fromkeys([*usual, *needed])))
-    return _Reader(document, folder, settings or {}, model or {}, precisions).matrix(only or [])
+    reader = _Reader(document, folder, settings or {}, model or {}, target or {}, precisions)
+    return reader.matrix(only or [])
 
 
 def load_saved_matrix(text: str, folder: Path, model: str, runtime: str) -> Matrix:
@@ -83,7 +85,7 @@ def load_saved_matrix(text: str, folder: Path, model: str, runtime: str) -> Matr
         if entry["runtime"] == runtime
     ]
     document.data |= {"models": chosen, "targets": targets, "exclude": None}
-    return _Reader(document, folder.resolve(), {}, {}).matrix([])
+    return _Reader(document, folder.resolve(), {}, {}, {}).matrix([])
 
 
 def saved_packages(text: str, folder: Path, target: str) -> tuple[list[str | Path], str | None]:
@@ -111,14 +113,17 @@ class _Reader:
         folder: Path,
         settings: Mapping[str, Any],
         model: Mapping[str, Any],
+        target: Mapping[str, Any],
         precisions: list[str] | None = None,
     ) -> None:
         try:
-            self._precisions = list(dict.fromkeys(map(precision_name, precisions or [])))
+            precisions = list(dict.fromkeys(map(precision_name, precisions or [])))
         except ValueError as error:
             raise BadInputError(f"{option('precision')}: {error}") from None
         self._document, self._folder = document, folder
         self._overrides, self._model_overrides = settings, model
+        self._target_overrides = {**target, **({"precision": precisions} if precisions else {})}
+        self._derived: dict[str, list[str]] = {}  # the names that the overrides give a target
         # An `x-` key is a place to keep anchors, and `$schema` is for editors.
         given = {k: v for k, v in document.data.items() if not k.startswith(("x-", "$schema"))}
         self._data = {**given, **settings}
@@ -136,29 +141,33 @@ class _Reader:
         self._raise_problems()
         assert settings and batches
         rules = [
-            rule.replace(target=rule.target and self._in_each_precision(rule.target))
+            rule.replace(target=rule.target and self._with_derived(rule.target))
             for rule in exclude
             if rule
         ]
         matrix = Matrix(
             settings, models, targets, batches.batch_sizes, rules,
-            self._document, self._folder, self._keys, self._in_each_precision(only),
+            self._document, self._folder, self._keys, self._with_derived(only),
         )  # fmt: skip
         self._check_cells(matrix)
         self._raise_problems()
         return matrix
 
-    def _in_each_precision(self, patterns: list[str]) -> list[str]:
-        """Extend patterns so that they also match the targets that --precision derives."""
-        split = [pattern.partition("@") for pattern in patterns]
-        return patterns + [
-            f"{name}-{precision}{at}{batch}"
-            for name, at, batch in split
-            for precision in self._precisions
-        ]
+    def _with_derived(self, patterns: list[str]) -> list[str]:
+        """Extend patterns to the targets that flags such as --precision derive."""
+        extended = list(patterns)
+        for pattern in patterns:
+            path, at, batch = pattern.partition("@")
+            model, slash, name = path.rpartition("/")
+            for original, labels in self._derived.items():
+                if matches(original, [name]):
+                    extended += [f"{model}{slash}{label}{at}{batch}" for label in labels]
+        return list(dict.fromkeys(extended))
 
     def _problem(self, key: Key, message: str) -> None:
-        if key and key[0] in self._overrides:
+        if key[:1] == ["targets"] and key[2:] and key[2] in self._target_overrides:
+            self._problems[f"{option(str(key[2]))}: {message}"] = 0
+        elif key and key[0] in self._overrides:
             self._problems[f"{option(str(key[0]))}: {message}"] = 0
         else:
             self._problems[self._document.locate(key, message)] = self._document.line_of(key)
@@ -235,14 +244,32 @@ class _Reader:
             except ValueError as error:
                 self._problem(key, str(error))
                 continue
-            if self._precisions and isinstance(entry, dict):
-                entry = entry | {"precision": self._precisions}
-            points = self._points(entry, key) if isinstance(entry, dict) else [entry]
-            targets = [each for point in points if (each := self._validate(Target, point, key))]
-            for target in _with_unique_names(targets):
-                # Entries that differed only in their precision are now the same.
-                if not (self._precisions and seen.setdefault(target.label, target) is not target):
+            targets = self._expanded(entry, key)
+            if self._target_overrides and isinstance(entry, dict):
+                originals, targets = targets, self._expanded(self._overridden(entry), key)
+                for original in originals:
+                    self._derived[original.label] = [
+                        target.label
+                        for target in targets
+                        if self._without_overrides(target) == self._without_overrides(original)
+                    ]
+            for target in targets:
+                # Entries that differed only in the overridden keys are now the same.
+                if not self._target_overrides or seen.setdefault(target.label, target) is target:
                     yield key, target
+
+    def _overridden(self, entry: dict[str, Any]) -> dict[str, Any]:
+        if "rate" in self._target_overrides and "max" not in self._target_overrides["rate"]:
+            entry = {key: value for key, value in entry.items() if key != "max_p99"}
+        return entry | self._target_overrides
+
+    def _without_overrides(self, target: Target) -> dict[str, Any]:
+        return target.model_dump(exclude={"name", "max_p99", *self._target_overrides})
+
+    def _expanded(self, entry: Any, key: Key) -> list[Target]:
+        points = self._points(entry, key) if isinstance(entry, dict) else [entry]
+        validated = (self._validate(Target, point, key) for point in points)
+        return _with_unique_names([target for target in validated if target])
 
     def _points(self, entry: dict[str, Any], key: Key) -> list[dict[str, Any]]:
         axes = {name: listed(entry[name]) for name in AXES if name in entry}

@@ -36,6 +36,7 @@ class TrialState(Protocol):
     warms_up: bool  # as its workload says
     turns_taken: int
     cycle_ns: int  # the time of its last cycle: one run at each of the model's shapes
+    shortest_cycle_ns: int  # the least of those among the trials that take turns together
 
 
 class Turn(NamedTuple):
@@ -95,8 +96,8 @@ class Load(ABC):
         """Describe the method for the report, if a trial is not simply `runs` runs."""
         return ""
 
-    def parameters(self, method: Method) -> dict[str, Any]:
-        """Return the job's `scenario`, which the load's driver reads."""
+    def parameters(self, method: Method, screening: bool = False) -> dict[str, Any]:
+        """Return the job's `scenario`, which its driver reads. Screening may be less exact."""
         return asdict(self)
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Word recommendations, with what separates tied targets and what has not been tried."""
+"""Word recommendations, with what separates tied targets and what to run next."""
 
 import shlex
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ def tuned(results: Results) -> set[tuple[str, str]]:
 
 
 def items(results: Results, command: list[str] | None = None) -> Items:
-    """Word each recommendation. `command` is the one that made the results, if known."""
+    """Word each recommendation. `command` is the one that would tune the same models, if known."""
     lines = []
     for advice in advice_of(results):
         column = advice.column
@@ -75,19 +75,22 @@ def items(results: Results, command: list[str] | None = None) -> Items:
     ]
     if not lines:
         lines.append(("Nothing to recommend:", "no target has a valid figure."))
-    if hint := not_tried(results, command):
-        lines.append(("Not tried:", hint))
+    if hint := next_step(results, command):
+        lines.append(("Next:", hint))
     return Items(lines)
 
 
-def not_tried(results: Results, command: list[str] | None = None) -> str | None:
-    """Suggest untried lower precisions, which usually gain more than another runtime does."""
-    leaders = [advice.cell for advice in advice_of(results)]
-    tried = any(cell.lower_precision for cell in results.cells)
-    if tried or results.searches or not any(cell.spec.precision == "fp32" for cell in leaders):
+def next_step(results: Results, command: list[str] | None = None) -> str | None:
+    """Give the `tune` command for the same models, and say what it needs to lower the precision."""
+    models = [workload for workload in results.workloads if workload.source != "op"]
+    if results.searches or not (models and results.recommendations):
         return None
-    half = "bf16" if all(cell.spec.device == "cpu" for cell in leaders) else "fp16"
-    again = shlex.join(command) if command else results.runs[-1].command
-    how = "Run" if command else "In the results folder, run"
-    gain = "lower precisions, which can be 2 to 3 times faster"
-    return f"{gain}. {how}: {again} --precision fp32,{half},int8"
+    if any(workload.random_weights for workload in models):
+        needs = " With real --weights and --data, it also tries lower precisions."
+    elif not all(workload.has_data for workload in models):
+        needs = " With --data, it can also prove that a lower precision is safe."
+    else:
+        needs = ""
+    tune = shlex.join(command or ["harness", "tune", *shlex.split(results.runs[-1].command)[2:]])
+    where = "" if command else " in the results folder"
+    return f"tuning finds faster settings and writes a deployment.{needs} Run{where}: {tune}"

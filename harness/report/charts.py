@@ -64,7 +64,7 @@ def of_model(columns: list[Column]) -> list[Chart]:
 
 def _shown(column: Column) -> tuple[list[Cell], str]:
     cells = [cell for cell in column.cells if cell.mean_ms is not None and not cell.overloaded]
-    cells.sort(key=lambda cell: (cell.status != "ok", cell.ratio or 0, cell.mean_ms))
+    cells.sort(key=lambda cell: (cell.status != "ok", cell.ratio or 0, cell.adjusted_ms))
     left_out = f" The tables have {len(cells) - _MOST_ROWS} more." if cells[_MOST_ROWS:] else ""
     return cells[:_MOST_ROWS], left_out
 
@@ -89,14 +89,14 @@ def _latency(cells: list[Cell]) -> Chart | None:
     rows = [
         Row(
             _label(cell),
-            wording.estimate(cell.mean_ms, cell.interval_ms, "ms"),
+            wording.estimate(cell.adjusted_ms, cell.adjusted_interval_ms, "ms"),
             colour(cell.spec.runtime),
-            [Bar(0, cell.mean_ms or 0, 1 if cell.status == "ok" else 0.3)],
-            wording.informative(cell.interval_ms),
+            [Bar(0, cell.adjusted_ms or 0, 1 if cell.status == "ok" else 0.3)],
+            wording.informative(cell.adjusted_interval_ms),
         )
         for cell in cells
     ]
-    whiskers = any(cell.interval_ms for cell in cells)
+    whiskers = any(cell.adjusted_interval_ms for cell in cells)
     note = "Whiskers are 95% intervals." if whiskers else "One trial gives no interval."
     return Chart("Latency", f"Shorter is faster. {note}", partial(drawing.bars, rows, "ms"))
 
@@ -109,7 +109,7 @@ def _throughput(columns: list[Column]) -> Iterator[Chart]:
     if all(len(cells) < 2 for cells in by_target.values()):
         return
     lines = [
-        _line(cells[0], sorted((math.log(c.batch_size or 1), c.items_per_s or 0) for c in cells))
+        _line(cells[0], sorted((math.log(c.batch_size or 1), _items_per_s(c)) for c in cells))
         for cells in by_target.values()
     ]
     lines.sort(key=lambda line: -max(rate for _, rate in line.points))
@@ -118,6 +118,11 @@ def _throughput(columns: list[Column]) -> Iterator[Chart]:
     draw = partial(drawing.plot, lines[:_MOST_ROWS], ticks, "batch size", "items/s")
     left_out = f" The best {_MOST_ROWS} of {len(lines)} are drawn." if lines[_MOST_ROWS:] else ""
     yield Chart("Throughput against batch size", "Higher is better." + left_out, draw)
+
+
+def _items_per_s(cell: Cell) -> float:
+    throughput = METRICS["throughput"].adjusted(cell)
+    return throughput.value if throughput else 0
 
 
 def _against_rate(columns: list[Column]) -> Iterator[Chart]:
@@ -131,7 +136,7 @@ def _against_rate(columns: list[Column]) -> Iterator[Chart]:
             stack = cell.target.replace(f"-{cell.spec.load.suffix}", "")
             stack += f", concurrency {cell.spec.concurrency}" if cell.spec.concurrency else ""
             rate = cell.capacity_per_s or cell.spec.load.fixed_rate
-            point = rate, cell.percentiles_ms["p99"] if tail else cell.mean_ms or 0
+            point = rate, cell.percentiles_ms["p99"] if tail else cell.adjusted_ms or 0
             insort(
                 lines.setdefault(stack, Line(stack, colour(cell.spec.runtime), [])).points, point
             )
@@ -161,7 +166,7 @@ def _quality(cells: list[Cell]) -> Chart | None:
     low, high = max(0, math.floor(min(scores) - 0.5)), math.ceil(max(scores) + 0.5)
     high, better = (high, "left") if first.metric == WER else (min(100, high), "right")
     ticks = _spaced([(percent, f"{percent}%") for percent in range(low, high + 1)])
-    lines = [_line(cell, [(score, cell.mean_ms or 0)]) for cell, score in scored]
+    lines = [_line(cell, [(score, cell.adjusted_ms or 0)]) for cell, score in scored]
     note = (
         f"Lower is faster, and {better} is better. The reference has {first.reference_score:.1%}."
     )
@@ -180,7 +185,7 @@ def _error(cells: list[Cell]) -> Chart | None:
     if len(powers) < len(checked):
         ticks.insert(0, (zero, "exact"))
     lines = [
-        _line(cell, [(math.log10(cell.error) if cell.error else zero, cell.mean_ms or 0)])
+        _line(cell, [(math.log10(cell.error) if cell.error else zero, cell.adjusted_ms or 0)])
         for cell in checked
     ]
     draw = partial(drawing.plot, lines, _spaced(ticks), "relative error of the output", "ms")

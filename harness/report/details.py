@@ -61,7 +61,9 @@ def traffic(cells: list[Cell]) -> Iterator[Table]:
 
 def quality(cells: list[Cell]) -> Iterator[Block]:
     """Show the quality of the scored cells beside their speed, with the fastest first."""
-    scored = sorted((c for c in cells if c.quality), key=lambda c: (c.batch_size or 0, c.mean_ms))
+    scored = sorted(
+        (c for c in cells if c.quality), key=lambda c: (c.batch_size or 0, c.adjusted_ms)
+    )
     if not scored or not (first := scored[0].quality):
         return
     others = [
@@ -70,7 +72,7 @@ def quality(cells: list[Cell]) -> Iterator[Block]:
     rows = [
         [
             *_key(cell),
-            figure(cell.mean_ms),
+            figure(cell.adjusted_ms),
             f"{scores.score:.1%}",
             "{:z.1f} ({:z.1f} to {:z.1f})".format(
                 *(100 * x for x in (scores.drop, *scores.drop_interval))

@@ -16,8 +16,8 @@ MARKS = {
 }  # fmt: skip
 HARMLESS = ("unavailable", "unsupported", "skipped")
 _LEGEND = (
-    "(95% interval), then the ratio to the fastest, with ? where that is undecided. Ratios come "
-    "from shared rounds, so they are surer than the figures and may differ from theirs."
+    "the machine's drift is taken out, and the tables below have the plain means. After each "
+    "figure come its 95% interval and its ratio to the fastest, with ? where that is undecided."
 )
 
 

@@ -52,9 +52,10 @@ def card(advice: Advice) -> Card:
 
     def shown(name: str) -> str:
         metric = METRICS[name]
-        return f"{wording.number(metric, metric.value(cell))} {wording.unit_of(metric)}"
+        measured = metric.adjusted(cell)
+        return f"{wording.number(metric, measured and measured.value)} {wording.unit_of(metric)}"
 
-    bounds = wording.bounds(cell.interval_ms).strip("()")
+    bounds = wording.bounds(cell.adjusted_interval_ms).strip("()")
     facts = [
         Fact("Latency", shown("latency"), f"95%: {bounds}" if bounds else ""),
         Fact(
@@ -183,7 +184,7 @@ def render(results: Results, profiles: Sequence[Profile] = ()) -> str:
             colour=charts.colour,
             legend=machines.LEGEND,
             harmless=grid.HARMLESS,
-            not_tried=None if results.gate else advice.not_tried(results),
+            next_step=None if results.gate else advice.next_step(results),
             comparison=_comparison(results),
             wording=wording,
         )

@@ -140,7 +140,7 @@ def _what_separates(winner: Cell, close: list[tuple[Cell, Comparison]], objectiv
     metrics = shown_in("ties")
 
     def row(cell: Cell, verdict: str, ratio: str) -> list[str]:
-        latency = figure(cell.mean_ms) if objective != _LATENCY else UNKNOWN
+        latency = figure(cell.adjusted_ms) if objective != _LATENCY else UNKNOWN
         figures = (wording.number(metric, metric.value(cell)) for metric in metrics)
         return [cell.target, str(cell.batch_size or "mixed"), verdict, ratio, latency, *figures]
 
@@ -187,6 +187,7 @@ def missed(cell: Cell, misses: list[Miss]) -> str:
         unsure = how != "is above" and miss.metric.name == "p99"
         advice = ", which more `trials` would settle" if unsure else ""
         measured = wording.amount(miss.metric, miss.measured)
-        return f"{miss.metric.name} {measured} {how} {limit}{advice}"
+        name = "mean latency" if miss.metric is _LATENCY else miss.metric.name
+        return f"{name} {measured} {how} {limit}{advice}"
 
     return "; ".join(map(sentence, misses))

@@ -16,7 +16,7 @@ _FOLDED = ("unavailable", "skipped")
 
 
 def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block]:
-    """Yield the terminal output. `command` is the one that made the results, if known."""
+    """Yield the terminal output. `command` would tune the same models, if it is known."""
     footnotes, models = Footnotes(), by_model(results.cells).values()
     shown = [cell for cells in models for cell in _without_empty(cells)]
     if len(results.machines) == 1:
@@ -62,9 +62,10 @@ def _grids(results: Results, cells: list[Cell], footnotes: Footnotes) -> Iterato
 
 
 def _needs_its_notes(cell: Cell) -> bool:
-    """Say whether the cell's device, traffic or precision makes its notes worth showing."""
+    """Say whether the cell's device, traffic, precision or rounds make its notes worth showing."""
     unusual = cell.spec.device != "cpu" or cell.spec.load.has_queue or cell.actual.undelegated
-    return bool(unusual or cell.lower_precision)
+    uneven = cell.trials and (cell.speed_fit.stalls or None in cell.speed_fit.levels)
+    return bool(unusual or uneven or cell.lower_precision)
 
 
 def _without_empty(cells: list[Cell]) -> list[Cell]:

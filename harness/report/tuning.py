@@ -102,7 +102,7 @@ def _winner(
     if baseline and baseline.key == winner.key:
         yield "Gain:", "none: this is the model as given, and nothing confirmed is better."
     elif baseline and recommendation.gain:
-        figure = wording.amount(objective, objective.estimate(baseline), hide_wide=True)
+        figure = wording.amount(objective, objective.adjusted(baseline), hide_wide=True)
         gain = f"{times(recommendation.gain)} {_GAINS.get(objective.name, 'faster than')}"
         yield "Gain:", f"{gain} the model as given, on {baseline.target}: {figure}."
     yield "Accuracy:", _accuracy(results, winner)

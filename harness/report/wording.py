@@ -100,14 +100,10 @@ def amount(metric: Metric, measured: Estimate | None, hide_wide: bool = False) -
 
 def summary(cell: Cell, objective: Metric, hide_wide: bool = False) -> str:
     """List a chosen cell's main figures, with the objective's first."""
-    facts = [amount(objective, objective.estimate(cell), hide_wide)]
+    facts = [amount(objective, objective.adjusted(cell), hide_wide)]
     for metric in METRICS.values():
-        if (
-            metric.in_summary
-            and metric is not objective
-            and (value := metric.value(cell)) is not None
-        ):
-            facts.append(metric.in_summary.format(amount(metric, Estimate(value, None))))
+        if metric.in_summary and metric is not objective and (measured := metric.adjusted(cell)):
+            facts.append(metric.in_summary.format(amount(metric, Estimate(measured.value, None))))
     # The tail follows the latency, which is the first or the second figure.
     after = 1 if objective.name == "latency" else 2
     return ", ".join([*facts[:after], *_tail(cell), *facts[after:]])
@@ -228,6 +224,8 @@ def standing(cell: Cell) -> str:
     """Describe a measured cell relative to the fastest of its column."""
     if cell.ratio is None:
         return "OVERLOADED" if cell.status == "ok" else "WRONG"
+    if not cell.has_rivals:
+        return ""
     if cell.standing in ("fastest", "tied"):
         return cell.standing
     return messages.slower(cell.ratio) + ("?" if cell.standing == "undecided" else "")

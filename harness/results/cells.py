@@ -25,6 +25,7 @@ from harness.results.records import (
     TargetInfo,
     WorkloadRecord,
 )
+from harness.stats.drift import Fit
 
 # Against the fastest cell of the column. "fastest" alone does not say that the lead is proven.
 Standing = Literal["fastest", "tied", "undecided", "slower"]
@@ -51,8 +52,10 @@ class TrialResult(DataModel, frozen=True):
     mean_ms: float
     kept: int  # how many of the last samples count
     samples_ns: list[int]
-    extra_ns: list[int] = []  # further runs, which count in ratios and not in the figure
+    extra_ns: list[int] = []  # further runs, which count in `adjusted_ms` and not in `mean_ms`
     extended_ms: float | None = None  # the mean of those and the measured ones
+    paired_ms: list[float] = Field([], exclude=True, repr=False)  # all of those, if interleaved
+    disturbed: bool = False  # by other programs
     requests_per_s: float | None
     generation: dict[str, float] = {}  # its own ttft_ms, tpot_ms, tokens_per_s and so on
     phases_ms: dict[str, float | None]
@@ -106,6 +109,9 @@ class Cell(CellRecord):
 
     mean_ms: float | None = None
     interval_ms: Interval | None = None
+    adjusted_ms: float | None = None  # the latency with the machine's drift taken out
+    adjusted_interval_ms: Interval | None = None
+    fits: dict[str, Fit] = Field({}, exclude=True, repr=False)  # the same for each metric, by name
     median_ms: float | None = None
     min_ms: float | None = None
     stdev_ms: float | None = None
@@ -126,6 +132,7 @@ class Cell(CellRecord):
     standing: Standing | None = None
     ratio: float | None = None  # to the fastest, so at least 1
     ratio_interval: Interval | None = None
+    has_rivals: bool = Field(False, exclude=True, repr=False)
 
     error: float | None = None
     cosine: float | None = None
@@ -168,6 +175,10 @@ class Cell(CellRecord):
         )
 
     @property
+    def speed_fit(self) -> Fit:
+        return speed_fit(self.fits)
+
+    @property
     def is_valid(self) -> bool:
         """Say whether the cell can be ranked and recommended."""
         return self.status == "ok" and not self.overloaded
@@ -192,6 +203,11 @@ class Cell(CellRecord):
         quality = self.quality and self.quality.replace(verdict=name, reason=reason)
         ruled_out = self.trials and name != "kept" and (required or quality)
         return self.replace(quality=quality, ruled_out=reason if ruled_out else None)
+
+
+def speed_fit(fits: dict[str, Fit]) -> Fit:
+    """Return what ranks a cell: its latency or, under load, the time between its answers."""
+    return fits.get("throughput") or fits["latency"]
 
 
 def _tolerance_of(cell: Cell) -> float:
@@ -268,8 +284,12 @@ class Results(DataModel, frozen=True):
         """Show the grid in a notebook."""
         return str(resolve_name("harness.report.page:fragment")(self))
 
+    def __str__(self) -> str:
+        """Return the grid and the recommendation, as the command prints them."""
+        return str(resolve_name("harness.report.screen:as_text")(self))
+
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(resolve_name("harness.report.screen:as_text")(self))
+        printer.text(str(self))
 
     def columns(self) -> list[Column]:
         return columns_of(self.cells)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from harness import messages, registry
 from harness.errors import BadInputError
 from harness.matrix.settings import Settings
-from harness.results.cells import Cell, Recommendation, Results, by_model, columns_of
+from harness.protocol.load import SAMPLES_FOR
+from harness.results.cells import Cell, Recommendation, Results, by_model
 from harness.results.figures import items_per_run
 from harness.results.metrics import METRICS, Estimate, Metric
-from harness.results.ranking import alpha_for, speed
+from harness.results.ranking import alpha_for, series_of, speed
 from harness.results.records import CellKey, Goal, Search
-from harness.stats.comparisons import Comparison, Comparisons, Series, fastest_and_ratios, ratio_of
+from harness.stats.comparisons import MARGIN, Comparison, Comparisons, Series
 from harness.stats.stopping import lead_of
 
 
@@ -50,21 +51,33 @@ class Choice:
         )
 
 
-def recommend(column: Sequence[Cell], runs: Sequence[Settings]) -> Recommendation | None:
-    """Recommend a column's fastest cell among those that keep the quality, if any does."""
-    speeds = {cell.target: speed(cell) for cell in column}
-    if not (kept := [cell for cell in column if not cell.ruled_out]):
+def recommend(
+    cells: Sequence[Cell], runs: Sequence[Settings], costs: dict[CellKey, Series] | None = None
+) -> Recommendation | None:
+    """Recommend the fastest of the competing cells that keep the quality, if any does.
+
+    They are one column, unless `costs` makes several batch sizes or loads comparable.
+    """
+    speeds = costs or {cell.key: speed(cell) for cell in cells}
+    if not (kept := [cell for cell in cells if not cell.ruled_out]):
         return None
     close_enough = min(settings.close_enough for settings in runs)
     sequential = any(settings.trials == "auto" for settings in runs)
-    lead = lead_of([speeds[cell.target] for cell in kept], sequential=sequential)
-    leader = next(cell for cell in kept if speeds[cell.target] is lead.leader)
-    ratios = {target: ratio_of(series, lead.leader) for target, series in speeds.items()}
-    ratios |= {cell.target: max(1, ratios[cell.target]) for cell in kept}
-    others = sorted((c for c in column if c is not leader), key=lambda cell: ratios[cell.target])
+    lead = lead_of([speeds[cell.key] for cell in kept], sequential=sequential)
+    leader = next(cell for cell in kept if speeds[cell.key] is lead.leader)
+    ratios = {cell.key: speeds[cell.key].shown / lead.leader.shown for cell in cells}
+    others = sorted((c for c in cells if c is not leader), key=lambda cell: ratios[cell.key])
     rivals = [cell for cell in others if not cell.ruled_out]
-    exact = (cell for cell in rivals if leader.lower_precision and not cell.lower_precision)
-    faster = (cell for cell in others if 1 / ratios[cell.target] > 1 + close_enough)
+    # A recommendation's fields name targets, so they can refer only to the leader's own column.
+    beside = [cell for cell in rivals if _share_column(cell, leader)]
+    exact = (cell for cell in beside if leader.lower_precision and not cell.lower_precision)
+    faster = (
+        cell
+        for cell in others
+        if _share_column(cell, leader) and 1 / ratios[cell.key] > 1 + close_enough
+    )
+    outranked = all((cell.rank or 0) > (leader.rank or 0) for cell in beside)
+    outranked &= all(ratios[cell.key] > MARGIN for cell in rivals)
     # Other programs slow some runtimes far more than others, which interleaving cannot cancel.
     busy = bool(rivals) and any(w.code == "busy_machine" for c in kept for w in c.warnings)
     ranking = messages.Ranking(
@@ -73,23 +86,28 @@ def recommend(column: Sequence[Cell], runs: Sequence[Settings]) -> Recommendatio
         ratios=ratios,
         within=lead.within,
         close_enough=close_enough,
+        is_proven_fastest=lead.within == 0 and outranked,
         machine_was_busy=busy,
-        any_ruled_out=len(kept) < len(column),
+        any_ruled_out=len(kept) < len(cells),
         best_exact=next(exact, None),
         faster_unproven=next(faster, None),
     )
-    baseline = None if _is_plain(leader) else next(filter(_is_plain, rivals), None)
+    baseline = None if _is_plain(leader) else next(filter(_is_plain, beside), None)
     return _recommendation(
         leader,
         within=lead.within,
         settled=lead.within is not None and lead.within <= close_enough and not busy,
         reason=messages.recommendation(ranking),
-        as_good=[cell.target for cell in rivals if ratios[cell.target] <= 1 + close_enough],
+        as_good=[cell.target for cell in beside if ratios[cell.key] <= 1 + close_enough],
         exact_target=ranking.best_exact and ranking.best_exact.target,
         unproven_target=ranking.faster_unproven and ranking.faster_unproven.target,
         baseline=baseline and baseline.target,
-        gain=baseline and ratios[baseline.target],
+        gain=baseline and ratios[baseline.key],
     )
+
+
+def _share_column(a: Cell, b: Cell) -> bool:
+    return (a.batch_size, a.spec.load) == (b.batch_size, b.spec.load)
 
 
 def _recommendation(cell: Cell, **fields: object) -> Recommendation:
@@ -155,8 +173,8 @@ def with_searches(results: Results, searches: list[Search]) -> Results:
         if not (choice and choice.winner and (best := choice.as_recommendation(objective))):
             continue
         if baseline and baseline.key != choice.winner.key and objective.estimate(baseline):
-            costs = (cost_series(results, cell, objective) for cell in (baseline, choice.winner))
-            recommendations.append(best.replace(baseline=baseline.target, gain=ratio_of(*costs)))
+            was, now = (cost_series(results, c, objective).shown for c in (baseline, choice.winner))
+            recommendations.append(best.replace(baseline=baseline.target, gain=was / now))
         else:
             recommendations.append(best.replace(baseline=None, gain=None))
     return results.replace(searches=searches, recommendations=recommendations)
@@ -193,7 +211,8 @@ def _choose(
     # A lighter load is always served sooner, so only the heaviest that fits is compared.
     heaviest = max(map(_rate, eligible), default=0)
     not_candidates += [(cell, messages.LIGHTER_LOAD) for cell in eligible if _rate(cell) < heaviest]
-    eligible = _best_first([cell for cell in eligible if _rate(cell) == heaviest], costs)
+    eligible = [cell for cell in eligible if _rate(cell) == heaviest]
+    eligible.sort(key=lambda cell: costs[cell.key].shown)
     rivals = _against_best(results, eligible, cells, costs) if eligible else []
     winner = eligible[0] if eligible else None
     recommendation = None
@@ -201,8 +220,14 @@ def _choose(
         lossy = [
             cell for cell, misses in over_budget if {m.metric.name for m in misses} == {"drop"}
         ]
-        column = columns_of(eligible + lossy)[0].cells
-        recommendation = recommend(column, [results.run_of(cell).settings for cell in column])
+        # A larger batch is bound to take longer, but it competes on a rate.
+        competing = [
+            cell
+            for cell in eligible + lossy
+            if objective.higher_is_better or _share_column(cell, winner)
+        ]
+        methods = [results.run_of(cell).settings for cell in competing]
+        recommendation = recommend(competing, methods, costs)
     machine, model = cells[0].machine, cells[0].model
     return Choice(machine, model, winner, recommendation, rivals, over_budget, not_candidates)
 
@@ -237,28 +262,13 @@ def _unsuitable_load(
     return reason
 
 
-def _best_first(cells: list[Cell], costs: dict[CellKey, Series]) -> list[Cell]:
-    """Sort cells by cost. Within a column, use their ratio in shared rounds, as the grid does."""
-    order = {}
-    for column in columns_of(cells):
-        best, ratios = fastest_and_ratios([costs[cell.key] for cell in column.cells])
-        for cell, ratio in zip(column.cells, ratios, strict=True):
-            order[cell.key] = best.shown * ratio, costs[cell.key] is not best
-    return sorted(cells, key=lambda cell: order[cell.key])
-
-
 def _against_best(
     results: Results, within: list[Cell], cells: list[Cell], costs: dict[CellKey, Series]
 ) -> list[tuple[Cell, Comparison]]:
     """Compare each rival with the winner. Those in its column are compared as in the grid."""
     winner, *rivals = within
     alpha = min(alpha_for(results.run_of(cell).settings) for cell in within)
-    column = {
-        cell.key: costs[cell.key]
-        for cell in cells
-        if cell.key in costs
-        and (cell.batch_size, cell.spec.load) == (winner.batch_size, winner.spec.load)
-    }
+    column = {c.key: costs[c.key] for c in cells if c.key in costs and _share_column(c, winner)}
     near = Comparisons(list(column.values()), alpha)
     far = Comparisons([costs[cell.key] for cell in within], alpha)
     return [
@@ -269,10 +279,10 @@ def _against_best(
 
 def cost_series(results: Results, cell: Cell, objective: Metric) -> Series:
     """Return each trial's cost by an objective. For throughput, that is milliseconds per item."""
-    if objective.name == cell.spec.load.metric and objective.unit != "items/s":
-        return speed(cell)
     if objective.of_trial:
-        return Series.of(objective.trial_values(cell), [trial.block for trial in cell.trials])
+        return series_of(cell.fits[objective.name], cell.trials)
+    if objective.unit != "items/s":
+        return speed(cell)
     workload = results.workload_of(cell)
     items = items_per_run(workload.groups, cell.spec.load) if workload else 1
     return speed(cell, items)
@@ -289,11 +299,16 @@ def _misses(cell: Cell, budgets: dict[str, float]) -> Iterator[Miss]:
             continue
         if measured is None:
             worst = math.inf
-        elif name == "p99" and (cell.spec.max_p99 or math.inf) <= limit:
-            continue  # each of its trials confirmed that on fresh arrivals
+        elif name == "p99" and (cell.spec.max_p99 or math.inf) <= limit and _confirmed_p99(cell):
+            continue
         elif measured.interval:
             worst = measured.interval[1]
         else:
             worst = measured.value * metric.margin
         if worst > limit:
             yield Miss(metric, limit, measured, worst / limit if limit else worst)
+
+
+def _confirmed_p99(cell: Cell) -> bool:
+    """Say whether each trial of a search for capacity ended on enough requests to show a p99."""
+    return all(trial.kept >= SAMPLES_FOR["p99"] for trial in cell.trials)

@@ -66,12 +66,10 @@ class MeasuredRuns:
         return trial.requests_per_s or (trial.pacing.achieved_rate if trial.pacing else None)
 
     @property
-    def extended_ms(self) -> float | None:
-        """Return the mean including the extra runs, which is used only in comparisons."""
-        if not self.trial.extra_ns:
-            return None
+    def with_extra_ms(self) -> Floats:
+        """Return the counted runs followed by the extra runs, which serve only comparisons."""
         extra = np.reshape(self.trial.extra_ns, (-1, len(self.shares))) / 1e6 @ self.shares
-        return max(float(np.concatenate([self.cycles_ms, extra]).mean()), 1e-6)
+        return np.maximum(np.concatenate([self.cycles_ms, extra]), 1e-6)
 
     @property
     def execute_ms(self) -> float | None:
@@ -79,7 +77,7 @@ class MeasuredRuns:
 
 
 def figures(
-    measured: Sequence[MeasuredRuns], spec: TargetInfo, workload: WorkloadRecord | None
+    measured: Sequence[MeasuredRuns], spec: TargetInfo, workload: WorkloadRecord | None, cpus: int
 ) -> Fields:
     trials = [runs.trial for runs in measured]
     groups = (workload.groups if workload else None) or ONE_GROUP
@@ -97,7 +95,7 @@ def figures(
         **spec.workload.cell_figures(list(measured)),
         "actual": trials[-1].actual,
         "shapes": _shapes(measured, groups) if len(measured[0].shares) > 1 else [],
-        "trials": [_trial(runs, spec) for runs in measured],
+        "trials": [trial_result(runs, spec, cpus) for runs in measured],
     }
 
 
@@ -233,12 +231,17 @@ def _shapes(measured: Sequence[MeasuredRuns], groups: Sequence[GroupInfo]) -> li
     ]
 
 
-def _trial(measured: MeasuredRuns, spec: TargetInfo) -> TrialResult:
+def trial_result(measured: MeasuredRuns, spec: TargetInfo, cpus: int) -> TrialResult:
+    trial, runs = measured.trial, measured.with_extra_ms
     copied = TrialResult.model_fields.keys() & Trial.model_fields.keys()
-    fields = {name: getattr(measured.trial, name) for name in copied}
-    means = {"mean_ms": measured.mean_ms, "extended_ms": measured.extended_ms}
     return TrialResult(
-        **fields | means, kept=measured.total.size, **spec.workload.trial_figures(measured)
+        **{name: getattr(trial, name) for name in copied},
+        mean_ms=measured.mean_ms,
+        extended_ms=float(runs.mean()) if trial.extra_ns else None,
+        paired_ms=runs.tolist() if trial.block else [],
+        disturbed=trial.was_disturbed(cpus),
+        kept=measured.total.size,
+        **spec.workload.trial_figures(measured),
     )
 
 

@@ -11,7 +11,7 @@ from harness.quality.scoring import between
 from harness.quality.verdict import judge, quality_of
 from harness.results.cells import Cell
 from harness.results.metrics import METRICS
-from harness.results.ranking import speed
+from harness.results.ranking import own_speed, speed
 from harness.results.records import Gate, OutputChange, Status
 from harness.stats.comparisons import (
     ALPHA,
@@ -113,7 +113,7 @@ def cell_change(
     new: Cell | None,
     machines: dict[str, str],
     gate: Gate,
-    compare_times: Callable[[Series, Series], Change],
+    compare_times: Callable[[Cell, Cell], Change],
     interrupted: bool,
     same_outputs: bool,
 ) -> CellChange:
@@ -123,10 +123,12 @@ def cell_change(
     if old and new and old.trials and new.trials:
         same_metric = old.spec.load.metric == new.spec.load.metric
         if same_metric and not (old.overloaded or new.overloaded):
-            time = compare_times(speed(old), speed(new))
+            time = compare_times(old, new)
         before, after = (METRICS["memory"].trial_values(cell) for cell in (old, new))
         if before and after:
-            memory = apart(Series.of(before), Series.of(after), limit, _MEMORY_DRIFT, _MEMORY_NOISE)
+            memory = _apart(
+                Series.of(before), Series.of(after), limit, _MEMORY_DRIFT, _MEMORY_NOISE
+            )
     cell, damage = new or old, _damage(old, new, interrupted)
     assert cell is not None
     verdict = _outcome(old, new, time, memory)
@@ -177,10 +179,12 @@ def is_within(change: Change, limit: float | None) -> bool:
     return limit is not None and change.interval is not None and change.interval[1] <= 1 + limit
 
 
-def apart(
-    old: Series, new: Series, limit: float | None, drift: float, noise: float = _TRIAL_NOISE
-) -> Change:
-    """Estimate the change between separate runs, allowing for the machine's drift."""
+def apart(old: Cell, new: Cell, limit: float | None, drift: float) -> Change:
+    """Estimate the change in time between separate runs, allowing for the machine's drift."""
+    return _apart(own_speed(old), own_speed(new), limit, drift, _TRIAL_NOISE)
+
+
+def _apart(old: Series, new: Series, limit: float | None, drift: float, noise: float) -> Change:
     ratio, interval = new.shown / old.shown, None
     if min(len(old.logs), len(new.logs)) > 1:
         error, df = welch(old.logs, new.logs)
@@ -190,12 +194,11 @@ def apart(
     return _change(old, new, Comparison(ratio, interval), limit, (1 + drift) * (1 + noise))
 
 
-def interleaved(
-    old: Series, new: Series, limit: float | None, sequential: bool, pairs: int
-) -> Change:
+def interleaved(old: Cell, new: Cell, limit: float | None, sequential: bool, pairs: int) -> Change:
     """Estimate the change between interleaved models, corrected for all rounds and `pairs`."""
-    comparison = paired_change(old, new, sequential, pairs)
-    return _change(old, new, comparison, limit, (1 + _TRIAL_NOISE) ** 2)
+    before, after = speed(old), speed(new)
+    comparison = paired_change(before, after, sequential, pairs)
+    return _change(before, after, comparison, limit, (1 + _TRIAL_NOISE) ** 2)
 
 
 def _change(

@@ -58,6 +58,21 @@ class Metric:
         bounds = _follow(cell, self.interval_path) if self.interval_path else None
         return None if value is None else Estimate(value, bounds)
 
+    def adjusted(self, cell: Cell) -> Estimate | None:
+        """Return the figure that ratios come from, which has the machine's drift taken out."""
+        if (plain := self.estimate(cell)) is None:
+            return None
+        if self.higher_is_better and not cell.spec.load.fixed_rate:
+            fitted = cell.speed_fit
+            value = plain.value * fitted.mean / fitted.value
+        elif self.name in cell.fits:
+            fitted = cell.fits[self.name]
+            value = fitted.value
+        else:
+            return plain
+        bounds, centre = interval(fitted.counted), fmean(fitted.counted)
+        return Estimate(value, bounds and (value * bounds[0] / centre, value * bounds[1] / centre))
+
     def rank(self, cell: Cell) -> int | None:
         """Return the cell's rank in its column, where the value has `ranks` beside it."""
         owner, _, name = str(self.path).rpartition(".")
@@ -127,13 +142,14 @@ _ROWS = [
         "latency",
         "mean_ms",
         "ms",
-        {"closed loop": "mean", "rates": "ms", "output": "ms"},
+        {"closed loop": "mean", "rates": "ms", "output": "mean ms"},
         interval_path="interval_ms",
         of_trial=lambda trial: trial.mean_ms,
         in_summary="latency {}",
         worse="slower",
         margin=2,
     ),
+    Metric("adjusted", "adjusted_ms", "ms", interval_path="adjusted_interval_ms"),
     Metric("median", "median_ms", "ms", {"closed loop": "median"}),
     Metric("min", "min_ms", "ms"),
     Metric("stdev", "stdev_ms", "ms"),
@@ -228,4 +244,4 @@ def shown_in(table: TableName) -> list[Metric]:
 
 def headline(cell: Cell) -> Estimate | None:
     """Return the figure that the grid shows, which depends on the cell's load."""
-    return METRICS[cell.spec.load.metric].estimate(cell)
+    return METRICS[cell.spec.load.metric].adjusted(cell)

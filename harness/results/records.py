@@ -367,6 +367,10 @@ class Trial(CellRecord):
     def overloaded(self) -> bool:
         return bool(self.pacing and self.pacing.overloaded)
 
+    def was_disturbed(self, usable_cpus: int) -> bool:
+        """Say whether other programs kept half a CPU busy, or a tenth of a large machine."""
+        return (self.other_load or 0) >= max(0.5, 0.1 * usable_cpus)
+
 
 class Stopped(CellRecord):
     """The cell has no figure, whatever trials came before."""

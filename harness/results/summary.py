@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 from harness import messages
@@ -18,7 +18,7 @@ from harness.results.cells import Cell, Recommendation, Results, Run, columns_of
 from harness.results.choice import recommend, with_searches
 from harness.results.figures import MeasuredRuns, cost_per_million, figures
 from harness.results.journal import CellState, RunState, replay
-from harness.results.ranking import alpha_for, places, speed
+from harness.results.ranking import alpha_for, places, speed, without_drift
 from harness.results.records import CellKey, Failure, Machine, Record, TargetInfo, WorkloadRecord
 from harness.results.verdicts import with_verdicts
 from harness.results.warnings import notes_of, warnings_of
@@ -87,6 +87,8 @@ def _measured(
     studies = [
         (study, _cells(study, machines[study.machine], uncorrected)) for study in _studies(runs)
     ]
+    adjusted = iter(without_drift([cell for _, cells in studies for cell in cells]))
+    studies = [(study, list(islice(adjusted, len(cells)))) for study, cells in studies]
     results = Results(
         runs=[Run(id=run.header.run, **dict(run.header) | {"matrix": run.matrix}) for run in runs],
         machines=list(machines.values()),
@@ -244,9 +246,8 @@ def _cell(
         if attempt.failure and attempt.reached
     ]
     warnings = warnings_of(measured, state.spec, workload, machine)
-    cell = Cell.model_validate(
-        {**common, **figures(measured, state.spec, workload), "warnings": warnings, "notes": notes}
-    )
+    common |= figures(measured, state.spec, workload, machine.usable_cpus)
+    cell = Cell.model_validate({**common, "warnings": warnings, "notes": notes})
     cost = cost_per_million(cell, workload, machine.hourly_cost)
     return cell.replace(cost_per_million=cost)
 

@@ -22,12 +22,13 @@ def warnings_of(
     measured: Sequence[MeasuredRuns],
     spec: TargetInfo,
     workload: WorkloadRecord | None,
-    machine: Machine | None,
+    machine: Machine,
 ) -> list[CellWarning]:
     trials = [runs.trial for runs in measured]
+    quiet = [runs for runs in measured if not runs.trial.was_disturbed(machine.usable_cpus)]
     warnings = (
-        None if spec.load.under_load else _not_warmed_up(measured),
-        _noisy(measured, spec.load.under_load),
+        None if spec.load.under_load else _not_warmed_up(quiet or measured),
+        _noisy(quiet or measured, spec.load.under_load),
         _overloaded(trials, spec),
         _busy_machine(trials, machine),
         _power_saving(trials),
@@ -127,13 +128,10 @@ def _overloaded(trials: Sequence[Trial], spec: TargetInfo) -> CellWarning | None
     return _warning("overloaded", f"{float(f'{most:.3g}'):g}")
 
 
-def _busy_machine(trials: Sequence[Trial], machine: Machine | None) -> CellWarning | None:
-    loads = [trial.other_load for trial in trials if trial.other_load is not None]
-    limit = max(0.5, 0.1 * machine.usable_cpus) if machine else 0.5
-    busy = [load for load in loads if load >= limit]
-    if not busy or len(busy) < len(loads) / 3:
-        return None
-    return _warning("busy_machine", f"{median(busy):.1f}")
+def _busy_machine(trials: Sequence[Trial], machine: Machine) -> CellWarning | None:
+    """Warn of disturbed trials. The warning is withdrawn if they can be left out of the verdict."""
+    loads = [trial.other_load or 0 for trial in trials if trial.was_disturbed(machine.usable_cpus)]
+    return _warning("busy_machine", f"{median(loads):.1f}") if loads else None
 
 
 def _power_saving(trials: Sequence[Trial]) -> CellWarning | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
 from statistics import fmean
@@ -15,7 +15,7 @@ from harness.datamodel import Interval
 
 ALPHA = 0.05
 MARGIN = 1.03  # a smaller ratio is not worth a verdict
-_OBVIOUS = 1.6  # such a gap hardly arises by chance, however many pairs and tests there are
+OBVIOUS = 1.6  # such a gap hardly arises by chance, however many pairs and tests there are
 _BEYOND_DRIFT = 3  # and no machine drifts so far between the trials of one column
 # A pair's error borrows this many degrees of freedom from the rest of its column. With more,
 # quiet cells lend their certainty to noisy ones, which then win by chance.
@@ -32,7 +32,6 @@ class Series:
     shown: float  # the cell's figure as displayed
     logs: list[float]
     by_block: dict[str, float]  # the logs of the trials that were interleaved
-    extended: dict[str, float] = field(default_factory=dict)  # of those, with their extra runs
 
     @classmethod
     def of(
@@ -72,23 +71,13 @@ class Gap(NamedTuple):
         return student(2 * one_sided_alpha, self.df) * math.sqrt(self.variance)
 
 
-def ratio_of(a: Series, b: Series) -> float:
-    """Return the ratio of `a` to `b`, preferring their shared rounds, in which drift cancels."""
-    pairs = _shared(a, b)
-    if pairs and ((a.extended and b.extended) or len(pairs) < max(len(a.logs), len(b.logs))):
-        return sum(math.exp(log) for log, _ in pairs) / sum(math.exp(other) for _, other in pairs)
-    return a.shown / b.shown
-
-
-def fastest_and_ratios(cells: Sequence[Series]) -> tuple[Series, list[float]]:
-    """Return the fastest cell, and each cell's ratio to it."""
-    fastest = min(cells, key=lambda cell: (max(ratio_of(cell, b) for b in cells), cell.shown))
-    return fastest, [max(1, ratio_of(cell, fastest)) for cell in cells]
+def cheapest(cells: Sequence[Series]) -> Series:
+    return min(cells, key=lambda cell: cell.shown)
 
 
 def obviously_slower(a: Series, b: Series) -> bool:
-    gaps = _paired_gaps(a, b)
-    in_every_round = bool(gaps) and min(gaps) >= math.log(_OBVIOUS)
+    gaps = [log - other for log, other in _shared(a, b)]
+    in_every_round = bool(gaps) and min(gaps) >= math.log(OBVIOUS)
     return in_every_round or min(a.logs) - max(b.logs) >= math.log(_BEYOND_DRIFT)
 
 
@@ -137,19 +126,21 @@ class Comparisons:
 
     def between(self, a: Series, b: Series) -> Comparison:
         """Estimate the ratio of the cost of `a` to that of `b`."""
-        ratio, obvious = ratio_of(a, b), obviously_slower(a, b) or obviously_slower(b, a)
+        ratio, obvious = a.shown / b.shown, obviously_slower(a, b) or obviously_slower(b, a)
+        if len(a.logs) == len(b.logs) == 1:  # nothing shows how much either varies
+            obvious = abs(math.log(ratio)) >= math.log(_BEYOND_DRIFT)
         if (gap := self.gap(a, b)) is None:
             return Comparison(ratio, None, obvious)
         family = self._family(a, b)
         alpha, count = family._alpha, len(family._cells)
-        if abs(gap.mean) >= math.log(_OBVIOUS):
+        if abs(gap.mean) >= math.log(OBVIOUS):
             critical = student(ALPHA, gap.df)
         elif _paired_gaps(a, b):
             critical = tukey(alpha, count, gap.df)
         else:  # Bonferroni, since Tukey's value is too small for Welch's error from few trials
             critical = student(alpha / math.comb(count, 2), gap.df)
         low, high = around(math.exp(gap.mean), critical * math.sqrt(gap.variance))
-        # The ratio is one of means, and the interval one of logarithms.
+        # The ratio comes from all of the column's rounds, and the interval from the pair's.
         return Comparison(ratio, (min(low, ratio), max(high, ratio)), obvious)
 
     def gap(self, a: Series, b: Series) -> Gap | None:
@@ -179,7 +170,7 @@ def _classes(cells: Sequence[Series]) -> list[list[Series]]:
     """Sort cells by cost, and split them wherever the gap to the next is obvious."""
     classes: list[list[Series]] = []
     for cell in sorted(cells, key=lambda cell: cell.shown):
-        if not classes or cell.shown >= _OBVIOUS * classes[-1][-1].shown:
+        if not classes or cell.shown >= OBVIOUS * classes[-1][-1].shown:
             classes.append([])
         classes[-1].append(cell)
     return classes
@@ -187,13 +178,7 @@ def _classes(cells: Sequence[Series]) -> list[list[Series]]:
 
 def _shared(a: Series, b: Series) -> list[tuple[float, float]]:
     """Pair two cells' log costs by block, or return no pairs if too few trials have a partner."""
-    pairs = [
-        (a.extended[block], b.extended[block])
-        if block in a.extended and block in b.extended
-        else (log, b.by_block[block])
-        for block, log in a.by_block.items()
-        if block in b.by_block
-    ]
+    pairs = [(log, b.by_block[block]) for block, log in a.by_block.items() if block in b.by_block]
     return pairs if len(pairs) >= min(len(a.logs), len(b.logs)) / 2 else []
 
 

@@ -11,13 +11,12 @@ from harness.stats.comparisons import (
     Comparisons,
     Series,
     around,
-    fastest_and_ratios,
+    cheapest,
     interval,
     obviously_slower,
-    ratio_of,
 )
 
-FEWEST_ROUNDS = 2  # of `trials: auto`, for a cell that is obviously slower
+FEWEST_ROUNDS = 2  # that give an interval
 MIN_ROUNDS = 3
 MAX_ROUNDS = 20
 # `auto` tests after every round. Most columns end early, so the first tests get most of ALPHA.
@@ -40,7 +39,7 @@ def alpha_at(rounds: int, sequential: bool) -> float:
 
 def lead_of(cells: Sequence[Series], sequential: bool) -> Lead:
     """Bound the leader's gap to the true best, which needs fewer rounds than a full ranking."""
-    leader, _ = fastest_and_ratios(cells)
+    leader = cheapest(cells)
     rivals = [cell for cell in cells if cell is not leader and not obviously_slower(cell, leader)]
     comparisons = Comparisons([leader, *rivals])
     alpha = alpha_at(len(leader.logs), sequential) / max(1, len(rivals))
@@ -58,7 +57,7 @@ def lead_of(cells: Sequence[Series], sequential: bool) -> Lead:
 
 def paired_change(old: Series, new: Series, sequential: bool, pairs: int) -> Comparison:
     """Compare two interleaved cells. The interval holds over all rounds, and all `pairs`."""
-    ratio, gap = ratio_of(new, old), Comparisons([old, new]).gap(new, old)
+    ratio, gap = new.shown / old.shown, Comparisons([old, new]).gap(new, old)
     if gap is None:
         return Comparison(ratio, None)
     alpha = alpha_at(len(new.logs), sequential) / pairs
@@ -74,19 +73,28 @@ class StoppingRule:
     budget: float = math.inf  # seconds, for the rounds after MIN_ROUNDS
     close_enough: float = 0.05  # to the fastest, which the leader must be shown to be
     max_latency: float = math.inf  # which every cell must be shown to meet or to miss
+    per_item: bool = False  # all batch sizes and loads compete, by their time for each item
+    only_speed: bool = True  # otherwise even a far slower cell may win, and needs an interval
     # With `pairs`, the cells are an old and a new one, and the question is how much slower it is.
     pairs: int = 0
     max_slowdown: float | None = None
 
     def takes_all(self, round: int) -> bool:
         """Say whether every cell takes part in a round, counted from 0, whatever it has shown."""
-        return round < (FEWEST_ROUNDS if self.trials == "auto" else self.trials)
+        return round < (1 if self.trials == "auto" else self.trials)
 
     def allows(self, seconds: Sequence[float]) -> bool:
         """Say whether there is room for a further round, given the seconds of those so far."""
         if self.trials != "auto" or len(seconds) >= MAX_ROUNDS:
             return False
         return len(seconds) < MIN_ROUNDS or sum(seconds[MIN_ROUNDS:]) + seconds[-1] <= self.budget
+
+    def lacks_interval(self, cell: Series, exact: Sequence[Series]) -> bool:
+        """Say whether a cell needs a second trial. One that an exact rival far outruns does not."""
+        beaten = any(obviously_slower(cell, rival) for rival in exact)
+        return len(cell.logs) < FEWEST_ROUNDS and not (
+            beaten and self.only_speed and not self.pairs
+        )
 
     def undecided(self, rivals: Sequence[Series]) -> list[Series]:
         """List those of a column's cells that need another round."""
@@ -116,4 +124,4 @@ def is_unfinished(made: int, most_in_column: int, planned: int | Literal["auto"]
     """Say whether a cell lacks trials that every finished race would have given it."""
     if planned != "auto":
         return made < planned
-    return made < FEWEST_ROUNDS or most_in_column < MIN_ROUNDS
+    return not made or most_in_column < MIN_ROUNDS

@@ -18,6 +18,9 @@ class Progress:
         """Show the current stage. On a terminal, the next line replaces it."""
         self._show(f"{self.position}{text}", False)
 
+    def detail(self, text: str) -> None:
+        """Show a step of the current stage, on a terminal only."""
+
     def notice(self, text: str) -> None:
         """Show a line that is not replaced."""
         self._show(text, True)
@@ -34,6 +37,9 @@ class _TerminalProgress(Progress):
     def __init__(self, size: Callable[[], tuple[int, int]]) -> None:
         super().__init__(self._draw)
         self._size, self._lines, self._drawn = size, list[str](), 0
+
+    def detail(self, text: str) -> None:
+        self.stage(text)
 
     def board(self, board: Board) -> None:
         width, height = self._size()

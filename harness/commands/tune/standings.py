@@ -19,12 +19,10 @@ from harness.results.cells import Cell, Results
 from harness.results.choice import Choice, cost_series
 from harness.results.metrics import METRICS, Estimate
 from harness.results.records import Goal, Outcome, Tried
-from harness.stats.comparisons import Series
 from harness.stats.stopping import MIN_ROUNDS
 
 _SETTING_PENALTY = 1.02  # a setting must earn its place, or noise would pile up useless ones
 _PRECISION_PENALTY = 1.05  # and so must a lower precision
-_RIDGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -57,13 +55,12 @@ class Standings:
             for cell in searched.cells
             if (key := (cell.batch_size, cell.target)) in every and cell.status != "skipped"
         }
-        self.costs = _without_drift(
-            {
-                candidate: cost_series(searched, cell, METRICS[goal.objective])
-                for candidate, cell in self.cells.items()
-                if cell.trials and METRICS[goal.objective].estimate(cell)
-            }
-        )
+        objective = METRICS[goal.objective]
+        self.costs = {
+            candidate: cost_series(searched, cell, objective).shown
+            for candidate, cell in self.cells.items()
+            if cell.trials and objective.estimate(cell)
+        }
         self._refuted = _refuted(confirmed, every) if confirmed else {}
         self.outcomes = {
             candidate: self._outcome(candidate, cell) for candidate, cell in self.cells.items()
@@ -200,20 +197,3 @@ def _refuted(
             elif clear or len(cell.trials) >= MIN_ROUNDS:
                 refuted[each] = "over_budget", f"fresh trials do not show its {name} within budget"
     return refuted
-
-
-def _without_drift(series: dict[Candidate, Series]) -> dict[Candidate, float]:
-    """Fit a cost per candidate and a drift per round, since candidates ran in different rounds."""
-    samples = [
-        (place, block, log)
-        for place, costs in enumerate(series.values())
-        for block, log in [*(costs.by_block | costs.extended).items()]
-        or [("", v) for v in costs.logs]
-    ]
-    blocks = list({block for _, block, _ in samples if block})
-    design = np.zeros((len(samples) + len(blocks), len(series) + len(blocks)))
-    for row, (place, block, _) in enumerate(samples):
-        design[row, [place, *([len(series) + blocks.index(block)] if block else [])]] = 1
-    design[len(samples) :, len(series) :] = _RIDGE * np.eye(len(blocks))  # drift averages zero
-    logs = np.array([log for *_, log in samples] + [0] * len(blocks))
-    return dict(zip(series, np.exp(np.linalg.lstsq(design, logs)[0]).tolist(), strict=False))

@@ -30,13 +30,13 @@ from harness.results.records import (
     WorkloadRecord,
 )
 from harness.results.summary import unranked
+from harness.stats.comparisons import OBVIOUS
 from harness.stats.stopping import FEWEST_ROUNDS, MIN_ROUNDS, StoppingRule
 from harness.system.processes import deadline
 
 _MAX_ROUND_SHARE = 0.4  # of the total time, so that a hung conversion cannot use it all
 _MAX_CONFIRM_SHARE = 0.6
 _REFERENCE_COST = 0.6  # relative to the baseline's, per sample: the reference may use batches
-_CLOSE = 1.6  # a candidate this many times slower than the best leaves the confirmation early
 _OVERRUN = 0.08  # the share of extra time in which a confirmation round may finish
 
 
@@ -98,7 +98,9 @@ class TuningPhase:
         if column := session.prepare(planned):
             for cell in column.cells:
                 scoring = column.scoring if scored(by_key[cell.key]) else None
-                self._columns[by_key[cell.key]] = column.replace(cells=[cell], scoring=scoring)
+                self._columns[by_key[cell.key]] = column.replace(
+                    cells=[cell], scoring=scoring, screening=self.guides
+                )
 
 
 @dataclass
@@ -227,6 +229,8 @@ class Tuner:
             trials=FEWEST_ROUNDS if briefly else session.rule.trials,
             budget=min(session.rule.budget, self.seconds / 10),
             max_latency=math.inf if under_load else self.goal.budgets.get("latency", math.inf),
+            per_item=METRICS[self.goal.objective].higher_is_better,
+            only_speed=self.goal.objective in ("latency", "throughput") and not self.goal.budgets,
         )
         if columns:
             title = f"{self.confirming.model.label}, confirming"
@@ -252,7 +256,7 @@ class Tuner:
         settings = self.confirming.model.spec.workload.method(settings)
         costs, best = self._standings.costs, finalists(self._standings)
         for candidate in filter(None, {*best, self._baseline()}):
-            rounds = MIN_ROUNDS if costs[candidate] < _CLOSE * costs[best[0]] else FEWEST_ROUNDS
+            rounds = MIN_ROUNDS if costs[candidate] < OBVIOUS * costs[best[0]] else FEWEST_ROUNDS
             load = (cell := self._standings.cells[candidate]).spec.load
             cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
             runs = load.seconds(settings) or load.runs(settings) * cycle + 2

@@ -4,6 +4,7 @@ import math
 import shutil
 import traceback
 import uuid
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +34,8 @@ _EXAMPLE_BATCH = 2  # an axis of size 1 would be treated as constant, or broadca
 _OTHER_BATCH = 3
 _REPEATS = 4  # for small random outputs, which may repeat by chance
 _SMALL = 100  # elements
-_SCRATCH = "outputs"
+_QUICKLY_TRACED = ("torchvision", "timm", "python")
+_SCRATCH, _QUICK = "outputs", "quick"
 _FILE = "model.onnx"
 
 
@@ -51,7 +53,7 @@ def export(task: Export, out: Path) -> Exported:
     try:
         return _export(task, out)
     finally:
-        for folder in (_SCRATCH, *_EXPORTERS):
+        for folder in (_SCRATCH, _QUICK, *_EXPORTERS):
             shutil.rmtree(out / folder, ignore_errors=True)
 
 
@@ -70,6 +72,8 @@ def _export(task: Export, out: Path) -> Exported:
     if any(len(case.outputs) != len(example.outputs) for case in cases):
         return Exported(file=None, problem="its number of outputs depends on the input's size")
 
+    if not task.recipe.traced and (quick := _quick_export(module, example, cases, task, out)):
+        return quick
     problems, mismatched = [], None
     for name in ["torchscript"] if task.recipe.traced else _EXPORTERS:
         path = out / name / _FILE
@@ -99,6 +103,30 @@ def _export(task: Export, out: Path) -> Exported:
         raise UnsupportedError(f"it does not export to ONNX: {problem}")
     # Its cells will be measured, and judged by their own outputs.
     return _keep(path, out, [*notes, f"the ONNX export is in doubt: {problem}"])
+
+
+def _quick_export(
+    module: Flattened, example: _Case, cases: list[_Case], task: Export, out: Path
+) -> Exported | None:
+    """Trace with TorchScript, which takes a tenth of torch.export's time, if nothing is in doubt.
+
+    The tracer warns wherever Python reads a tensor's value or size, which the trace would freeze.
+    """
+    if task.recipe.kind not in _QUICKLY_TRACED:
+        return None
+    path = out / _QUICK / _FILE
+    path.parent.mkdir()
+    module.state.restore()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", torch.jit.TracerWarning)
+            _export_with_torchscript(module, example, task, path)
+        notes = _finish(path, task)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+    return None if _find_mismatch(path, cases, out / _SCRATCH) else _keep(path, out, notes)
 
 
 def _sizes(checks: list[dict[str, int]], free: set[str]) -> list[dict[str, int]]:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from harness.loads.poisson.serving import Served, arrivals, is_overloaded
+from harness.loads.poisson.spec import LIGHT_LOAD
 
 _REPLAYED = 20_000
 _SHORT = 0.3  # of an attempt, where only its service times are wanted
-_LIGHT_LOAD = 0.3  # that is tried where even a replay meets the limit at no rate
 _BACK_OFF = (1, 0.95, 0.9, 0.8, 0.6)  # of the rate, from one failed confirmation to the next
 
 
@@ -31,7 +31,7 @@ def find_capacity(
         pilot.rows[:, 0] = pilot.rows[:, 1]  # its queue was of our own making
         return saturation, pilot, False
     # A runtime is slower after an idle gap, so the prediction is made again from a real load.
-    rate = predicted(pilot.services, limit_ns, workers) or _LIGHT_LOAD * saturation
+    rate = predicted(pilot.services, limit_ns, workers) or LIGHT_LOAD * saturation
     rate = predicted(attempt(rate, _SHORT).services, limit_ns, workers) or rate
     for share in _BACK_OFF:
         rate *= share

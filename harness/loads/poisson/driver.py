@@ -70,6 +70,8 @@ class PoissonDriver(Driver):
         keys = self._keys
         seed = f"{keys['seed']} {next(self._attempts)}"
         count = request_count(rate, keys["duration"], keys["least_requests"])
+        if keys["rate"] == "max":  # however long that takes
+            count = max(count, keys["least_requests"])
         return self._serve(arrivals(rate, math.ceil(count * share), seed), seed)
 
     def _serve(self, due: Sequence[int], seed: str) -> Served:

@@ -14,6 +14,8 @@ from harness.protocol.load import (
     Turn,
 )
 
+LIGHT_LOAD = 0.3  # of saturation: the rate to try where a replay meets the limit at none
+_FOR_P99 = SAMPLES_FOR["p99"]
 _MOST_ATTEMPTS = 6
 _LONGEST_SECONDS = 120  # for which a trial is extended to reach a percentile
 _MOST_REQUESTS = 1_000_000
@@ -75,7 +77,7 @@ class Poisson(Load):
             "every target of a round, and a latency counts from when its request was due."
         )
 
-    def parameters(self, method: Method) -> dict[str, Any]:
+    def parameters(self, method: Method, screening: bool = False) -> dict[str, Any]:
         least = SAMPLES_FOR[f"p{method.percentile}"] if method.percentile else 1
         return asdict(self) | {"duration": method.duration, "least_requests": least}
 
@@ -100,8 +102,14 @@ class CapacitySearch(Poisson):
     def _pace(self) -> tuple[str, str]:
         return f"rmax-p99={self.max_p99:g}ms", f"a p99 of {self.max_p99:g} ms"
 
+    def parameters(self, method: Method, screening: bool = False) -> dict[str, Any]:
+        """Confirm on enough requests for a p99, whatever `duration` and `percentile` say."""
+        return super().parameters(method) | {"least_requests": 1 if screening else _FOR_P99}
+
     def seconds(self, method: Method) -> float:
-        return _MOST_ATTEMPTS * max(method.duration, _LONGEST_SECONDS if method.percentile else 0)
+        assert self.max_p99
+        slowest_attempt = _FOR_P99 * self.max_p99 / 1000 / LIGHT_LOAD
+        return _MOST_ATTEMPTS * max(method.duration, slowest_attempt)
 
 
 LOAD = Poisson

@@ -1,5 +1,6 @@
 """Define the single stream: `runs` requests, one at a time. The last `average_last` count."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from harness.protocol.load import LONG_WARMUP_NS, Load, Method, TrialState, Turn
 
 # After a pause, caches are cold and threads asleep, which costs the next run up to about 4 ms.
 WARMUP_NS = 20_000_000
-_NO_WARMUP_ABOVE_NS = 250_000_000
+_NO_WARMUP_ABOVE_NS = 200_000_000  # the length of a turn
 _MOST_TURNS = 100  # with more runs than this, a turn holds several
 _TURNS_ALONE = 4  # just enough to see whether memory grows
 
@@ -28,11 +29,13 @@ class SingleStream(Load):
     def turns(self, method: Method, trial: TrialState) -> Iterator[Turn]:
         """Spread the runs after the first evenly over turns."""
         left = total = method.runs - 1
-        count = min(total, _MOST_TURNS if trial.interleaved else _TURNS_ALONE)
-        for number in range(count):
-            runs = (total + number) // count
-            left -= runs
-            yield Turn(runs, warmup_ns(trial, measured=left < method.average_last))
+        most_turns = _MOST_TURNS if trial.interleaved else _TURNS_ALONE
+        while left:
+            # Where warming up costs a whole run, two runs share it, or together do without it.
+            shares_warmup = WARMUP_NS <= trial.shortest_cycle_ns < _NO_WARMUP_ABOVE_NS
+            size = max(math.ceil(total / most_turns), 2 if shares_warmup else 1)
+            left -= (runs := left % size or size)
+            yield Turn(runs, warmup_ns(trial, runs, measured=left < method.average_last))
 
     def runs(self, method: Method) -> int:
         return method.runs
@@ -41,13 +44,14 @@ class SingleStream(Load):
         return slice(-method.average_last, None)
 
 
-def warmup_ns(trial: TrialState, measured: bool) -> int:
+def warmup_ns(trial: TrialState, runs: int, measured: bool = True) -> int:
     """Return the warm-up time before a turn. An uncounted turn gets one only if it is cheap."""
     if not trial.warms_up:
         return 0
     if not trial.on_cpu and not trial.turns_taken:
         return LONG_WARMUP_NS
-    return WARMUP_NS if trial.cycle_ns < (_NO_WARMUP_ABOVE_NS if measured else WARMUP_NS) else 0
+    limit = _NO_WARMUP_ABOVE_NS / runs if measured else WARMUP_NS
+    return WARMUP_NS if trial.cycle_ns < limit else 0
 
 
 LOAD = SingleStream

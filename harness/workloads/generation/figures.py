@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.results.cells import Cell, Generation
 from harness.results.figures import MeasuredRuns
-from harness.results.ranking import places
+from harness.results.ranking import places, series_of
 from harness.stats.comparisons import Series, interval
 from harness.stats.percentiles import Floats, percentile, percentiles
 
@@ -83,12 +83,12 @@ def _percentiles(tables: Sequence[Floats], shares: Floats) -> dict[str, float]:
 
 def with_ranks(column: list[Cell], alpha: float) -> list[Cell]:
     ranks: list[dict[str, int | None]] = [{} for _ in column]
-    for name, power in (("ttft_ms", 1), ("tpot_ms", 1), ("tokens_per_s", -1)):
+    for name, objective in (("ttft_ms", "ttft"), ("tpot_ms", "tpot"), ("tokens_per_s", None)):
         if not all(name in trial.generation for cell in column for trial in cell.trials):
             continue
         costs = [
-            Series.of([t.generation[name] ** power for t in c.trials], [t.block for t in c.trials])
-            for c in column
+            series_of(cell.fits[objective], cell.trials) if objective else _time_per_token(cell)
+            for cell in column
         ]
         for cell_ranks, place in zip(ranks, places(costs, alpha), strict=True):
             cell_ranks[name] = place.rank
@@ -96,3 +96,9 @@ def with_ranks(column: list[Cell], alpha: float) -> list[Cell]:
         cell.replace(generation=cell.generation and cell.generation.replace(ranks=cell_ranks))
         for cell, cell_ranks in zip(column, ranks, strict=True)
     ]
+
+
+def _time_per_token(cell: Cell) -> Series:
+    assert cell.generation
+    fitted = cell.speed_fit
+    return series_of(fitted, cell.trials, fitted.mean * cell.generation.tokens_per_s)

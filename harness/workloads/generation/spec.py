@@ -21,11 +21,6 @@ from harness.results.records import Generated, Trial
 from harness.tensors import Tensor
 from harness.workloads.generation import figures
 
-_ENGINES = (
-    "these are plain greedy loops: the vendors' own generation engines were 1.2 to 1.6 times "
-    "faster than a plain export"
-)
-
 
 class Generating(Workload):
     name = "generation"
@@ -109,8 +104,8 @@ class Generating(Workload):
     def caveats(self, cell: Cell) -> list[str]:
         agreement = cell.generation.agreement if cell.generation else None
         if not cell.lower_precision or agreement is None:
-            return [_ENGINES]
-        return [f"it chooses the reference's token at {agreement:.0%} of steps", _ENGINES]
+            return []
+        return [f"it chooses the reference's token at {agreement:.0%} of steps"]
 
 
 WORKLOAD = Generating()
