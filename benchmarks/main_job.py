@@ -1,69 +1,59 @@
-"""The shipped matrix with 3 trials: with an empty cache, then against a bare script."""
+"""How soon the main job answers with an empty cache, against a bare script, in alternation."""
 
+import argparse
 import json
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from statistics import median
 
-import yaml
-from common import CPU_TARGETS, HARNESS, ROOT, cost_of, prepared
+from common import HARNESS, ROOT, cost_of
 
 from harness.system.processes.process import child_environment
 
-MATRIX = ROOT / "configs/matrix.yaml"
-_SETUP = """
-import json, sys, numpy as np
-job = json.loads(sys.argv[1]); model = job["model"]; [[tensor]] = job["groups"]
-x = np.fromfile(tensor["file"], np.float32).reshape(tensor["shape"])
-"""
-_BARE = {
-    "torch": """
-import torch, torchvision
-net = torchvision.models.efficientnet_b4().eval()
-net.load_state_dict(torch.load(model["source"]["weights"]))
-with torch.inference_mode():
-    for _ in range(20): net(torch.from_numpy(x))
-""",
-    "ort": """
-import onnxruntime as ort
-options = ort.SessionOptions(); options.add_free_dimension_override_by_name("batch", len(x))
-session = ort.InferenceSession(model["path"], options, ["CPUExecutionProvider"])
-for _ in range(20): session.run(None, {tensor["name"]: x})
-""",
-    "openvino": """
-import openvino as ov
-net = ov.Core().read_model(model["path"]); net.reshape(x.shape)
-compiled = ov.compile_model(net, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-for _ in range(20): compiled(x)
-""",
-}
+
+def main_job(folder: Path) -> tuple[float, float]:
+    """Return the seconds until the first `grid.md`, and until the end."""
+    command = [*HARNESS, "run", "configs/matrix.yaml", "--out", str(folder / "out")]
+    env = os.environ | {"HARNESS_CACHE": str(folder / "cache")}
+    start, first, quiet = time.perf_counter(), None, subprocess.DEVNULL
+    with subprocess.Popen(command, cwd=ROOT, env=env, stdout=quiet, stderr=quiet) as process:
+        while process.poll() is None:
+            if first is None and (folder / "out" / "grid.md").exists():
+                first = time.perf_counter() - start
+            time.sleep(0.1)
+    if process.returncode:
+        raise SystemExit(f"exit {process.returncode}: {command}")
+    total = time.perf_counter() - start
+    return first or total, total
 
 
-def bare_round() -> float:
-    """One trial of each cell that the matrix measures here, with nothing around it."""
-    seconds = 0.0
-    for batch in (1, 4):
-        work = prepared(yaml.safe_load(MATRIX.read_bytes())["models"][0], CPU_TARGETS, batch)
-        for cell in work.cells:
-            job = json.dumps(work.job(cell))
-            script = _SETUP + _BARE[cell.target.runtime]
-            seconds += cost_of(sys.executable, "-c", script, job, env=child_environment({})).seconds
-    return seconds
-
-
-def main(folder: Path) -> None:
-    os.environ["HARNESS_CACHE"] = str(folder / "cache")
-    command = [*HARNESS, "run", MATRIX, "--trials", 3, "--out"]
-    cold = cost_of(*command, folder / "cold")
-    print(f"empty cache: {cold.seconds:.0f} s (goal: 240), {cold.peak_mb:.0f} MB (goal: 150)")
-    entries = set(folder.glob("cache/*/*"))
-    before, warm = bare_round(), cost_of(*command, folder / "warm")
-    bare = (before + bare_round()) / 2 * 3
-    print(f"warm cache: {warm.seconds:.0f} s, {warm.seconds / bare:.2f} times bare (goal: 1.25)")
-    print(f"exports made again: {len(set(folder.glob('cache/onnx/*')) - entries)} (goal: 0)")
+def main(scratch: Path, repeats: int, keep: Path | None) -> None:
+    script = Path(__file__).with_name("bare_script.py")
+    firsts, totals, settled = [], [], 0
+    for number in range(repeats):
+        bare = cost_of(sys.executable, script, env=child_environment({})).seconds
+        first, total = main_job(folder := scratch / str(number))
+        results = json.loads((folder / "out" / "results.json").read_bytes())
+        settled += all(pick["settled"] for pick in results["recommendations"])
+        rounds = sorted({len(cell["trials"]) for cell in results["cells"]} - {0, 1})
+        print(f"bare {bare:.1f} s; a figure at {first:.1f} s, the end at {total:.1f} s; {rounds=}")
+        firsts.append(first / bare)
+        totals.append(total / bare)
+        if keep:
+            shutil.copytree(folder / "out", keep / str(number))
+    print(f"first figure {median(firsts):.2f} (goal: 1), whole {median(totals):.2f} (goal: 3.5)")
+    print(f"settled in {settled} of {repeats} (goal: 2 of 3)")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--keep", type=Path, help="a folder for the results")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary), arguments.repeats, arguments.keep)

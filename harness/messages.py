@@ -203,8 +203,8 @@ def left_out(rounds: int, total: int, batch_size: int | None) -> str:
 
 def stalls(share: float, batch_size: int | None) -> str:
     return (
-        f"stalls keep its mean {share:.0%} above its typical run{_at(batch_size)}, "
-        "trial after trial, and its figure counts them"
+        f"it stalls in most trials{_at(batch_size)}, which adds {share:.0%} more to its mean "
+        "than to a rival's, and its figure counts that"
     )
 
 

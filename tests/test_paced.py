@@ -1,6 +1,7 @@
 """Paced requests: the queue's arithmetic on a scripted clock, intervals, and real runs."""
 
 import heapq
+import itertools
 import json
 import subprocess
 import sys
@@ -162,6 +163,19 @@ def test_the_capacity_is_near_the_highest_rate_that_meets_the_limit():
     assert not find_capacity(attempt, pilot, 9 * MS, 1)[2]
 
 
+def test_the_capacity_seldom_breaks_the_limit():
+    random, seeds = np.random.default_rng(0), itertools.count()
+
+    def attempt(rate, share):
+        due = arrivals(rate, count := round(1000 * share), str(next(seeds)))
+        services = (10 * MS * random.lognormal(0, 0.15, count)).astype(int)
+        ended = np.add(due, replay(due, services.tolist(), 1))
+        return Served(np.column_stack([due, ended - services, ended]))
+
+    found = [find_capacity(attempt, attempt(1e6, 0.1), 50 * MS, 1)[0] for _ in range(10)]
+    assert sum(p99(attempt(rate, 30).latencies) > 50 * MS for rate in found) <= 1
+
+
 def paced(run, target, rate, ms, overloaded=False):
     pacing = Pacing(achieved_rate=rate, service_ms=5, cpu_ms=9, overloaded=overloaded)
     run.cell(target, ms, spec={"rate": rate}, solo=True, pacing=pacing, samples_ns=[ms * MS] * 400)
@@ -243,6 +257,7 @@ def test_a_run_at_three_rates(tmp_path):
     assert slow["items_per_s"] == slow["achieved_rate"]
     assert slow["cost_per_million"] == pytest.approx(1)
     assert "p99" not in slow["percentiles_ms"]
+    assert len(searched["trials"][0]["samples_ns"]) >= 1000  # whatever `duration` is
     assert "p99 needs 1,000" in " ".join(slow["notes"])
     assert "overloaded" in [warning["code"] for warning in flooded["warnings"]]
     assert flooded["standing"] is None

@@ -4,8 +4,8 @@ import copy
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ from harness.registry import mount
 from harness.system.cache import Cache
 from harness.system.disks import disk_error
 from harness.system.environments import own_python
-from harness.system.processes.process import Process
+from harness.system.processes.process import SHARING_CPUS, Launcher, Process
 from harness.system.progress import Progress
 from harness.system.stamps import Stamps, check_unchanged
 
@@ -48,6 +48,7 @@ def _code(package: str) -> str:
 class _Shared:
     on: bool = False
     idle: Process | None = None
+    workers: dict[Launcher, Process] = field(default_factory=dict)  # idle too
 
 
 class NotCachedError(Exception):
@@ -68,10 +69,15 @@ class Exporter:
         self._shared = _Shared()
 
     def share(self) -> None:
-        """Let tasks share a process until `close`, where they can, so PyTorch is imported once."""
+        """Let tasks share a process, where they can, until the next column is prepared."""
         self._shared.on = True
 
     def close(self) -> None:
+        self._stop_sharing()
+        while self._shared.workers:
+            self._shared.workers.popitem()[1].close()
+
+    def _stop_sharing(self) -> None:
         process, self._shared.idle, self._shared.on = self._shared.idle, None, False
         if process:
             process.close()
@@ -79,8 +85,24 @@ class Exporter:
     @contextmanager
     def sharing(self) -> Iterator[None]:
         self.share()
-        with closing(self):
+        try:
             yield
+        finally:
+            self._stop_sharing()
+
+    @contextmanager
+    def worker(
+        self, launcher: Launcher, job: dict[str, Any], timeout: float, reusable: bool
+    ) -> Iterator[Process]:
+        """Give an untimed job to a worker. A `reusable` one stays, so it imports only once."""
+        launcher = launcher.with_environment({**SHARING_CPUS, **job["settings"]["environment"]})
+        if process := self._shared.workers.pop(launcher, None) if reusable else None:
+            process.go_on(job)
+        with ExitStack() as ending:
+            yield (process := ending.enter_context(process or Process(launcher, job, timeout)))
+            if reusable and self._shared.on:
+                self._shared.workers[launcher] = process
+                ending.pop_all()
 
     def reading(self, sources: Stamps) -> "Exporter":
         """Return an exporter that stores and answers nothing once one of these files changes."""
@@ -166,10 +188,8 @@ class Exporter:
         job = ExporterJob.model_validate({"task": task, "out": out, "mount": mount(task.code)})
         if packages and getattr(task, "recipe", None):
             job.libraries = [folder for folder in sys.path if folder.endswith("-packages")]
-        launcher, data = (
-            replace(python, after=("harness.build.exporter_process",)),
-            job.model_dump(mode="json"),
-        )
+        launcher = replace(python, after=("harness.build.exporter_process",))
+        launcher, data = launcher.with_environment(SHARING_CPUS), job.model_dump(mode="json")
         shared = self._shared.on and task.can_share and not packages
         if shared and (process := self._shared.idle):
             self._shared.idle = None

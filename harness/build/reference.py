@@ -1,5 +1,6 @@
 """Compute the outputs that every cell of a column is checked against."""
 
+import math
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +11,8 @@ from harness.build.answers import collect_answers, first_batch
 from harness.build.cells import Artifact, PreparedCell, PreparedColumn
 from harness.build.exporter import Exporter
 from harness.build.models import Described, ModelData
-from harness.build.requests import Dataset, FindRankings, Rankings
-from harness.build.workers import infer, launchers_for, start_worker, tensors_in
+from harness.build.requests import RUN_CODE, Dataset, FindRankings, Rankings
+from harness.build.workers import infer, launchers_for, tensors_in
 from harness.datamodel import DataModel
 from harness.matrix import limits
 from harness.matrix.settings import Settings
@@ -32,6 +33,7 @@ from harness.tensors import Answers, Split, Tensor, as_bytes
 # Chance may repeat a small random output, so a quick model is run again several times.
 _MOST_REPEATS = 16
 _REPEATING_NS = 200_000_000
+_KEPT_BYTES = 500_000_000
 _TEXTS_AT_ONCE = 16
 _SAMPLED = 2**22  # values of an output, by which its metric is chosen
 
@@ -69,6 +71,9 @@ def _add(
     data = model.data if model.data and model.data.scored else None
     split = data.dataset.scored.within(data.folder) if data else Split()
     scoring = _unfitted_scoring(model, data, split, column) if data and split.parts else None
+    # A kept worker still holds its model, and a user's code may have left anything behind.
+    is_small = (model.description.size_bytes or math.inf) < _KEPT_BYTES
+    reusable = bool(is_small and artifact.recipe and artifact.recipe.kind not in RUN_CODE)
 
     def build(out: Path) -> None:
         exporter.progress.stage(f"computing the reference for {column.title}")
@@ -84,7 +89,7 @@ def _add(
         )
         job = column.replace(settings=Settings(runs=1)).job(cell)
         launcher = launchers_for(target, exporter.cache, exporter.progress).trial
-        with start_worker(launcher, job, column.settings.timeout) as process:
+        with exporter.worker(launcher, job, column.settings.timeout, reusable) as process:
             answers = _computed(process, column, out)
             if data and scoring:
                 exporter.progress.stage(f"scoring the reference for {column.title}")

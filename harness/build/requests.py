@@ -21,7 +21,7 @@ from harness.registry import formats
 from harness.tasks.catalog import TaskSpec
 from harness.tensors import Batch, Part, Ranking, Split, Tensor
 
-_RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a process
+RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a process
 
 
 class Preprocessing(DataModel):
@@ -96,7 +96,7 @@ class Describe(Request):
 
     @property
     def can_share(self) -> bool:
-        return self.model.source not in _RUN_CODE
+        return self.model.source not in RUN_CODE
 
 
 class CheckData(Request):
@@ -175,7 +175,7 @@ class MakeWeights(Request):
 
     @property
     def can_share(self) -> bool:
-        return self.recipe.kind not in _RUN_CODE
+        return self.recipe.kind not in RUN_CODE
 
 
 class MakeInputs(Request):
@@ -223,7 +223,7 @@ class Export(Request):
 
     @property
     def can_share(self) -> bool:
-        return self.recipe.kind not in _RUN_CODE
+        return self.recipe.kind not in RUN_CODE
 
 
 class Exported(DataModel):

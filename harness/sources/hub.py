@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.build.requests import Describe, Description
-from harness.formats.onnx import files as onnx_files
-from harness.formats.onnx import graphs as onnx_graphs
 from harness.matrix.models import split_revision
 from harness.protocol.failures import InvalidError, UnavailableError, in_words
 
@@ -107,6 +105,10 @@ class Repository:
 
 def describe_onnx(task: Describe, out: Path) -> Description:
     """Fetch and describe `owner/repository/path.onnx`, with its external data."""
+    # Importing onnx takes a second, which a PyTorch model need not wait for.
+    from harness.formats.onnx import files as onnx_files
+    from harness.formats.onnx import graphs as onnx_graphs
+
     key, given = "huggingface", task.model.huggingface
     if isinstance(given, Path) or Path(str(given)).is_absolute():
         return onnx_files.describe_file(task, Path(str(given)))

@@ -14,7 +14,8 @@ import numpy as np
 from harness.datamodel import DataModel
 
 FEWEST_QUIET_ROUNDS = 2  # with fewer, the disturbed rounds have to count too
-_STALL = math.log(1.02)  # a mean this far above the typical run, in most trials, is no accident
+_STALL = math.log(1.02)  # a mean this far above the typical run, in most trials, matters
+_STALL_ERRORS = 2.5  # if it is also this many standard errors above it
 _LAST_RESORT = 1e-6  # the weight of a disturbed round, which places only cells that have no other
 
 
@@ -84,7 +85,7 @@ def _fit_linked(cells: Sequence[Trials], average: Average) -> list[Fit]:
     means = [average([cells[at][n].mean for n in sorted(ns)]) for at, ns in enumerate(counted)]
     # The best-measured cell keeps its own mean, and the others are placed by their ratio to it.
     order = sorted(range(len(cells)), key=lambda at: (-len(quiet[at]), means[at]))
-    levels, counts_stalls = _levels(cells, counted, order)
+    levels, stalls = _levels(cells, counted, order)
     effects = _cell_effects(cells, levels, _LAST_RESORT if leaves_out else 1)
     is_single_round = max(map(len, cells)) == 1
     return [
@@ -94,16 +95,38 @@ def _fit_linked(cells: Sequence[Trials], average: Average) -> list[Fit]:
             else means[order[0]] * math.exp(effects[at] - effects[order[0]]),
             mean=average([trial.mean for trial in trials]),
             levels=[level if n in counted[at] else None for n, level in enumerate(levels[at])],
-            stalls=_own_stalls([trials[n] for n in counted[at]]) if counts_stalls else None,
+            stalls=stalls.get(at),
         )
         for at, trials in enumerate(cells)
     ]
 
 
+class _Pairing(NamedTuple):
+    """Holds the log ratio of a trial to its block's anchor, estimated in two ways."""
+
+    anchor_mean: float
+    typical: float  # the median of the paired runs' ratios
+    of_means: float
+    variance: float  # of the difference between those two, if no run stalled
+
+    @classmethod
+    def of(cls, trial: Measurement, anchor: Measurement) -> "_Pairing":
+        runs, partners = np.asarray(trial.runs), np.asarray(anchor.runs[: len(trial.runs)])
+        ratios = np.log(runs / partners)
+        typical = float(np.median(ratios))
+        deviation = 1.4826 * float(np.median(np.abs(ratios - typical)))  # from the MAD
+        variance = (math.pi / 2 - 1) * deviation**2 / len(runs)
+        return cls(anchor.mean, typical, math.log(runs.sum() / partners.sum()), variance)
+
+    @property
+    def excess(self) -> float:
+        return self.of_means - self.typical
+
+
 def _levels(
     cells: Sequence[Trials], counted: list[set[int]], order: list[int]
-) -> tuple[list[list[float]], bool]:
-    """Compare the trials of each block run by run, and say whether any stalls had to be counted.
+) -> tuple[list[list[float]], dict[int, float]]:
+    """Compare the trials of each block run by run. Return their levels, and the cells' stalls.
 
     A trial's level is the mean of its block's anchor, times the median ratio of their paired
     runs. That ignores stalls, which is right when the machine caused them. Where the ratio of
@@ -111,34 +134,33 @@ def _levels(
     """
     levels = [[trial.mean for trial in trials] for trials in cells]
     if max(map(len, cells)) == 1:
-        return levels, False
-    gaps: dict[int, dict[int, tuple[float, float, float]]] = defaultdict(dict)
+        return levels, {}
+    pairings: dict[int, dict[int, _Pairing]] = defaultdict(dict)
     for members in _by_block(cells).values():
         members.sort(key=lambda m: (-len(cells[m[0]][m[1]].runs), order.index(m[0])))
         anchor = cells[members[0][0]][members[0][1]]
         for at, number in members[1:]:
-            if count := len(runs := np.asarray(cells[at][number].runs)):
-                partners = np.asarray(anchor.runs[:count])
-                typical = float(np.median(np.log(runs / partners)))
-                gaps[at][number] = anchor.mean, typical, math.log(runs.sum() / partners.sum())
-    counts_stalls = False
-    for at, trials in gaps.items():
-        excess = [mean - typical for n, (_, typical, mean) in trials.items() if n in counted[at]]
-        by_means = _persists(excess) or _persists([-value for value in excess])
-        counts_stalls |= by_means
-        for number, (anchor_mean, typical, mean) in trials.items():
-            levels[at][number] = anchor_mean * math.exp(mean if by_means else typical)
-    return levels, counts_stalls
+            if len(cells[at][number].runs):
+                pairings[at][number] = _Pairing.of(cells[at][number], anchor)
+    excess = {order[0]: 0.0}
+    for at, by_trial in pairings.items():
+        own = [pairing for number, pairing in by_trial.items() if number in counted[at]]
+        by_means = _excess_persists(own)
+        if own[1:]:
+            excess[at] = fmean(pairing.excess for pairing in own) if by_means else 0
+        for number, pairing in by_trial.items():
+            gap = pairing.of_means if by_means else pairing.typical
+            levels[at][number] = pairing.anchor_mean * math.exp(gap)
+    steadiest = min(excess.values())
+    return levels, {at: math.expm1(e - steadiest) for at, e in excess.items() if e > steadiest}
 
 
-def _persists(excess: Sequence[float]) -> bool:
-    """Say whether an excess shows in at least two trials, and in two thirds of them."""
-    return sum(value > _STALL for value in excess) >= max(2, 2 * len(excess) / 3)
-
-
-def _own_stalls(trials: Trials) -> float | None:
-    excess = [math.log(np.mean(t.runs) / np.median(t.runs)) for t in trials if len(t.runs)]
-    return math.expm1(fmean(excess)) if _persists(excess) else None
+def _excess_persists(pairings: Sequence[_Pairing]) -> bool:
+    """Say whether one side's mean is raised in two thirds of the trials, by more than chance."""
+    total = sum(pairing.excess for pairing in pairings)
+    showing = sum(math.copysign(1, total) * pairing.excess > _STALL for pairing in pairings)
+    error = math.sqrt(sum(pairing.variance for pairing in pairings))
+    return showing >= max(2, 2 * len(pairings) / 3) and abs(total) > _STALL_ERRORS * error
 
 
 def _cell_effects(

@@ -17,7 +17,8 @@ def main(folder: Path) -> None:
         job = Job.read(folder)
         with channel.timed("import"):  # this brings NumPy, which a deployment imports too
             task = importlib.import_module(f"harness.worker.{job.task}")
-        task.perform(job, channel)
+        while task.perform(job, channel):
+            job = Job.read(folder)
 
 
 def load_backend(job: Job) -> type[Backend]:

@@ -16,7 +16,8 @@ from harness.worker.memory import resident
 from harness.worker.tensors import read_group, write
 
 
-def perform(job: Job, channel: Channel) -> None:
+def perform(job: Job, channel: Channel) -> bool:
+    """Return whether another job follows, which is so only for a reference."""
     rss: dict[str, int] = {}
     with channel.timed("import"):
         driver_class: type[Driver] = load(job.scenario["driver"])
@@ -42,7 +43,7 @@ def perform(job: Job, channel: Channel) -> None:
             driver.run(*map(int, numbers))
             channel.send("turn", cycle_ns=loop.last_cycle_ns(), rss=resident()[0])
         else:
-            return  # the orchestrator is gone
+            return False  # the orchestrator is gone
         rss["execute"], rss["peak"] = resident()
 
         channel.announce("finish")
@@ -58,12 +59,15 @@ def perform(job: Job, channel: Channel) -> None:
         )
         channel.announce("check")
         for command, *_ in channel.commands():
+            if command == "next":
+                return True
             request = json.loads((job.folder / "batch.json").read_bytes())
             if command == "infer_many":
                 channel.send("outputs", batches=_infer_many(client, request, job.folder))
             else:
                 outputs = client.infer(read_group(request))
                 channel.send("outputs", outputs=_write(outputs, job.folder, "batch"))
+    return False
 
 
 def _write_samples(driver: Driver, client: Client, folder: Path) -> None:

@@ -68,7 +68,7 @@ def _export(task: Export, out: Path) -> Exported:
         if "batch" not in free or is_out_of_memory(error):
             raise
         return Exported(file=None, problem=f"PyTorch fails on a batch of 2: {one_line(error)}")
-    cases = _cases(module, task, checks, out / _SCRATCH) or [example]
+    cases = _cases(module, task, checks, out / _SCRATCH, example.random) or [example]
     if any(len(case.outputs) != len(example.outputs) for case in cases):
         return Exported(file=None, problem="its number of outputs depends on the input's size")
 
@@ -145,22 +145,31 @@ def _save_outputs(outputs: list[tuple[str, Array]], scratch: Path) -> list[Tenso
     return [Tensor.model_validate(output).within(scratch) for output in written]
 
 
-def _case(module: Flattened, task: Export, dims: dict[str, int], scratch: Path) -> _Case:
+def _case(
+    module: Flattened,
+    task: Export,
+    dims: dict[str, int],
+    scratch: Path,
+    random: set[int] | None = None,
+) -> _Case:
+    """Run PyTorch at these sizes. Unless they are known, find the random outputs too."""
     feed = generate.arrays(task.inputs, dims, task.recipe.seed)
-    outputs, random = _save_outputs(module.run(feed), scratch), set[int]()
-    for _ in range(_REPEATS if any(math.prod(output.shape) < _SMALL for output in outputs) else 1):
-        random |= unrepeatable(outputs, _save_outputs(module.run(feed), scratch))
+    outputs = _save_outputs(module.run(feed), scratch)
+    if random is None:
+        random, is_small = set(), any(math.prod(output.shape) < _SMALL for output in outputs)
+        for _ in range(_REPEATS if is_small else 1):
+            random |= unrepeatable(outputs, _save_outputs(module.run(feed), scratch))
     calls = selections(module, feed) if any("int" in output.dtype for output in outputs) else []
     return _Case(dims, feed, outputs, rankings(calls, outputs, scratch), random)
 
 
 def _cases(
-    module: Flattened, task: Export, checks: list[dict[str, int]], scratch: Path
+    module: Flattened, task: Export, checks: list[dict[str, int]], scratch: Path, random: set[int]
 ) -> list[_Case]:
     cases = []
     for dims in checks:
         try:
-            cases.append(_case(module, task, dims, scratch))
+            cases.append(_case(module, task, dims, scratch, random))
         except Exception:  # a size that PyTorch itself refuses says nothing about the export
             traceback.print_exc()
     return cases

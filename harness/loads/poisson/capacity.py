@@ -15,7 +15,9 @@ from harness.loads.poisson.spec import LIGHT_LOAD
 
 _REPLAYED = 20_000
 _SHORT = 0.3  # of an attempt, where only its service times are wanted
-_BACK_OFF = (1, 0.95, 0.9, 0.8, 0.6)  # of the rate, from one failed confirmation to the next
+# Of the rate, before each confirmation. At the predicted rate itself the limit is broken half of
+# the time, and even a thousand requests often miss that.
+_BACK_OFF = (0.95, 0.95, 0.9, 0.8, 0.6)
 
 
 def find_capacity(

@@ -29,6 +29,8 @@ Event = dict[str, Any]
 
 BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 _ENVIRONMENT = {"DOTNET_CLI_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# For untimed work that overlaps: OpenMP threads that spin make two processes many times slower.
+SHARING_CPUS = {"OMP_WAIT_POLICY": "PASSIVE"}
 # These limit only some runtimes, and Dask sets several. `threads` applies to all.
 _DROPPED = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_",
@@ -145,8 +147,8 @@ class Process:
         return self.wait_for(event)
 
     def go_on(self, job: Mapping[str, Any]) -> None:
-        """Give an exporter its next job, with the whole timeout."""
-        self.worked = 0
+        """Give an idle exporter or reference its next job, with the whole timeout."""
+        self.worked, self.thread = 0, threading.current_thread()
         with suppress(OSError):  # it then fails on the missing file, and the disk is blamed
             (self.folder / "job.json").unlink()
             (self.folder / "job.json").write_text(json.dumps(job, default=str), encoding="ascii")
