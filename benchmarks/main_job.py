@@ -1,6 +1,7 @@
 """How soon the main job answers with an empty cache, against a bare script, in alternation."""
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -33,6 +34,7 @@ def main_job(folder: Path) -> tuple[float, float]:
 
 
 def main(scratch: Path, repeats: int, keep: Path | None) -> None:
+    compileall.compile_dir(ROOT / "harness", quiet=2)  # as an installation does
     script = Path(__file__).with_name("bare_script.py")
     firsts, totals, settled = [], [], 0
     for number in range(repeats):

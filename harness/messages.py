@@ -109,7 +109,6 @@ RATE_NOT_ASKED = "measured at a rate; give --rate or --max-p99"
 UNDER_LOAD = "measured under load, which counts for {}"
 
 BEST_FOR = "{} is best for {}."
-_UNPROVEN = "is not shown to keep the quality"
 _WIDEST_BOUND = 1  # a larger bound on a lead tells nothing
 
 
@@ -134,8 +133,7 @@ def recommendation(ranking: Ranking) -> str:
     sentences = [_lead(ranking), _quality(ranking)]
     if faster := ranking.faster_unproven:
         gain = times(1 / ranking.ratios[faster.key])
-        doubt = "loses too much" if faster.quality and faster.quality.verdict == "lost" else None
-        sentences.append(f"{faster.target} is {gain} faster, but {doubt or _UNPROVEN}")
+        sentences.append(f"{faster.target} is {gain} faster, but {_main_clause(faster.ruled_out)}")
     return " ".join(f"{sentence}." for sentence in sentences if sentence)
 
 
@@ -147,10 +145,15 @@ def _quality(ranking: Ranking) -> str | None:
     if not precision:
         return None
     if quality:
-        return f"In {precision} {str(quality.reason).partition(';')[0]}"
+        return f"In {precision} {_main_clause(quality.reason)}"
     exact = ranking.best_exact
-    other = exact and f", and the best exact target, {exact.target}, is {_gap(ranking, exact)}"
+    other = exact and f", and the best exact target is {exact.target}, {_gap(ranking, exact)}"
     return f"Its {precision} has not been judged on data{other or ''}"
+
+
+def _main_clause(reason: str | None) -> str:
+    """Shorten a verdict's reason. The cell's own footnote has the rest."""
+    return str(reason).partition(";")[0]
 
 
 def _lead(ranking: Ranking) -> str:
@@ -172,7 +175,7 @@ def _against_rivals(ranking: Ranking) -> str:
     if within is None:
         return "leads, but with one trial that is unproven"
     if ranking.is_proven_fastest:
-        return f"is fastest, and {_name(ranking, second)} is next at {_gap(ranking, second)}"
+        return f"is fastest, and the next, {_name(ranking, second)}, is {_gap(ranking, second)}"
     if within == 0:
         return "leads, and no other target is likely to be faster"
     bound = f"{max(1, math.ceil(100 * within))}%"
@@ -203,7 +206,7 @@ def left_out(rounds: int, total: int, batch_size: int | None) -> str:
 
 def stalls(share: float, batch_size: int | None) -> str:
     return (
-        f"it stalls in most trials{_at(batch_size)}, which adds {share:.0%} more to its mean "
+        f"it stalls trial after trial{_at(batch_size)}, which adds {share:.0%} more to its mean "
         "than to a rival's, and its figure counts that"
     )
 

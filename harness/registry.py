@@ -128,10 +128,17 @@ def workloads() -> dict[str, Workload]:
     return _specs("workloads", "WORKLOAD")
 
 
+@cache
+def usual_workload() -> Workload:
+    """Return the forward pass, without importing the others."""
+    workload: Workload = import_module("harness.workloads.forward.spec").WORKLOAD
+    return workload
+
+
 def workload_of(holder: object) -> Workload:
     """Return the workload that a ModelSpec or a TargetInfo asks for."""
     asked = (kind for kind in workloads().values() if kind.key and getattr(holder, kind.key))
-    return next(asked, workloads()["forward"])
+    return next(asked, usual_workload())
 
 
 def request_keys(info: object) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import harness
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests share the CPUs, which spinning threads would hog
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

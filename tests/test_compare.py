@@ -7,10 +7,9 @@ from support import harness, onnx_model, tiny_onnx
 
 from harness.quality.records import Check
 from harness.results.changes import changes
-from harness.results.gate import interleaved, is_within
 from harness.results.records import Gate
 from harness.stats.comparisons import Series
-from harness.stats.stopping import MAX_ROUNDS, MIN_ROUNDS
+from harness.stats.stopping import MAX_ROUNDS, MIN_ROUNDS, paired_change
 
 
 def run_of(ms=10, machine="m1", trials=3, **fields):
@@ -162,10 +161,10 @@ def test_the_interleaved_gate_over_all_its_looks(true, least, most):
         new = old * true * np.exp(rng.normal(0, 0.025, MAX_ROUNDS))
         for rounds in range(MIN_ROUNDS, MAX_ROUNDS + 1):
             series = (Series.of(side[:rounds], blocks) for side in (old, new))
-            change = interleaved(*series, 0.05, sequential=True, pairs=1)
-            if change.verdict == "regression" or is_within(change, 0.05):
+            low, high = paired_change(*series, sequential=True, pairs=1).interval
+            if low > 1.05 or high <= 1.05:
                 break
-        return change.verdict == "regression"
+        return low > 1.05
 
     assert least <= np.mean([fails() for _ in range(2000)]) <= most
 

@@ -17,9 +17,8 @@ from harness.quality.records import Check, Scores
 @pytest.mark.parametrize(
     ("samples", "lost", "target", "words"),
     [
-        (5000, 10, "a-cpu-int8", "in int8 it may lose up to 0.2 points of accuracy"),
+        (5000, 10, "a-cpu-int8", "In int8 it may lose up to 0.2 points of accuracy"),
         (300, 2, "b-cpu", "a-cpu-int8 is 3.0x faster, but it may lose up to"),
-        (300, 2, "b-cpu", "samples could prove it within 1%"),
     ],
 )
 def test_only_a_proven_quality_is_recommended(tmp_path, samples, lost, target, words):
@@ -35,6 +34,9 @@ def test_only_a_proven_quality_is_recommended(tmp_path, samples, lost, target, w
     [found] = run.results().recommendations
     assert found.target == target
     assert words in found.reason
+    assert ("samples could prove it within 1%" in " ".join(str(run.results()).split())) == (
+        samples == 300
+    )
     for flags, expected in (([], target), (["--max-drop", "5%"], "a-cpu-int8")):
         picked = harness("pick", run.write(tmp_path / str(len(flags))), "--json", *flags)
         assert json.loads(picked.stdout)["picks"][0]["target"] == expected
@@ -213,6 +215,7 @@ def test_an_array_for_every_request_is_a_constant_and_arrays_come_from_python(tm
     )
 
 
+@pytest.mark.slow
 def test_an_unknown_task_is_said_and_deployed_raw_until_it_is_given(tmp_path):
     text = "net (float[batch,3] x) => (float[batch,3] y) { y = Identity(x) }"
     file, x = onnx_model(tmp_path / "net.onnx", text), np.float32([[3, -1, 2], [-1, 5, 0]])

@@ -180,6 +180,7 @@ def test_openvino_settings_are_the_workers(tmp_path, device, concurrency, precis
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it confines a process to a CPU")
+@pytest.mark.slow
 def test_the_script_has_the_measuring_machines_threads_and_its_paths(tmp_path):
     require(len(os.sched_getaffinity(0)) > 1, "it needs two CPUs")
     one_cpu = {"preexec_fn": lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])}

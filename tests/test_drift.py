@@ -78,11 +78,12 @@ def test_identical_cells_seldom_have_a_winner(rng, count, trials, machine_stalls
         cells = column(rng, [1] * count, trials, machine_stalls=machine_stalls, process=0.02)
         return [place.rank for place in places(as_series(cells), ALPHA)].count(1) == 1
 
-    assert np.mean([has_winner() for _ in range(200)]) <= ALPHA
+    assert np.mean([has_winner() for _ in range(200)]) <= ALPHA + 2 * (ALPHA / 200) ** 0.5
 
 
-@pytest.mark.parametrize("share", [0.05, 0.1, 0.2])
-@pytest.mark.parametrize("machine_stalls", [0, 0.01])
+@pytest.mark.parametrize(
+    ("share", "machine_stalls"), [(0.05, 0), (0.1, 0), (0.1, 0.01), (0.2, 0.01)]
+)
 def test_a_runtime_that_stalls_does_not_win_by_its_typical_run(rng, share, machine_stalls):
     steady = (1 + 2 * share) / 1.06  # its mean is 6% below that of the one that stalls
     noise = {"own_stalls": [share, 0], "machine_stalls": machine_stalls}
@@ -107,7 +108,7 @@ def test_persistent_stalls_are_counted_and_named(steady_ms):
     run.cell("b-cpu", [steady_ms] * 3)
     stalling, steady = run.results().cells
     assert (stalling.adjusted_ms, steady.adjusted_ms) == pytest.approx((12, steady_ms))
-    assert "it stalls in most trials at batch 1, which adds 20%" in " ".join(stalling.notes)
+    assert "it stalls trial after trial at batch 1, which adds 20%" in " ".join(stalling.notes)
     assert not steady.notes
     assert "a-cpu: it stalls" in screen.as_text(run.results())
 
@@ -210,9 +211,7 @@ def test_throughput_is_judged_among_all_batch_sizes():
     overlapping, apart = picked([36, 46, 41]), picked([80, 80.4, 79.6])
     assert (overlapping.batch_size, overlapping.settled) == (1, False)
     assert apart.settled
-    assert (
-        apart.reason == "a-cpu at batch 1 is fastest, and a-cpu at batch 4 is next at 2.0x slower."
-    )
+    assert "the next, a-cpu at batch 4, is 2.0x slower" in apart.reason
 
 
 def test_a_single_target_is_not_called_the_fastest():

@@ -70,8 +70,10 @@ def test_one_export_serves_sizes_that_it_never_saw(tmp_path):
         assert error(run_onnx(path, feed)[0], expected) < 1e-5
 
 
-@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+@pytest.mark.parametrize("exporter", ["quick", "dynamo", "torchscript"])
 def test_nested_outputs_and_unused_inputs_keep_their_places(tmp_path, monkeypatch, exporter):
+    if exporter != "quick":
+        monkeypatch.setattr(to_onnx, "_QUICKLY_TRACED", ())
     if exporter == "torchscript":
         monkeypatch.setitem(to_onnx._EXPORTERS, "dynamo", lambda *_: 1 / 0)
     model = described(tmp_path, "Several", {"gain": [], "x": ["batch", 4], "unused": ["batch"]})

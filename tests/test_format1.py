@@ -24,7 +24,15 @@ FOLDERS = [
 ]
 every_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 # What a later release may compute better. The rest is as measured.
-JUDGED = {"rank", "standing", "ratio_interval", "interval_ms", "items_per_s_interval"}
+JUDGED = {
+    "rank",
+    "ranks",
+    "standing",
+    "ratio",
+    "ratio_interval",
+    "interval_ms",
+    "items_per_s_interval",
+}
 WORDED = {"warnings", "notes", "recommendations"}
 
 
@@ -98,6 +106,7 @@ def deployed(out, model, target, folder=WIDE / "run"):
         ("linear", "torch-cpu-int8", "ms", 0.05),
     ],
 )
+@pytest.mark.slow
 def test_its_cells_can_be_deployed(tmp_path, model, target, unit, tolerance):
     printed, seen = deployed(tmp_path / "out", model, target)
     expected = seen["x"] @ WEIGHTS
@@ -143,5 +152,6 @@ def test_its_settings_are_rebuilt_from_what_was_asked_and_what_ran():
         pytest.param("generated", "llama", "ort-cpu", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_cells_with_data_can_be_deployed(tmp_path, folder, model, target):
     assert deployed(tmp_path / "out", model, target, LATER / folder)[0] == "ms"

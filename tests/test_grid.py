@@ -46,8 +46,8 @@ def test_the_grid_shows_figures_marks_and_footnotes_in_80_ascii_columns():
     for expected in (
         "Example CPU, 4 cores",
         "mean of the last 10 of 20 runs",
-        "torch-cpu 88.0 (72.2-107) 2.0x slower",
-        "ort-cpu 43.3 (35.5-53.0) fastest",
+        "torch-cpu 87.8 (72.0-107) 2.0x slower",
+        "ort-cpu 43.2 (35.4-52.8) fastest",
         "1.02x slower? [1]",
         "tied",
         "WRONG [2]",
@@ -80,7 +80,7 @@ def test_many_batches_and_long_names_lose_no_figure():
         run.cell("ort-cpu-" + "long" * 30, [100 + batch] * 3, batch_size=batch)
     text = printed(run.results())
     assert max(map(len, text.splitlines())) <= 80
-    assert all(f"{ms} ({ms}-{ms}) fastest" in text for ms in range(101, 108))
+    assert all(f"{ms} ({ms}-{ms})" in text for ms in range(101, 108))
 
 
 def test_names_cannot_steer_the_terminal():

@@ -7,7 +7,7 @@ import sys
 import threading
 
 import pytest
-from scripted import echo_model, scripted
+from scripted import echo_model, scripted, steps
 from support import HARNESS, Done, eventually, harness, require, run_matrix, write_matrix
 
 from harness.protocol.failures import CellError
@@ -120,13 +120,14 @@ def test_clearing_the_cache_waits_for_a_running_command(tmp_path):
     assert not entry.exists()
 
 
+@pytest.mark.slow
 def test_the_next_run_clears_what_a_killed_one_left(tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     env, targets = {"TMPDIR": str(scratch)}, [scripted(tmp_path, "a", fault="hang", trials=[0])]
     matrix = write_matrix(tmp_path, models=[echo_model(tmp_path)], targets=targets)
     command = [*HARNESS, "run", matrix, "--out", tmp_path / "killed"]
     with subprocess.Popen(command, env=os.environ | env, stderr=subprocess.PIPE) as process:
-        next(line for line in process.stderr if b"timing" in line)
+        assert eventually(lambda: steps(tmp_path, "first_run"))
         process.kill()
     assert eventually(lambda: list(scratch.glob("harness-job-*")))
     assert run_matrix(tmp_path, models=[echo_model(tmp_path)], targets=targets, env=env).code == 0

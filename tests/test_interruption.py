@@ -109,6 +109,7 @@ def test_ctrl_z_neither_spoils_a_figure_nor_causes_a_timeout(tmp_path):
     assert (cell["status"], cell["mean_ms"]) == ("ok", 5)
 
 
+@pytest.mark.slow
 def test_two_commands_never_measure_at_once(tmp_path):
     processes = []
     for name in "ab":

@@ -79,6 +79,7 @@ def grid(tmp_path_factory):
     return run_matrix(folder, models=build(folder), targets=[*BOTH, "torch-cpu"])
 
 
+@pytest.mark.slow
 def test_a_folders_name_needs_no_locale(tmp_path):
     (folder := tmp_path / "modèles 模型").mkdir()
     ascii_only = {"LC_ALL": "C", "PYTHONIOENCODING": ""}
@@ -163,6 +164,7 @@ def test_maps_strings_and_a_model_that_never_ends(tmp_path):
     assert (cell["status"], cell["phase"]) == ("timeout", "first_run")
 
 
+@pytest.mark.slow
 def test_a_model_file_needs_no_yaml_and_its_saved_matrix_repeats_the_run(tmp_path):
     text = "m (float[batch,n,?] x) => (float[batch,n,?] y) { y = Tanh(x) }"
     model = onnx_model(tmp_path / "free.onnx", text)

@@ -64,7 +64,7 @@ def test_the_first_screen_has_the_recommendations(visit, html):
     assert cards.first.inner_text().startswith("net, batch 1: deploy ort-cpu")
     box = cards.nth(1).bounding_box()
     assert box["y"] + box["height"] < tab.viewport_size["height"]
-    assert grid.locator(".best").first.inner_text() == "43.3 (35.5-53.0) fastest"
+    assert grid.locator(".best").first.inner_text() == "43.2 (35.4-52.8) fastest"
     note = grid.locator("td", has_text="crashed").locator("a").get_attribute("href")
     assert tab.locator(note).inner_text().startswith("Crashed in the load phase: SIGSEGV")
 

@@ -130,6 +130,7 @@ def test_its_results_open_where_it_is_not_installed(measured, tmp_path):
     assert deployed.code == (0 if measured.cell("ort-cpu")["standing"] == "fastest" else 2)
 
 
+@pytest.mark.slow
 def test_it_is_deployed_where_it_is_installed(installed, tmp_path):
     targets = ["reference-cpu", {"runtime": "reference", "precision": "fp16"}]
     done = run_matrix(tmp_path, models=[tiny_onnx(tmp_path)], targets=targets, env=installed)

@@ -119,6 +119,7 @@ def test_the_lists_and_traces_are_written(resnet):
         assert sum(event["ph"] == "X" for event in events) == 2 * (len(cell.ops) + 1)
 
 
+@pytest.mark.slow
 def test_pytorch_counts_neither_the_warm_up_nor_nested_operators(tmp_path):
     (tmp_path / "model.py").write_text(FACTORY)
     model = {"python": "model.py:Model", "inputs": {"x": [1, 4, 6, 6]}}

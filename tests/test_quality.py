@@ -348,6 +348,7 @@ def measured(folder, model, data, targets=(DYNAMIC,), **keys):
     return api.measure_model(model, out, data=data, targets=list(targets), trials=1, runs=2, **keys)
 
 
+@pytest.mark.slow
 def test_a_row_that_fills_a_third_of_the_file_is_scored_so_in_any_order(tmp_path):
     x, y = fragile_rows(701)
     x[0, 1], y[0], rows = 0.1, 2, np.append(np.zeros(299, int), np.arange(701))
@@ -374,6 +375,7 @@ def test_an_output_that_is_not_scored_keeps_its_tolerance_and_nothing_is_held_ba
     assert cell.reason.startswith("output boxes has a relative error")
 
 
+@pytest.mark.slow
 def test_what_a_users_functions_import_is_never_stale_and_is_deployed(tmp_path):
     x, y = fragile_rows(50)
     np.savez(tmp_path / "data.npz", x=x, y=y)

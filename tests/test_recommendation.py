@@ -75,16 +75,16 @@ def test_a_cell_that_left_early_is_compared_in_the_rounds_that_it_shared():
     assert results.cell(target="torch-cpu").mean_ms < results.cell(target="ort-cpu").mean_ms
     assert (found.target, found.baseline, found.gain) == ("ort-cpu", "torch-cpu", pytest.approx(2))
     assert results.cell(target="torch-cpu").ratio == found.gain
-    assert found.reason == "ort-cpu is fastest; the next, torch-cpu, is 2.0x slower."
+    assert found.reason == "ort-cpu is fastest, and the next, torch-cpu, is 2.0x slower."
 
 
-def test_extra_runs_count_in_the_ratio_and_not_in_the_figure():
+def test_extra_runs_count_in_the_ratio_and_not_in_the_mean():
     found, results = recommended(
-        ("a-cpu", [10] * 3, {"extra_ns": [20_000_000] * 10}),
-        ("b-cpu", [11] * 3, {"extra_ns": [9_000_000] * 10}),
+        ("a-cpu", [10] * 3, {"extra_ns": [20_000_000] * 30}),
+        ("b-cpu", [11] * 3, {"extra_ns": [10_000_000] * 30}),
     )
     assert found.target == "b-cpu"
-    assert [(c.mean_ms, c.ratio) for c in results.cells] == [(10, pytest.approx(1.5)), (11, 1)]
+    assert [(c.mean_ms, c.ratio) for c in results.cells] == [(10, pytest.approx(70 / 41)), (11, 1)]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_every_output_gives_one_answer(tmp_path):
     assert "the next, openvino-cpu at batch 1" in picked
     assert len(screen.splitlines()) <= 30
     assert screen.index("ort-cpu") < screen.index("openvino-cpu") < screen.index("2.6x slower")
-    for words in ("as good: memory 500 MB against 300", "--precision fp32,bf16,int8"):
+    for words in ("as good: memory 500 MB against 300", "harness tune matrix.yaml"):
         assert words in " ".join(screen.split())
     assert "no ort-cuda here" not in screen
     assert "no ort-cuda here" in harness("report", folder, "--verbose").stdout
@@ -168,11 +168,13 @@ def test_the_first_screen_tells_of_a_busy_machine():
 def test_auto_spends_its_rounds_on_the_contenders(tmp_path):
     times = {"a": 10, "b": 10.1, "far": 30}
     targets = [scripted(tmp_path, name, ms=ms) for name, ms in times.items()]
-    done = run_matrix(tmp_path, models=[echo_model(tmp_path)], targets=targets, trials="auto")
+    done = run_matrix(
+        tmp_path, models=[echo_model(tmp_path)], targets=targets, trials="auto", budget=0
+    )
     trials = {name: done.cell(name)["trials"] for name in times}
-    assert {name: len(own) for name, own in trials.items()} == {"a": 3, "b": 3, "far": 2}
+    assert {name: len(own) for name, own in trials.items()} == {"a": 3, "b": 3, "far": 1}
     assert {name: len(own[0]["extra_ns"]) for name, own in trials.items()} == {
-        "a": 80, "b": 80, "far": 0,
+        "a": 100, "b": 100, "far": 0,
     }  # fmt: skip
     assert {len(trial["samples_ns"]) for own in trials.values() for trial in own} == {3}
     assert done.results["recommendations"][0]["target"] == "a"

@@ -174,6 +174,7 @@ def test_a_saved_matrix_reads_back_the_same(tmp_path_factory, name, target, key,
     assert again.settings == matrix.settings
 
 
+@pytest.mark.slow
 def test_a_home_path_in_an_option_stays_out_of_the_results(tmp_path):
     home = tmp_path / "alice"
     target = {"runtime": "openvino", "options": {"CACHE_DIR": str(home / "blobs")}}

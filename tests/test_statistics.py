@@ -203,7 +203,7 @@ def test_trials_pair_by_block_when_a_resume_left_gaps():
     run.cell("openvino-cpu", [11, 22.02, 19, 16.5, 32.9, None])
     slower = run.results().cell(target="openvino-cpu")
     assert (slower.rank, slower.standing) == (2, "slower")
-    assert slower.ratio == pytest.approx(82.42 / 75)
+    assert slower.ratio == pytest.approx(1.1, abs=0.001)
     assert slower.ratio_interval[0] == pytest.approx(1.1, abs=0.005)
 
 

@@ -95,6 +95,8 @@ def run(
 ) -> None:
     """Measure every cell of a matrix, or one model, and recommend a target."""
     limits = [max_p99] if max_p99 else None
+    if rate and ("max" in ",".join(rate).lower()) != bool(max_p99):
+        raise BadInputError("--rate max and --max-p99 go together")
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,
@@ -103,7 +105,7 @@ def run(
         target={"rate": rate, "concurrency": concurrency, "max_p99": limits},
     )  # fmt: skip
     if dry_run:
-        from harness.commands.run import list_cells
+        from harness.matrix.support import list_cells
 
         print(list_cells(matrix))
         return

@@ -98,9 +98,9 @@ class ProfiledTrial(RunningTrial):
             return False
         warmups, self._warmups_left = self._warmups_left, 0
         if warmups:
-            self.run(Turn(warmups, warmup_ns(self, measured=False)))
+            self.run(Turn(warmups, warmup_ns(self, warmups, measured=False)))
         runs = min(self._runs_left, ceil(_SHORTEST_TURN_NS / max(1, self.cycle_ns)))
-        self.run(Turn(runs, warmup_ns(self, measured=True)))
+        self.run(Turn(runs, warmup_ns(self, runs)))
         self.process.suspend()
         warmups = max(warmups, min(_MOST_WARMUP_RUNS, ceil(WARMUP_NS / max(1, self.cycle_ns))))
         self._profiled.send(f"profile {warmups} {runs}")

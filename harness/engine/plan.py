@@ -10,13 +10,10 @@ from harness.errors import BadInputError, suggest
 from harness.matrix.matrix import Matrix
 from harness.matrix.models import ModelSpec
 from harness.matrix.settings import Settings
+from harness.matrix.support import cell_spec, check_target, why_not_loadable
 from harness.matrix.targets import Target
 from harness.protocol.failures import CellError, UnsupportedError, describe
-from harness.protocol.format import MODULE
 from harness.protocol.job import RuntimeSettings
-from harness.protocol.runtime import CellSpec, Runtime
-from harness.protocol.workload import Workload
-from harness.quality.records import BITS
 from harness.results.records import CellKey, Failure
 
 
@@ -99,7 +96,7 @@ def plan_cell(
     if isinstance(described, Described) and described.description.precision != "fp32":
         info = info.replace(precision=described.description.precision)
     cell = PlannedCell(key=key, target=probed.target, info=info)
-    if reason := _lacks_format(model, runtime):
+    if reason := why_not_loadable(model, runtime):
         cell.failure = Failure(status="unsupported", reason=reason)
     elif probed.failure or described is None:
         cell.failure, cell.log = probed.failure, probed.log
@@ -121,9 +118,9 @@ def _resolve(
     if target.precision not in ("fp32", "auto", stored) and stored != "fp32":
         reason = f"the model is {stored} already, so it is not converted to {target.precision}"
         raise UnsupportedError(reason, "start from the fp32 model")
-    _check_target(target, workload, stored)
+    check_target(target, workload, stored)
     cell = replace(
-        _cell_spec(target, precision, workload, settings),
+        cell_spec(target, precision, workload, settings),
         threads=target.threads or probed.thread_limit,
         model_precision=stored,
         shapes_vary=len(model.shapes.groups) > 1,
@@ -138,55 +135,6 @@ def _resolve(
         return registry.resolve(target.runtime, cell)
     except Exception as error:  # a plug-in's mistake fails only its own cells
         raise CellError(**describe(error), phase="resolve") from error
-
-
-def _lacks_format(model: ModelSpec, runtime: Runtime) -> str | None:
-    if model.format_for(runtime):
-        return None
-    return f"{runtime.title} does not load {registry.formats()[model.format].title} files"
-
-
-def _check_target(target: Target, workload: Workload, stored_precision: str) -> None:
-    runtime = target.runtime_spec
-    if (target.precision or "fp32") not in (*runtime.precisions, "auto", "fp32", stored_precision):
-        raise UnsupportedError(f"{runtime.title} cannot be set to {target.precision}")
-    workload.check_target(runtime, target.host)
-
-
-def why_unsupported(model: ModelSpec, target: Target, settings: Settings) -> str | None:
-    """Say why a cell cannot run, as far as that is known before any model or device is read."""
-    if reason := _lacks_format(model, target.runtime_spec):
-        return reason
-    precision = target.precision or "fp32"
-    # A file may be stored in the precision that is asked for, and then needs no conversion.
-    reasons = []
-    for stored in {"fp32", precision if model.format != MODULE and precision in BITS else "fp32"}:
-        cell = _cell_spec(target, precision, model.workload, settings)
-        try:
-            _check_target(target, model.workload, stored)
-            registry.resolve(target.runtime, replace(cell, model_precision=stored))
-        except UnsupportedError as error:
-            reasons.append(error.reason)
-        except Exception:  # anything else may depend on the machine
-            return None
-        else:
-            return None
-    return reasons[0]
-
-
-def _cell_spec(target: Target, precision: str, workload: Workload, settings: Settings) -> CellSpec:
-    """Describe a cell as far as the matrix does."""
-    return CellSpec(
-        device=target.kind,
-        index=target.device_index,
-        host=target.host,
-        precision="auto" if target.precision == "auto" else precision,
-        threads=target.threads,
-        options=target.options,
-        clients=target.load.clients,
-        inference_only=settings.mode == "inference_only",
-        generates=workload.uses_decoder,
-    )
 
 
 def check_options(matrix: Matrix, targets: list[Probed]) -> None:

@@ -23,6 +23,7 @@ from harness.system.progress import Progress
 AfterRound = Callable[[float], None]  # called with the estimated share of the race that is done
 
 _USUAL_ROUNDS = 4  # expected under `trials: auto`, for the progress estimate
+_PATIENCE = 5  # after so many disturbed rounds in a row, the machine is not going to get quiet
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,9 @@ def _due(race: Race, live: list[Entrant], trials: list[Trial], number: int) -> l
     for trial in before:
         seconds[trial.round - race.first_round] += trial.seconds
     if not rule.allows(seconds) or deadline.left() <= race.reserve_seconds:
+        return []
+    latest = [trial for trial in before if trial.round >= race.first_round + number - _PATIENCE]
+    if number >= _PATIENCE and all(trial.was_disturbed(usable_cpus()) for trial in latest):
         return []
     made = {entrant: [t for t in before if t.key == entrant.cell.key] for entrant in live}
     costs = _costs(made, rule)

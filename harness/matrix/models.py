@@ -352,7 +352,7 @@ class ModelSpec(_ModelFile):
 
     @property
     def workload(self) -> Workload:
-        return registry.workload_of(self)
+        return registry.workload_of(self) if self.generate else registry.usual_workload()
 
     @property
     def axes(self) -> dict[str, list[int]]:

@@ -53,7 +53,8 @@ def card(advice: Advice) -> Card:
     def shown(name: str) -> str:
         metric = METRICS[name]
         measured = metric.adjusted(cell)
-        return f"{wording.number(metric, measured and measured.value)} {wording.unit_of(metric)}"
+        value = measured.value if measured else None
+        return f"{wording.number(metric, value)} {wording.unit_of(metric)}"
 
     bounds = wording.bounds(cell.adjusted_interval_ms).strip("()")
     facts = [

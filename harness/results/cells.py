@@ -54,7 +54,7 @@ class TrialResult(DataModel, frozen=True):
     samples_ns: list[int]
     extra_ns: list[int] = []  # further runs, which count in `adjusted_ms` and not in `mean_ms`
     extended_ms: float | None = None  # the mean of those and the measured ones
-    paired_ms: list[float] = Field([], exclude=True, repr=False)  # all of those, if interleaved
+    paired_ms: list[float] = Field([], exclude=True, repr=False)  # all of those, until fitted
     disturbed: bool = False  # by other programs
     requests_per_s: float | None
     generation: dict[str, float] = {}  # its own ttft_ms, tpot_ms, tokens_per_s and so on
@@ -111,7 +111,7 @@ class Cell(CellRecord):
     interval_ms: Interval | None = None
     adjusted_ms: float | None = None  # the latency with the machine's drift taken out
     adjusted_interval_ms: Interval | None = None
-    fits: dict[str, Fit] = Field({}, exclude=True, repr=False)  # the same for each metric, by name
+    fits: dict[str, Fit] = Field({}, repr=False)  # the same for each metric, by name
     median_ms: float | None = None
     min_ms: float | None = None
     stdev_ms: float | None = None
@@ -132,7 +132,7 @@ class Cell(CellRecord):
     standing: Standing | None = None
     ratio: float | None = None  # to the fastest, so at least 1
     ratio_interval: Interval | None = None
-    has_rivals: bool = Field(False, exclude=True, repr=False)
+    has_rivals: bool = False
 
     error: float | None = None
     cosine: float | None = None

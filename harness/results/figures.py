@@ -69,7 +69,8 @@ class MeasuredRuns:
     def with_extra_ms(self) -> Floats:
         """Return the counted runs followed by the extra runs, which serve only comparisons."""
         extra = np.reshape(self.trial.extra_ns, (-1, len(self.shares))) / 1e6 @ self.shares
-        return np.maximum(np.concatenate([self.cycles_ms, extra]), 1e-6)
+        runs: Floats = np.maximum(np.concatenate([self.cycles_ms, extra]), 1e-6)
+        return runs
 
     @property
     def execute_ms(self) -> float | None:

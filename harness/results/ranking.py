@@ -103,6 +103,7 @@ def _adjusted(cell: Cell) -> Cell:
     return cell.replace(
         adjusted_ms=latency.value,
         adjusted_interval_ms=latency.interval,
+        trials=[trial.replace(paired_ms=[]) for trial in cell.trials],
         notes=notes,
         warnings=warnings,
     )

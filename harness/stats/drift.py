@@ -14,7 +14,7 @@ import numpy as np
 from harness.datamodel import DataModel
 
 FEWEST_QUIET_ROUNDS = 2  # with fewer, the disturbed rounds have to count too
-_STALL = math.log(1.02)  # a mean this far above the typical run, in most trials, matters
+_STALL = math.log(1.02)  # a mean this far above the typical run, in many trials, matters
 _STALL_ERRORS = 2.5  # if it is also this many standard errors above it
 _LAST_RESORT = 1e-6  # the weight of a disturbed round, which places only cells that have no other
 
@@ -156,11 +156,11 @@ def _levels(
 
 
 def _excess_persists(pairings: Sequence[_Pairing]) -> bool:
-    """Say whether one side's mean is raised in two thirds of the trials, by more than chance."""
+    """Say whether one side's mean is raised in at least half of the trials, by more than chance."""
     total = sum(pairing.excess for pairing in pairings)
     showing = sum(math.copysign(1, total) * pairing.excess > _STALL for pairing in pairings)
     error = math.sqrt(sum(pairing.variance for pairing in pairings))
-    return showing >= max(2, 2 * len(pairings) / 3) and abs(total) > _STALL_ERRORS * error
+    return showing >= max(2, len(pairings) / 2) and abs(total) > _STALL_ERRORS * error
 
 
 def _cell_effects(
