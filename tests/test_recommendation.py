@@ -173,7 +173,7 @@ def test_auto_spends_its_rounds_on_the_contenders(tmp_path):
     )
     trials = {name: done.cell(name)["trials"] for name in times}
     assert {name: len(own) for name, own in trials.items()} == {"a": 3, "b": 3, "far": 1}
-    assert {name: len(own[0]["extra_ns"]) for name, own in trials.items()} == {
+    assert {name: len(own[-1]["extra_ns"]) for name, own in trials.items()} == {
         "a": 100, "b": 100, "far": 0,
     }  # fmt: skip
     assert {len(trial["samples_ns"]) for own in trials.values() for trial in own} == {3}

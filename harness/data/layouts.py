@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from harness.build.requests import CheckData, CheckedData
 from harness.data import arrays, columns, folders, tables
-from harness.data.samples import Samples, UnclearColumnsError, Wanted
+from harness.data.samples import Sample, Samples, UnclearColumnsError, Wanted
 from harness.matrix.models import DataSpec
 from harness.protocol.failures import InvalidError
 
@@ -34,7 +34,8 @@ def check(task: CheckData, out: Path) -> CheckedData:
     if spec.file.suffix.lower() == ".npz":
         return CheckedData(constants=arrays.constants_in(spec.file))
     with suppress(UnclearColumnsError), TemporaryDirectory(dir=out) as scratch:
-        samples, files = samples_of(spec, Wanted(task=task.model_task), Path(scratch)), []
+        samples = samples_of(spec, Wanted(task=task.model_task), Path(scratch))
+        files: list[Sample] = []
         for sample in samples.stream:
             if time.monotonic() > deadline:
                 return CheckedData()

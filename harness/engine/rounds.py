@@ -142,7 +142,7 @@ class _InterleavedGroup:
             trial.interleaved = together
         meter = LoadMeter([process.pid for trial in trials for process in trial.processes])
         self._take_turns(pauses)
-        for trial, turns in extra_turns(list(trials)).items():
+        for trial, turns in extra_turns(list(trials), is_first=not number).items():
             trial.extend(turns)
         self._take_turns(pauses)
         if signals.pauses() != pauses:
@@ -205,7 +205,7 @@ def _labels(entrants: Iterable[Entrant]) -> str:
     return ", ".join(dict.fromkeys(entrant.cell.target.label for entrant in entrants))
 
 
-def extra_turns(trials: list[RunningTrial]) -> dict[RunningTrial, list[Turn]]:
+def extra_turns(trials: list[RunningTrial], is_first: bool) -> dict[RunningTrial, list[Turn]]:
     """Plan equal extra turns for the trials near the fastest, so they span the same time."""
     usual = {trial: median(trial.cycles_ns) for trial in trials if trial.room and trial.cycles_ns}
     fastest = max(1, min(usual.values(), default=0))
@@ -213,5 +213,6 @@ def extra_turns(trials: list[RunningTrial]) -> dict[RunningTrial, list[Turn]]:
     if len(close) < 2:
         return {}
     runs = min(max(2, math.ceil(_TURN_NS / fastest)), close[0].room // _MOST_TURNS)
-    count = min(_MOST_TURNS, int(_EXTRA_NS_PER_TRIAL / (runs * fastest)))
+    budget_ns = _EXTRA_NS_PER_TRIAL / (2 if is_first else 1)  # the user waits for a first figure
+    count = min(_MOST_TURNS, int(budget_ns / (runs * fastest)))
     return {trial: [Turn(runs, warmup_ns(trial, runs))] * count for trial in close}
