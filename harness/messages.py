@@ -124,6 +124,7 @@ class Ranking:
     is_proven_fastest: bool
     machine_was_busy: bool
     any_ruled_out: bool
+    any_over_budget: bool
     best_exact: "Cell | None"  # set where the leader has a lower precision
     faster_unproven: "Cell | None"
 
@@ -146,6 +147,8 @@ def _quality(ranking: Ranking) -> str | None:
         return None
     if quality:
         return f"In {precision} {_main_clause(quality.reason)}"
+    if caveats := leader.spec.workload.caveats(leader):
+        return f"In {precision} {caveats[0]}, and has not been judged on data"
     exact = ranking.best_exact
     other = exact and f", and the best exact target is {exact.target}, {_gap(ranking, exact)}"
     return f"Its {precision} has not been judged on data{other or ''}"
@@ -163,6 +166,8 @@ def _lead(ranking: Ranking) -> str:
     if ranking.rivals:
         preface = "Of those that keep the quality, " if ranking.any_ruled_out else ""
         return f"{preface}{name} {_against_rivals(ranking)}"
+    if ranking.any_over_budget:
+        return f"{name} is the only target that is shown to meet the budgets"
     if ranking.any_ruled_out:
         return f"{name} is the only target that is shown to keep the quality"
     unproven = ", and one trial leaves that figure unproven" if ranking.within is None else ""
@@ -197,17 +202,16 @@ def _gap(ranking: Ranking, cell: "Cell") -> str:
 
 
 def left_out(rounds: int, total: int, batch_size: int | None) -> str:
-    they = "it counts" if rounds == 1 else "they count"
     return (
         f"other programs disturbed {rounds} of {total} rounds{_at(batch_size)}, "
-        f"so {they} only in the plain means"
+        "so the verdict uses only the quiet rounds"
     )
 
 
 def stalls(share: float, batch_size: int | None) -> str:
     return (
-        f"it stalls trial after trial{_at(batch_size)}, which adds {share:.0%} more to its mean "
-        "than to a rival's, and its figure counts that"
+        f"it stalls trial after trial{_at(batch_size)}, which adds {share:.0%} to its typical "
+        "time and is included in its figure"
     )
 
 

@@ -20,13 +20,13 @@ from harness.stats.stopping import MAX_ROUNDS, StoppingRule, lead_of
 RUNS = 44  # of a close cell in the main job, with its extra runs
 
 
-def one_round(rng, truths, number, machine_stalls=0.0, own_stalls=None, process=0.005):
-    """Runs with drift from round to round and from run to run. A stall triples a run."""
+def one_round(rng, truths, number, machine_stalls=0.0, own_stalls=None, process=0.005, stall=3):
+    """Runs with drift from round to round and from run to run. A stall multiplies a run's time."""
     drift = rng.normal(0, 0.15) + np.cumsum(rng.normal(0, 0.02, RUNS))
     trials = []
     for truth, stalls in zip(truths, own_stalls or [0] * len(truths), strict=True):
         runs = truth * np.exp(drift + rng.normal(0, process) + rng.normal(0, 0.02, RUNS))
-        runs *= np.where(rng.random(RUNS) < machine_stalls + stalls, 3, 1)
+        runs *= np.where(rng.random(RUNS) < machine_stalls + stalls, stall, 1)
         trials.append(Measurement(runs[:10].mean(), str(number), runs=runs.tolist()))
     return trials
 
@@ -51,7 +51,10 @@ def raced(rng, truths, **noise):
         for at in due:
             cells[at].append(trials[at])
         series = as_series(cells)
-        again = [*rule.undecided(series), *(s for s in series if rule.lacks_interval(s, series))]
+        again = [
+            *rule.undecided(series),
+            *(s for s in series if rule.needs_second_trial(s, series)),
+        ]
         if not (due := {series.index(cell) for cell in again}):
             break
     lead = lead_of(series, sequential=True)
@@ -91,6 +94,14 @@ def test_a_runtime_that_stalls_does_not_win_by_its_typical_run(rng, share, machi
     assert np.mean([winner == 0 and settled for winner, settled in outcomes]) <= ALPHA
 
 
+def test_a_runtime_that_stalls_rarely_but_long_is_settled_on_only_if_no_stall_is_seen(rng):
+    noise = {"own_stalls": [1 / 60, 0], "stall": 20}
+    outcomes = [raced(rng, [1, 1.1], **noise) for _ in range(100)]
+    none_in_three_rounds = (1 - 1 / 60) ** (3 * RUNS)
+    wrong = np.mean([winner == 0 and settled for winner, settled in outcomes])
+    assert wrong <= none_in_three_rounds + ALPHA
+
+
 @pytest.mark.parametrize("process", [0.02, 0.15])
 def test_leaving_after_one_round_seldom_drops_the_fastest(rng, process):
     outcomes = [raced(rng, [1, 1.051, 2], process=process) for _ in range(100)]
@@ -113,14 +124,39 @@ def test_persistent_stalls_are_counted_and_named(steady_ms):
     assert "a-cpu: it stalls" in screen.as_text(run.results())
 
 
-def test_one_stall_does_not_overturn_the_typical_run():
+def test_one_stall_changes_no_figure_but_leaves_the_lead_unsettled():
     run = Synthetic()
     run.cell("a-cpu", [10] * 3)
     run.records[-1] = run.records[-1].replace(samples_ns=nanoseconds(*[10] * 19, 100))
     run.cell("b-cpu", [11] * 3)
     stalled, other = run.results().cells
     assert (stalled.mean_ms, stalled.standing, other.ratio) == (13, "fastest", pytest.approx(1.1))
+    assert (stalled.adjusted_ms, other.adjusted_ms) == pytest.approx((10, 11))
     assert not stalled.notes
+    assert not run.results().recommendations[0].settled
+
+
+def test_a_cell_of_one_trial_is_not_inflated_by_a_rivals_stalls():
+    run = Synthetic(trials="auto")
+    run.cell("a-cpu", 10, samples_ns=nanoseconds(*[10] * 19, 60))
+    run.cell("b-cpu", [16] * 3)
+    run.cell("c-cpu", [30])
+    assert [cell.adjusted_ms for cell in run.results().cells] == pytest.approx([15, 16, 30])
+
+
+@pytest.mark.parametrize(
+    ("specs", "flags"),
+    [
+        ([{"rate": 10}, {"rate": 20}], "--rate 20"),
+        ([{"rate": 10}, {"rate": "max", "max_p99": 50}], "--for capacity --max-p99 50ms"),
+        ([{"concurrency": 2}], "--for throughput"),
+    ],
+)
+def test_the_suggested_command_names_one_load(specs, flags):
+    run = Synthetic()
+    for number, spec in enumerate(specs):
+        run.cell(f"a{number}-cpu", 10, spec=spec)
+    assert " ".join(str(run.results()).split()).endswith(f"harness tune matrix.yaml {flags}")
 
 
 def test_figures_divide_although_cells_made_different_rounds(tmp_path):
@@ -163,7 +199,7 @@ def disturbed(rounds_disturbed, **cells):
 def test_a_disturbed_round_is_kept_and_left_out_of_the_verdict():
     results = disturbed([1], a=[10, 90, 10, 10], b=[11, 20, 11, 11])
     first, second = results.cells
-    assert (first.mean_ms, first.adjusted_ms, len(first.trials)) == (30, 10, 4)
+    assert (first.mean_ms, first.adjusted_ms, len(first.trials)) == pytest.approx((30, 10, 4))
     assert [trial.disturbed for trial in second.trials] == [False, True, False, False]
     assert [(r.target, r.settled) for r in results.recommendations] == [("a-cpu", True)]
     assert not first.warnings

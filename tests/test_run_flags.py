@@ -81,11 +81,13 @@ def test_the_help_shows_no_type_for_a_flag(command):
     assert "bool" not in text.lower()
 
 
-def test_pick_writes_a_cached_deployment_while_another_command_measures(tmp_path):
-    done = run_matrix(tmp_path, models=[tiny_onnx(tmp_path)], targets=["ort-cpu"])
+def test_pick_writes_a_cached_deployment_while_another_command_measures(tmp_path, monkeypatch):
+    monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "cache"))
+    target = {"runtime": "ort", "precision": "int8", "options": {"quantization": "dynamic"}}
+    done = run_matrix(tmp_path, models=[tiny_onnx(tmp_path)], targets=[target])
     command = [*HARNESS, "pick", done.out, "--out"]
     with machine_reserved(Progress()):
-        subprocess.run([*command, tmp_path / "cached"], check=True, timeout=120)
+        subprocess.run([*command, tmp_path / "cached"], check=True, timeout=60)
         empty = os.environ | {"HARNESS_CACHE": str(tmp_path / "empty")}
         pipe = {"stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen([*command, tmp_path / "new"], env=empty, **pipe) as process:

@@ -48,7 +48,7 @@ def _code(package: str) -> str:
 class _Shared:
     on: bool = False
     idle: Process | None = None
-    workers: dict[Launcher, Process] = field(default_factory=dict)  # idle too
+    workers: dict[Launcher, Process] = field(default_factory=dict)  # idle references
 
 
 class NotCachedError(Exception):
@@ -148,7 +148,7 @@ class Exporter:
         """
 
         def checked(out: Path) -> None:
-            if self._only_cached:
+            if self._only_cached and kind != "inputs":  # which take only a moment
                 raise NotCachedError
             try:
                 build(out)

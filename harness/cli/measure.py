@@ -362,15 +362,12 @@ def print_summary(
 
 def _tune_command(context: typer.Context) -> list[str]:
     """Return the command that tunes what `run` was given, with the flags that the two share."""
-    given = context.params
+    given = dict(context.params)
+    if given["precision"] or given["rate"] or given["concurrency"]:
+        given["only"] = None  # it may name the targets that these flags made
     words = ["harness", "tune", str(given["source"])]
     for flag in context.command.params:
         if flag.name in _SHARED_WITH_TUNE and (value := given[flag.name]):
             for item in value if isinstance(value, list | tuple) else [value]:
                 words += [flag.opts[0]] if item is True else [flag.opts[0], str(item)]
-    rates = ",".join(given["rate"] or []).split(",")
-    if given["max_p99"]:
-        return [*words, "--for", "capacity", "--max-p99", given["max_p99"]]
-    if rates[-1]:
-        return [*words, "--rate", rates[-1]]
-    return [*words, "--for", "throughput"] if given["concurrency"] else words
+    return words

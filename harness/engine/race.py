@@ -120,7 +120,7 @@ def _due(race: Race, live: list[Entrant], trials: list[Trial], number: int) -> l
     for entrants in competitions.values():
         valid = [entrant for entrant in entrants if _is_valid(made[entrant])]
         exact = [costs[e] for e in valid if not _lower_precision(e, made[e][-1])]
-        due |= {entrant for entrant in entrants if rule.lacks_interval(costs[entrant], exact)}
+        due |= {entrant for entrant in entrants if rule.needs_second_trial(costs[entrant], exact)}
         rivals = {costs[e]: e for e in valid if rule.pairs or _keeps_quality(e, made[e])}
         due |= {rivals[cost] for cost in (rule.undecided(list(rivals)) if rivals else [])}
     return [entrant for entrant in live if entrant in due]

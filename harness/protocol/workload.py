@@ -92,5 +92,5 @@ class Workload:
         return []
 
     def caveats(self, cell: "Cell") -> list[str]:
-        """List what `tune` must add about the cell if it wins."""
+        """List what a recommendation of the cell must add."""
         return []

@@ -33,9 +33,7 @@ class Advice:
         compared = [
             f"{metric.headings['ties']} {'/'.join(rest)} {wording.unit_of(metric)} against {best}"
             for metric in shown_in("ties")
-            for best, *rest in [
-                [wording.number(metric, metric.value(c)) for c in (self.cell, *named)]
-            ]
+            for best, *rest in [[wording.adjusted_number(metric, c) for c in (self.cell, *named)]]
             if wording.UNKNOWN not in (best, *rest)
         ]
         verb = ("are" if equals[1:] else "is") if self.recommendation.settled else "may be"
@@ -59,7 +57,7 @@ def tuned(results: Results) -> set[tuple[str, str]]:
 
 
 def items(results: Results, command: list[str] | None = None) -> Items:
-    """Word each recommendation. `command` is the one that would tune the same models, if known."""
+    """Word each recommendation. `command` is the `tune` command for the same models, if known."""
     lines = []
     for advice in advice_of(results):
         column = advice.column
@@ -91,6 +89,17 @@ def next_step(results: Results, command: list[str] | None = None) -> str | None:
         needs = " With --data, it can also prove that a lower precision is safe."
     else:
         needs = ""
-    tune = shlex.join(command or ["harness", "tune", *shlex.split(results.runs[-1].command)[2:]])
+    words = command or ["harness", "tune", *shlex.split(results.runs[-1].command)[2:]]
+    tune = shlex.join([*words, *_load_flags(results)])
     where = "" if command else " in the results folder"
     return f"tuning finds faster settings and writes a deployment.{needs} Run{where}: {tune}"
+
+
+def _load_flags(results: Results) -> list[str]:
+    """Return the flags that make `tune`, which takes one load, aim at the heaviest of the run."""
+    cells = [cell for cell in results.cells if cell.is_valid]
+    if searched := next((cell.spec for cell in cells if cell.spec.max_p99), None):
+        return ["--for", searched.load.metric, "--max-p99", f"{searched.max_p99:g}ms"]
+    if rate := max(cell.spec.load.fixed_rate for cell in cells):
+        return ["--rate", f"{rate:g}"]
+    return ["--for", "throughput"] if all(cell.spec.concurrency for cell in cells) else []

@@ -19,7 +19,8 @@ _QUALITY_STATES = {
 }
 _APART = (
     "Separate runs are not interleaved, so the intervals allow for {:.0%} of drift; on a quiet "
-    "machine lower that with --drift. To settle a small difference between two models, run "
+    "machine lower that with --drift, and give every cell an interval with --trials 3. "
+    "To settle a small difference between two models, run "
     "harness compare old.onnx new.onnx; between two versions, put both in one matrix, as targets "
     "with different packages."
 )

@@ -142,12 +142,11 @@ def _table(name: TableName, cells: list[Cell], facts: _Facts | None = None) -> I
 def _entry(metric: Metric, cell: Cell, with_interval: bool) -> str:
     if metric.name in cell.combined:  # its time is part of another phase's
         return UNKNOWN
-    parts = [wording.number(metric, metric.value(cell))]
-    if with_interval and (estimate := metric.estimate(cell)):
-        parts += [
-            wording.bounds(estimate.interval),
-            f"#{rank}" if (rank := metric.rank(cell)) else "",
-        ]
+    rank = metric.rank(cell)  # which goes by the figure without drift
+    estimate = metric.adjusted(cell) if rank else metric.estimate(cell)
+    parts = [wording.number(metric, estimate.value if rank and estimate else metric.value(cell))]
+    if with_interval and estimate:
+        parts += [wording.bounds(estimate.interval), f"#{rank}" if rank else ""]
     return " ".join(filter(None, parts))
 
 

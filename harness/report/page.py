@@ -52,9 +52,7 @@ def card(advice: Advice) -> Card:
 
     def shown(name: str) -> str:
         metric = METRICS[name]
-        measured = metric.adjusted(cell)
-        value = measured.value if measured else None
-        return f"{wording.number(metric, value)} {wording.unit_of(metric)}"
+        return f"{wording.adjusted_number(metric, cell)} {wording.unit_of(metric)}"
 
     bounds = wording.bounds(cell.adjusted_interval_ms).strip("()")
     facts = [

@@ -141,7 +141,7 @@ def _what_separates(winner: Cell, close: list[tuple[Cell, Comparison]], objectiv
 
     def row(cell: Cell, verdict: str, ratio: str) -> list[str]:
         latency = figure(cell.adjusted_ms) if objective != _LATENCY else UNKNOWN
-        figures = (wording.number(metric, metric.value(cell)) for metric in metrics)
+        figures = (wording.adjusted_number(metric, cell) for metric in metrics)
         return [cell.target, str(cell.batch_size or "mixed"), verdict, ratio, latency, *figures]
 
     header = ["target", "batch", "", "ratio", "ms", *(m.headings["ties"] for m in metrics)]

@@ -16,7 +16,7 @@ _FOLDED = ("unavailable", "skipped")
 
 
 def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block]:
-    """Yield the terminal output. `command` would tune the same models, if it is known."""
+    """Yield the terminal output. `command` is the `tune` command to suggest, if known."""
     footnotes, models = Footnotes(), by_model(results.cells).values()
     shown = [cell for cells in models for cell in _without_empty(cells)]
     if len(results.machines) == 1:

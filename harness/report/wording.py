@@ -84,6 +84,12 @@ def number(metric: Metric, value: float | None) -> str:
     return megabytes(value) if metric.unit == "bytes" else figure(value)
 
 
+def adjusted_number(metric: Metric, cell: Cell) -> str:
+    """Format a cell's value with the machine's drift taken out, as ratios and ranks have it."""
+    measured = metric.adjusted(cell)
+    return number(metric, measured.value if measured else None)
+
+
 def unit_of(metric: Metric) -> str:
     return {"bytes": "MB", "%": "points"}.get(metric.unit, metric.unit)
 

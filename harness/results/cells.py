@@ -54,7 +54,7 @@ class TrialResult(DataModel, frozen=True):
     samples_ns: list[int]
     extra_ns: list[int] = []  # further runs, which count in `adjusted_ms` and not in `mean_ms`
     extended_ms: float | None = None  # the mean of those and the measured ones
-    paired_ms: list[float] = Field([], exclude=True, repr=False)  # all of those, until fitted
+    paired_ms: list[float] = Field([], exclude=True, repr=False)  # both; emptied once `fits` is set
     disturbed: bool = False  # by other programs
     requests_per_s: float | None
     generation: dict[str, float] = {}  # its own ttft_ms, tpot_ms, tokens_per_s and so on
@@ -111,7 +111,7 @@ class Cell(CellRecord):
     interval_ms: Interval | None = None
     adjusted_ms: float | None = None  # the latency with the machine's drift taken out
     adjusted_interval_ms: Interval | None = None
-    fits: dict[str, Fit] = Field({}, repr=False)  # the same for each metric, by name
+    fits: dict[str, Fit] = Field({}, repr=False)  # each objective without drift, by name
     median_ms: float | None = None
     min_ms: float | None = None
     stdev_ms: float | None = None

@@ -52,7 +52,10 @@ class Choice:
 
 
 def recommend(
-    cells: Sequence[Cell], runs: Sequence[Settings], costs: dict[CellKey, Series] | None = None
+    cells: Sequence[Cell],
+    runs: Sequence[Settings],
+    costs: dict[CellKey, Series] | None = None,
+    any_over_budget: bool = False,
 ) -> Recommendation | None:
     """Recommend the fastest of the competing cells that keep the quality, if any does.
 
@@ -89,6 +92,7 @@ def recommend(
         is_proven_fastest=lead.within == 0 and outranked,
         machine_was_busy=busy,
         any_ruled_out=len(kept) < len(cells),
+        any_over_budget=any_over_budget,
         best_exact=next(exact, None),
         faster_unproven=next(faster, None),
     )
@@ -227,7 +231,7 @@ def _choose(
             if objective.higher_is_better or _share_column(cell, winner)
         ]
         methods = [results.run_of(cell).settings for cell in competing]
-        recommendation = recommend(competing, methods, costs)
+        recommendation = recommend(competing, methods, costs, len(over_budget) > len(lossy))
     machine, model = cells[0].machine, cells[0].model
     return Choice(machine, model, winner, recommendation, rivals, over_budget, not_candidates)
 

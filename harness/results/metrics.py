@@ -184,6 +184,7 @@ _ROWS = [
         {"tokens": "tokens/s"},
         interval_path="generation.tokens_per_s_interval",
         in_summary="{}",
+        higher_is_better=True,
     ),
     Metric(
         "real-time-factor",

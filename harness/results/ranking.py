@@ -1,7 +1,7 @@
 """Take the drift out of cells' figures, and rank the cells of a column by them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, harmonic_mean
 
 from harness import messages
@@ -113,7 +113,8 @@ def series_of(fitted: Fit, trials: Sequence[TrialResult], items: float = 1) -> S
     """Return the trials that count for a verdict, with their costs divided among `items`."""
     counted = [(level, t.block) for level, t in zip(fitted.levels, trials, strict=True) if level]
     costs, blocks = [level / items for level, _ in counted], [block for _, block in counted]
-    return Series.of(costs, blocks, shown=fitted.value / items)
+    series = Series.of(costs, blocks, shown=fitted.value / items)
+    return replace(series, with_stalls=fitted.with_stalls / items)
 
 
 def speed(cell: Cell, items: float = 1) -> Series:

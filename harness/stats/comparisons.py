@@ -32,6 +32,7 @@ class Series:
     shown: float  # the cell's figure as displayed
     logs: list[float]
     by_block: dict[str, float]  # the logs of the trials that were interleaved
+    with_stalls: float | None = None  # the figure if every stall counted, where any might not
 
     @classmethod
     def of(

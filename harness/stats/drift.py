@@ -5,7 +5,7 @@ The model is: log cost = the cell's effect + the round's effect. See docs/verdic
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ import numpy as np
 from harness.datamodel import DataModel
 
 FEWEST_QUIET_ROUNDS = 2  # with fewer, the disturbed rounds have to count too
-_STALL = math.log(1.02)  # a mean this far above the typical run, in many trials, matters
-_STALL_ERRORS = 2.5  # if it is also this many standard errors above it
-_LAST_RESORT = 1e-6  # the weight of a disturbed round, which places only cells that have no other
+_DISTURBED_WEIGHT = 1e-6  # so that such a round places only the cells that have no other
+_STALL_EXCESS = math.log(1.02)  # a trial shows stalls if they raise its mean by this much
+_STALL_ERRORS = 2.5  # all trials' excess must be this many standard errors
+_RARE_STALL_TRIALS = 4  # so many trials with stalls count if the rival has none
+_STALLED_MEAN = 1.2  # a mean this much too high for its block does not set the block's scale
 
 
 class Measurement(NamedTuple):
@@ -32,8 +34,9 @@ class Fit(DataModel, frozen=True):
     """Holds one cell's cost according to the model."""
 
     value: float
+    with_stalls: float  # what `value` would be if every stall counted
     mean: float  # of all its trials, as measured
-    levels: list[float | None]  # each trial's cost as it is compared; None where it is left out
+    levels: list[float | None]  # each trial's cost in comparisons; None where it is left out
     stalls: float | None = None  # the share by which its own stalls raise its cost
 
     @property
@@ -77,34 +80,42 @@ def _by_block(cells: Sequence[Trials]) -> dict[str, list[tuple[int, int]]]:
 
 def _fit_linked(cells: Sequence[Trials], average: Average) -> list[Fit]:
     quiet = [[n for n, trial in enumerate(trials) if not trial.disturbed] for trials in cells]
-    leaves_out = max(map(len, quiet)) >= FEWEST_QUIET_ROUNDS
+    drops_disturbed = max(map(len, quiet)) >= FEWEST_QUIET_ROUNDS
     counted = [
-        set(numbers if leaves_out and numbers else range(len(trials)))
+        numbers if drops_disturbed and numbers else list(range(len(trials)))
         for numbers, trials in zip(quiet, cells, strict=True)
     ]
-    means = [average([cells[at][n].mean for n in sorted(ns)]) for at, ns in enumerate(counted)]
-    # The best-measured cell keeps its own mean, and the others are placed by their ratio to it.
-    order = sorted(range(len(cells)), key=lambda at: (-len(quiet[at]), means[at]))
-    levels, stalls = _levels(cells, counted, order)
-    effects = _cell_effects(cells, levels, _LAST_RESORT if leaves_out else 1)
-    is_single_round = max(map(len, cells)) == 1
+    means = [average([trial.mean for trial in trials]) for trials in cells]
+    best_measured = sorted(range(len(cells)), key=lambda at: (-len(quiet[at]), means[at]))
+    first = best_measured[0]
+    # A single round has nothing to fit, and its figures are the plain means.
+    pairings = _pairings(cells, best_measured) if max(map(len, cells)) > 1 else {}
+    by_means, stalls = _own_stalls(pairings, counted, first)
+
+    def fitted(with_stalls: Container[int]) -> tuple[list[list[float]], list[float]]:
+        """Return each trial's level, and each cell's value. The best-measured sets the scale."""
+        levels = _levels(cells, pairings, with_stalls)
+        effects = _cell_effects(cells, levels, _DISTURBED_WEIGHT if drops_disturbed else 1)
+        scale = average([levels[first][number] for number in counted[first]])
+        values = [scale * math.exp(effect - effects[first]) for effect in effects]
+        return levels, means if max(map(len, cells)) == 1 else values
+
+    (levels, values), (_, values_with_stalls) = fitted(by_means), fitted(range(len(cells)))
     return [
         Fit(
-            value=means[at]
-            if is_single_round
-            else means[order[0]] * math.exp(effects[at] - effects[order[0]]),
-            mean=average([trial.mean for trial in trials]),
-            levels=[level if n in counted[at] else None for n, level in enumerate(levels[at])],
+            value=values[at],
+            with_stalls=values_with_stalls[at],
+            mean=means[at],
+            levels=[level if n in kept else None for n, level in enumerate(levels[at])],
             stalls=stalls.get(at),
         )
-        for at, trials in enumerate(cells)
+        for at, kept in enumerate(map(set, counted))
     ]
 
 
 class _Pairing(NamedTuple):
-    """Holds the log ratio of a trial to its block's anchor, estimated in two ways."""
+    """Holds the log ratio of a trial to its anchor, which is the block's longest trial."""
 
-    anchor_mean: float
     typical: float  # the median of the paired runs' ratios
     of_means: float
     variance: float  # of the difference between those two, if no run stalled
@@ -116,63 +127,89 @@ class _Pairing(NamedTuple):
         typical = float(np.median(ratios))
         deviation = 1.4826 * float(np.median(np.abs(ratios - typical)))  # from the MAD
         variance = (math.pi / 2 - 1) * deviation**2 / len(runs)
-        return cls(anchor.mean, typical, math.log(runs.sum() / partners.sum()), variance)
+        return cls(typical, math.log(runs.sum() / partners.sum()), variance)
 
     @property
     def excess(self) -> float:
         return self.of_means - self.typical
 
 
-def _levels(
-    cells: Sequence[Trials], counted: list[set[int]], order: list[int]
-) -> tuple[list[list[float]], dict[int, float]]:
-    """Compare the trials of each block run by run. Return their levels, and the cells' stalls.
+_Pairings = dict[int, dict[int, _Pairing]]  # by the positions of the cell and of its trial
 
-    A trial's level is the mean of its block's anchor, times the median ratio of their paired
-    runs. That ignores stalls, which is right when the machine caused them. Where the ratio of
-    the means differs from it in trial after trial, a runtime causes them, and that ratio is used.
-    """
-    levels = [[trial.mean for trial in trials] for trials in cells]
-    if max(map(len, cells)) == 1:
-        return levels, {}
-    pairings: dict[int, dict[int, _Pairing]] = defaultdict(dict)
+
+def _pairings(cells: Sequence[Trials], best_measured: list[int]) -> _Pairings:
+    pairings: _Pairings = defaultdict(dict)
     for members in _by_block(cells).values():
-        members.sort(key=lambda m: (-len(cells[m[0]][m[1]].runs), order.index(m[0])))
+        members.sort(key=lambda m: (-len(cells[m[0]][m[1]].runs), best_measured.index(m[0])))
         anchor = cells[members[0][0]][members[0][1]]
         for at, number in members[1:]:
             if len(cells[at][number].runs):
                 pairings[at][number] = _Pairing.of(cells[at][number], anchor)
-    excess = {order[0]: 0.0}
+    return dict(pairings)
+
+
+def _own_stalls(
+    pairings: _Pairings, counted: list[list[int]], usual_anchor: int
+) -> tuple[set[int], dict[int, float]]:
+    """Find the cells to compare by their means, and the share that stalls add to each cell.
+
+    The median ignores stalls, which is right when the machine caused them. Where the ratio of
+    the means differs from it in trial after trial, a runtime causes them.
+    """
+    excess, by_means = {usual_anchor: 0.0}, set[int]()
     for at, by_trial in pairings.items():
-        own = [pairing for number, pairing in by_trial.items() if number in counted[at]]
-        by_means = _excess_persists(own)
+        own = [by_trial[number] for number in counted[at] if number in by_trial]
+        if _excess_persists(own):
+            by_means.add(at)
         if own[1:]:
-            excess[at] = fmean(pairing.excess for pairing in own) if by_means else 0
-        for number, pairing in by_trial.items():
-            gap = pairing.of_means if by_means else pairing.typical
-            levels[at][number] = pairing.anchor_mean * math.exp(gap)
-    steadiest = min(excess.values())
-    return levels, {at: math.expm1(e - steadiest) for at, e in excess.items() if e > steadiest}
+            excess[at] = fmean(pairing.excess for pairing in own) if at in by_means else 0
+    if (least := min(excess.values())) < 0:  # the anchor stalls, which every ratio must count
+        by_means = set(pairings)
+    return by_means, {
+        at: math.expm1(value - least) for at, value in excess.items() if value > least
+    }
 
 
 def _excess_persists(pairings: Sequence[_Pairing]) -> bool:
-    """Say whether one side's mean is raised in at least half of the trials, by more than chance."""
+    """Say whether stalls raise the same side's mean in many trials, and by more than chance."""
     total = sum(pairing.excess for pairing in pairings)
-    showing = sum(math.copysign(1, total) * pairing.excess > _STALL for pairing in pairings)
-    error = math.sqrt(sum(pairing.variance for pairing in pairings))
-    return showing >= max(2, len(pairings) / 2) and abs(total) > _STALL_ERRORS * error
+    signed = [math.copysign(1, total) * pairing.excess for pairing in pairings]
+    stalled = sum(excess > _STALL_EXCESS for excess in signed)
+    one_sided = min(signed, default=0) > -_STALL_EXCESS
+    often = stalled >= max(2, len(pairings) / 2) or (one_sided and stalled >= _RARE_STALL_TRIALS)
+    return often and abs(total) > _STALL_ERRORS * math.sqrt(sum(p.variance for p in pairings))
+
+
+def _levels(
+    cells: Sequence[Trials], pairings: _Pairings, by_means: Container[int]
+) -> list[list[float]]:
+    """Give the trials of each block costs that have their paired ratios, on their means' scale."""
+    levels = [[trial.mean for trial in trials] for trials in cells]
+    for members in _by_block(cells).values():
+        paired = [pairings.get(at, {}).get(number) for at, number in members]
+        if not any(paired):
+            continue
+        ratios = [
+            math.exp(pairing.of_means if at in by_means else pairing.typical) if pairing else 1
+            for (at, _), pairing in zip(members, paired, strict=True)
+        ]
+        scales = [levels[at][n] / ratio for (at, n), ratio in zip(members, ratios, strict=True)]
+        scale = fmean(scale for scale in scales if scale <= _STALLED_MEAN * min(scales))
+        for (at, number), ratio in zip(members, ratios, strict=True):
+            levels[at][number] = scale * ratio
+    return levels
 
 
 def _cell_effects(
     cells: Sequence[Trials], levels: list[list[float]], disturbed_weight: float
 ) -> list[float]:
     """Solve the model by least squares, with the rounds' effects eliminated beforehand."""
-    information, totals = np.zeros((len(cells), len(cells))), np.zeros(len(cells))
+    normal_matrix, totals = np.zeros((len(cells), len(cells))), np.zeros(len(cells))
     for members in _by_block(cells).values():
         places = [at for at, _ in members]
         logs = np.log([levels[at][number] for at, number in members])
         weight = disturbed_weight if any(cells[at][n].disturbed for at, n in members) else 1
-        information[np.ix_(places, places)] += weight * (np.eye(len(places)) - 1 / len(places))
+        normal_matrix[np.ix_(places, places)] += weight * (np.eye(len(places)) - 1 / len(places))
         totals[places] += weight * (logs - logs.mean())
     # Only differences are defined, so the first cell's effect is set to 0.
-    return [0.0, *np.linalg.solve(information[1:, 1:], totals[1:]).tolist()]
+    return [0.0, *np.linalg.solve(normal_matrix[1:, 1:], totals[1:]).tolist()]

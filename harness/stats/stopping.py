@@ -21,6 +21,7 @@ MIN_ROUNDS = 3
 MAX_ROUNDS = 20
 # `auto` tests after every round. Most columns end early, so the first tests get most of ALPHA.
 _EARLY_ROUNDS, _ALPHA_EARLY, _ALPHA_LATE = 6, 0.012, 0.003
+_REVERSAL, _UNSEEN_STALLS = math.log(1.02), 3
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def lead_of(cells: Sequence[Series], sequential: bool) -> Lead:
     alpha = alpha_at(len(leader.logs), sequential) / max(1, len(rivals))
     gaps = [comparisons.gap(leader, rival) for rival in rivals]
     bounds = [math.inf if gap is None else gap.mean + gap.half_width(alpha) for gap in gaps]
+    bounds = [max(bound, _stall_bound(leader, r)) for r, bound in zip(rivals, bounds, strict=True)]
     worst = max([0, *bounds])
     within = None if math.isinf(worst) or len(leader.logs) < 2 else math.expm1(min(worst, 50))
     may_be_faster = [
@@ -53,6 +55,16 @@ def lead_of(cells: Sequence[Series], sequential: bool) -> Lead:
         if bound > 0 or len(rival.logs) < MIN_ROUNDS
     ]
     return Lead(leader, within, [leader, *may_be_faster])
+
+
+def _stall_bound(leader: Series, rival: Series) -> float:
+    """Bound the leader's log ratio to a rival, if stalls that were not counted reverse their order.
+
+    Such stalls may be the leader's own, and several times as frequent as the few that were seen.
+    """
+    typical = math.log(leader.shown / rival.shown)
+    of_means = math.log((leader.with_stalls or leader.shown) / (rival.with_stalls or rival.shown))
+    return typical + _UNSEEN_STALLS * (of_means - typical) if of_means > _REVERSAL else -math.inf
 
 
 def paired_change(old: Series, new: Series, sequential: bool, pairs: int) -> Comparison:
@@ -74,7 +86,7 @@ class StoppingRule:
     close_enough: float = 0.05  # to the fastest, which the leader must be shown to be
     max_latency: float = math.inf  # which every cell must be shown to meet or to miss
     per_item: bool = False  # all batch sizes and loads compete, by their time for each item
-    only_speed: bool = True  # otherwise even a far slower cell may win, and needs an interval
+    drops_slow_cells: bool = True  # after one round; not where a slow cell may win by another goal
     # With `pairs`, the cells are an old and a new one, and the question is how much slower it is.
     pairs: int = 0
     max_slowdown: float | None = None
@@ -89,11 +101,11 @@ class StoppingRule:
             return False
         return len(seconds) < MIN_ROUNDS or sum(seconds[MIN_ROUNDS:]) + seconds[-1] <= self.budget
 
-    def lacks_interval(self, cell: Series, exact: Sequence[Series]) -> bool:
+    def needs_second_trial(self, cell: Series, exact: Sequence[Series]) -> bool:
         """Say whether a cell needs a second trial. One that an exact rival far outruns does not."""
         beaten = any(obviously_slower(cell, rival) for rival in exact)
         return len(cell.logs) < FEWEST_ROUNDS and not (
-            beaten and self.only_speed and not self.pairs
+            beaten and self.drops_slow_cells and not self.pairs
         )
 
     def undecided(self, rivals: Sequence[Series]) -> list[Series]:

@@ -224,13 +224,14 @@ class Tuner:
         )
         session = self.confirming.session
         under_load = any(candidate.target.load.under_load for candidate in chosen)
+        speed_decides = self.goal.objective in ("latency", "throughput") and not self.goal.budgets
         rule = replace(
             session.rule,
             trials=FEWEST_ROUNDS if briefly else session.rule.trials,
             budget=min(session.rule.budget, self.seconds / 10),
             max_latency=math.inf if under_load else self.goal.budgets.get("latency", math.inf),
             per_item=METRICS[self.goal.objective].higher_is_better,
-            only_speed=self.goal.objective in ("latency", "throughput") and not self.goal.budgets,
+            drops_slow_cells=speed_decides,
         )
         if columns:
             title = f"{self.confirming.model.label}, confirming"

@@ -15,8 +15,8 @@ from harness.loads.poisson.spec import LIGHT_LOAD
 
 _REPLAYED = 20_000
 _SHORT = 0.3  # of an attempt, where only its service times are wanted
-# Of the rate, before each confirmation. At the predicted rate itself the limit is broken half of
-# the time, and even a thousand requests often miss that.
+# The rate is multiplied by the next of these before each confirmation. At the predicted rate
+# itself the limit is broken half of the time, and even a thousand requests often miss that.
 _BACK_OFF = (0.95, 0.95, 0.9, 0.8, 0.6)
 
 

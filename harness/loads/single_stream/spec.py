@@ -9,7 +9,7 @@ from harness.protocol.load import LONG_WARMUP_NS, Load, Method, TrialState, Turn
 
 # After a pause, caches are cold and threads asleep, which costs the next run up to about 4 ms.
 WARMUP_NS = 20_000_000
-_NO_WARMUP_ABOVE_NS = 200_000_000  # the length of a turn
+_NO_WARMUP_ABOVE_NS = 200_000_000  # a longer turn hardly notices a cold start
 _MOST_TURNS = 100  # with more runs than this, a turn holds several
 _TURNS_ALONE = 4  # just enough to see whether memory grows
 
@@ -31,7 +31,7 @@ class SingleStream(Load):
         left = total = method.runs - 1
         most_turns = _MOST_TURNS if trial.interleaved else _TURNS_ALONE
         while left:
-            # Where warming up costs a whole run, two runs share it, or together do without it.
+            # Where a warm-up costs a whole run, a turn has two runs, to halve that cost.
             shares_warmup = WARMUP_NS <= trial.shortest_cycle_ns < _NO_WARMUP_ABOVE_NS
             size = max(math.ceil(total / most_turns), 2 if shares_warmup else 1)
             left -= (runs := left % size or size)

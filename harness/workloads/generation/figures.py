@@ -7,6 +7,7 @@ import numpy as np
 
 from harness.results.cells import Cell, Generation
 from harness.results.figures import MeasuredRuns
+from harness.results.metrics import METRICS
 from harness.results.ranking import places, series_of
 from harness.stats.comparisons import Series, interval
 from harness.stats.percentiles import Floats, percentile, percentiles
@@ -99,6 +100,6 @@ def with_ranks(column: list[Cell], alpha: float) -> list[Cell]:
 
 
 def _time_per_token(cell: Cell) -> Series:
-    assert cell.generation
-    fitted = cell.speed_fit
-    return series_of(fitted, cell.trials, fitted.mean * cell.generation.tokens_per_s)
+    fitted, rate = cell.speed_fit, METRICS["token-rate"].adjusted(cell)
+    assert rate
+    return series_of(fitted, cell.trials, fitted.value * rate.value)
