@@ -114,7 +114,10 @@ def series_of(fitted: Fit, trials: Sequence[TrialResult], items: float = 1) -> S
     counted = [(level, t.block) for level, t in zip(fitted.levels, trials, strict=True) if level]
     costs, blocks = [level / items for level, _ in counted], [block for _, block in counted]
     series = Series.of(costs, blocks, shown=fitted.value / items)
-    return replace(series, with_stalls=fitted.with_stalls / items)
+    stalls = zip(trials, fitted.ignored, strict=True)
+    return replace(
+        series, ignored={t.block: log for t, log in stalls if t.block in series.by_block}
+    )
 
 
 def speed(cell: Cell, items: float = 1) -> Series:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations
 from statistics import fmean
@@ -32,7 +32,7 @@ class Series:
     shown: float  # the cell's figure as displayed
     logs: list[float]
     by_block: dict[str, float]  # the logs of the trials that were interleaved
-    with_stalls: float | None = None  # the figure if every stall counted, where any might not
+    ignored: dict[str, float] = field(default_factory=dict)  # by block: the stalls not in its log
 
     @classmethod
     def of(

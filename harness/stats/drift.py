@@ -34,9 +34,9 @@ class Fit(DataModel, frozen=True):
     """Holds one cell's cost according to the model."""
 
     value: float
-    with_stalls: float  # what `value` would be if every stall counted
     mean: float  # of all its trials, as measured
     levels: list[float | None]  # each trial's cost in comparisons; None where it is left out
+    ignored: list[float]  # the log of what each level would gain if every stall counted
     stalls: float | None = None  # the share by which its own stalls raise its cost
 
     @property
@@ -88,25 +88,20 @@ def _fit_linked(cells: Sequence[Trials], average: Average) -> list[Fit]:
     means = [average([trial.mean for trial in trials]) for trials in cells]
     best_measured = sorted(range(len(cells)), key=lambda at: (-len(quiet[at]), means[at]))
     first = best_measured[0]
-    # A single round has nothing to fit, and its figures are the plain means.
-    pairings = _pairings(cells, best_measured) if max(map(len, cells)) > 1 else {}
+    is_single_round = max(map(len, cells)) == 1  # which has no drift, and gives the plain means
+    pairings = {} if is_single_round else _pairings(cells, best_measured)
     by_means, stalls = _own_stalls(pairings, counted, first)
-
-    def fitted(with_stalls: Container[int]) -> tuple[list[list[float]], list[float]]:
-        """Return each trial's level, and each cell's value. The best-measured sets the scale."""
-        levels = _levels(cells, pairings, with_stalls)
-        effects = _cell_effects(cells, levels, _DISTURBED_WEIGHT if drops_disturbed else 1)
-        scale = average([levels[first][number] for number in counted[first]])
-        values = [scale * math.exp(effect - effects[first]) for effect in effects]
-        return levels, means if max(map(len, cells)) == 1 else values
-
-    (levels, values), (_, values_with_stalls) = fitted(by_means), fitted(range(len(cells)))
+    levels = _levels(cells, pairings, by_means)
+    with_stalls = _levels(cells, pairings, range(len(cells)))
+    effects = _cell_effects(cells, levels, _DISTURBED_WEIGHT if drops_disturbed else 1)
+    scale = average([levels[first][number] for number in counted[first]])
+    values = [scale * math.exp(effect - effects[first]) for effect in effects]
     return [
         Fit(
-            value=values[at],
-            with_stalls=values_with_stalls[at],
+            value=means[at] if is_single_round else values[at],
             mean=means[at],
             levels=[level if n in kept else None for n, level in enumerate(levels[at])],
+            ignored=np.log(np.divide(with_stalls[at], levels[at])).tolist(),
             stalls=stalls.get(at),
         )
         for at, kept in enumerate(map(set, counted))

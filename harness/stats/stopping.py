@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal
 
 from harness.stats.comparisons import (
@@ -21,7 +22,8 @@ MIN_ROUNDS = 3
 MAX_ROUNDS = 20
 # `auto` tests after every round. Most columns end early, so the first tests get most of ALPHA.
 _EARLY_ROUNDS, _ALPHA_EARLY, _ALPHA_LATE = 6, 0.012, 0.003
-_REVERSAL, _UNSEEN_STALLS = math.log(1.02), 3
+_LONG_STALL = math.log(1.1)  # raises a trial's mean by this much
+_UNSEEN_STALLS = 3  # their true rate may be this many times the rate that was seen
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,16 @@ def lead_of(cells: Sequence[Series], sequential: bool) -> Lead:
 
 
 def _stall_bound(leader: Series, rival: Series) -> float:
-    """Bound the leader's log ratio to a rival, if stalls that were not counted reverse their order.
+    """Bound the leader's log ratio to a rival by the stalls that the medians have ignored.
 
-    Such stalls may be the leader's own, and several times as frequent as the few that were seen.
+    Long stalls that hit only the leader may be its own, and more frequent than the few seen.
     """
-    typical = math.log(leader.shown / rival.shown)
-    of_means = math.log((leader.with_stalls or leader.shown) / (rival.with_stalls or rival.shown))
-    return typical + _UNSEEN_STALLS * (of_means - typical) if of_means > _REVERSAL else -math.inf
+    shared = leader.ignored.keys() & rival.ignored.keys()
+    extra = [leader.ignored[block] - rival.ignored[block] for block in shared] or [0]
+    one_sided = max(extra) > _LONG_STALL and min(extra) > -_LONG_STALL / 4
+    return math.log(leader.shown / rival.shown) + (_UNSEEN_STALLS if one_sided else 1) * fmean(
+        extra
+    )
 
 
 def paired_change(old: Series, new: Series, sequential: bool, pairs: int) -> Comparison:
