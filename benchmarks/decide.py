@@ -104,20 +104,20 @@ def resnet50(folder: Path) -> None:
     trials = 1 if QUICK else 3
     run = measure(folder / "run", models=models, targets=["torch-cpu", lowered], trials=trials)
     results = load(run)
-    default = results.cell(target="torch-cpu").mean_ms
+    default = results.cell(target="torch-cpu").adjusted_ms
     for number, budget in enumerate(("1e-2", "1")):
         out = folder / f"picked{number}"
         flags = "--max-error", budget, "--json", "--out", out
         [pick] = json.loads(python("-m", "harness", "pick", run, *flags))["picks"]
         print(
-            f"--max-error {budget}: {pick['target']} is {default / pick['mean_ms']:.2f}x as fast "
+            f"--max-error {budget}: {pick['target']} is {default / pick['adjusted_ms']:.2f}x as fast "
             f"as torch-cpu, at error {pick['error']:.1e}"
         )
         spec = results.cell(target=pick["target"]).spec
         work = prepared(models[0], [{"runtime": spec.runtime, "precision": spec.precision}])
         pairs = [
             (float(python(out / "run.py").split()[0]), statistics.fmean(_kept_ms(work)))
-            for _ in range(2 if QUICK else 20)
+            for _ in range(2 if QUICK else 8)
         ]
         print(f"  its script over a trial: {ratio(*zip(*pairs, strict=True))} (goal: within noise)")
 

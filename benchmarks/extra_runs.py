@@ -1,4 +1,4 @@
-"""How far the ratio of two identical cells deviates in a round, with and without the extra runs."""
+"""How far the ratio of two identical cells deviates in a round, by means and by paired runs."""
 
 import tempfile
 from pathlib import Path
@@ -17,9 +17,12 @@ def main(folder: Path) -> None:
     pairs = list(zip(*(cell.trials for cell in results.cells), strict=False))
     measured = [a.mean_ms / b.mean_ms for a, b in pairs]
     extended = [(a.extended_ms or a.mean_ms) / (b.extended_ms or b.mean_ms) for a, b in pairs]
+    levels = zip(*(cell.fits["latency"].levels for cell in results.cells), strict=False)
+    paired = [a / b for a, b in levels if a and b]
     extra = np.mean([len(a.extra_ns) for a, _ in pairs])
     print(f"{len(pairs)} rounds, with {extra:.0f} extra runs in each")
-    for name, ratios in (("measured runs alone", measured), ("with the extra runs", extended)):
+    kinds = {"measured runs alone": measured, "with the extra runs": extended, "paired": paired}
+    for name, ratios in kinds.items():
         print(f"{name}: {np.sqrt(np.mean(np.log(ratios) ** 2)):.1%}")
 
 

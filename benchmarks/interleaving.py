@@ -16,7 +16,7 @@ from common import CPU_TARGETS, prepared, ratio, save_onnx, started
 from harness.loads.single_stream.spec import warmup_ns
 from harness.protocol.load import Turn
 
-TURNS = 300
+TURNS = 150
 ALONE_AFTER_MS = 100
 
 

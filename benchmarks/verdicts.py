@@ -18,17 +18,13 @@ from harness.results import journal
 from harness.results.records import CellRecord, Record, Trial
 from harness.results.summary import summarise
 
-DRAWS = 400
+DRAWS = 200
 
 
 def log_ratios(records: list[Record], a: str, b: str) -> list[float]:
-    def figures(target: str) -> list[float]:
-        trials = [
-            record for record in records if isinstance(record, Trial) and record.target == target
-        ]
-        return [statistics.fmean(trial.samples_ns[-10:]) for trial in trials]
-
-    return [math.log(x / y) for x, y in zip(figures(a), figures(b), strict=True)]
+    results = summarise(records)
+    pairs = zip(*(results.cell(target=name).fits["latency"].levels for name in (a, b)), strict=True)
+    return [math.log(x / y) for x, y in pairs if x and y]
 
 
 def share_different(

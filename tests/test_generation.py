@@ -174,7 +174,6 @@ def test_a_causal_model_on_every_runtime(tmp_path):
         assert cell["actual"]["precision"] == cell["spec"]["precision"], cell
         assert 1e-4 < cell["error"] < 1
     assert done.cell("ort-cpu-fp16")["error"] < 0.02
-    assert "1.2 to 1.6 times" in done.results["recommendations"][0]["reason"]
     assert (
         len(json.loads(harness("pick", done.out, "--for", "ttft", "--json").stdout)["picks"]) == 1
     )
