@@ -109,8 +109,9 @@ def resnet50(folder: Path) -> None:
         out = folder / f"picked{number}"
         flags = "--max-error", budget, "--json", "--out", out
         [pick] = json.loads(python("-m", "harness", "pick", run, *flags))["picks"]
+        gain = default / pick["adjusted_ms"]
         print(
-            f"--max-error {budget}: {pick['target']} is {default / pick['adjusted_ms']:.2f}x as fast "
+            f"--max-error {budget}: {pick['target']} is {gain:.2f}x as fast "
             f"as torch-cpu, at error {pick['error']:.1e}"
         )
         spec = results.cell(target=pick["target"]).spec
