@@ -87,6 +87,7 @@ TITLES = {
     "cpu_fallback": "Partly on the CPU", "unchecked_output": "Output not checked",
     "emulated_precision": "Emulated precision", "guessed_axis": "The batch axis is a guess",
     "overloaded": "Overloaded", "unread_output": "An unused output is wrong",
+    "short_text": "The text ends early",
 }  # fmt: skip
 
 # Notes on a cell.

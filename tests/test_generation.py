@@ -12,16 +12,24 @@ import pytest
 from journals import Synthetic
 from support import harness, require, run_matrix
 
+from harness.data.chats import ChatTemplate
 from harness.protocol.job import GenerationPlan, Job, Model
 from harness.results.records import Generated
 from harness.tasks.speech_recognition import words
+from harness.tasks.text_generation import TextGeneration
 from harness.workloads.generation import client
 from harness.workloads.generation.greedy import generate
+from harness.workloads.generation.spec import WORKLOAD
 
 MS = 10**6
 CPU = ["torch-cpu", "ort-cpu", "openvino-cpu"]
 WORDS = [f"w{number}" for number in range(64)]
 TOKENS = {"vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+TEMPLATE = (
+    "{{ bos_token }} {% for m in messages %}{% if m.role == 'tool' %}"
+    "{{ raise_exception('no tools') }}{% endif %}w60 {{ m.content }} w61 {% endfor %}"
+    "{% if add_generation_prompt %}w62{% endif %}"
+)
 
 
 def saved(folder, architecture, **config):
@@ -137,6 +145,59 @@ def test_the_figures_of_tokens_come_from_the_requests_that_count():
     assert found.tpot_percentiles_ms == {"p50": 10}
 
 
+def test_nothing_is_scored_past_the_end_of_the_references_text():
+    task, expected = TextGeneration(end=[2]), np.array([5, 6, 2, 7, 7, 7])
+    assert task.agreement(np.array([5, 9, 2, 7, 7, 7]), expected) == pytest.approx(2 / 3)
+    assert task.length(expected) == 3
+
+
+@pytest.mark.parametrize(("tokens", "codes"), [([5, 2, 7, 7, 7, 7], ["short_text"]), ([5] * 6, [])])
+def test_a_reference_that_ends_at_once_gives_a_warning(tokens, codes):
+    group = SimpleNamespace(reference=[SimpleNamespace(read=lambda: np.array([tokens]))])
+    warnings = WORKLOAD.warnings({"end": [2], "new_tokens": 6}, [group])
+    assert [warning.code for warning in warnings] == codes
+
+
+def test_a_chat_template_takes_texts_and_messages_and_is_applied_once():
+    template = ChatTemplate(TEMPLATE, {"bos_token": "w1"}, ["w60"])
+    assert template.prompt("w5") == "w1 w60 w5 w61 w62"
+    assert template.prompt(template.prompt("w5")) == template.prompt("w5")
+    chat = [{"role": "system", "content": "w8"}, {"role": "user", "content": "w5"}]
+    assert template.prompt(chat) == "w1 w60 w8 w61 w60 w5 w61 w62"
+    with pytest.raises(ValueError, match="refuses it: no tools"):
+        template.prompt([{"role": "tool", "content": "w5"}])
+
+
+@pytest.mark.slow
+def test_a_chat_model_is_measured_scored_and_deployed_in_its_template(tmp_path):
+    import transformers
+
+    model = llama(tmp_path / "llama")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "llama", bos_token="w1")
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(tmp_path / "llama")
+    chat = [{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w9 w9 w9"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}) + "\n")
+    (tmp_path / "texts.csv").write_text("prompt\nw5 w6\n")
+    models = [
+        {"name": "chats", "generate": {"new_tokens": 3}, "data": "chats.jsonl"},
+        {"name": "raw", "generate": {"new_tokens": 3, "chat": False}, "data": "texts.csv"},
+        {"name": "story", "generate": {"new_tokens": 3, "prompt_tokens": 9}},
+    ]
+    models = [entry | {"huggingface": "./llama"} for entry in models]
+    env = {"HARNESS_KEEP_JOBS": str(tmp_path / "jobs")}
+    done = run_matrix(tmp_path, models=models, targets=["torch-cpu"], env=env)
+    assert done.code == 0, done.stdout + done.stderr
+    jobs = (json.loads(file.read_bytes()) for file in tmp_path.glob("jobs/*/job.json"))
+    timed = [job["groups"][0][0] for job in jobs if job.get("groups")]
+    prompts = {tuple(np.fromfile(tensor["file"], np.int64).tolist()) for tensor in timed}
+    [story] = prompts - {(1, 60, 5, 6, 61, 62), (5, 6)}
+    assert (len(prompts), len(story), story[-2:]) == (3, 9, (61, 62))
+    answer = by_transformers(model, [[1, 60, 5, 6, 61, 62]], 26)
+    expected = tokenizer.decode(answer, skip_special_tokens=True).split()
+    assert deployed(done, "torch-cpu", "w5 w6") == expected
+
+
 def test_words_are_compared_without_case_and_punctuation():
     assert words(" He wasn\u2019t ill-disposed, Mr. 好的!") == [
         "he",
@@ -167,7 +228,9 @@ def test_a_causal_model_on_every_runtime(tmp_path):
         assert made["new_tokens"] == 9
         assert 0 < made["ttft_percentiles_ms"]["p50"] < cell["median_ms"]
         assert made["tokens_per_s"] == pytest.approx(2 * 9 * 1000 / cell["mean_ms"])
-        expected = [WORDS[token] for token in by_transformers(model, [[5, 6, 7]], 9)]
+        expected = [
+            WORDS[token] for token in by_transformers(model, [[5, 6, 7]], 29)
+        ]  # a full context
         assert deployed(done, target, "w5 w6 w7") == expected
     assert done.cell("openvino-cpu")["actual"]["cache_precision"] == "fp32"
     for cell in done.cells[3:7]:
@@ -211,7 +274,7 @@ def test_a_model_with_an_encoder(tmp_path):
     assert {cell["model"] for cell in done.cells} == {"t5[prompt_tokens=4]", "t5[prompt_tokens=6]"}
     assert [cell["generation"]["agreement"] for cell in done.cells] == [1] * 4
     expected = [WORDS[token] for token in by_transformers(model, [[5, 6, 7]], 5)]
-    assert deployed(done, "openvino-cpu", "w5 w6 w7") == expected
+    assert deployed(done, "openvino-cpu", "w5 w6 w7")[:5] == expected
 
 
 @pytest.mark.slow

@@ -96,6 +96,7 @@ def batch_sizes(matrix: Matrix, model: ModelSpec, found: object) -> list[int | N
 
 
 def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str) -> Described:
+    given = given.without_chat() if release.startswith("0.2.") else given
     # In the first release, `images` never went through a model's own preprocessor.
     model = given if release == FIRST_RELEASE else own_pictures(given) or given
     smallest = min(size or 1 for size in matrix.batch_sizes_of(model) or [1])

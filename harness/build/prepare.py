@@ -227,7 +227,8 @@ def _record(
         warnings=[
             CellWarning(code="guessed_axis", message=message, remedy=remedy)
             for message, remedy in guessed_axes(model.shapes)
-        ],
+        ]
+        + column.workload.warnings(column.plan, column.groups),
         **model.description.model_dump(include=described),
         **operators.costs(model, column),
     )

@@ -54,7 +54,8 @@ _INPUTS: dict[Kind, tuple[str, ...]] = {
     "audio": ("audio", "sound", "audio_path", "audio_filepath"),
 }
 _WORDS, _PATHS = ("tokens", "words"), ("path", "file", "filename", "file_name")
-_USUAL_NAMES = {*LABELS, *_WORDS, *_PATHS, *chain(*_INPUTS.values(), *_TEXT_PAIRS)}
+_CHAT = "messages"
+_USUAL_NAMES = {_CHAT, *LABELS, *_WORDS, *_PATHS, *chain(*_INPUTS.values(), *_TEXT_PAIRS)}
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,7 @@ def _input_columns(spec: DataSpec, wanted: Wanted, row: dict[str, Any]) -> tuple
         or (words if set(_TAGS) & set(names) else [])
         or [[n] for n in names if n in _INPUTS["text"]]
         or words
+        or ([[_CHAT]] if _CHAT in names else [])
     )
     found: list[tuple[Kind, list[str]]] = [("text", columns) for columns in texts]
     found += [(kind, [n]) for kind in ("image", "audio") for n in names if n in _INPUTS[kind]]
@@ -199,8 +201,23 @@ def _sample(place: str, row: dict[str, Any], columns: _Columns, folder: Path) ->
         if label is not None and len(label) != len(words):
             raise InvalidError(f"{place} has {len(words)} words and {len(label)} tags", "data")
         return Sample(place, digests.of_values(words), given(list(map(str, words))), label)
+    if columns.inputs == [_CHAT] and isinstance(chat := _parsed(_present(place, row, _CHAT)), list):
+        messages = _unanswered(place, chat)
+        return Sample(place, digests.of_values(messages), given(messages), label)
     texts = [_text(place, _present(place, row, name), name) for name in columns.inputs]
     return Sample(place, digests.of_values(*texts), given(*texts), label)
+
+
+def _unanswered(place: str, chat: list[Any]) -> list[dict[str, str]]:
+    """Return a conversation without its last answer, which the model is to give."""
+    if not all(isinstance(m, dict) and m.get("role") and m.get("content") for m in chat):
+        raise InvalidError(f"{place}: each message needs a `role`, and a text as `content`", "data")
+    messages = [{"role": m["role"], "content": _text(place, m["content"], _CHAT)} for m in chat]
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise InvalidError(f"{place} has no message to answer", "data")
+    return messages
 
 
 def _label(place: str, row: dict[str, Any], name: str, columns: _Columns, folder: Path) -> Any:

@@ -12,7 +12,7 @@ from harness import digests
 from harness.build.requests import MadeInputs, MakeInputs
 from harness.data import values as data
 from harness.matrix import limits
-from harness.matrix.axes import BATCH, Input, StoredRows
+from harness.matrix.axes import BATCH, DeclaredInput, Input, StoredRows
 from harness.protocol.tensors import Array, Inputs
 from harness.tensors import Batch, Tensor
 from harness.worker import tensors
@@ -124,12 +124,18 @@ class Feed:
             value = data.cast(np.array(length), declared.dtype, declared.name, "value")
             return _constant(value, shape, f"the full length, {declared.length}")
         if declared.text and not spec.range:
-            positions = np.add.outer(np.arange(shape[0]) * _PROMPT_STEP, np.arange(shape[1]))
-            tokens = np.take(declared.text, positions, mode="wrap").astype(dtype)
-            return Values(iter([tokens]), "a short story")
+            return Values(iter([_prompts(declared, *shape).astype(dtype)]), "a short story")
         # Seeded by name, so that adding an input leaves the others as they were.
         entropy = int(digests.of_values(self._seed, turn, declared.name), 16)
         return _random(item, shape, np.random.Generator(np.random.PCG64(entropy)))
+
+
+def _prompts(declared: DeclaredInput, count: int, length: int) -> Array:
+    """Cut prompts from the text. One that is too short for its chat template keeps the end."""
+    before, after = (np.tile(np.array(part, int), (count, 1)) for part in declared.around_text)
+    room = max(0, length - before.shape[1] - after.shape[1])
+    positions = np.add.outer(np.arange(count) * _PROMPT_STEP, np.arange(room))
+    return np.hstack([before, np.take(declared.text, positions, mode="wrap"), after])[:, -length:]
 
 
 def stored_rows(stored: StoredRows, dtype: str, rows: Array) -> Array:

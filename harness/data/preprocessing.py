@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from harness.data.chats import ChatTemplate
+
 # EPS is left out, since decoding it would run a program.
 IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _LONGEST_TEXT = 200_000  # characters; a tokenizer needs about 170 bytes for each
@@ -79,7 +81,9 @@ def by_input(result: Any, ranks: dict[str, int]) -> dict[str, Any]:
 class Tokenizing:
     """Tokenize a text or a pair, cut to the model's limit unless it must stay `whole`."""
 
-    def __init__(self, folder: Path, whole: bool = False) -> None:
+    def __init__(
+        self, folder: Path, whole: bool = False, chat: dict[str, Any] | None = None
+    ) -> None:
         from tokenizers import Tokenizer
 
         @cache
@@ -92,12 +96,24 @@ class Tokenizing:
             return tokenizer
 
         self._tokenizer, self._whole = cutting, whole
+        self.chat = ChatTemplate(**chat) if chat else None
         self.limit: int = (cutting().truncation or {}).get("max_length", 2**20)
 
-    def __call__(self, *texts: str) -> dict[str, Any]:
+    def __call__(self, *texts: Any) -> dict[str, Any]:
+        if self.chat:
+            if texts[1:]:
+                raise ValueError("a chat model takes one text; name its column with --text")
+            return _as_inputs(self.as_written(self.chat.prompt(texts[0])))
+        if isinstance(texts[0], list):
+            raise ValueError("it lists messages, which need a model with a chat template")
         if self._whole:
             _check_length(texts)
         return _as_inputs(self._tokenizer().encode(*(text[:_LONGEST_TEXT] for text in texts)))
+
+    def as_written(self, text: str) -> Any:
+        """Tokenize a text that holds its special tokens already."""
+        _check_length((text,))
+        return self._tokenizer().encode(text, add_special_tokens=False)
 
     def windows(self, *texts: str, length: int = 0, overlap: int = 0) -> list[tuple[Any, Any]]:
         """Cover the last text with windows, and give each one's inputs and its tokens."""

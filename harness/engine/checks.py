@@ -91,7 +91,7 @@ class CellChecks:
         column = self.column
         if column.unchecked:
             return Check(unchecked=column.unchecked)
-        if own_check := column.workload.check(column.groups, timed, limits):
+        if own_check := column.workload.check(column.plan, column.groups, timed, limits):
             return own_check
         if self._pooled is None:
             self._pooled = self._check_rows(process, limits) if rows else [None] * len(timed)

@@ -57,6 +57,7 @@ class DeclaredInput(DataModel):
     length: Axis = None  # the axis whose length it holds, where that is known
     index_bound: int | None = None  # the rows of the smallest table that it looks up
     text: list[int] = []  # tokens that prompts are cut from
+    around_text: tuple[list[int], list[int]] = ([], [])  # a chat template's tokens
     file_shape: list[int] | None = None  # of its `file`, or of a `value` that is a list
     row_axis: int | None = None  # set where its data has several rows to take batches from
     supplied: int = 0  # how many rows its data has

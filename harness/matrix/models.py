@@ -58,6 +58,7 @@ class GenerateSpec(DataModel):
 
     prompt_tokens: Counts | None = None
     new_tokens: Counts | None = None  # left out, a text ends where the model ends it
+    chat: bool | None = None  # left out, the tokenizer's chat template is applied if it has one
     language: Text | None = None  # of Whisper's speech; left out, its saved one, or it detects it
     task: Annotated[WhisperTask, choice(WhisperTask, "task")] | None = None
 
@@ -391,6 +392,10 @@ class ModelSpec(_ModelFile):
             return MODULE if MODULE in runtime.formats else None
         exports = [name for name, spec in registry.formats().items() if spec.export]
         return next((f for f in runtime.formats if f in exports and self.format == MODULE), None)
+
+    def without_chat(self) -> Self:
+        """Return the model as releases before 0.3 ran it, which applied no chat template."""
+        return self.replace(generate=self.generate and self.generate.replace(chat=False))
 
     def at_commit(self, commit: str | None) -> Self:
         """Pin a hub model to the commit that its name resolved to earlier."""

@@ -44,6 +44,7 @@ class GenerationPlan:
     prefix: list[list[int]] = field(default_factory=list)
     frames: int | None = None  # that an encoder of sound takes
     frame_seconds: float | None = None  # where its inputs are real clips
+    chat: bool = False  # its prompts are in a chat template
 
     def check_prompt(self, tokens: int, *key: str) -> None:
         """Check that a prompt fits. Text that may stop early needs room for only one new token."""

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from harness.quality.records import Check
     from harness.results.cells import Cell
     from harness.results.figures import MeasuredRuns
-    from harness.results.records import Trial
+    from harness.results.records import CellWarning, Trial
     from harness.tensors import Tensor
 
 Plan = dict[str, Any]  # a workload's own rules for one model, as its `describe` found them
@@ -65,10 +65,14 @@ class Workload:
         return group.inputs
 
     def check(
-        self, groups: "list[Group]", timed: "list[list[Tensor]]", limits: "Limits"
+        self, plan: Plan, groups: "list[Group]", timed: "list[list[Tensor]]", limits: "Limits"
     ) -> "Check | None":
         """Check a trial's outputs in its own way, or return None for the usual one."""
         return None
+
+    def warnings(self, plan: Plan, groups: "list[Group]") -> "list[CellWarning]":
+        """Warn of what the reference's outputs show about the requests."""
+        return []
 
     def trial_fields(
         self, parts: dict[str, list[int]], result: dict[str, Any], shares: list[float] | None

@@ -143,6 +143,8 @@ def with_settings(
         return task.replace(origin=f"{task.origin}; token states are averaged")
     if task.name == "speech_recognition":
         return task.replace(settings=_speech_settings(files, plan, folder))
+    if task.kind.is_teacher_forced:
+        return task.replace(settings={"end": plan.get("end", [])})
     return task
 
 

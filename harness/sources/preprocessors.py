@@ -107,6 +107,8 @@ def find(
         return _timm(config, sides)
     plan = _transformers(files, config, takes, sides, folder, task)
     plan.settings |= model.workload.preprocessor_settings(takes)
+    if (own := found.preprocessing) and own.takes == takes == "text":  # it has any chat template
+        plan = plan.replace(settings=own.settings, libraries=own.libraries)
     return plan.replace(classes=classes_of(found, files))
 
 

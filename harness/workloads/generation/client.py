@@ -30,14 +30,14 @@ class GenerationClient(Client):
         return other
 
     def request(self, inputs: Inputs) -> tuple[int, ...]:
-        prompt, forced, first = next(iter(inputs.values())), inputs.get(FORCED), list[int]()
+        prompt, forced, times = next(iter(inputs.values())), inputs.get(FORCED), list[int]()
         started = perf_counter_ns()
         self._tokens, self._logits = generate(
-            self._decoder, self._plan, prompt, forced, lambda: first.append(perf_counter_ns())
+            self._decoder, self._plan, prompt, forced, lambda _: times.append(perf_counter_ns())
         )
         ended = perf_counter_ns()
         made = self._tokens != NO_TOKEN
-        return started, ended, first[0] - started, int(made.any(axis=0).sum()), int(made.sum())
+        return started, ended, times[0] - started, int(made.any(axis=0).sum()), int(made.sum())
 
     def last_outputs(self) -> Outputs:
         """Logits count only relative to each other, and their common offset would hide an error."""

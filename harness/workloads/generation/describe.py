@@ -1,25 +1,28 @@
 """Describe a Hugging Face model that is to generate: its prompt, and the rules of its loop."""
 
 import inspect
+import re
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from harness.build.requests import Describe, Description
-from harness.data import preprocessing
+from harness.data.chats import ChatTemplate
+from harness.data.preprocessing import Tokenizing
 from harness.errors import suggest
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.modules import library
 from harness.matrix.axes import DeclaredInput
 from harness.matrix.field_types import listed
 from harness.matrix.models import GenerateSpec, ModelSpec
-from harness.protocol.failures import InvalidError
+from harness.protocol.failures import InvalidError, one_line
 from harness.protocol.job import GenerationPlan
 from harness.sources import preprocessors
 from harness.sources.hub import Repository
 
 _PROMPT_TOKENS, _NEW_TOKENS = 128, 128
+_STORY_REQUEST = "Continue this story at length.\n\n"
 _RULES = "generation_config.json"
 _NOT_APPLIED = {
     "do_sample": False,
@@ -49,7 +52,8 @@ def describe(
         found.notes.append(f"the loop is greedy, without the model's own {', '.join(own)}")
 
     described = describe_module(task, replace(found, inputs=[prompt]))
-    described.plan = asdict(plan)
+    # The plan is part of a model's identity, so it has `chat` only where that applies.
+    described.plan = {key: value for key, value in asdict(plan).items() if key != "chat"}
     (folder := out / "preprocessor").mkdir()
     own_files = model.replace(data=None)
     with suppress(InvalidError):  # its prompts are then token numbers
@@ -57,17 +61,57 @@ def describe(
         if plan.frames:
             described.preprocessing = preprocessors.find(own_files, described, "audio", [], folder)
             described.preprocessing.libraries.append("tokenizers")  # which spells out its answer
-    if described.preprocessing and not (plan.frames or model.data):
-        # After random tokens every next one is a near tie, which would understate agreement.
-        preprocess = preprocessing.preprocessor("tokenizer", "text", {}, folder)
-        text = Path(__file__).with_name("prompt.txt").read_text(encoding="utf-8")
-        described.inputs[0].text = preprocess(text.strip())["input_ids"]
+    assert model.generate
+    texts = None if plan.frames else described.preprocessing
+    if texts and model.generate.chat is not False and (chat := _chat_settings(repository)):
+        texts.settings["chat"], described.plan["chat"] = chat, True
+        texts.libraries.append("jinja2")
+        described.notes.append("prompts are put in its chat template, unless `chat: false` is set")
+    elif model.generate.chat:
+        raise InvalidError("this model has no chat template", "generate", "chat")
+    if texts and not model.data:
+        _prompt_with_a_story(described.inputs[0], Tokenizing(folder, **texts.settings))
     if plan.frames and model.data:
         if not (described.preprocessing and described.preprocessing.takes == "audio"):
             raise InvalidError("the model lacks its tokenizer or its feature extractor", "data")
         extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
         described.plan["frame_seconds"] = extractor.hop_length / extractor.sampling_rate
     return described
+
+
+def _chat_settings(repository: Repository) -> dict[str, Any] | None:
+    """Return the arguments of the model's ChatTemplate, if it has one."""
+    repository.any_of(["chat_template.jinja"])
+    tokenizer = preprocessors.own_tokenizer(repository)
+    if not tokenizer.chat_template:
+        return None
+    messages = [{"role": "user", "content": _STORY_REQUEST}]
+    variables = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+    try:
+        source = tokenizer.get_chat_template()
+        # These tags only mark the answers for training, and plain Jinja does not know them.
+        for tag, plain in (("generation", "if true"), ("endgeneration", "endif")):
+            source = re.sub(rf"({{%-?)\s*{tag}\s*(-?%}})", rf"\1 {plain} \2", source)
+        ours = ChatTemplate(source, variables, []).prompt(messages)
+        theirs = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        if ours != theirs:
+            raise ValueError("it needs more of transformers than a deployment has")
+    except Exception as error:  # a template is a program, and can fail in any way
+        problem = f"cannot apply the model's chat template: {one_line(error)}"
+        raise InvalidError(f"{problem}; set `chat: false`", "generate") from error
+    markers = [token for token in tokenizer.get_added_vocab() if token.strip() and token in ours]
+    return {"source": source, "variables": variables, "markers": sorted(markers)}
+
+
+def _prompt_with_a_story(prompt: DeclaredInput, tokenize: Tokenizing) -> None:
+    """Use real text, since after random tokens every next one is a near tie."""
+    story = Path(__file__).with_name("prompt.txt").read_text(encoding="utf-8").strip()
+    if not tokenize.chat:
+        prompt.text = tokenize(story)["input_ids"]
+        return
+    before, _, after = tokenize.chat.prompt(_STORY_REQUEST + story).partition(story)
+    prompt.text = tokenize.as_written(story).ids
+    prompt.around_text = tokenize.as_written(before).ids, tokenize.as_written(after).ids
 
 
 def _check_able(architecture: Any, config: Any) -> None:

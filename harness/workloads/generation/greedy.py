@@ -14,7 +14,7 @@ def generate(
     plan: Mapping[str, Any],
     prompt: Any,
     forced: Any = None,
-    after_first: Callable[[], None] = lambda: None,
+    on_token: Callable[[Any], object] = lambda chosen: None,
 ) -> tuple[Any, Any]:
     """The chosen tokens, and a sample of each step's logits.
 
@@ -33,8 +33,7 @@ def generate(
             logits[:, banned] = -np.inf
         chosen = logits.argmax(axis=1)
         tokens[live, number] = chosen[live]
-        if not number:
-            after_first()
+        on_token(chosen)
         fed = chosen if forced is None else forced[:, number].clip(0)
         if plan["stop"] and not (live := live & ~np.isin(fed, plan["stop"])).any():
             break

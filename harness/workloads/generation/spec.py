@@ -9,7 +9,7 @@ from harness.build.cells import Group
 from harness.matrix.settings import Settings
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.format import Format
-from harness.protocol.job import FORCED, NO_TOKEN, SILENT_FRAMES, GenerationPlan
+from harness.protocol.job import FORCED, SILENT_FRAMES, GenerationPlan
 from harness.protocol.runtime import Runtime
 from harness.protocol.tensors import Array
 from harness.protocol.workload import Plan, Workload
@@ -17,9 +17,12 @@ from harness.quality.outputs import Limits, OutputCheck
 from harness.quality.records import Check
 from harness.results.cells import Cell
 from harness.results.figures import MeasuredRuns
-from harness.results.records import Generated, Trial
+from harness.results.records import CellWarning, Generated, Trial
+from harness.tasks.text_generation import within_text
 from harness.tensors import Tensor
 from harness.workloads.generation import figures
+
+_FEW_TOKENS = 5
 
 
 class Generating(Workload):
@@ -69,14 +72,28 @@ class Generating(Workload):
         """Every cell is fed the reference's tokens, since free text diverges on one near tie."""
         return group.inputs + [tokens.replace(name=FORCED) for tokens in group.reference[:1]]
 
-    def check(self, groups: list[Group], timed: list[list[Tensor]], limits: Limits) -> Check:
+    def check(
+        self, plan: Plan, groups: list[Group], timed: list[list[Tensor]], limits: Limits
+    ) -> Check:
         """The error is that of the logits, and the agreement is that of the chosen tokens."""
         logits, agreed = OutputCheck(), []
         for group, outputs in zip(groups, timed, strict=True):
             logits.add(outputs[1:], group.reference[1:])
             chosen, expected = outputs[0].read(), group.reference[0].read()
-            agreed.append((chosen == expected)[expected != NO_TOKEN])
+            agreed.append((chosen == expected)[within_text(expected, plan["end"])])
         return logits.result(*limits).replace(top1_agreement=np.concatenate(agreed).mean())
+
+    def warnings(self, plan: Plan, groups: list[Group]) -> list[CellWarning]:
+        texts = [group.reference[0].read() for group in groups if group.reference]
+        lengths = [n for tokens in texts for n in within_text(tokens, plan["end"]).sum(axis=1)]
+        if not lengths or (usual := np.median(lengths)) >= min(_FEW_TOKENS, plan["new_tokens"]):
+            return []
+        message = (
+            f"the reference ends its text at token {usual:.0f}, so the agreement says little, "
+            "and so may the time for each further token"
+        )
+        remedy = "give `data` with prompts like those that it will get, and check `chat`"
+        return [CellWarning(code="short_text", message=message, remedy=remedy)]
 
     def trial_fields(
         self, parts: dict[str, list[int]], result: dict[str, Any], shares: list[float] | None
