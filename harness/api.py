@@ -26,6 +26,7 @@ from harness.results import summary
 from harness.results.cells import Cell, Recommendation, Results
 from harness.results.choice import choose
 from harness.results.records import Goal
+from harness.sources.language_models import implied_keys
 from harness.system.cache import Cache
 from harness.system.progress import shown
 
@@ -43,7 +44,10 @@ __all__ = [
 
 PathLike = str | os.PathLike[str]
 
-_MODEL_KEYS = ("name", "args", "weights", "inputs", "data", "task", "generate", "dims", "tolerance")
+_MODEL_KEYS = (
+    "name", "args", "weights", "inputs", "data", "task", "generate", "reference", "dims",
+    "tolerance",
+)  # fmt: skip
 
 
 def measure(
@@ -97,6 +101,8 @@ def tune(
     rate: float | None = None,
     max_latency: str | None = None,
     max_p99: str | None = None,
+    max_ttft: str | None = None,
+    max_tpot: str | None = None,
     max_memory: str | None = None,
     max_error: float | str | None = None,
     example_inputs: Any = None,
@@ -110,8 +116,9 @@ def tune(
     meets the budgets.
     """
     limits = units.budgets(
-        "max_{}", latency=max_latency, p99=max_p99, memory=max_memory, error=max_error
-    )
+        "max_{}", latency=max_latency, p99=max_p99, ttft=max_ttft, tpot=max_tpot,
+        memory=max_memory, error=max_error,
+    )  # fmt: skip
     metric = units.objective(objective, "objective")
     goal = Goal(objective=metric.name, budgets=limits, rate=units.request_rate(rate, "rate"))
     seconds, precisions = units.seconds(str(time), "time"), keys.pop("precision", None)
@@ -119,7 +126,9 @@ def tune(
     if isinstance(model, str | os.PathLike) and is_matrix_file(Path(model)):
         source = Path(model)
     if source is model and not (isinstance(model, Mapping) and "models" in model):
-        source = {"models": [_entry(model, example_inputs, keys)]}
+        source = {"models": [entry := _entry(model, example_inputs, keys)]}
+        if not isinstance(model, Mapping):
+            model_keys = implied_keys(entry, has_data="data" in entry)
     elif "data" in keys:
         model_keys = {"data": keys.pop("data")}
     with called_from_python(), shown(progress) as display:
@@ -140,6 +149,8 @@ def pick(
     rate: float | None = None,
     max_latency: str | None = None,
     max_p99: str | None = None,
+    max_ttft: str | None = None,
+    max_tpot: str | None = None,
     max_memory: str | None = None,
     max_error: float | str | None = None,
     max_drop: float | str | None = None,
@@ -149,7 +160,7 @@ def pick(
     metric = units.objective(objective, "objective")
     drop = f"{100 * max_drop}%" if isinstance(max_drop, int | float) and max_drop < 1 else max_drop
     limits = {"latency": max_latency, "memory": max_memory, "error": max_error, "drop": drop}
-    budgets = units.budgets("max_{}", p99=max_p99, **limits)
+    budgets = units.budgets("max_{}", p99=max_p99, ttft=max_ttft, tpot=max_tpot, **limits)
     every = choose(results, metric, budgets, batch_size, units.request_rate(rate, "rate"))
     choices = [choice for choice in every if model in (None, choice.model)]
     if len(choices) != 1:

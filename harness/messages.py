@@ -33,8 +33,8 @@ WARNINGS = {
     ),
     "no_rate_fits": WarningText(
         "overloaded",
-        "no rate keeps p99 within {limit:g} ms; serving a request takes {{}} ms",
-        "raise `max_p99`",
+        "no rate keeps {within}; serving a request takes {{}} ms",
+        "raise {keys}",
     ),
     "overloaded": WarningText(
         "overloaded",
@@ -60,6 +60,11 @@ WARNINGS = {
         "cpu_fallback",
         "operators left on the CPU: {operators}",
         "`harness profile` shows what they cost; shape arithmetic there is harmless",
+    ),
+    "slow_build": WarningText(
+        "slow_build",
+        "this build of the runtime does not use the CPU's {unused}, which may halve its speed",
+        "leave out the target's `python` and `packages`, so that it is compiled for this CPU",
     ),
     "unchecked_output": WarningText(
         "unchecked_output",
@@ -87,12 +92,13 @@ TITLES = {
     "cpu_fallback": "Partly on the CPU", "unchecked_output": "Output not checked",
     "emulated_precision": "Emulated precision", "guessed_axis": "The batch axis is a guess",
     "overloaded": "Overloaded", "unread_output": "An unused output is wrong",
-    "short_text": "The text ends early",
+    "short_text": "The text ends early", "slow_build": "Not built for this CPU",
 }  # fmt: skip
 
 # Notes on a cell.
 TOO_FEW_REQUESTS = "{count:,} requests were served, and {needs}; raise `duration` or `trials`"
 UNDELEGATED = "operators outside the delegate: {}"
+COMPILED_FOR = "it is compiled for {}"
 LOWER_BY_DEFAULT = "by default the runtime would compute in {}; `precision: auto` measures that"
 RANDOM_WEIGHTS = "the weights are random, so the error predicts nothing about accuracy"
 ROWS_CHECKED = "the outputs of {:,} of {:,} rows were checked"

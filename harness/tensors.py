@@ -68,8 +68,13 @@ def as_bytes(file: Path) -> Tensor:
 
 
 def write_value(file: BinaryIO, value: Any) -> int:
-    """Append an array, or any value of JSON, and return where it starts."""
+    """Append an array, a tuple of arrays, or any value of JSON, and return where it starts."""
     start, is_array = file.tell(), isinstance(value, np.ndarray)
+    if isinstance(value, tuple) and value and isinstance(value[0], np.ndarray):
+        file.write(json.dumps(["tuple", len(value)]).encode() + b"\n")
+        for item in value:
+            write_value(file, item)
+        return start
     header = [value.dtype.str, value.shape] if is_array else [None, value]
     file.write(
         json.dumps(header, default=str).encode() + b"\n" + (value.tobytes() if is_array else b"")
@@ -87,6 +92,8 @@ def reading_values(path: Path) -> Iterator[Callable[[int], Any]]:
             dtype, value = json.loads(file.readline())
             if dtype is None:
                 return value
+            if dtype == "tuple":
+                return tuple(read(file.tell()) for _ in range(value))
             size = math.prod(value) * np.dtype(dtype).itemsize
             return np.frombuffer(file.read(size), dtype).reshape(value)
 

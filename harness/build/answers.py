@@ -19,6 +19,7 @@ from harness.protocol.tensors import Array
 from harness.quality.scoring import Scoring
 from harness.quality.user_metric import SAMPLES
 from harness.system.processes.process import OWN_PYTHON, Process
+from harness.tasks.task import Task
 from harness.tensors import Answers, Tensor, as_bytes, reading_values, write_value
 
 Batches = list[list[Array]]  # the outputs of each
@@ -43,7 +44,7 @@ def collect_answers(
                 started = time.perf_counter()
                 filled = count if any_batch else math.ceil(count / size) * size
                 given = [_slice(t, done, count, filled, process.folder) for t in inputs]
-                batches = _run(process, given, scoring, task.outputs, host)
+                batches = _run(process, given, scoring, task, host)
                 sizes = (min(size, filled - start) for start in range(0, filled, size))
                 rows = [
                     row for pair in zip(batches, sizes, strict=True) for row in task.rows_of(*pair)
@@ -68,7 +69,7 @@ def _forced_tokens(scoring: Scoring, part: int, folder: Path) -> list[Tensor]:
     if not (scoring.expected and scoring.build_task().is_teacher_forced):
         return []
     with reading_values(scoring.expected.values.file) as read:
-        tokens = np.stack([read(start) for start in scoring.expected.starts[part]])
+        tokens = np.stack([read(start)[0] for start in scoring.expected.starts[part]])
     tokens.tofile(file := folder / "forced.bin")
     return [Tensor(name=FORCED, dtype=tokens.dtype.name, shape=list(tokens.shape), file=file)]
 
@@ -82,9 +83,9 @@ def _slice(tensor: Tensor, start: int, count: int, filled: int, folder: Path) ->
 
 
 def _run(
-    process: Process, inputs: list[Tensor], scoring: Scoring, wanted: list[int] | None, host: str
+    process: Process, inputs: list[Tensor], scoring: Scoring, task: Task, host: str
 ) -> Batches:
-    size, constants = scoring.batch_size, scoring.constants
+    size, constants, wanted = scoring.batch_size, scoring.constants, task.outputs
     if host != "python":  # it runs one batch a request
         batches = (
             infer(
@@ -99,6 +100,7 @@ def _run(
         "constants": [tensor.model_dump(mode="json") for tensor in constants],
         "batch_size": size,
         "outputs": wanted,
+        "options": task.request_options(len(scoring.split.samples)),
     }
     (process.folder / "batch.json").write_text(json.dumps(request), encoding="ascii")
     layouts = process.ask("infer_many", "outputs")["batches"]

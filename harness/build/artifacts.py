@@ -14,7 +14,7 @@ from harness.matrix.models import InputSpec
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.format import MODULE
 from harness.protocol.job import Recipe
-from harness.protocol.runtime import Option, Runtime
+from harness.protocol.runtime import EngineRuntime, Option, Runtime
 from harness.registry import formats
 from harness.system.stamps import check_unchanged
 
@@ -36,6 +36,8 @@ class Artifacts:
         kept = cell.precision in ("auto", "tf32", self._description.precision)
         precision = "fp32" if kept else cell.precision
         name = str(self._model.spec.format_for(runtime))
+        if isinstance(runtime, EngineRuntime):
+            return self._for_engine(runtime, name, precision, options)
         if not (options or runtime.converts(cell.target.kind, precision)):
             return self.in_format(name, batch_size)
         if not runtime.converts_module:
@@ -47,6 +49,20 @@ class Artifacts:
             reason = f"{runtime.title} makes this from a PyTorch model, and not from its own file"
             raise UnsupportedError(reason)
         return self.converted(artifact, runtime, precision, batch_size, **options)
+
+    def _for_engine(
+        self, runtime: EngineRuntime, name: str, precision: str, options: dict[str, Option]
+    ) -> Artifact:
+        artifact = self.in_format(name, None)
+        if name != MODULE and precision == "fp32":
+            return artifact.replace(bits_per_weight=self._bits(self._description.size_bytes))
+        if name == MODULE and precision != "fp32" and runtime.quantises_own_file:
+            artifact = self.converted(artifact, runtime, "fp32", None).replace(notes=[])
+        return self.converted(artifact, runtime, precision, None, **options)
+
+    def _bits(self, weight_bytes: int | None) -> float | None:
+        count = self._description.weight_count if self._workload.uses_decoder else None
+        return 8 * weight_bytes / count if weight_bytes and count else None
 
     def in_format(self, name: str, batch_size: int | None) -> Artifact:
         """Return the model's own file, its PyTorch module, or an export of that module."""
@@ -94,6 +110,7 @@ class Artifacts:
             precision=artifact.precision if precision == "fp32" else precision,
             dims=artifact.dims, fixed_batch=artifact.fixed_batch,
             calibrated=answer.calibrated, notes=artifact.notes + answer.notes,
+            bits_per_weight=self._bits(answer.weight_bytes),
         )  # fmt: skip
 
     def _own_file(self, name: str, batch_size: int | None) -> Artifact:

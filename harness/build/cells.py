@@ -50,6 +50,7 @@ class Artifact(DataModel):
     fixed_batch: bool = False  # it was exported for this batch size alone
     content: str  # a digest of what it was made from
     calibrated: bool = False
+    bits_per_weight: float | None = None  # of a converted decoder
     notes: list[str] = []
 
 
@@ -124,6 +125,7 @@ class PreparedColumn(DataModel):
                 "driver": load.driver,
                 "seed": f"{self.seed} {round}",
                 "weights": [group.info.weight for group in self.groups],
+                **self.workload.scenario_fields(method),
                 **load.parameters(method, self.screening),
             },
             "mode": method.mode,

@@ -16,6 +16,7 @@ from harness import scratch
 from harness.build.requests import ExporterJob, Request
 from harness.digests import by_content, digest, file_digest, visible_files
 from harness.protocol.failures import CellError
+from harness.protocol.requirements import Requirement
 from harness.registry import mount
 from harness.system.cache import Cache
 from harness.system.disks import disk_error
@@ -116,7 +117,7 @@ class Exporter:
         answer: type[Answer],
         stage: str,
         content: str = "",
-        packages: Sequence[str] = (),
+        packages: Sequence[Requirement] = (),
     ) -> tuple[Answer, Path]:
         """Return a task's answer and folder, from the cache if possible.
 
@@ -124,12 +125,12 @@ class Exporter:
         environment that has them.
         """
         given = self.by_content(task.model_dump(exclude={"recipe", "path"}))
-        key = [given, content, list(packages), [_code(name) for name in mount(task.code)]]
+        key = [given, content, list(map(str, packages)), [_code(name) for name in mount(task.code)]]
         folder = self.entry(task.kind, key, lambda out: self._perform(task, out, stage, packages))
         return answer.model_validate_json((folder / "answer.json").read_bytes()), folder
 
     def fresh(
-        self, task: Request, answer: type[Answer], stage: str, packages: Sequence[str] = ()
+        self, task: Request, answer: type[Answer], stage: str, packages: Sequence[Requirement] = ()
     ) -> tuple[Answer, Path]:
         """Run a task without the cache, since its answer depends on more than its fields."""
         try:
@@ -182,7 +183,9 @@ class Exporter:
             self._digests[path] = file_digest(path)
         return self._digests[path]
 
-    def _perform(self, task: Request, out: Path, stage: str, packages: Sequence[str] = ()) -> None:
+    def _perform(
+        self, task: Request, out: Path, stage: str, packages: Sequence[Requirement] = ()
+    ) -> None:
         python = own_python(packages, self.cache, self.progress)
         self.progress.stage(stage)
         job = ExporterJob.model_validate({"task": task, "out": out, "mount": mount(task.code)})

@@ -1,7 +1,7 @@
 """Read every model before anything is exported or timed, so that bad input costs nothing."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +12,11 @@ from harness.build.requests import CheckData, CheckedData, Dataset, Describe, De
 from harness.digests import by_content, digest, file_digest
 from harness.errors import BadInputError
 from harness.matrix import limits
-from harness.matrix.axes import DeclaredInput, StoredRows
+from harness.matrix.axes import BATCH, DeclaredInput, StoredRows
 from harness.matrix.matrix import Matrix
 from harness.matrix.models import DataSpec, InputSpec, ModelSpec, ShapeGroup
 from harness.matrix.shapes import ShapeError, Shapes, resolve_shapes
+from harness.protocol.engine import WAVEFORM
 from harness.protocol.failures import CellError, InvalidError
 from harness.protocol.format import MODULE
 from harness.registry import formats
@@ -24,6 +25,8 @@ from harness.system.stamps import Stamps, stamps_of
 from harness.tensors import Part
 
 _CHECKED_ROWS = 16  # of each timed shape, by their outputs' error; scoring covers the rest
+_BUILT_IN_SCORED, _BUILT_IN_GUIDING, _BUILT_IN_TOKENS = 32, 8, 32
+_OF_THE_FILE = ("files", "recipe", "content", "precision", "weights", "size_bytes", "weight_count")
 FIRST_RELEASE = "0.1.0"
 
 
@@ -32,6 +35,7 @@ class ModelData:
     dataset: Dataset
     folder: Path  # of its files
     scored: bool
+    built_in: bool = False  # it is ours, since the user gave none, and nothing of it is timed
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Described:
     identity: str  # of its workloads
     sources: Stamps  # the user's files that all this was read from
     data: ModelData | None
+    original: "Described | None" = None  # the model that its `reference` names
 
     @property
     def label(self) -> str:
@@ -80,6 +85,8 @@ def describe_model(
     """Read a model. For a stored cell, read it as the `release` that measured it did."""
     locate = partial(matrix.locate, "models", model.label)
     try:
+        if model.reference:
+            return _describe_with_original(matrix, model, exporter, release)
         return _describe(matrix, model, exporter, release)
     except InvalidError as error:
         raise BadInputError(locate(error.key or [model.source], str(error))) from None
@@ -93,6 +100,32 @@ def batch_sizes(matrix: Matrix, model: ModelSpec, found: object) -> list[int | N
     if model.op and fixed_batch and not model.batch_sizes:
         return [fixed_batch]
     return matrix.batch_sizes_of(model) or [fixed_batch or 1]
+
+
+def _describe_with_original(
+    matrix: Matrix, model: ModelSpec, exporter: Exporter, release: str
+) -> Described:
+    """Describe a file that gets the prompts of its original, and is judged against that."""
+    file = _describe(matrix, model.replace(data=None), exporter, release)
+    try:
+        original = _describe(matrix, model.as_original(), exporter, release)
+    except InvalidError as error:
+        key = ("reference",) if error.key[:1] == ("huggingface",) else error.key
+        raise InvalidError(str(error), *key) from None
+    ours, theirs = (side.description.inputs[0].index_bound for side in (file, original))
+    if ours != theirs:
+        problem = f"it has a vocabulary of {theirs or 0:,} tokens, and the file one of {ours:,}"
+        raise InvalidError(f"{problem}, so the file was not made from it", "reference")
+    own = {name: getattr(file.description, name) for name in _OF_THE_FILE}
+    notes = [*file.description.notes, *original.description.notes]
+    return replace(
+        original,
+        spec=model,
+        description=original.description.replace(**own, notes=notes),
+        identity=digest([file.description.identity, original.identity]),
+        sources=file.sources | original.sources,
+        original=original,
+    )
 
 
 def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str) -> Described:
@@ -135,7 +168,26 @@ def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str
         shapes = resolve_shapes(fed, description.inputs)
     identity = identity_of(exporter.reading(sources), description, shapes, seed)
     identity = digest([identity, data.dataset.identity]) if data else identity
+    if description.samples and not release.startswith("0.2."):
+        data = _built_in_data(exporter, model, description, folder / description.samples)
     return Described(model, description, shapes, folder, smallest, identity, sources, data)
+
+
+def _built_in_data(
+    exporter: Exporter, model: ModelSpec, description: Description, file: Path
+) -> ModelData:
+    samples = DataSpec(file=file, samples=_BUILT_IN_SCORED, held_back=_BUILT_IN_GUIDING, guide=True)
+    any_length = [declared.replace(shape=[BATCH, None]) for declared in description.inputs]
+    task = ReadData(
+        model=model.with_data(samples),
+        description=description.replace(inputs=any_length),
+        calibrate=False,
+    )
+    dataset, folder = exporter.fresh(task, Dataset, f"preparing prompts for {model.label}")
+    assert dataset.task
+    settings = dataset.task.settings | {"new_tokens": _BUILT_IN_TOKENS}
+    dataset.task = dataset.task.replace(settings=settings)
+    return ModelData(dataset, folder, scored=True, built_in=True)
 
 
 def _with_checked_data(model: ModelSpec, exporter: Exporter) -> ModelSpec:
@@ -215,8 +267,9 @@ def _supplied(
 
 def identity_of(exporter: Exporter, description: Description, shapes: Shapes, seed: int) -> str:
     """Digest a model and its inputs. Unchanged inputs give the first release's digest."""
-    inputs = [model_input.model_dump(exclude={"declared"}) for model_input in shapes.inputs]
-    for item, entry in zip(shapes.inputs, inputs, strict=True):
+    own = [item for item in shapes.inputs if item.declared.name != WAVEFORM or not description.plan]
+    inputs = [model_input.model_dump(exclude={"declared"}) for model_input in own]
+    for item, entry in zip(own, inputs, strict=True):
         entry["spec"]["images"] = item.declared.images_digest  # a stray file is no change
         if item.declared.length is not None and not item.spec.has_values:
             entry["length"] = item.declared.length

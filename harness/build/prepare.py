@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,11 +21,13 @@ from harness.matrix.shapes import guessed_axes
 from harness.protocol.failures import CellError, ExternalError, InvalidError, UnsupportedError
 from harness.protocol.format import MODULE
 from harness.quality.verdict import LABELS_MISFIT, labels_fit
+from harness.registry import formats
 from harness.results.records import CellKey, CellWarning, GroupInfo, InputInfo, WorkloadRecord
 from harness.system.hardware.machine import available_memory
 from harness.system.processes.background import in_background
 
 _ITEM_BYTES = {"bfloat16": 2, "string": 64}
+_BUILT_IN = "with no `data`, quality is scored on the reference's answers to {} built-in prompts"
 _SHARE_OF_MEMORY = 0.5  # a runtime needs at least as much again as the inputs
 _COPIES_AT_ONCE = 16  # of its weights, while a model is exported and run at the same time
 
@@ -170,6 +173,12 @@ def _reference(
 def _add_reference(
     exporter: Exporter, artifacts: Artifacts, model: Described, column: PreparedColumn
 ) -> str | None:
+    if model.original:  # `tune` may have chosen other samples for it
+        model = replace(model.original, data=model.data)
+        artifacts = Artifacts(exporter, model, column.settings.seed)
+    if not formats()[model.spec.format].references:
+        column.unchecked = "there is nothing to compare it with; name its original as `reference`"
+        return None
     try:
         original = artifacts.in_format(model.spec.format, column.batch_size)
         return add_reference(exporter, original, column, model)
@@ -207,10 +216,12 @@ def _record(
     ]
     by_row = [] if column.scoring else by_row  # its quality tells of all rows
     notes = model.description.notes + model.shapes.notes
-    if model.data:
+    if model.data and model.data.built_in:
+        notes += [_BUILT_IN.format(column.scoring.split.rows)] if column.scoring else []
+    elif model.data:
         notes += model.data.dataset.notes
         notes = _notes_on(model.data.dataset, column) + notes if model.data.scored else notes
-    described = {"weights", "random_weights", "precision", "size_bytes", "commit"}
+    described = {"weights", "random_weights", "size_bytes", "commit"}
     return WorkloadRecord(
         machine=column.machine,
         model=column.model,
@@ -220,6 +231,7 @@ def _record(
         inputs=inputs,
         groups=[group.info for group in column.groups],
         reference=reference,
+        precision=(model.original or model).description.precision,
         supplied_rows=max((model_input.declared.supplied for model_input in by_row), default=None),
         task=column.task,
         has_data=bool(model.data and model.data.scored),
@@ -249,5 +261,6 @@ def _notes_on(dataset: Dataset, column: PreparedColumn) -> list[str]:
             understood,
             "quality was not measured; give `data` labels, or a `metric` of your own",
         ]
-    misfit = [] if labels_fit(scoring.scores(scoring.expected)) else [LABELS_MISFIT]
+    fit = not scoring.split.labelled or labels_fit(scoring.scores(scoring.expected))
+    misfit = [] if fit else [LABELS_MISFIT]
     return [f"{understood}; {scoring.split.usage}", *misfit, *scoring.split.notes]

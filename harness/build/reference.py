@@ -133,7 +133,7 @@ def _computed(process: Process, column: PreparedColumn, out: Path) -> _Answers:
         tensors_in(process.folder, described) for described in process.wait_for("result")["outputs"]
     ]
     random: set[int] = set()
-    for _ in range(max(1, min(repeats, _MOST_REPEATS))):
+    for _ in range(0 if column.workload.uses_decoder else max(1, min(repeats, _MOST_REPEATS))):
         for group, first in zip(column.groups, timed, strict=True):
             random |= unrepeatable(first, infer(process, group.inputs))
     outputs = []
@@ -173,6 +173,8 @@ def _fitted_task(
     split, size = scoring.split, scoring.batch_size
     seen = [batch for group in answers.outputs for batch in group]
     outputs = []
+    if scoring.task.kind.is_teacher_forced and not scoring.user_metric:
+        return scoring.task  # it has nothing to settle, and a request takes seconds
     for position, first in enumerate(
         first_batch(process, split.parts[0].inputs, scoring.constants, size)
     ):

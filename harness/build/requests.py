@@ -45,6 +45,7 @@ class Description(DataModel):
     weights: str  # in words: "seeded random", "pretrained", a file's name
     random_weights: bool = False
     size_bytes: int | None = None
+    weight_count: int | None = None
     files: list[Path] = []  # every file of the user's that the model is read from
     recipe: Recipe | None = None  # of a PyTorch module
     needs_weights: bool = False  # MakeWeights must provide the recipe's weights
@@ -53,6 +54,8 @@ class Description(DataModel):
     plan: Plan = {}
     metadata: dict[str, Any] = {}  # what a model file says of its task, classes and picture size
     preprocessing: Preprocessing | None = None  # that its workload needs, whatever the data
+    own_tokenizer: str | None = None  # "module:Class" of one that is inside the model's file
+    samples: Path | None = None  # built-in ones that suit it, to be scored where it has no data
     notes: list[str] = []
 
 
@@ -230,6 +233,7 @@ class Exported(DataModel):
     file: Path | None  # None where no export with these axes free agrees with PyTorch
     problem: str | None = None  # why not
     calibrated: bool = False  # the converter read its calibration samples
+    weight_bytes: int | None = None  # of a converted model
     notes: list[str] = []
 
 

@@ -1,7 +1,6 @@
 """Start a target's worker, and make requests of it."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,7 +10,7 @@ from weakref import WeakKeyDictionary
 from harness import registry
 from harness.matrix.targets import Target
 from harness.protocol.failures import UnavailableError
-from harness.protocol.runtime import Runtime
+from harness.protocol.runtime import EngineRuntime, Runtime
 from harness.system.cache import Cache
 from harness.system.environments import is_built, own_python, python_for
 from harness.system.processes.process import Launcher, Process
@@ -45,23 +44,24 @@ def launchers_for(target: Target, cache: Cache, progress: Progress) -> Launchers
 
 
 def targets_at_hand() -> list[str]:
-    """List the default targets, and every other device that can be tried with no download."""
+    """List the default targets, the engines, and every other device that needs no download."""
     cache = Cache()
+
+    def is_at_hand(runtime: Runtime, device: str) -> bool:
+        if isinstance(runtime, EngineRuntime) and runtime.packages_for(device) == runtime.packages:
+            return True  # it is built only for a model that it can run
+        formats = registry.formats().items()
+        exports = (spec.export_packages for name, spec in formats if name in runtime.formats)
+        environments = runtime.packages_for(device), runtime.converter_packages, *exports
+        return all(is_built(packages, cache) for packages in environments)
+
     others = [
         f"{name}-{device}"
         for name, runtime in registry.runtimes().items()
         for device in runtime.devices
-        if runtime.backend and not runtime.missing_packages(device)
-        if all(is_built(packages, cache) for packages in _environments_of(runtime))
+        if runtime.backend and not runtime.missing_packages(device) and is_at_hand(runtime, device)
     ]
     return list(dict.fromkeys([*registry.DEFAULT_TARGETS, *others]))
-
-
-def _environments_of(runtime: Runtime) -> list[Sequence[str]]:
-    exports = (
-        spec.export_packages for name, spec in registry.formats().items() if name in runtime.formats
-    )
-    return [runtime.packages, runtime.converter_packages, *exports]
 
 
 def needs_no_build(target: Target) -> bool:
@@ -76,7 +76,7 @@ def _python(target: Target, cache: Cache, progress: Progress) -> Launcher:
         return python_for(packages, cache, progress, python=target.python, index=target.index)
     runtime = target.runtime_spec
     if runtime.packages:
-        return own_python(runtime.packages, cache, progress)
+        return own_python(runtime.packages_for(target.kind), cache, progress)
     name = f"{target.runtime}-{target.kind}"
     why = f"{name} needs another {runtime.title} wheel than the installed one: "
     return python_for(runtime.missing_packages(target.kind), cache, progress, why=why)

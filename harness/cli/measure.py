@@ -20,10 +20,13 @@ from harness.cli.options import (
     MaxLatency,
     MaxMemory,
     MaxP99,
+    MaxTpot,
+    MaxTtft,
     Mode,
     Objective,
     Only,
     Out,
+    Reference,
     Resume,
     Runs,
     Scheduler,
@@ -41,7 +44,7 @@ from harness.errors import BadInputError
 
 _SHARED_WITH_TUNE = (
     "only", "batch_sizes", "targets", "shapes", "dims", "data", "task", "text", "label", "weights",
-    "generate", "max_drop", "scheduler",
+    "reference", "generate", "max_drop", "scheduler",
 )  # fmt: skip
 
 
@@ -64,6 +67,7 @@ def run(
     text: TextColumns = None,
     label: LabelColumn = None,
     weights: Weights = None,
+    reference: Reference = None,
     generate: Generate = False,
     rate: Annotated[
         list[str] | None,
@@ -75,6 +79,8 @@ def run(
     max_p99: Annotated[
         str | None, typer.Option("--max-p99", metavar="50ms", help="The limit for --rate max.")
     ] = None,
+    max_ttft: MaxTtft = None,
+    max_tpot: MaxTpot = None,
     max_drop: MaxDrop = None,
     runs: Runs = None,
     average_last: AverageLast = None,
@@ -94,15 +100,18 @@ def run(
     scheduler: Scheduler = None,
 ) -> None:
     """Measure every cell of a matrix, or one model, and recommend a target."""
-    limits = [max_p99] if max_p99 else None
-    if rate and ("max" in ",".join(rate).lower()) != bool(max_p99):
-        raise BadInputError("--rate max and --max-p99 go together")
+    given = {"max_p99": max_p99, "max_ttft": max_ttft, "max_tpot": max_tpot}
+    limits = {key: [limit] for key, limit in given.items() if limit}
+    if rate and (not limits if "max" in ",".join(rate).lower() else max_p99):
+        raise BadInputError(
+            "--rate max and --max-p99 go together; --max-ttft and --max-tpot do too"
+        )
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,
         data=data, task=task, text=text, label=label, weights=weights,
-        generate=generate, max_drop=max_drop,
-        target={"rate": rate, "concurrency": concurrency, "max_p99": limits},
+        reference=reference, generate=generate, max_drop=max_drop,
+        target={"rate": rate, "concurrency": concurrency, **limits},
     )  # fmt: skip
     if dry_run:
         from harness.matrix.support import list_cells
@@ -128,14 +137,23 @@ def tune(
     text: TextColumns = None,
     label: LabelColumn = None,
     weights: Weights = None,
+    reference: Reference = None,
     goal: Objective = "latency",
     max_drop: MaxDrop = None,
     max_error: MaxError = None,
     max_latency: MaxLatency = None,
     max_p99: MaxP99 = None,
+    max_ttft: MaxTtft = None,
+    max_tpot: MaxTpot = None,
     max_memory: MaxMemory = None,
     rate: Annotated[str | None, typer.Option(metavar="10", help="Requests a second.")] = None,
-    generate: Generate = False,
+    generate: Annotated[
+        bool | None,
+        typer.Option(
+            "--generate/--no-generate",
+            help="Time whole generations, as for a language model or Whisper that is named.",
+        ),
+    ] = None,
     time: Annotated[str, typer.Option(metavar="5m", help="How long it may take.")] = "5m",
     targets: Targets = None,
     precision: Annotated[
@@ -152,17 +170,24 @@ def tune(
     """Search for the fastest way to run a model that is still right, and write its deployment."""
     from harness.build.workers import targets_at_hand
     from harness.commands.tune.command import tune_matrix
+    from harness.matrix.naming import one_model
     from harness.report import units
     from harness.results.records import Goal
+    from harness.sources.language_models import implied_keys
 
     seconds, objective = units.seconds(time, "--time"), units.objective(goal, "--for")
     budgets = units.budgets(
-        "--max-{}", latency=max_latency, p99=max_p99, memory=max_memory, error=max_error
-    )
+        "--max-{}", latency=max_latency, p99=max_p99, ttft=max_ttft, tpot=max_tpot,
+        memory=max_memory, error=max_error,
+    )  # fmt: skip
+    model: dict[str, Any] = {"generate": False} if generate is False else {}
+    if generate is not False and not (shapes or dims or task) and (named := one_model(source)):
+        model = implied_keys(named["models"][0], has_data=bool(data))
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         precision=precision, data=data, task=task, text=text, label=label, weights=weights,
-        generate=generate, max_drop=max_drop, usual=targets_at_hand(),
+        generate=bool(generate and not model), model=model, max_drop=max_drop,
+        reference=reference, usual=targets_at_hand(),
     )  # fmt: skip
     wanted = Goal(
         objective=objective.name, budgets=budgets, rate=units.request_rate(rate, "--rate")

@@ -77,6 +77,12 @@ MaxLatency = Annotated[str | None, typer.Option(metavar="20ms", help="Limit the 
 MaxP99 = Annotated[
     str | None, typer.Option("--max-p99", metavar="50ms", help="Limit the 99th percentile.")
 ]
+MaxTtft = Annotated[
+    str | None, typer.Option(metavar="1s", help="Limit the time to a generation's first token.")
+]
+MaxTpot = Annotated[
+    str | None, typer.Option(metavar="100ms", help="Limit the time for each further token.")
+]
 Generate = Annotated[
     bool, typer.Option("--generate", help="Time whole generations, not one forward pass.")
 ]
@@ -89,6 +95,10 @@ MaxError = Annotated[
 Weights = Annotated[
     str | None,
     typer.Option(metavar="pretrained|FILE", help="For a torchvision, timm or Python model."),
+]
+Reference = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The Hugging Face model that a GGUF file was made from."),
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Print all that grid.md holds.")]
 AverageLast = Annotated[
@@ -120,6 +130,7 @@ def select(
     text: list[str] | None = None,
     label: str | None = None,
     weights: str | None = None,
+    reference: str | None = None,
     generate: bool = False,
     model: dict[str, Any] | None = None,
     target: dict[str, list[str] | None] | None = None,
@@ -132,18 +143,22 @@ def select(
     settings |= {"batch_sizes": _split(batch_sizes), "targets": _split(targets)}
     inputs = _pairs("--shape", shapes, "x=batch,3,224,224")
     of_data = {"file": data and data.absolute(), "text": _split(text), "label": label}
-    model = (model or {}) | {
+    flags = {
         "inputs": {name: {"shape": shape} for name, shape in inputs.items()},
         "dims": _pairs("--dim", dims, "sequence_length=128"),
         "generate": generate,
         "task": task,
+        "reference": Path(reference).absolute()
+        if reference and Path(reference).is_dir()
+        else reference,
         "weights": weights if not weights or weights.isidentifier() else Path(weights).absolute(),
         "data": {key: value for key, value in of_data.items() if value},
     }
+    keys = {key: value for key, value in flags.items() if value}
     return load_matrix(
         source,
         settings={key: value for key, value in settings.items() if value is not None},
-        model={key: value for key, value in model.items() if value},
+        model=(model or {}) | keys,
         target={key: _split(value) for key, value in (target or {}).items() if value},
         only=only,
         usual=usual,

@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 from harness.cli.measure import print_summary
-from harness.cli.options import MaxDrop, MaxError, MaxLatency, MaxMemory, MaxP99, Objective, Verbose
+from harness.cli.options import (
+    MaxDrop,
+    MaxError,
+    MaxLatency,
+    MaxMemory,
+    MaxP99,
+    MaxTpot,
+    MaxTtft,
+    Objective,
+    Verbose,
+)
 from harness.errors import BadInputError
 
 
@@ -16,6 +26,8 @@ def pick(
     goal: Objective = "latency",
     max_latency: MaxLatency = None,
     max_p99: MaxP99 = None,
+    max_ttft: MaxTtft = None,
+    max_tpot: MaxTpot = None,
     max_memory: MaxMemory = None,
     max_error: MaxError = None,
     max_drop: MaxDrop = None,
@@ -42,6 +54,8 @@ def pick(
         "--max-{}",
         latency=max_latency,
         p99=max_p99,
+        ttft=max_ttft,
+        tpot=max_tpot,
         memory=max_memory,
         error=max_error,
         drop=max_drop,

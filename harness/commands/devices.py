@@ -31,7 +31,7 @@ def take_inventory(
         for device in runtime.devices[: None if find_spec(runtime.package) else 1]
     ]
     cache = Cache(progress)
-    unbuilt = [target for target in targets if not is_built(target.runtime_spec.packages, cache)]
+    unbuilt = [t for t in targets if not is_built(t.runtime_spec.packages_for(t.kind), cache)]
     with signals.handled(), machine_reserved(progress):
         probed = probe([t for t in targets if t not in unbuilt], cache, progress, every_device=True)
     probed += [unprobed(target).replace(failure=_UNBUILT) for target in unbuilt]

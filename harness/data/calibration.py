@@ -131,6 +131,10 @@ def convert(task: Convert, out: Path) -> Exported:
     if task.is_decoder and encoder_of(path).exists():
         (place := encoder_of(made.file).parent).mkdir()
         resolve_name(task.converter)(replace(conversion, path=encoder_of(path), out=place))
+    files = (file for file in out.rglob("*") if file.is_file())
     return Exported(
-        file=made.file.relative_to(out), calibrated=calibration.was_read, notes=list(made.notes)
+        file=made.file.relative_to(out),
+        calibrated=calibration.was_read,
+        weight_bytes=made.weight_bytes or sum(file.stat().st_size for file in files),
+        notes=list(made.notes),
     )

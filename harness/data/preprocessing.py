@@ -181,7 +181,9 @@ def _processor(takes: str, folder: Path, silent_frames: int = 0) -> Callable[...
                 "split it"
             )
         frames = -(-len(sound) // extractor.hop_length) + silent_frames
-        return {"input_features": np.asarray(extracted["input_features"])[..., :frames]}
+        features = np.asarray(extracted["input_features"])[..., :frames]
+        waveform = np.pad(sound, (0, features.shape[-1] * extractor.hop_length - len(sound)))
+        return {"input_features": features, "waveform": waveform.reshape(-1, extractor.hop_length)}
 
     return features
 

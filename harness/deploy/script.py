@@ -4,6 +4,7 @@ The runtime's template extends run.py.j2, which includes the load's and the work
 """
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -66,7 +67,7 @@ def script(deployment: Deployment, cell: Cell, groups: list[GroupInfo]) -> str:
         shapes={tensor["name"]: tensor["shape"] for tensor in job.groups[0]},
         input_types={tensor["name"]: tensor["dtype"] for tensor in job.groups[0]},
         refuse=_refuse,
-        code_of=_code_of,
+        code_of=partial(_code_of, set()),
         cell=cell,
         scenario=scenario,
         method=deployment.column.method,
@@ -76,11 +77,14 @@ def script(deployment: Deployment, cell: Cell, groups: list[GroupInfo]) -> str:
     )
 
 
-def _code_of(*modules: str) -> str:
-    """Return the source of modules without their docstrings, after that of those they import."""
+def _code_of(written: set[str], *modules: str) -> str:
+    """Return the source of modules and of those they import, unless it is `written` already."""
     sources: dict[str, str] = {}
 
     def add(module: str) -> None:
+        if module in written:
+            return
+        written.add(module)
         text = _HERE.parents[1].joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
         for imported in _OWN_IMPORT.findall(text):
             add(imported)

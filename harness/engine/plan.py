@@ -14,6 +14,7 @@ from harness.matrix.support import cell_spec, check_target, why_not_loadable
 from harness.matrix.targets import Target
 from harness.protocol.failures import CellError, UnsupportedError, describe
 from harness.protocol.job import RuntimeSettings
+from harness.protocol.workload import Plan
 from harness.results.records import CellKey, Failure
 
 
@@ -47,10 +48,14 @@ def targets_in_use(matrix: Matrix, models: Models) -> list[Target]:
         if any(
             not matrix.why_skipped(model.label, size, target)
             for model in matrix.models
-            if model.format_for(target.runtime_spec)
+            if not why_not_loadable(model, target.runtime_spec, _plan_of(models.get(model.label)))
             for size in batch_sizes(matrix, model, models.get(model.label))
         )
     ]
+
+
+def _plan_of(described: Described | CellError | None) -> Plan | None:
+    return described.description.plan if isinstance(described, Described) else None
 
 
 def plan_columns(matrix: Matrix, models: Models, survey: Survey) -> list[PlannedColumn]:
@@ -96,7 +101,7 @@ def plan_cell(
     if isinstance(described, Described) and described.description.precision != "fp32":
         info = info.replace(precision=described.description.precision)
     cell = PlannedCell(key=key, target=probed.target, info=info)
-    if reason := why_not_loadable(model, runtime):
+    if reason := why_not_loadable(model, runtime, _plan_of(described)):
         cell.failure = Failure(status="unsupported", reason=reason)
     elif probed.failure or described is None:
         cell.failure, cell.log = probed.failure, probed.log

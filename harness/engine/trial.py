@@ -148,6 +148,7 @@ class RunningTrial:
             check=check,
             scores=scores,
             scores_against_old=self._checks.scores_against_old(),
+            bits_per_weight=self.cell.artifact.bits_per_weight,
             output_shapes=[tensor.shape for tensor in timed[0]],
             notes=self.cell.artifact.notes,
             seconds=round(seconds, 3),

@@ -105,3 +105,13 @@ def float_precision(tensors: Iterable[tuple[str, int]]) -> str:
         if "float" in dtype:
             elements[_PRECISIONS.get(dtype, "fp32")] += size
     return elements.most_common(1)[0][0] if elements else "fp32"
+
+
+def stored_types(weights: Iterable[tuple[str, int]]) -> str:
+    """Say which types hold a model's weights, given each tensor's type and its number of them."""
+    counts: Counter[str] = Counter()
+    for name, size in weights:
+        counts[name] += size
+    shares = [(size / counts.total(), name) for name, size in counts.most_common()]
+    listed = ", ".join(f"{share:.0%} {name}" for share, name in shares if share >= 0.005)
+    return f"its weights are stored as {listed}"

@@ -127,7 +127,8 @@ SOURCES = {  # by matrix key
     "op": Source("onnx", "harness.sources.operators:describe"),
     **{spec.key: Source(name, spec.describe) for name, spec in registry.formats().items()},
 }
-_HUB_FILE = Source("onnx", "harness.sources.hub:describe_onnx")
+_HUB_FILE = Source("onnx", "harness.sources.hub_files:describe_onnx")
+_GENERATING_FILES = {spec.key for spec in registry.formats().values() if spec.only_generates}
 
 _GENERATED_SAMPLES = 50  # are scored by default, since each takes seconds
 
@@ -255,6 +256,7 @@ class ModelSpec(_ModelFile):
     timm: NameOrFolder | None = None
     huggingface: NameOrFolder | None = None
     op: Text | None = None
+    reference: NameOrFolder | None = None  # the Hugging Face model that a file was made from
     weights: str | Path | None = (
         None  # "random", "pretrained", a torchvision weights name, or a file
     )
@@ -279,6 +281,8 @@ class ModelSpec(_ModelFile):
         if is_folder and (file := exported_file(folder := locate(str(name), folder_of(info)))):
             others = {key: keys[key] for key in keys if key != "huggingface"}
             return {"name": folder.name, SUFFIXES[file.suffix]: file, **others}
+        if isinstance(keys, dict) and _GENERATING_FILES & {key for key in keys if keys[key]}:
+            return {"generate": True, **keys}
         return keys
 
     @field_validator("weights", mode="before")
@@ -318,6 +322,10 @@ class ModelSpec(_ModelFile):
             raise ValueError("`data` supplies the inputs, so leave out their `file` and `images`")
         if self.task and not self.data:
             raise ValueError("`task` says how samples are scored and answered, so give `data` too")
+        if self.source in _GENERATING_FILES:
+            self._check_generating_file()
+        elif self.reference:
+            raise ValueError(f"`reference` goes with `{'` or `'.join(_GENERATING_FILES)}`")
         if self.generate:
             self._check_generation(self.generate)
         if self.weights and self.source not in ("torchvision", "python", "timm"):
@@ -334,8 +342,16 @@ class ModelSpec(_ModelFile):
             raise ValueError(f"{min(both)} is sized by both `dims` and `data_shapes`")
         return self
 
+    def _check_generating_file(self) -> None:
+        if not self.generate:
+            raise ValueError(f"a `{self.source}` file can only generate")
+        if self.data and not self.reference:
+            raise ValueError("`data` is scored against the original model; name it as `reference`")
+
     def _check_generation(self, generate: GenerateSpec) -> None:
-        if not self.huggingface or self.format != MODULE:
+        if self.source not in _GENERATING_FILES and not (
+            self.huggingface and self.format == MODULE
+        ):
             raise ValueError(
                 "`generate` needs a `huggingface` model, and not a file exported from one"
             )
@@ -397,12 +413,23 @@ class ModelSpec(_ModelFile):
         """Return the model as releases before 0.3 ran it, which applied no chat template."""
         return self.replace(generate=self.generate and self.generate.replace(chat=False))
 
+    def as_original(self) -> Self:
+        """Return the same entry for the model that `reference` names."""
+        source = {self.source: None, "huggingface": self.reference, "reference": None}
+        return self.replace(name=self.label, **source)
+
+    def with_data(self, data: DataSpec) -> Self:
+        """Return the model with samples that size its inputs."""
+        unsized = self.generate and self.generate.replace(prompt_tokens=None)
+        return self.replace(data=data, generate=unsized)
+
     def at_commit(self, commit: str | None) -> Self:
         """Pin a hub model to the commit that its name resolved to earlier."""
         if commit is None:
             return self
-        name = split_revision(str(getattr(self, self.source)))[0]
-        return self.replace(**{"name": self.label, self.source: f"{name}@{commit}"})
+        key = "reference" if self.reference else self.source
+        name = split_revision(str(getattr(self, key)))[0]
+        return self.replace(**{"name": self.label, key: f"{name}@{commit}"})
 
     @property
     def file(self) -> Path:

@@ -21,6 +21,7 @@ from harness.matrix.models import DataSpec, GenerateSpec, InputSpec, ModelSpec, 
 from harness.matrix.naming import one_model, usual_targets
 from harness.matrix.settings import Settings
 from harness.matrix.targets import AXES, Target, is_archive, parse_shorthand, precision_name
+from harness.protocol.load import LIMITS
 from harness.registry import DEFAULT_TARGETS
 
 M = TypeVar("M", bound=BaseModel)
@@ -264,7 +265,7 @@ class _Reader:
         return entry | self._target_overrides
 
     def _without_overrides(self, target: Target) -> dict[str, Any]:
-        return target.model_dump(exclude={"name", "max_p99", *self._target_overrides})
+        return target.model_dump(exclude={"name", *LIMITS, *self._target_overrides})
 
     def _expanded(self, entry: Any, key: Key) -> list[Target]:
         points = self._points(entry, key) if isinstance(entry, dict) else [entry]

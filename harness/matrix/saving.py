@@ -11,6 +11,7 @@ import yaml
 from harness.matrix.document import unquoted
 from harness.matrix.matrix import Matrix
 from harness.matrix.targets import from_home, is_archive
+from harness.protocol.load import LIMITS
 
 
 def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
@@ -35,8 +36,8 @@ def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
         target["packages"] = [Path(p) if is_archive(p) else p for p in target["packages"]]
     for target in (target for target in targets if "options" in target):
         target["options"] = {key: from_home(value) for key, value in target["options"].items()}
-    for target in (target for target in targets if "max_p99" in target):
-        target["max_p99"] = f"{target['max_p99']!r}ms"
+    for target in targets:
+        target |= {key: f"{target[key]!r}ms" for key in LIMITS if key in target}
     data = {
         "models": [model.as_entry() for model in matrix.models],
         "batch_sizes": matrix.batch_sizes,

@@ -14,6 +14,7 @@ from harness.matrix.matrix import Exclusion
 from harness.matrix.models import ModelSpec
 from harness.matrix.settings import Settings
 from harness.matrix.targets import AXES, Target
+from harness.protocol.load import LIMITS
 from harness.registry import runtimes
 
 Schema = dict[str, Any]
@@ -50,7 +51,7 @@ def json_schema() -> str:
     target = kinds["Target"]
     target["runtime"] = {"enum": list(runtimes())}
     target["device"] = {"anyOf": [{"enum": devices}, {**text, "pattern": r"^\w+:\d+$"}]}
-    target["max_p99"] = text
+    target |= dict.fromkeys(LIMITS, text)
     target["options"]["additionalProperties"] = _or_list(target["options"]["additionalProperties"])
     target |= {axis: _or_list(target[axis]) for axis in (*AXES, "options")}
     kinds["ModelSpec"]["python"] = {**text, "pattern": r":\w+$"}

@@ -26,6 +26,9 @@ def _percentile(value: Any) -> Any:
     return int(text) if text.isdecimal() else value
 
 
+Percentile = Annotated[Literal[50, 90, 95, 99] | None, BeforeValidator(_percentile)]
+
+
 class Settings(DataModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -38,9 +41,11 @@ class Settings(DataModel):
     timeout: Seconds = 600
     duration: Seconds = 5  # of one trial under load
     # A paced trial goes on until it has enough requests for this: p99, unless `duration` is given.
-    percentile: Annotated[Literal[50, 90, 95, 99] | None, BeforeValidator(_percentile)] = None
+    percentile: Percentile = None
     # Of a trial that generates: 4, unless `runs` is given.
     generation_runs: Annotated[Count, Field(le=limits.RUNS)] = 4
+    # And `percentile` for a generation: p90, unless `percentile` or `duration` is given.
+    generation_percentile: Percentile = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     mode: Annotated[Mode, choice(Mode, "mode")] = "full"
     schedule: Annotated[Schedule, choice(Schedule, "schedule")] = "turns"
@@ -48,8 +53,11 @@ class Settings(DataModel):
     @model_validator(mode="after")
     def _follow_what_is_given(self) -> Self:
         given = self.model_fields_set
-        if not given & {"duration", "percentile"}:
+        is_usual = not given & {"duration", "percentile"}
+        if is_usual:
             self.__dict__["percentile"] = 99
+        if "generation_percentile" not in given:
+            self.__dict__["generation_percentile"] = 90 if is_usual else self.percentile
         if "runs" in given and "generation_runs" not in given:
             self.__dict__["generation_runs"] = self.runs
         return self

@@ -10,13 +10,13 @@ from harness.matrix.targets import Target
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.format import MODULE
 from harness.protocol.runtime import CellSpec, Runtime
-from harness.protocol.workload import Workload
+from harness.protocol.workload import Plan, Workload
 
 
-def why_not_loadable(model: ModelSpec, runtime: Runtime) -> str | None:
-    if model.format_for(runtime):
-        return None
-    return f"{runtime.title} does not load {registry.formats()[model.format].title} files"
+def why_not_loadable(model: ModelSpec, runtime: Runtime, plan: Plan | None = None) -> str | None:
+    if not model.format_for(runtime):
+        return f"{runtime.title} does not load {registry.formats()[model.format].title} files"
+    return model.workload.why_not_run(runtime, plan)
 
 
 def check_target(target: Target, workload: Workload, stored_precision: str) -> None:
@@ -24,6 +24,8 @@ def check_target(target: Target, workload: Workload, stored_precision: str) -> N
     if (target.precision or "fp32") not in (*runtime.precisions, "auto", "fp32", stored_precision):
         raise UnsupportedError(f"{runtime.title} cannot be set to {target.precision}")
     workload.check_target(runtime, target.host)
+    if (target.max_ttft or target.max_tpot) and not workload.uses_decoder:
+        raise UnsupportedError("`max_ttft` and `max_tpot` are for a model that generates")
 
 
 def why_unsupported(model: ModelSpec, target: Target, settings: Settings) -> str | None:

@@ -29,8 +29,8 @@ from harness.matrix.field_types import (
     existing,
     folder_of,
 )
-from harness.protocol.load import Load
-from harness.protocol.runtime import Option, Runtime
+from harness.protocol.load import LIMITS, Load, limits_in_a_name, limits_of
+from harness.protocol.runtime import EngineRuntime, Option, Runtime
 
 AXES = (
     "runtime",
@@ -40,7 +40,7 @@ AXES = (
     "threads",
     "concurrency",
     "rate",
-    "max_p99",
+    *LIMITS,
     "python",
     "release",
 )
@@ -85,6 +85,9 @@ def device_name(value: Any) -> str:
 def parse_shorthand(text: str) -> dict[str, str]:
     """Split a shorthand such as `ort-cuda:1` into its runtime and device."""
     word = text.strip().lower()
+    name = _runtime_spellings().get(word)
+    if name and isinstance(registry.runtime(name), EngineRuntime):  # usually named with no device
+        return {"runtime": name, "device": "cpu"}
     for spelling, name in _runtime_spellings().items():
         if match := re.fullmatch(rf"{re.escape(spelling)}[-_/ ](\w+(?:[:.]\d{{1,3}})?)", word):
             device = device_name(match[1])
@@ -116,6 +119,9 @@ def _milliseconds(value: Any, info: ValidationInfo) -> Any:
     if not match or not 0 < float(match[1]) < 1e9:
         raise ValueError(f"expected a time with its unit, such as 50ms, not '{value}'")
     return float(match[1]) * {"ms": 1, "s": 1e3}.get(match[2], 1e-3)
+
+
+Milliseconds = Annotated[float, BeforeValidator(_milliseconds)]
 
 
 def is_archive(requirement: str) -> bool:
@@ -152,7 +158,9 @@ class Target(DataModel):
     threads: Annotated[Count, Field(le=4096)] | None = None
     concurrency: Annotated[Count, Field(le=1024)] | None = None
     rate: Annotated[float | Literal["max"], BeforeValidator(rate_of)] | None = None
-    max_p99: Annotated[float, BeforeValidator(_milliseconds)] | None = None
+    max_p99: Milliseconds | None = None
+    max_ttft: Milliseconds | None = None
+    max_tpot: Milliseconds | None = None
     options: dict[str, Option] = {}
     packages: Listed[Text] | None = None
     index: Text | Path | None = None  # the package index that `packages` come from
@@ -226,9 +234,12 @@ class Target(DataModel):
     def _consistent(self) -> Self:
         if self.threads and not self.runtime_spec.sets_threads:
             raise ValueError(f"{self.runtime_spec.title} does not support setting `threads`")
-        if (self.rate == "max") != bool(self.max_p99):
+        if self.max_p99 and self.rate != "max":
             remedy = "to hold a fixed rate to a limit, use `pick --max-p99`"
             raise ValueError(f"`rate: max` and `max_p99` go together; {remedy}")
+        if self.rate == "max" and not limits_of(self):
+            others = "for a model that generates, `max_ttft` or `max_tpot` will do"
+            raise ValueError(f"`rate: max` and `max_p99` go together; {others}")
         if self.release and self.host == "python":
             raise ValueError("`release` goes with `host: cpp` or csharp; for Python use `packages`")
         return self
@@ -273,6 +284,7 @@ class Target(DataModel):
             "precision": self.precision != "fp32" and self.precision,
             "threads": self.threads and f"t{self.threads}",
             "load": self.load.suffix,
+            "limits": self.rate != "max" and limits_in_a_name(self),
             "options": "-".join(
                 key if value is True else f"{key}={_in_a_name(value)}".lower()
                 for key, value in self.options.items()

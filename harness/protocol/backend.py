@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from harness.protocol.engine import Decoder, Engine
 from harness.protocol.failures import CellError, UnsupportedError, is_out_of_memory
 from harness.protocol.job import Job
 from harness.protocol.tensors import Array, Inputs
@@ -40,21 +41,8 @@ class ReadBack:
     cpu_operators: dict[str, int] = field(default_factory=dict)  # left behind by an accelerator
     undelegated: dict[str, int] | None = None  # by type: the operators outside its delegate
     cache_precision: str | None = None  # of a generation's keys and values
-
-
-class Decoder(Protocol):
-    """Wraps a model and its key-value cache, which stays on the device between steps."""
-
-    route: str  # what runs, in words
-
-    def client(self) -> "Decoder":
-        """Return a decoder that shares this model and has a cache of its own."""
-
-    def start(self, batch: int, source: Array | None) -> None:
-        """Empty the cache. `source` is the input of the encoder, if the model has one."""
-
-    def step(self, tokens: Array) -> Array:
-        """Add these tokens to each sequence, and return the float32 logits of the next one."""
+    instruction_sets: list[str] | None = None  # that its CPU library was compiled for
+    unused_instruction_sets: list[str] = field(default_factory=list)  # that this CPU has too
 
 
 def encoder_of(decoder: Path) -> Path:
@@ -95,7 +83,7 @@ class Backend(ABC):
     def prepare(self) -> None:
         """Compile the model for the device."""
 
-    def prepare_decoder(self, batch: int) -> Decoder:
+    def prepare_decoder(self, batch: int) -> Decoder | Engine:
         """Compile a model that generates. It is called in place of `prepare`."""
         raise UnsupportedError("this runtime does not generate")
 
@@ -154,3 +142,15 @@ class Backend(ABC):
             if refusal is None:
                 raise
             raise refusal from error
+
+
+class EngineBackend(Backend):
+    """A backend that only generates, and so has none of the steps of a forward pass."""
+
+    @abstractmethod
+    def prepare_decoder(self, batch: int) -> Decoder | Engine: ...
+
+    def _refuse(self, *_: Any) -> Any:
+        raise UnsupportedError("this runtime only generates")
+
+    prepare = set_inputs = execute = get_outputs = named = _refuse

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from harness.protocol.requirements import Requirement
 from harness.protocol.runtime import Option
 
 MODULE = "torch"  # the format of a model that is built by a recipe, and exported to the others
@@ -30,7 +31,8 @@ class Format:
     export: str | None = None  # from a PyTorch module
     export_decoder: str | None = None  # from one that generates, with its cache and its encoder
     export_packages: Sequence[str] = ()  # if any, `export` runs in an environment of just these
-    describe_packages: Sequence[str] = ()  # and so does `describe`
+    describe_packages: Sequence[Requirement] = ()  # and so does `describe`
+    only_generates: bool = False  # so `generate` is implied, and `reference` names the original
     static: bool = False  # an export has one fixed shape
     # Gives a function from inputs to the Selections of a run, if the model can make any.
     selections: str | None = None

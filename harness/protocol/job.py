@@ -3,11 +3,12 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from harness.protocol.failures import InvalidError
 
 RuntimeSettings = dict[str, Any]  # what `Runtime.resolve` gave: plain JSON data
+ModelKind = Literal["causal", "encoder_decoder", "speech"]  # of a model that generates
 FORCED = "reference_tokens"  # an input: the tokens to feed in place of the model's own
 NO_TOKEN = -1  # after a sequence's end
 SILENT_FRAMES = 3  # that follow a clip in its features
@@ -45,6 +46,10 @@ class GenerationPlan:
     frames: int | None = None  # that an encoder of sound takes
     frame_seconds: float | None = None  # where its inputs are real clips
     chat: bool = False  # its prompts are in a chat template
+
+    @property
+    def model_kind(self) -> ModelKind:
+        return "speech" if self.frames else "encoder_decoder" if self.prefix else "causal"
 
     def check_prompt(self, tokens: int, *key: str) -> None:
         """Check that a prompt fits. Text that may stop early needs room for only one new token."""

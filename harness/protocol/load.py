@@ -10,6 +10,17 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 LONG_WARMUP_NS = 500_000_000
 MOST_LATENCIES = 20_000  # of a trial under load, in the journal
 SAMPLES_FOR = {"p50": 20, "p90": 100, "p95": 200, "p99": 1000}  # a percentile needs ten above it
+LIMITS = ("max_p99", "max_ttft", "max_tpot")  # the keys of a target that limit a request's times
+LONGEST_SECONDS = 120  # for which a trial is extended to reach a percentile
+
+
+def limits_of(target: Any) -> dict[str, float]:
+    """Return the limits that a target or a load sets, in milliseconds, by what they limit."""
+    return {key.removeprefix("max_"): limit for key in LIMITS if (limit := getattr(target, key))}
+
+
+def limits_in_a_name(target: Any) -> str:
+    return "-".join(f"{name}={limit:g}ms" for name, limit in limits_of(target).items())
 
 
 class Method(Protocol):

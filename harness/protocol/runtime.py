@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from harness.protocol.job import Recipe, RuntimeSettings
+from harness.protocol.failures import UnsupportedError
+from harness.protocol.job import ModelKind, Recipe, RuntimeSettings
+from harness.protocol.requirements import Requirement
 from harness.protocol.tensors import Inputs
 
 Option = bool | int | float | str
@@ -24,6 +26,7 @@ class Variant:
     gain: float = 1.3  # the most that it is likely to give, which orders and prunes the search
     gentler: Sequence["Variant"] = ()  # its fallbacks, tried in order if it loses too much quality
     error: float | None = None  # the output error that a fallback aims for
+    first: bool = False  # it is tried before the others, however fast the leader is
 
 
 @dataclass(frozen=True)
@@ -114,13 +117,13 @@ class Runtime:
     environment: ClassVar[Mapping[str, str]] = {}
     deploy_template: Path | None = None  # its part of the script that `pick --out` writes
 
-    packages: Sequence[str] = ()  # if any, it runs in an environment of these, built on first use
+    packages: Sequence[Requirement] = ()  # if any, its own environment, built on first use
     converter: str | None = None  # a function from a Conversion to a Converted
-    converter_packages: Sequence[str] = ()  # if any, it runs in an environment of just these
+    converter_packages: Sequence[Requirement] = ()  # if any, it runs in an environment of these
     converts_module = False  # it starts from the PyTorch module, at fixed sizes, and not a file
+    generates = False  # whether its backend has `prepare_decoder`
 
     # The rest serves the built-in runtimes, and may change between releases.
-    generates = False  # whether its backend has `prepare_decoder`
     aliases: Sequence[str] = ()
     deploy_packages: Sequence[str] = ()  # that a deployment needs besides `package`
     device_aliases: ClassVar[Mapping[str, str]] = {}
@@ -169,6 +172,9 @@ class Runtime:
     def has_device(self, kind: str) -> bool:
         return kind in self.devices
 
+    def packages_for(self, device: str) -> Sequence[Requirement]:
+        return self.packages
+
     def missing_packages(self, device: str) -> list[str]:
         """List the packages that a present device needs in a separate environment."""
         return []
@@ -180,6 +186,64 @@ class Runtime:
     def requirement(self, device: str, version: str, packages: Sequence[str]) -> str:
         """Return the pip requirement without its version. `packages` are the target's."""
         return self.package
+
+
+class EngineRuntime(Runtime):
+    """Specifies a runtime that only generates. Its converter starts from a Hugging Face folder."""
+
+    formats: Sequence[str] = ("torch",)
+    generates = converts_module = sets_threads = True
+    model_kinds: Sequence[ModelKind] = ("causal",)  # that it runs
+    # Its `quantization` options by precision. The first of each is the default.
+    schemes: ClassVar[Mapping[str, Sequence[str]]] = {}
+    tuned_schemes: Sequence[str] = ()  # that `tune` tries in turn where int4 loses too much
+    quantises_own_file = False  # a lower precision is made from its fp32 file, given as `path`
+
+    def converts(self, device: str, precision: str) -> bool:
+        return True
+
+    def check_option(self, device: str, key: str, value: Option) -> tuple[str, Option]:
+        known = [scheme for schemes in self.schemes.values() for scheme in schemes]
+        if key.lower().replace("isation", "ization") != "quantization" or not known:
+            raise ValueError(f"{self.title} takes no option{' but quantization' if known else 's'}")
+        if (scheme := str(value).lower()) not in known:
+            raise ValueError(f"quantization is one of {', '.join(known)}, not '{value}'")
+        return "quantization", scheme
+
+    def resolve(self, cell: CellSpec) -> RuntimeSettings:
+        """Return the settings that every engine has. Its clients share the cores."""
+        return {
+            "device": cell.device,
+            "index": cell.index or 0,
+            "threads": cell.threads or max(1, cell.cores // cell.clients),
+            "conversion": self._conversion(cell),
+        }
+
+    def _conversion(self, cell: CellSpec) -> dict[str, Option]:
+        """Return the converter's options, which name the cell's scheme."""
+        schemes, asked = self.schemes.get(cell.precision, ()), cell.options.get("quantization")
+        if asked and cell.model_precision != "fp32":
+            raise UnsupportedError(f"the model is {cell.model_precision} already")
+        if asked and asked not in schemes:
+            precision = next(name for name, known in self.schemes.items() if asked in known)
+            raise UnsupportedError(f"`quantization: {asked}` goes with `precision: {precision}`")
+        is_converted = schemes and cell.model_precision == "fp32"
+        return {"quantization": asked or schemes[0]} if is_converted else {}
+
+    def search_space(self, facts: SearchFacts) -> SearchSpace:
+        """Start with 8 bits, which usually keep the quality. The gains are over PyTorch in fp32."""
+        fallbacks = [Variant("int4", {"quantization": scheme}) for scheme in self.tuned_schemes]
+        variants = [
+            Variant("int8", gain=7, first=True),
+            Variant("int4", gain=10, gentler=fallbacks),
+            Variant("fp16", gain=5 if facts.on_cpu else 10),
+        ]
+        offered = [
+            variant
+            for variant in variants
+            if variant.precision in self.precisions and facts.computes_in(variant.precision)
+        ]
+        return SearchSpace(offered, [facts.threads])
 
 
 class Calibration(Protocol):
@@ -218,3 +282,4 @@ class Converted:
 
     file: Path  # inside `out`
     notes: Sequence[str] = ()  # shown beside the cell
+    weight_bytes: int | None = None  # where the files hold much besides the weights

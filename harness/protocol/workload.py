@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from harness.protocol.format import Format
-from harness.protocol.runtime import Runtime
+from harness.protocol.runtime import EngineRuntime, Runtime
 from harness.protocol.tensors import Array
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from harness.quality.records import Check
     from harness.results.cells import Cell
     from harness.results.figures import MeasuredRuns
-    from harness.results.records import CellWarning, Trial
+    from harness.results.records import CellWarning, TargetInfo, Trial
     from harness.tensors import Tensor
 
 Plan = dict[str, Any]  # a workload's own rules for one model, as its `describe` found them
@@ -43,6 +43,16 @@ class Workload:
 
     def check_target(self, runtime: Runtime, host: str) -> None:
         """Raise UnsupportedError where the target cannot make these requests."""
+
+    def why_not_run(self, runtime: Runtime, plan: Plan | None) -> str | None:
+        """Say why a runtime cannot run such a model. `plan` is None until the model is read."""
+        if isinstance(runtime, EngineRuntime):
+            return f"{runtime.title} only generates; give the model `generate`"
+        return None
+
+    def scenario_fields(self, method: "Settings") -> dict[str, Any]:
+        """Return what it adds to the job's `scenario`."""
+        return {}
 
     def exporter(self, model_format: Format) -> str | None:
         return model_format.export
@@ -84,7 +94,7 @@ class Workload:
         """Return its fields of a TrialResult."""
         return {}
 
-    def cell_figures(self, measured: "list[MeasuredRuns]") -> dict[str, Any]:
+    def cell_figures(self, measured: "list[MeasuredRuns]", spec: "TargetInfo") -> dict[str, Any]:
         """Return its fields of a Cell."""
         return {}
 

@@ -17,7 +17,9 @@ TOLERANCES = {
     "int4": 6e-1,
 }
 BITS = {"int4": 4, "int8": 8, "fp16": 16, "bf16": 16, "tf32": 19, "fp32": 32, "fp64": 64}
-WER = "wer"  # the one metric that is better when lower; a sample scores 1 less its rate
+WER = "wer"  # a sample scores 1 less its rate
+PERPLEXITY_RISE = "perplexity_rise"  # exp(KL) - 1; a sample scores 1 less its KL divergence
+LOWER_IS_BETTER = (WER, PERPLEXITY_RISE)
 
 
 class Check(DataModel, frozen=True):
@@ -88,7 +90,7 @@ class Scores(DataModel, frozen=True):
 
     @property
     def has_labels(self) -> bool:
-        return self.custom or self.metric not in ("agreement", "cosine")
+        return self.custom or self.metric not in ("agreement", "cosine", PERPLEXITY_RISE)
 
 
 class Loss(DataModel, frozen=True):

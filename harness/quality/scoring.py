@@ -77,7 +77,7 @@ class Scoring(DataModel):
 
     @property
     def labelled(self) -> bool:
-        return self.split.labelled or self.user_metric is not None
+        return self.split.labelled or bool(self.user_metric) or self.task.kind.is_teacher_forced
 
     @property
     def metric(self) -> str:
@@ -107,6 +107,7 @@ class Scoring(DataModel):
             for sample, label in zip(samples, self.split.labels(), strict=True):
                 try:
                     prediction, reference = both = [*map(task.combine, decoded(sample.rows))]
+                    label = reference if task.is_teacher_forced else label
                     agreements.append(task.agreement(prediction, reference))
                     lengths.append(task.length(reference))
                     by_answer.add(prediction, reference, task.as_label(reference), sample.frequency)

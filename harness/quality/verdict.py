@@ -8,6 +8,7 @@ import numpy as np
 from harness.datamodel import Interval
 from harness.quality.intervals import ALPHA, least_share, resampled, tango, z_score
 from harness.quality.records import (
+    PERPLEXITY_RISE,
     TOLERANCES,
     WER,
     Classes,
@@ -24,6 +25,7 @@ LABELS_MISFIT = "the reference is hardly better than chance: check the labels an
 _MAE = "mae"
 _ROUNDING = 1e-4  # a smaller drop in a smooth score is no loss
 _LARGE_DROP = 0.05  # makes a lower precision a mismatch
+_LARGE_RISE = 1  # in perplexity, likewise; a usual int4 of a small model stays below it
 _LARGE_CLASS_DROP = 0.2
 _ABSURD_WER = 0.75
 _MOST_SAMPLES = 10**6
@@ -95,11 +97,11 @@ def large_drop_reason(scores: Scores, max_drop: float) -> str | None:
     quality = quality_of(scores, max_drop)
     assert quality.loss
     least, _ = _assumed_interval(quality.loss) or (0, 0)
-    if least <= max(_LARGE_DROP, max_drop):
+    if least <= max(_LARGE_RISE if _is_rise(scores) else _LARGE_DROP, max_drop):
         return None
     if not quality.labels_fit:
         return f"{labels_misfit(quality)}, and {observed_loss(quality.loss)}"
-    if quality.loss.metric != quality.metric:
+    if quality.loss.metric != quality.metric or _is_rise(scores):
         return observed_loss(quality.loss)
     own = f"its {quality.metric} is {quality.score:.1%}"
     return f"{own}, against the reference's {quality.reference_score:.1%}"
@@ -135,9 +137,12 @@ def quality_of(
     reference = scores.reference / count
     if _is_wer(scores):
         score, reference = 1 - score, 1 - reference
+    elif _is_rise(scores):
+        score, reference = _rise(1 - score), _rise(1 - reference)
     worst_drop = None
     if scores.by_sample and not (scores.binary or scores.pooled):
         worst_drop = float(np.subtract(scores.by_sample.reference, scores.by_sample.score).max())
+        worst_drop = _rise(worst_drop) if _is_rise(scores) else worst_drop
     return Quality(
         metric=scores.metric,
         samples=count,
@@ -185,6 +190,14 @@ def _is_wer(scores: Scores) -> bool:
     return scores.metric == WER and not scores.custom
 
 
+def _is_rise(scores: Scores) -> bool:
+    return scores.metric == PERPLEXITY_RISE and not scores.custom
+
+
+def _rise(divergence: float) -> float:
+    return math.expm1(min(divergence, 100))
+
+
 def _loss(scores: Scores, by_labels: bool, alpha: float) -> Loss:
     lost, gained = (scores.lost, scores.gained) if by_labels else (scores.changed, 0)
     interval: Interval | None = _tango_of_sums(scores, lost, gained, alpha)
@@ -203,9 +216,13 @@ def _loss(scores: Scores, by_labels: bool, alpha: float) -> Loss:
         interval, alike = (resampled(drops, *weights, ends, alpha) for ends in (possible, likely))
     elif not scores.binary and scores.changed and scores.metric in ("accuracy", "agreement", WER):
         interval = None  # they are weighted by their lengths, which release 0.2 did not store
+    value = (lost - gained) / scores.samples
+    if _is_rise(scores):
+        value = _rise(value)
+        interval, alike = (ends and (_rise(ends[0]), _rise(ends[1])) for ends in (interval, alike))
     return Loss(
         metric=scores.metric if by_labels else "agreement",
-        value=(lost - gained) / scores.samples,
+        value=value,
         worse=lost / scores.samples,
         samples=scores.distinct or scores.samples,
         binary=alike is None,
@@ -237,6 +254,8 @@ def observed_loss(loss: Loss) -> str:
         return f"it changes {loss.value:.1%} of the answers"
     if loss.metric == _MAE:
         return f"its mean absolute error rises by {loss.value:.1%} of the labels' deviation"
+    if loss.metric == PERPLEXITY_RISE:
+        return f"its perplexity {'rises' if loss.value >= 0 else 'falls'} by {abs(loss.value):.1%}"
     direction = "higher" if (loss.metric == WER) == (loss.value >= 0) else "lower"
     return f"its {loss.metric} is {100 * abs(loss.value):.1f} points {direction}"
 
@@ -250,6 +269,8 @@ def _possible_loss(loss: Loss, interval: Interval) -> str:
         return (
             f"its mean absolute error may rise by up to {most}% of the labels' deviation{several}"
         )
+    if loss.metric == PERPLEXITY_RISE:
+        return f"its perplexity may rise by up to {most}%{several}"
     if loss.metric == WER:
         return f"its word error rate may rise by up to {most} points{several}"
     return f"it may lose up to {most} points of {loss.metric}{several}"

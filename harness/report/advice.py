@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass
 
+from harness.protocol.load import limits_of
 from harness.report import wording
 from harness.report.blocks import Items
 from harness.results.cells import Cell, Column, Recommendation, Results
@@ -98,8 +99,9 @@ def next_step(results: Results, command: list[str] | None = None) -> str | None:
 def _load_flags(results: Results) -> list[str]:
     """Return the flags that make `tune`, which takes one load, aim at the heaviest of the run."""
     cells = [cell for cell in results.cells if cell.is_valid]
-    if searched := next((cell.spec for cell in cells if cell.spec.max_p99), None):
-        return ["--for", searched.load.metric, "--max-p99", f"{searched.max_p99:g}ms"]
+    if searched := next((cell.spec for cell in cells if cell.spec.rate == "max"), None):
+        flags = [(f"--max-{name}", f"{limit:g}ms") for name, limit in limits_of(searched).items()]
+        return ["--for", searched.load.metric, *(word for flag in flags for word in flag)]
     if rate := max(cell.spec.load.fixed_rate for cell in cells):
         return ["--rate", f"{rate:g}"]
     return ["--for", "throughput"] if all(cell.spec.concurrency for cell in cells) else []

@@ -11,7 +11,7 @@ import numpy as np
 from markupsafe import Markup
 
 from harness import registry
-from harness.quality.records import WER
+from harness.quality.records import LOWER_IS_BETTER
 from harness.report import drawing, tuning, wording
 from harness.report.drawing import Bar, Line, Row, Strip
 from harness.results.cells import Cell, Column, TrialResult
@@ -164,7 +164,7 @@ def _quality(cells: list[Cell]) -> Chart | None:
         return None
     scores = [score for _, score in scored]
     low, high = max(0, math.floor(min(scores) - 0.5)), math.ceil(max(scores) + 0.5)
-    high, better = (high, "left") if first.metric == WER else (min(100, high), "right")
+    high, better = (high, "left") if first.metric in LOWER_IS_BETTER else (min(100, high), "right")
     ticks = _spaced([(percent, f"{percent}%") for percent in range(low, high + 1)])
     lines = [_line(cell, [(score, cell.adjusted_ms or 0)]) for cell, score in scored]
     note = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from harness.quality.records import Quality
+from harness.quality.records import PERPLEXITY_RISE, Quality
 from harness.report import wording
 from harness.report.blocks import Block, Items, Table
 from harness.report.wording import UNKNOWN, figure
@@ -66,6 +66,9 @@ def quality(cells: list[Cell]) -> Iterator[Block]:
     )
     if not scored or not (first := scored[0].quality):
         return
+    if first.metric == PERPLEXITY_RISE:
+        yield _divergence(scored, first)
+        return
     others = [
         name for name in first.scores if name not in (first.metric, "agreement", "verbatim_wer")
     ]
@@ -104,6 +107,27 @@ def quality(cells: list[Cell]) -> Iterator[Block]:
     ]
     if worst:
         yield Items(list(dict.fromkeys(worst)))
+
+
+def _divergence(cells: list[Cell], first: Quality) -> Table:
+    rows = [
+        [
+            *_key(cell),
+            "{:.1%} ({:.1%} to {:.1%})".format(scores.score, *scores.drop_interval),
+            f"{scores.scores['kl']:.2g}",
+            figure(scores.scores["perplexity"]),
+            f"{scores.scores['agreement']:.1%}",
+            scores.verdict,
+        ]
+        for cell in cells
+        if (scores := cell.quality)
+    ]
+    caption = (
+        f"Quality on {first.samples:,} of the reference's texts, "
+        f"whose perplexity is {figure(first.reference_scores['perplexity'])}"
+    )
+    header = ["target", "batch", "perplexity rise", "KL", "perplexity", "top-1", "verdict"]
+    return Table(caption, header, rows, keys=2)
 
 
 def _score(name: str, value: float | None) -> str:

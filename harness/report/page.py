@@ -85,7 +85,7 @@ def card(advice: Advice) -> Card:
 def _fidelity(cell: Cell) -> Fact:
     if quality := cell.quality:
         misfit = "" if quality.labels_fit else ", so the labels prove nothing"
-        detail = f"the reference has {quality.reference_score:.1%}{misfit}"
+        detail = wording.against_reference(quality) + misfit
         detail += f"; {quality.changed:.1%} of answers changed"
         return Fact("Quality", wording.quality(cell), detail)
     if cell.error is None:

@@ -19,6 +19,7 @@ _RULED_OUT: dict[Outcome, str] = {
     "inaccurate": "Not accurate enough:",
     "over_budget": "Over budget:",
     "failed": "Did not run:",
+    "unavailable": "Could not be installed:",
 }
 _GAINS = {"memory": "less memory than", "cold-start": "sooner to start than"}
 _WORTH_PROVING = 1.05
@@ -118,7 +119,7 @@ def _winner(
     yield from (("Warning:", f"{w.message}; {w.remedy}.") for w in winner.warnings)
     workload = results.workload_of(winner)
     notes = (winner.notes if winner.lower_precision else []) + (workload.notes if workload else [])
-    notes += winner.spec.workload.caveats(winner)
+    notes += [] if winner.quality else winner.spec.workload.caveats(winner)
     yield from (("Note:", f"{note}.") for note in notes)
 
 
@@ -126,7 +127,7 @@ def _accuracy(results: Results, cell: Cell) -> str:
     error = "not checked" if cell.error is None else f"within {wording.error(cell.error)}"
     if not (quality := cell.quality):
         return f"its outputs are {error}{'' if cell.error is None else ' of the reference'}."
-    text = f"{wording.quality(cell)}, against the reference's {quality.reference_score:.1%}, on "
+    text = f"{wording.quality(cell)} ({wording.against_reference(quality)}), on "
     text += f"{quality.samples:,} samples that did not guide the search"
     return (
         f"{text}; {quality.reason}."

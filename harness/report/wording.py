@@ -8,6 +8,7 @@ from harness import messages
 from harness.datamodel import Interval
 from harness.matrix.settings import Settings
 from harness.protocol.load import Load
+from harness.quality.records import PERPLEXITY_RISE, Quality
 from harness.results import metrics
 from harness.results.cells import Cell, Column, Results
 from harness.results.metrics import METRICS, Estimate, Metric
@@ -224,6 +225,13 @@ def method(settings: Settings) -> str:
 def quality(cell: Cell) -> str:
     """Format a cell's score, as in "accuracy 83.3%"."""
     return f"{cell.quality.metric} {cell.quality.score:.1%}" if cell.quality else UNKNOWN
+
+
+def against_reference(quality: Quality) -> str:
+    """Say what a score stands against, as in "the reference has 84.1%"."""
+    if quality.metric == PERPLEXITY_RISE:
+        return f"it chooses the reference's token at {quality.scores['agreement']:.1%} of steps"
+    return f"the reference has {quality.reference_score:.1%}"
 
 
 def standing(cell: Cell) -> str:

@@ -124,6 +124,7 @@ class Cell(CellRecord):
     achieved_rate: float | None = None  # of paced requests, a second
     capacity_per_s: float | None = None
     capacity_interval: Interval | None = None
+    goodput_per_s: float | None = None  # the requests that meet `max_ttft` and `max_tpot`
     cpu_ms: float | None = None  # of all threads, for each paced request
     cost_per_million: float | None = None  # requests, where the machine has an hourly cost
 
@@ -150,6 +151,7 @@ class Cell(CellRecord):
     scores: Scores | None = Field(None, exclude=True, repr=False)
     scores_against_old: Scores | None = Field(None, exclude=True, repr=False)
     generation: Generation | None = None
+    bits_per_weight: float | None = None  # of a converted decoder, with its scales
 
     # Means over the trials.
     execute_ms: float | None = None

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from harness import messages, registry
 from harness.errors import BadInputError
 from harness.matrix.settings import Settings
-from harness.protocol.load import SAMPLES_FOR
+from harness.protocol.load import SAMPLES_FOR, limits_of
 from harness.results.cells import Cell, Recommendation, Results, by_model
 from harness.results.figures import items_per_run
-from harness.results.metrics import METRICS, Estimate, Metric
+from harness.results.metrics import METRICS, Estimate, Metric, limited_by
 from harness.results.ranking import alpha_for, series_of, speed
 from harness.results.records import CellKey, Goal, Search
 from harness.stats.comparisons import MARGIN, Comparison, Comparisons, Series
@@ -294,7 +294,7 @@ def cost_series(results: Results, cell: Cell, objective: Metric) -> Series:
 
 def _misses(cell: Cell, budgets: dict[str, float]) -> Iterator[Miss]:
     for name, limit in budgets.items():
-        metric = METRICS[name]
+        metric = limited_by(name, cell)
         measured = metric.estimate(cell)
         if name == "drop":
             if cell.ruled_out:
@@ -303,7 +303,7 @@ def _misses(cell: Cell, budgets: dict[str, float]) -> Iterator[Miss]:
             continue
         if measured is None:
             worst = math.inf
-        elif name == "p99" and (cell.spec.max_p99 or math.inf) <= limit and _confirmed_p99(cell):
+        elif limits_of(cell.spec).get(name, math.inf) <= limit and _is_confirmed(cell, metric):
             continue
         elif measured.interval:
             worst = measured.interval[1]
@@ -313,6 +313,7 @@ def _misses(cell: Cell, budgets: dict[str, float]) -> Iterator[Miss]:
             yield Miss(metric, limit, measured, worst / limit if limit else worst)
 
 
-def _confirmed_p99(cell: Cell) -> bool:
-    """Say whether each trial of a search for capacity ended on enough requests to show a p99."""
-    return all(trial.kept >= SAMPLES_FOR["p99"] for trial in cell.trials)
+def _is_confirmed(cell: Cell, percentile: Metric) -> bool:
+    """Say whether each trial searched for capacity, and ended on enough requests to show this."""
+    least = SAMPLES_FOR.get(percentile.name.rpartition("-")[2], math.inf)
+    return bool(cell.capacity_per_s) and all(trial.kept >= least for trial in cell.trials)

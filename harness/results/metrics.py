@@ -187,6 +187,9 @@ _ROWS = [
         higher_is_better=True,
     ),
     Metric(
+        "goodput", "goodput_per_s", "requests/s", {"tokens": "goodput"}, in_summary="goodput {}"
+    ),
+    Metric(
         "real-time-factor",
         "generation.real_time_factor",
         "",
@@ -194,6 +197,7 @@ _ROWS = [
         interval_path="generation.real_time_factor_interval",
     ),
     Metric("agreement", "generation.agreement", "", {"tokens": "agreement"}, number_format=".1%"),
+    Metric("bits", "bits_per_weight", "", {"tokens": "bits/weight"}, number_format=".1f"),
     Metric("bandwidth", "gb_per_s", "", {"rates": "GB/s"}),
     Metric("arithmetic-rate", "gflop_per_s", "", {"rates": "GFLOP/s"}),
     Metric(
@@ -246,3 +250,9 @@ def shown_in(table: TableName) -> list[Metric]:
 def headline(cell: Cell) -> Estimate | None:
     """Return the figure that the grid shows, which depends on the cell's load."""
     return METRICS[cell.spec.load.metric].adjusted(cell)
+
+
+def limited_by(budget: str, cell: Cell) -> Metric:
+    """Return what a budget limits. Under load, one on a token's time holds for its p90."""
+    is_percentile = cell.spec.load.under_load and f"{budget}-p90" in METRICS
+    return METRICS[f"{budget}-p90" if is_percentile else budget]

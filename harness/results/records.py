@@ -22,7 +22,7 @@ Status = Literal[
     "ok", "mismatch", "unavailable", "unsupported", "skipped",
     "failed", "crashed", "timeout", "out_of_memory",
 ]  # fmt: skip
-Outcome = Literal["eligible", "inaccurate", "unproven", "over_budget", "failed"]
+Outcome = Literal["eligible", "inaccurate", "unproven", "over_budget", "failed", "unavailable"]
 
 
 class Frozen(DataModel):
@@ -109,7 +109,9 @@ class TargetInfo(Frozen):
     threads: int | None = None
     concurrency: int | None = None
     rate: float | Literal["max"] | None = None
-    max_p99: float | None = None  # in milliseconds
+    max_p99: float | None = None  # in milliseconds, as are the next two
+    max_ttft: float | None = None
+    max_tpot: float | None = None
     generate: bool = False
     options: dict[str, Any] = {}
     packages: list[str] = []
@@ -145,6 +147,8 @@ class Actual(Frozen):
     cpu_operators: dict[str, int] = {}  # by type: those that an accelerator left on the CPU
     undelegated: dict[str, int] | None = None  # by type: the operators outside its delegate
     cache_precision: str | None = None  # of a generation's keys and values
+    instruction_sets: list[str] | None = None  # that its CPU library was compiled for
+    unused_instruction_sets: list[str] = []  # that the CPU has too
 
 
 class InputInfo(Frozen):
@@ -167,6 +171,7 @@ class Pacing(Frozen):
     service_ms: float  # a request's mean time without its wait
     cpu_ms: float  # of all threads, for each request
     overloaded: bool  # with `rate: max`: no rate met the limit
+    workers: int | None = None  # the requests that could be in flight
 
 
 class Generated(Frozen):
@@ -177,6 +182,7 @@ class Generated(Frozen):
     tokens: list[int]  # of the whole batch
     audio_seconds: list[float] | None = None  # of the whole batch, by group
     route: str
+    streamed: bool = True  # or else its tokens all came at the end
 
 
 class CellKey(NamedTuple):
@@ -357,6 +363,7 @@ class Trial(CellRecord):
     check: Check
     scores: Scores | None = None  # in a cell's first trial
     scores_against_old: Scores | None = None  # in `compare`: against the old model's answers
+    bits_per_weight: float | None = None  # of a converted decoder, with its scales
     output_shapes: list[list[int]] | None = None  # at the first group's shape
     notes: list[str] = []
     seconds: float = 0  # of wall time that it cost, which `budget` counts

@@ -8,7 +8,7 @@ from statistics import fmean, median
 import numpy as np
 
 from harness import messages
-from harness.protocol.load import SAMPLES_FOR
+from harness.protocol.load import SAMPLES_FOR, limits_of
 from harness.quality.records import BITS
 from harness.results.figures import MeasuredRuns
 from harness.results.records import CellWarning, Machine, TargetInfo, Trial, WorkloadRecord
@@ -34,6 +34,7 @@ def warnings_of(
         _power_saving(trials),
         _memory_growth(trials),
         _cpu_fallback(trials[-1]),
+        _slow_build(trials[-1]),
         _unchecked_output(trials),
         _unread_output(trials),
         _emulated_precision(trials[-1], spec, workload),
@@ -48,10 +49,13 @@ def notes_of(
     notes = list(dict.fromkeys(note for trial in trials for note in trial.notes))
     actual, count = trials[-1].actual, sum(len(trial.samples_ns) for trial in trials)
     missing = [f"{name} needs {least:,}" for name, least in SAMPLES_FOR.items() if count < least]
-    if missing and spec.load.has_queue and not any(trial.overloaded for trial in trials):
+    is_short = spec.load.has_queue or (spec.load.under_load and spec.workload.uses_decoder)
+    if missing and is_short and not any(trial.overloaded for trial in trials):
         notes.append(messages.TOO_FEW_REQUESTS.format(count=count, needs=", ".join(missing)))
     if actual.undelegated:
         notes.append(messages.UNDELEGATED.format(messages.counted(actual.undelegated)))
+    if actual.instruction_sets:
+        notes.append(messages.COMPILED_FOR.format(", ".join(actual.instruction_sets)))
     notes += spec.workload.notes(trials[-1])
     if spec.precision == "fp32" and _lower(actual.default_precision, "fp32"):
         notes.append(messages.LOWER_BY_DEFAULT.format(actual.default_precision))
@@ -122,9 +126,13 @@ def _overloaded(trials: Sequence[Trial], spec: TargetInfo) -> CellWarning | None
     if not any(trial.overloaded for trial in trials):
         return None
     service_ms = fmean(trial.pacing.service_ms for trial in trials if trial.pacing)
-    if spec.max_p99:
-        return _warning("no_rate_fits", f"{service_ms:.3g}", limit=spec.max_p99)
-    most = 1000 * spec.load.clients / service_ms
+    if spec.rate == "max":
+        limits = limits_of(spec)
+        within = " and ".join(f"{name} within {limit:g} ms" for name, limit in limits.items())
+        keys = " or ".join(f"`max_{name}`" for name in limits)
+        return _warning("no_rate_fits", f"{service_ms:.3g}", within=within, keys=keys)
+    workers = trials[-1].pacing and trials[-1].pacing.workers
+    most = 1000 * (workers or spec.load.clients) / service_ms
     return _warning("overloaded", f"{float(f'{most:.3g}'):g}")
 
 
@@ -158,6 +166,11 @@ def _cpu_fallback(trial: Trial) -> CellWarning | None:
     if not operators or trial.actual.device == "cpu":
         return None
     return _warning("cpu_fallback", operators=messages.counted(operators))
+
+
+def _slow_build(trial: Trial) -> CellWarning | None:
+    unused = trial.actual.unused_instruction_sets
+    return _warning("slow_build", unused=", ".join(unused)) if unused else None
 
 
 def _unchecked_output(trials: Sequence[Trial]) -> CellWarning | None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from harness.digests import file_digest
 from harness.matrix.targets import Target
-from harness.protocol.failures import CellError
 from harness.system import toolchains
 from harness.system.builds import Build, built
 from harness.system.cache import Cache, folder_digests
@@ -19,9 +18,6 @@ from harness.system.progress import Progress
 
 _CPP_WORKER = Path(__file__).parents[1] / "worker" / "cpp"
 _SEARCH_PATH = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
-_NO_COMPILER = re.compile(
-    r"CMAKE_CXX_COMPILER not set|No CMAKE_CXX_COMPILER could be found|CMAKE_MAKE_PROGRAM is not set"
-)
 _DOTNET_SETTINGS = {
     "DOTNET_NOLOGO": "1",
     "DOTNET_CLI_UI_LANGUAGE": "en",
@@ -48,14 +44,8 @@ def cpp_host(
         settings = {"CMAKE_BUILD_TYPE": "Release", "RUNTIME": target.runtime}
         settings |= {"BACKEND": backend.as_posix(), variable: headers.as_posix()}
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
-        try:
+        with toolchains.needing_a_compiler("the C++ host"):
             build.run(cmake, "-S", _CPP_WORKER, "-B", scratch, *definitions)
-        except CellError as error:
-            if not _NO_COMPILER.search(error.log):
-                raise
-            reason = "the C++ host needs a C++17 compiler, and CMake found none"
-            remedy = toolchains.install_command("compiler")
-            raise toolchains.missing(reason, remedy, error.log) from error
         build.run(cmake, "--build", scratch, "--config", "Release", "--parallel")
         build.run(cmake, "--install", scratch, "--config", "Release", "--prefix", folder)
         shutil.rmtree(scratch)

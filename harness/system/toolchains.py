@@ -1,9 +1,12 @@
-"""Find the tools and libraries that native hosts need, or say how to install them."""
+"""Find the tools and libraries that native code needs, or say how to install them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from harness.protocol.failures import CellError, UnavailableError
@@ -22,6 +25,10 @@ _INSTALL = {
         "linux": "apt-get install dotnet-sdk-8.0, or conda install -c conda-forge dotnet-sdk=8",
     },
 }
+_NO_COMPILER = re.compile(
+    r"CMAKE_C(XX)?_COMPILER not set|No CMAKE_C(XX)?_COMPILER could be found"
+    r"|CMAKE_MAKE_PROGRAM is not set|Could not find (the )?compiler"
+)
 _LOCATE = (
     "import importlib.util, sys; "
     "print(*importlib.util.find_spec(sys.argv[1]).submodule_search_locations, sep='\\n')"
@@ -35,6 +42,18 @@ def missing(reason: str, remedy: str, log: str = "") -> CellError:
 
 def install_command(tool: str) -> str:
     return _INSTALL[tool].get(sys.platform, _INSTALL[tool]["linux"])
+
+
+@contextmanager
+def needing_a_compiler(what: str) -> Iterator[None]:
+    """Say how to install a compiler, where CMake fails for the lack of one."""
+    try:
+        yield
+    except CellError as error:
+        if not _NO_COMPILER.search(error.log):
+            raise
+        reason = f"{what} needs a C++17 compiler, and CMake found none"
+        raise missing(reason, install_command("compiler"), error.log) from error
 
 
 def cmake() -> str:

@@ -40,7 +40,8 @@ class Task:
 
     name: ClassVar[str]
     label_kind: ClassVar[str | None]  # what it needs of the data: see data/labels.py
-    is_teacher_forced = False  # a cell is fed the reference's prediction, step by step
+    # A cell is fed the tokens of the reference's prediction, which also stands in for a label.
+    is_teacher_forced = False
     unchanged_from = 1.0  # the agreement at which two answers count as the same
 
     classes: list[str] = field(default_factory=list)
@@ -84,6 +85,10 @@ class Task:
     def agreement_name(self) -> str:
         """Name the score that `max_drop` bounds, where there are none."""
         return "agreement"
+
+    def request_options(self, samples: int) -> dict[str, int]:
+        """Return what a worker's client must know to give outputs for so many samples."""
+        return {}
 
     def fit(self, outputs: Outputs, labels: Iterable[Any] | None) -> None:
         """Complete the settings from the reference's outputs. Raise ValueError if they misfit."""

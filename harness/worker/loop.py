@@ -18,6 +18,7 @@ class Client(ABC):
     """Makes one caller's requests, one at a time."""
 
     parts: int  # how many numbers a request reports besides its start and its end
+    usual_concurrency = 1  # the requests that it serves at once, unless a load says how many
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -50,6 +51,15 @@ class Client(ABC):
         """Make a request whose time does not count."""
         self.request(inputs)
         return self.last_outputs()
+
+    def answer(self, inputs: Inputs, wanted: list[int] | None, **options: int) -> list[Array]:
+        """Return the outputs that a task scores, by their positions, or all of them."""
+        outputs = [array for _, array in self.infer(inputs)]
+        return outputs if wanted is None else [outputs[position] for position in wanted]
+
+    def within_limits(self, latencies: Array, parts: dict[str, Array]) -> Array:
+        """Mark the requests whose named parts meet the load's limits on them."""
+        return latencies >= 0
 
 
 class Loop:

@@ -85,9 +85,8 @@ def _infer_many(client: Client, request: dict[str, Any], folder: Path) -> list[l
     with (folder / "outputs.bin").open("wb") as file:
         for start in range(0, request["inputs"][0]["shape"][0], size):
             batch = {name: array[start : start + size] for name, array in inputs.items()}
-            outputs = [array for _, array in client.infer({**batch, **constants})]
             batches.append([])
-            for output in outputs if wanted is None else [outputs[at] for at in wanted]:
+            for output in client.answer({**batch, **constants}, wanted, **request["options"]):
                 array = output.astype(str) if output.dtype == object else output
                 file.write(array.tobytes())
                 batches[-1].append([array.dtype.str, array.shape])

@@ -18,9 +18,10 @@ from harness.matrix.matrix import Exclusion, Matrix
 from harness.matrix.models import ModelSpec
 from harness.matrix.saving import as_yaml
 from harness.matrix.settings import Settings
-from harness.protocol.load import SAMPLES_FOR
+from harness.matrix.support import why_not_loadable
+from harness.protocol.load import LIMITS, SAMPLES_FOR, limits_of
 from harness.results.journal import replay
-from harness.results.records import Goal, Search, SearchRecord
+from harness.results.records import Goal, Search, SearchRecord, Tried
 from harness.stats.stopping import FEWEST_ROUNDS
 from harness.system.processes import deadline
 from harness.system.progress import Progress
@@ -28,8 +29,10 @@ from harness.system.progress import Progress
 _GUIDING_SAMPLES, _GUIDING_TEXTS = 400, 12
 _WITHIN_MAX_DROP = 30  # confirm on enough samples that `max_drop` equals this many
 _SCREENING = {"runs": 10, "average_last": 5, "duration": 1.0, "generation_runs": 2}
+_NO_PERCENTILE = {"percentile": None, "generation_percentile": None}
 _SHORTEST_TIMEOUT = 20
 _FOR_P99 = SAMPLES_FOR["p99"] // FEWEST_ROUNDS  # in each trial
+_FOR_P90 = SAMPLES_FOR["p90"] // FEWEST_ROUNDS
 
 
 def tune_matrix(
@@ -76,7 +79,7 @@ class _Tuning:
         settings = session.settings
         short = {key: min(value, getattr(settings, key)) for key, value in _SCREENING.items()}
         timeout = min(settings.timeout, max(_SHORTEST_TIMEOUT, seconds / 4))
-        screening = settings.replace(**short, timeout=timeout, trials="auto", percentile=None)
+        screening = settings.replace(**short, timeout=timeout, trials="auto", **_NO_PERCENTILE)
         self._screening = session.beneath("search", screening, settings.seed + 1)
 
     def tune_on(self, survey: Survey) -> None:
@@ -112,6 +115,7 @@ class _Tuning:
             TuningPhase(self._session, model, machine),
             seconds,
             self._publish,
+            _unbuilt(model, survey),
         )
 
     def _publish(self, search: Search) -> None:
@@ -143,6 +147,24 @@ class _Tuning:
         )
 
 
+def _unbuilt(model: Described, survey: Survey) -> list[Tried]:
+    """List the runtimes whose environment could not be built, so that none is left out unsaid."""
+    failed = {
+        probed.target.runtime: Tried(
+            target=probed.target.label,
+            batch_size=model.smallest_batch,
+            runtime=probed.target.runtime,
+            precision="fp32",
+            outcome="unavailable",
+            reason="; ".join(filter(None, [failure.reason, failure.remedy])),
+        )
+        for probed in reversed(survey.probed)
+        if (failure := probed.failure) and failure.phase == "build"
+        if not why_not_loadable(model.spec, probed.target.runtime_spec, model.description.plan)
+    }
+    return list(failed.values())
+
+
 def _with_samples(model: ModelSpec, max_drop: float) -> ModelSpec:
     """Hold back samples to guide the search, and confirm on fewer if `max_drop` is wide."""
     if not (data := model.data):
@@ -161,15 +183,16 @@ def _with_samples(model: ModelSpec, max_drop: float) -> ModelSpec:
 def with_traffic(matrix: Matrix, goal: Goal, seconds: float) -> Matrix:
     """Give targets the goal's rate, and make trials just long enough to confirm its budgets."""
     limit, keys = goal.budgets.get("p99"), dict[str, Any]()
+    limits = {key: goal.budgets.get(key.removeprefix("max_")) for key in LIMITS}
     if goal.objective == "capacity":
-        if goal.rate or not (limit or all(target.max_p99 for target in matrix.targets)):
+        if goal.rate or not (any(limits.values()) or all(map(limits_of, matrix.targets))):
             raise BadInputError(
-                f"capacity is the rate that {option('max-p99')} allows; "
-                f"give that, and no {option('rate')}"
+                f"capacity is the rate that {option('max-p99')} allows, or {option('max-ttft')} "
+                f"and {option('max-tpot')}; give that, and no {option('rate')}"
             )
-        keys = {"rate": "max", "max_p99": limit} if limit else {}
+        keys = {"rate": "max", **limits} if any(limits.values()) else {}
     elif goal.rate:
-        keys = {"rate": goal.rate, "max_p99": None}
+        keys = {"rate": goal.rate, **limits, "max_p99": None}
     renamed = {target.label: target.replace(**keys) for target in matrix.targets}
     targets = list({target.label: target for target in renamed.values()}.values())
     rates = {target.rate for target in targets}
@@ -182,7 +205,10 @@ def with_traffic(matrix: Matrix, goal: Goal, seconds: float) -> Matrix:
         )
     if rate and matrix.settings.percentile:  # no `duration` is given
         given["duration"] = max(seconds / 60, _FOR_P99 / rate if limit and rate != "max" else 0)
-        given["percentile"] = 99 if rate == "max" else None
+        if rate != "max":
+            given |= _NO_PERCENTILE
+        if rate != "max" and (limits["max_ttft"] or limits["max_tpot"]):
+            given["duration"] = max(given["duration"], _FOR_P90 / rate)
     elif limit and not rate and given["average_last"] < _FOR_P99:
         given |= {"runs": _FOR_P99 + 10, "average_last": _FOR_P99}
 

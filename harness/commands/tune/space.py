@@ -9,6 +9,7 @@ from typing import Any
 from harness.build.models import Described, batch_sizes
 from harness.engine.probe import Probed, Survey
 from harness.matrix.matrix import Matrix
+from harness.matrix.support import why_not_loadable
 from harness.matrix.targets import Target
 from harness.protocol.runtime import SearchFacts, SearchSpace, Variant
 
@@ -72,7 +73,8 @@ def families_of(matrix: Matrix, model: Described, survey: Survey, objective: str
     for probed in survey.probed:
         target = asked[probed.asked]
         allowed = [size for size in sizes if not matrix.why_skipped(model.label, size, target)]
-        if probed.failure or not allowed or not model.spec.format_for(target.runtime_spec):
+        refused = why_not_loadable(model.spec, target.runtime_spec, model.description.plan)
+        if probed.failure or refused or not allowed:
             continue
         facts = _facts(probed, model, survey, objective == "throughput" or target.load.has_queue)
         for family in _families(
@@ -127,7 +129,9 @@ def _families(
 
     model_precision = model.description.precision
     if asked.precision in (None, "fp32", "auto", model_precision):
-        yield from filter(None, [family(Variant("auto" if asked.precision == "auto" else None))])
+        # A quantised file that is judged against its original must prove its quality.
+        own = model_precision if model.original and model_precision != "fp32" else None
+        yield from filter(None, [family(Variant("auto" if asked.precision == "auto" else own))])
     for variant in space.precisions if model_precision == "fp32" else ():
         last = None
         for form in (variant, *variant.gentler):

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.commands.tune.space import Candidate, Family
 from harness.quality.intervals import tango
-from harness.quality.records import WER, Quality
+from harness.quality.records import LOWER_IS_BETTER, Quality
 from harness.quality.verdict import (
     FEWEST_SMOOTH_SAMPLES,
     observed_loss,
@@ -167,7 +167,7 @@ class Standings:
                     reason=self.outcomes[candidate][1],
                     cost=self.costs.get(candidate),
                     score=1 - score
-                    if score is not None and first and first.metric == WER
+                    if score is not None and first and first.metric in LOWER_IS_BETTER
                     else score,
                     trials=len(cell.trials),
                 )

@@ -23,9 +23,12 @@ class _Option(NamedTuple):
 
 
 def first_candidates(families: list[Family]) -> list[Candidate]:
-    """Start with the model as it is, on the usual runtimes."""
+    """Start with the model as it is: on the usual runtimes, or on one if better ones come next."""
     exact = [family.plain for family in families if not family.is_lossy]
-    return [c for c in exact if c.target.runtime in _USUAL_RUNTIMES] or exact
+    usual = [c for c in exact if c.target.runtime in _USUAL_RUNTIMES] or exact
+    if any(family.variant.first for family in families):
+        return [c for c in usual if c.target.runtime == usual[0].target.runtime]
+    return usual
 
 
 def next_candidates(standings: Standings) -> list[Candidate]:
@@ -87,6 +90,8 @@ def _options(family: Family, standings: Standings) -> Iterator[_Option]:
 def _best_case_cost(family: Family, standings: Standings) -> float:
     if family.fallback_for:
         return _best_case_of_fallback(family, standings)
+    if family.variant.first:
+        return 0
     place = attrgetter("target.runtime", "target.device")
     exact = {c: cost for c, cost in standings.costs.items() if not c.family.is_lossy}
     same_place = [cost for c, cost in exact.items() if place(c) == place(family.plain)]

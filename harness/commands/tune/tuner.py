@@ -27,6 +27,7 @@ from harness.results.records import (
     Record,
     Search,
     Stopped,
+    Tried,
     WorkloadRecord,
 )
 from harness.results.summary import unranked
@@ -112,6 +113,7 @@ class Tuner:
     confirming: TuningPhase
     seconds: float  # the total time for this model
     publish: Callable[[Search], None]
+    unbuilt: list[Tried] = field(default_factory=list)  # the runtimes that could not be installed
     _finished: bool = False
     _rounds: int = 0
 
@@ -289,7 +291,7 @@ class Tuner:
             finished=self._finished,
             space=sum(len(family.candidates) for family in self.families),
             samples=self.evidence.confirming,
-            candidates=self._standings.as_records(),
+            candidates=self._standings.as_records() + self.unbuilt,
         )
         self.publish(search)
 

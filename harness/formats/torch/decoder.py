@@ -17,7 +17,7 @@ class TorchDecoder:
         return TorchDecoder(self._module, self._device, self._floats)
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def start(self, batch: int, source: Any) -> None:
+    def start(self, batch: int, source: Any, length: int) -> None:
         self._cache = self._encoded = None
         if source is not None:
             tensor = torch.from_numpy(source)

@@ -109,6 +109,7 @@ def describe_module(task: Describe, source: FoundModule) -> Description:
         weights=source.weights,
         random_weights=seeded or bool(unloaded),
         size_bytes=sum(t.numel() * t.element_size() for t in _weights_and_buffers(module)),
+        weight_count=sum(t.numel() for t in _weights_and_buffers(module)),
         files=files + data_files,
         recipe=recipe,
         needs_weights=seeded or not repeatable,

@@ -4,6 +4,7 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter_ns
 
+from harness.protocol.load import LONGEST_SECONDS
 from harness.worker.loop import Driver, Loop
 
 
@@ -12,6 +13,8 @@ class ClosedLoopDriver(Driver):
         loops = self.new_loops(self.job.scenario["concurrency"])
         begin = perf_counter_ns() + warmup_ns
         finished: list[Loop] = []
+        least = self.job.scenario.get("least_in_closed_loop", 0) / len(loops) / len(loops[0].groups)
+        latest = begin + LONGEST_SECONDS * 10**9
 
         def run_untimed(loop: Loop) -> None:
             for inputs in loop.groups:
@@ -24,7 +27,7 @@ class ClosedLoopDriver(Driver):
                     while (start := perf_counter_ns()) < begin:
                         run_untimed(loop)
                     end, cycles = start, 0
-                    while end < begin + amount or not cycles:
+                    while end < begin + amount or not cycles or (cycles < least and end < latest):
                         loop.run(1, 0)
                         end, cycles = perf_counter_ns(), cycles + 1
                 finally:

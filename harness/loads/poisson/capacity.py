@@ -1,61 +1,86 @@
-"""Find the highest rate that meets a limit on p99.
+"""Find the highest rate that meets the limits on a request's times.
 
-Every attempt takes a thousand requests, so a bisection would take minutes. Instead, a replay of
-the measured service times predicts the rate, and an attempt on fresh arrivals confirms it.
+Every attempt takes many requests, so a bisection would take minutes. Instead, a replay of the
+measured service times predicts the rate, and an attempt on fresh arrivals confirms it. Only where
+requests are batched continuously, so that a service time depends on the rate, is it bisected.
 """
 
 import heapq
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from harness.loads.poisson.serving import Served, arrivals, is_overloaded
-from harness.loads.poisson.spec import LIGHT_LOAD
+from harness.loads.poisson.spec import BISECTIONS, LIGHT_LOAD
+
+Attempt = Callable[[float, float], Served]  # takes a rate, and a share of the usual length
+Meets = Callable[[Served], bool]
 
 _REPLAYED = 20_000
-_SHORT = 0.3  # of an attempt, where only its service times are wanted
+_SHORT = 0.3  # of an attempt that confirms nothing
 # The rate is multiplied by the next of these before each confirmation. At the predicted rate
 # itself the limit is broken half of the time, and even a thousand requests often miss that.
 _BACK_OFF = (0.95, 0.95, 0.9, 0.8, 0.6)
 
 
 def find_capacity(
-    attempt: Callable[[float, float], Served], pilot: Served, limit_ns: float, workers: int
+    attempt: Attempt, pilot: Served, meets: Meets, workers: int, alone: Served | None = None
 ) -> tuple[float, Served, bool]:
-    """Search for capacity. Return the last rate tried, its result, and whether it met the limit.
+    """Search for capacity. Return the last rate tried, its result, and whether it met the limits.
 
-    `pilot` was served back to back. An attempt takes a rate and a share of the usual length, and
-    has new arrivals each time.
+    `pilot` was served back to back. So was `alone`, by one worker, which asks for a bisection. An
+    attempt has new arrivals each time.
     """
     saturation = workers * 1e9 / float(np.mean(pilot.services))
-    if np.median(pilot.services) > limit_ns:
-        pilot.rows[:, 0] = pilot.rows[:, 1]  # its queue was of our own making
-        return saturation, pilot, False
-    # A runtime is slower after an idle gap, so the prediction is made again from a real load.
-    rate = predicted(pilot.services, limit_ns, workers) or LIGHT_LOAD * saturation
-    rate = predicted(attempt(rate, _SHORT).services, limit_ns, workers) or rate
+    if not meets(Served(np.median(_without_waits(alone or pilot).rows, axis=0, keepdims=True))):
+        rows = (alone or pilot).rows
+        rows[:, 0] = rows[:, 1]  # its queue was of our own making
+        return saturation, Served(rows), False
+
+    def holds(rate: float, served: Served) -> bool:
+        return meets(served) and not is_overloaded(served, rate, workers)
+
+    if alone:
+        rate = _bisected(lambda rate: holds(rate, attempt(rate, _SHORT)), saturation, BISECTIONS)
+        rate = rate or saturation / 2**BISECTIONS
+    else:  # a runtime is slower after an idle gap, so the prediction is made again from a real load
+        rate = predicted(pilot, meets, workers) or LIGHT_LOAD * saturation
+        rate = predicted(attempt(rate, _SHORT), meets, workers) or rate
     for share in _BACK_OFF:
         rate *= share
-        served = attempt(rate, 1)
-        if p99(served.latencies) <= limit_ns and not is_overloaded(served, rate, workers):
+        if holds(rate, served := attempt(rate, 1)):
             return rate, served, True
     return rate, served, False
 
 
-def predicted(services: Sequence[int], limit_ns: float, workers: int) -> float | None:
-    """Simulate the highest rate within the limit, or return None if no rate meets it."""
-    if p99(services) > limit_ns:
-        return None
-    at_one = np.array(arrivals(1, _REPLAYED, "replay"))
-    low, high = 0.0, 0.97 * workers * 1e9 / float(np.mean(services))
-    for _ in range(9):
+def predicted(seen: Served, meets: Meets, workers: int) -> float:
+    """Simulate the highest rate within the limits, or return 0 if no rate meets them."""
+    unqueued = _without_waits(seen)
+    if not meets(unqueued):
+        return 0
+    rows = np.resize(unqueued.rows, (_REPLAYED, unqueued.rows.shape[1]))
+    at_one, services = np.array(arrivals(1, _REPLAYED, "replay")), rows[:, 2].tolist()
+
+    def holds(rate: float) -> bool:
+        rows[:, 0] = rows[:, 2] - np.array(replay((at_one / rate).tolist(), services, workers))
+        return meets(Served(rows))
+
+    return _bisected(holds, 0.97 * workers * 1e9 / float(np.mean(seen.services)), 9)
+
+
+def _bisected(holds: Callable[[float], bool], high: float, steps: int) -> float:
+    low = 0.0
+    for _ in range(steps):
         rate = (low + high) / 2
-        latencies = replay(
-            (at_one / rate).tolist(), itertools.cycle(np.asarray(services).tolist()), workers
-        )
-        low, high = (rate, high) if p99(latencies) <= limit_ns else (low, rate)
-    return low or None
+        low, high = (rate, high) if holds(rate) else (low, rate)
+    return low
+
+
+def _without_waits(served: Served) -> Served:
+    """Let each request be due, and start, at time zero."""
+    rows = served.rows.copy()
+    rows[:, :2], rows[:, 2] = 0, served.services
+    return Served(rows)
 
 
 def replay(due: Iterable[float], services: Iterable[float], workers: int) -> list[float]:

@@ -10,12 +10,12 @@ from functools import partial
 from time import process_time_ns
 from typing import Any
 
-from harness.loads.poisson.capacity import find_capacity
+from harness.loads.poisson.capacity import find_capacity, p99
 from harness.loads.poisson.serving import Served, arrivals, is_overloaded, serve
 from harness.loads.poisson.spec import request_count
 from harness.protocol.backend import Backend
 from harness.protocol.tensors import Inputs
-from harness.worker.loop import ENDED, Client, Driver
+from harness.worker.loop import DUE, ENDED, FIRST_PART, STARTED, Client, Driver
 
 _PILOT_NS, _PILOT_MOST = 1_000_000_000, 5000
 
@@ -38,13 +38,15 @@ class _Threads(ThreadPoolExecutor):
 class PoissonDriver(Driver):
     def run(self, amount: int, warmup_ns: int) -> None:
         self._keys = keys = self.job.scenario
-        self._loops = self.new_loops(workers := keys["concurrency"] or 1)
+        usual = self.first.client.usual_concurrency
+        self._loops = self.new_loops(workers := keys["concurrency"] or usual)
         self._attempts = itertools.count()
         with _Threads(workers, self.first.client.backend) as self._pool:
             list(self._pool.map(lambda loop: loop.run(1, warmup_ns), self._loops))
             if keys["rate"] == "max":
-                limit_ns = keys["max_p99"] * 1e6
-                rate, served, met = find_capacity(self._attempt, self._pilot(), limit_ns, workers)
+                alone = self._pilot(1) if min(usual, workers) > 1 else None
+                pilot = self._pilot(workers)
+                rate, served, met = find_capacity(self._attempt, pilot, self._meets, workers, alone)
             else:
                 served = self._attempt(rate := keys["rate"])
                 met = not is_overloaded(served, rate, workers)
@@ -59,12 +61,19 @@ class PoissonDriver(Driver):
                 "service_ms": served.services.mean() / 1e6,
                 "cpu_ms": self._cpu_ns / count / 1e6,
                 "overloaded": not met,
+                "workers": workers,
             },
         }
 
-    def _pilot(self) -> Served:
+    def _meets(self, served: Served) -> bool:
+        keys, client, columns = self._keys, self.first.client, served.rows.T
+        parts = client.name_parts(columns[STARTED] - columns[DUE], *columns[FIRST_PART:])
+        enough = client.within_limits(served.latencies, parts).mean() >= keys["share"]
+        return enough and p99(served.latencies) <= (keys["max_p99"] or math.inf) * 1e6
+
+    def _pilot(self, workers: int) -> Served:
         requests = _PILOT_NS * len(self.first.groups) // max(1, self.first.last_cycle_ns())
-        return self._serve([0] * min(max(10, requests), _PILOT_MOST), "pilot")
+        return self._serve([0] * min(max(10, 2 * workers, requests), _PILOT_MOST), "pilot", workers)
 
     def _attempt(self, rate: float, share: float = 1) -> Served:
         keys = self._keys
@@ -74,11 +83,11 @@ class PoissonDriver(Driver):
             count = max(count, keys["least_requests"])
         return self._serve(arrivals(rate, math.ceil(count * share), seed), seed)
 
-    def _serve(self, due: Sequence[int], seed: str) -> Served:
-        """Serve the requests, drawing each one's shape by the weights."""
+    def _serve(self, due: Sequence[int], seed: str, count: int | None = None) -> Served:
+        """Serve the requests with `count` workers or all, drawing their shapes by the weights."""
         draw = random.Random(f"{seed} shapes").choices
         requests = draw(self.first.groups, self._keys["weights"], k=len(due))
-        workers = [partial(_answer, loop.client, requests) for loop in self._loops]
+        workers = [partial(_answer, loop.client, requests) for loop in self._loops[:count]]
         before = process_time_ns()
         served = serve(workers, due, self._pool)
         self._cpu_ns = process_time_ns() - before

@@ -7,22 +7,26 @@ from typing import Any, Literal
 
 from harness.protocol.load import (
     LONG_WARMUP_NS,
+    LONGEST_SECONDS,
     SAMPLES_FOR,
     Load,
     Method,
     TrialState,
     Turn,
+    limits_in_a_name,
+    limits_of,
 )
 
 LIGHT_LOAD = 0.3  # of saturation: the rate to try where a replay meets the limit at none
-_FOR_P99 = SAMPLES_FOR["p99"]
-_MOST_ATTEMPTS = 6
-_LONGEST_SECONDS = 120  # for which a trial is extended to reach a percentile
+BISECTIONS = 4
+_MOST_ATTEMPTS = 6 + BISECTIONS
+_SLOW_REQUEST_MS = 10_000  # for the timeout, where no limit is on the whole request
+_NAMES = {"p99": "a p99", "ttft": "a first token", "tpot": "further tokens"}
 _MOST_REQUESTS = 1_000_000
 
 
 def request_count(rate: float, duration: float, least: int) -> int:
-    enough = min(least, int(rate * _LONGEST_SECONDS))
+    enough = min(least, int(rate * LONGEST_SECONDS))
     return min(max(math.ceil(rate * duration), enough), _MOST_REQUESTS)
 
 
@@ -30,7 +34,9 @@ def request_count(rate: float, duration: float, least: int) -> int:
 class Poisson(Load):
     rate: float | Literal["max"]
     concurrency: int | None = None
-    max_p99: float | None = None  # in milliseconds
+    max_p99: float | None = None  # in milliseconds, as are the next two
+    max_ttft: float | None = None
+    max_tpot: float | None = None
 
     name = "poisson"
     driver = "harness.loads.poisson.driver:PoissonDriver"
@@ -42,8 +48,10 @@ class Poisson(Load):
 
     @classmethod
     def of(cls, target: Any) -> Load | None:
-        kind = CapacitySearch if target.rate == "max" else cls
-        return kind(target.rate, target.concurrency, target.max_p99) if target.rate else None
+        if target.rate == "max":  # only then do the limits change which requests are made
+            limits = target.max_p99, target.max_ttft, target.max_tpot
+            return CapacitySearch(target.rate, target.concurrency, *limits)
+        return cls(target.rate, target.concurrency) if target.rate else None
 
     @property
     def clients(self) -> int:
@@ -69,7 +77,7 @@ class Poisson(Load):
 
     @property
     def order(self) -> tuple[int, str, tuple[Any, ...]]:
-        return len(vars(self)), self.name, (self.max_p99 or 0, self.clients, self.rate)
+        return len(vars(self)), self.name, ([*limits_of(self).items()], self.clients, self.rate)
 
     def explain(self, method: Method) -> str:
         return (
@@ -94,22 +102,26 @@ class Poisson(Load):
 
 @dataclass(frozen=True)
 class CapacitySearch(Poisson):
-    """Implements `rate: max`: each trial finds the highest rate whose p99 is within `max_p99`."""
+    """Implements `rate: max`: each trial finds the highest rate that meets the limits."""
 
     metric = "capacity"
 
     @property
     def _pace(self) -> tuple[str, str]:
-        return f"rmax-p99={self.max_p99:g}ms", f"a p99 of {self.max_p99:g} ms"
+        limits = (f"{_NAMES[name]} of {limit:g} ms" for name, limit in limits_of(self).items())
+        return f"rmax-{limits_in_a_name(self)}", " and ".join(limits)
 
     def parameters(self, method: Method, screening: bool = False) -> dict[str, Any]:
-        """Confirm on enough requests for a p99, whatever `duration` and `percentile` say."""
-        return super().parameters(method) | {"least_requests": 1 if screening else _FOR_P99}
+        """Confirm on enough requests for the limits' percentile, whatever `duration` says."""
+        percentile = method.percentile or 90  # of the limits on tokens
+        least = SAMPLES_FOR[f"p{99 if self.max_p99 else percentile}"]
+        search = {"least_requests": 1 if screening else least, "share": percentile / 100}
+        return super().parameters(method) | search
 
     def seconds(self, method: Method) -> float:
-        assert self.max_p99
-        slowest_attempt = _FOR_P99 * self.max_p99 / 1000 / LIGHT_LOAD
-        return _MOST_ATTEMPTS * max(method.duration, slowest_attempt)
+        request_seconds = (self.max_p99 or _SLOW_REQUEST_MS) / 1000
+        slowest_attempt = self.parameters(method)["least_requests"] * request_seconds / LIGHT_LOAD
+        return _MOST_ATTEMPTS * max(method.duration, float(slowest_attempt))
 
 
 LOAD = Poisson

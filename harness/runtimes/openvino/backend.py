@@ -12,12 +12,12 @@ from harness.formats.onnx.spec import PROBE_MODEL, PROBE_SHAPE
 from harness.protocol import quantization
 from harness.protocol.backend import (
     Backend,
-    Decoder,
     Device,
     ReadBack,
     encoder_of,
     software_adapter,
 )
+from harness.protocol.engine import Decoder
 from harness.protocol.failures import CellError, UnavailableError, UnsupportedError
 from harness.protocol.job import Job
 from harness.protocol.runtime import PRECISIONS

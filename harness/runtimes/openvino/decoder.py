@@ -40,7 +40,7 @@ class OpenVinoDecoder:
         self._request = self.compiled.create_infer_request()
         self._encoder = self._compiled_encoder and self._compiled_encoder.create_infer_request()
 
-    def start(self, batch: int, source: Any) -> None:
+    def start(self, batch: int, source: Any, length: int) -> None:
         self._request.reset_state()
         if self._encoder:
             self._encoder.infer([source], share_inputs=True, share_outputs=True)

@@ -12,8 +12,9 @@ import numpy as np
 import onnxruntime as ort
 
 from harness.formats.onnx.spec import PROBE_MODEL, PROBE_SHAPE
-from harness.protocol.backend import Backend, Decoder, Device, ReadBack, encoder_of
+from harness.protocol.backend import Backend, Device, ReadBack, encoder_of
 from harness.protocol.containers import leaves
+from harness.protocol.engine import Decoder
 from harness.protocol.failures import CellError, UnavailableError, UnsupportedError, one_line
 from harness.protocol.job import Job, Model
 from harness.protocol.runtime import CellSpec

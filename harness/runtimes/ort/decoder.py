@@ -19,7 +19,7 @@ class OrtDecoder:
     def client(self) -> "OrtDecoder":
         return OrtDecoder(self._session, self._encoder, self._device)
 
-    def start(self, batch: int, source: Any) -> None:
+    def start(self, batch: int, source: Any, length: int) -> None:
         self._cache = {}
         for past in self._pasts:
             dtype = np.float16 if past.type == "tensor(float16)" else np.float32

@@ -14,8 +14,9 @@ from harness.formats.onnx.spec import PROBE_SHAPE
 from harness.formats.torch import modules
 from harness.formats.torch.decoder import TorchDecoder
 from harness.formats.torch.state import State
-from harness.protocol.backend import Backend, Decoder, Device, ReadBack
+from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.containers import leaves
+from harness.protocol.engine import Decoder
 from harness.protocol.failures import CellError, UnavailableError, UnsupportedError, one_line
 from harness.protocol.job import Job, Recipe
 from harness.protocol.tensors import Array, Inputs

@@ -131,3 +131,11 @@ def _os_name() -> str:
     with suppress(OSError):
         name = f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {name}"
     return f"{name}, {platform.machine()}"
+
+
+def instruction_sets() -> str:
+    """Identify what a compiler may use on this CPU. Cloud CPUs of several kinds share one name."""
+    with suppress(OSError):
+        if found := re.search(r"^(flags|Features)\b.*", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[0]
+    return str(processor_name(None))

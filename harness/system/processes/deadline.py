@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _end = ContextVar("deadline", default=math.inf)
+_pauses: list[list[float]] = []  # the start and the end of each
 
 
 class OutOfTimeError(Exception):
@@ -16,7 +17,7 @@ class OutOfTimeError(Exception):
 @contextmanager
 def within(seconds: float) -> Iterator[None]:
     """An earlier deadline still holds."""
-    token = _end.set(min(_end.get(), time.monotonic() + seconds))
+    token = _end.set(min(_end.get(), _now() + seconds))
     try:
         yield
     finally:
@@ -25,4 +26,19 @@ def within(seconds: float) -> Iterator[None]:
 
 def left() -> float:
     """In seconds."""
-    return max(0, _end.get() - time.monotonic())
+    return max(0, _end.get() - _now())
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Stop the clock of every deadline."""
+    _pauses.append(pause := [time.monotonic(), math.inf])
+    try:
+        yield
+    finally:
+        pause[1] = time.monotonic()
+
+
+def _now() -> float:
+    now = time.monotonic()
+    return now - sum(min(end, now) - start for start, end in _pauses)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.build.requests import Describe, Description
+from harness.data import prompts
 from harness.data.chats import ChatTemplate
 from harness.data.preprocessing import Tokenizing
 from harness.errors import suggest
@@ -16,13 +17,12 @@ from harness.formats.torch.modules import library
 from harness.matrix.axes import DeclaredInput
 from harness.matrix.field_types import listed
 from harness.matrix.models import GenerateSpec, ModelSpec
+from harness.protocol.engine import WAVEFORM
 from harness.protocol.failures import InvalidError, one_line
 from harness.protocol.job import GenerationPlan
 from harness.sources import preprocessors
 from harness.sources.hub import Repository
 
-_PROMPT_TOKENS, _NEW_TOKENS = 128, 128
-_STORY_REQUEST = "Continue this story at length.\n\n"
 _RULES = "generation_config.json"
 _NOT_APPLIED = {
     "do_sample": False,
@@ -70,13 +70,26 @@ def describe(
     elif model.generate.chat:
         raise InvalidError("this model has no chat template", "generate", "chat")
     if texts and not model.data:
-        _prompt_with_a_story(described.inputs[0], Tokenizing(folder, **texts.settings))
-    if plan.frames and model.data:
-        if not (described.preprocessing and described.preprocessing.takes == "audio"):
-            raise InvalidError("the model lacks its tokenizer or its feature extractor", "data")
-        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-        described.plan["frame_seconds"] = extractor.hop_length / extractor.sampling_rate
+        _add_built_in_texts(described, plan, Tokenizing(folder, **texts.settings), out)
+    if plan.frames:
+        _add_sound(described, model, folder)
     return described
+
+
+def _add_sound(described: Description, model: ModelSpec, folder: Path) -> None:
+    """Tell how long a frame is, and add the waveform where the model's own extractor makes one."""
+    if not (described.preprocessing and described.preprocessing.takes == "audio"):
+        if model.data:
+            raise InvalidError("the model lacks its tokenizer or its feature extractor", "data")
+        return
+    extractor = library("transformers").AutoFeatureExtractor.from_pretrained(folder)
+    if data := model.data:
+        described.plan["frame_seconds"] = extractor.hop_length / extractor.sampling_rate
+        if isinstance(data.preprocessor, tuple) or data.file.suffix.lower() == ".npz":
+            return
+    batch, _, frames = described.inputs[0].shape or []
+    shape = [batch, frames, extractor.hop_length]
+    described.inputs.append(DeclaredInput(name=WAVEFORM, dtype="float32", shape=shape))
 
 
 def _chat_settings(repository: Repository) -> dict[str, Any] | None:
@@ -85,7 +98,7 @@ def _chat_settings(repository: Repository) -> dict[str, Any] | None:
     tokenizer = preprocessors.own_tokenizer(repository)
     if not tokenizer.chat_template:
         return None
-    messages = [{"role": "user", "content": _STORY_REQUEST}]
+    messages = [{"role": "user", "content": prompts.STORY_REQUEST}]
     variables = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
     try:
         source = tokenizer.get_chat_template()
@@ -103,15 +116,16 @@ def _chat_settings(repository: Repository) -> dict[str, Any] | None:
     return {"source": source, "variables": variables, "markers": sorted(markers)}
 
 
-def _prompt_with_a_story(prompt: DeclaredInput, tokenize: Tokenizing) -> None:
-    """Use real text, since after random tokens every next one is a near tie."""
-    story = Path(__file__).with_name("prompt.txt").read_text(encoding="utf-8").strip()
-    if not tokenize.chat:
-        prompt.text = tokenize(story)["input_ids"]
-        return
-    before, _, after = tokenize.chat.prompt(_STORY_REQUEST + story).partition(story)
-    prompt.text = tokenize.as_written(story).ids
-    prompt.around_text = tokenize.as_written(before).ids, tokenize.as_written(after).ids
+def _add_built_in_texts(
+    described: Description, plan: GenerationPlan, tokenize: Tokenizing, out: Path
+) -> None:
+    def ids(text: str) -> list[int]:
+        return list(tokenize(text)["input_ids"])
+
+    as_written = (lambda text: tokenize.as_written(text).ids) if tokenize.chat else ids
+    prompts.fill_with_a_story(described.inputs[0], as_written, tokenize.chat)
+    if prompts.write_prompts(out / "prompts.jsonl", plan, ids):
+        described.samples = Path("prompts.jsonl")
 
 
 def _check_able(architecture: Any, config: Any) -> None:
@@ -134,7 +148,7 @@ def _prompt(model: ModelSpec, config: Any) -> DeclaredInput:
         frames = "frames" if model.data else 2 * config.max_source_positions
         shape = ["batch", config.num_mel_bins, frames]
         return DeclaredInput(name="input_features", dtype="float32", shape=shape, fill="normal")
-    usual = min(_PROMPT_TOKENS, (_context(config) or 2 * _PROMPT_TOKENS) // 2)
+    usual = prompts.usual_prompt_tokens(_context(config))
     length = "sequence_length" if model.data else (model.generate.prompt_tokens or [usual])[0]
     words = config.get_text_config().vocab_size
     return DeclaredInput(
@@ -152,13 +166,17 @@ def _plan(model: ModelSpec, config: Any, rules: Any) -> GenerationPlan:
     exact, listens = model.generate.new_tokens, config.model_type == "whisper"
     end = [] if rules.eos_token_id is None else listed(rules.eos_token_id)
     prefix, context = _prefix(config, rules, model.generate), _context(config)
-    room = context - len(prefix) if context else _NEW_TOKENS
+    room = context - len(prefix) if context else prompts.NEW_TOKENS
     if exact and prefix and context and exact[0] > room:
         problem = f"this model's context length leaves room for {room:,} new tokens"
         raise InvalidError(problem, "generate", "new_tokens")
     bad_words = [words[0] for words in rules.bad_words_ids or [] if len(words) == 1]
     return GenerationPlan(
-        new_tokens=exact[0] if exact else room if listens else min(_NEW_TOKENS, max(1, room // 2)),
+        new_tokens=exact[0]
+        if exact
+        else room
+        if listens
+        else min(prompts.NEW_TOKENS, max(1, room // 2)),
         context=context,
         end=end,
         stop=[] if exact else end,

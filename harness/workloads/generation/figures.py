@@ -9,8 +9,10 @@ from harness.results.cells import Cell, Generation
 from harness.results.figures import MeasuredRuns
 from harness.results.metrics import METRICS
 from harness.results.ranking import places, series_of
+from harness.results.records import TargetInfo
 from harness.stats.comparisons import Series, interval
 from harness.stats.percentiles import Floats, percentile, percentiles
+from harness.workloads.generation.limits import within_limits
 
 _INTERVALS = {
     "ttft_ms": "ttft_interval_ms",
@@ -33,7 +35,7 @@ def of_trial(measured: MeasuredRuns) -> dict[str, float]:
         "ttft_ms": first,
         "tokens_per_s": tokens * (measured.requests_per_s or 1000 / whole),
     }
-    if steps > 1 + 1e-9:
+    if steps > 1 + 1e-9 and made.streamed:
         figures["tpot_ms"] = (whole - first) / (steps - 1)
     if made.audio_seconds:
         figures["real_time_factor"] = whole / 1000 / float(made.audio_seconds @ measured.shares)
@@ -59,6 +61,25 @@ def of_cell(measured: Sequence[MeasuredRuns]) -> Generation:
     )
 
 
+def goodput(measured: Sequence[MeasuredRuns], spec: TargetInfo) -> float | None:
+    """Return the requests a second that meet the target's limits, if it has any."""
+    if not (spec.max_ttft or spec.max_tpot):
+        return None
+    rates = []
+    for runs in measured:
+        made = runs.trial.generated
+        assert made
+        if spec.max_tpot and not made.streamed:
+            return None
+        first, steps = _counted(runs, made.first_token_ns) / 1e6, _counted(runs, made.steps)
+        met = within_limits(runs.total, first, steps, spec.max_ttft, spec.max_tpot)
+        # Few arrivals may come faster or slower than the rate by chance, so they do not set it.
+        offered = 0 if runs.trial.overloaded else spec.load.fixed_rate
+        rate = offered or runs.requests_per_s or 1000 / runs.mean_ms
+        rates.append(rate * float((met @ runs.shares).mean()))
+    return fmean(rates)
+
+
 def _counted(measured: MeasuredRuns, column: Sequence[int]) -> Floats:
     """Select the requests that count, which are the last of those that have a sample."""
     table = np.reshape(column[: len(measured.trial.samples_ns)], (-1, len(measured.shares)))
@@ -70,7 +91,9 @@ def _token_times(measured: MeasuredRuns) -> tuple[Floats, Floats]:
     made = measured.trial.generated
     assert made
     first, steps = _counted(measured, made.first_token_ns) / 1e6, _counted(measured, made.steps)
-    return first, (measured.total - first) / np.where(steps > 1, steps - 1, np.nan)
+    return first, (measured.total - first) / np.where(
+        (steps > 1) & made.streamed, steps - 1, np.nan
+    )
 
 
 def _percentiles(tables: Sequence[Floats], shares: Floats) -> dict[str, float]:

@@ -1,58 +1,73 @@
-"""The greedy loop, the same for every runtime. A deployment script holds a copy of this code."""
+"""Greedy generation, the same for every runtime. A deployment script holds a copy of this code."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from harness.protocol.engine import Decoder, Engine, OnToken, encoder_input
+
 NO_TOKEN = -1  # after a sequence's end
-_SAMPLED_LOGITS = 512  # of each step, for checking
+USUAL_IN_FLIGHT = 16  # requests, where an engine batches continuously and no concurrency is given
 
 
 def generate(
-    decoder: Any,
+    model: Decoder | Engine,
     plan: Mapping[str, Any],
-    prompt: Any,
+    inputs: Mapping[str, Any],
+    on_token: OnToken = lambda row, token: None,
     forced: Any = None,
-    on_token: Callable[[Any], object] = lambda chosen: None,
-) -> tuple[Any, Any]:
-    """The chosen tokens, and a sample of each step's logits.
+    on_logits: Callable[[Any], object] = lambda logits: None,
+) -> Any:
+    """Return the chosen tokens.
 
-    With `forced`, those tokens are fed in place of the chosen ones.
+    A decoder is fed the `forced` tokens in place of the chosen ones, and shows each step's logits.
+    An engine can do neither.
     """
-    pending, length = _begin(decoder, plan, prompt)
-    batch, most = len(prompt), plan["new_tokens"]
-    tokens, live = np.full((batch, most), NO_TOKEN), np.ones(batch, bool)
-    for number in range(min(most, (plan["context"] or length + most) - length)):
-        logits = decoder.step(pending)
-        sample = logits[:, :: 1 + logits.shape[1] // _SAMPLED_LOGITS]
-        if not number:
-            samples = np.zeros((batch, most, sample.shape[1]), np.float32)
-        samples[live, number] = sample[live]
-        if banned := plan["banned"] + ([] if number else plan["banned_first"]):
-            logits[:, banned] = -np.inf
-        chosen = logits.argmax(axis=1)
-        tokens[live, number] = chosen[live]
-        on_token(chosen)
+    prompt = next(iter(inputs.values()))
+    tokens, counts = np.full((len(prompt), plan["new_tokens"]), NO_TOKEN), [0] * len(prompt)
+    length = len(plan["prefix"]) or prompt.shape[1]
+    steps = min(plan["new_tokens"], (plan["context"] or np.inf) - length)
+
+    def keep(row: int, token: int) -> None:
+        on_token(row, token)
+        tokens[row, counts[row]] = token
+        counts[row] += 1
+
+    if isinstance(model, Engine):
+        model.generate({**plan, "new_tokens": steps}, inputs, keep)
+        return tokens
+    pending, live = _begin(model, plan, prompt, length + steps), np.ones(len(prompt), bool)
+    for number in range(steps):
+        on_logits(logits := model.step(pending))
+        chosen = choose(logits, plan, number)
+        for row in live.nonzero()[0].tolist():
+            keep(row, int(chosen[row]))
         fed = chosen if forced is None else forced[:, number].clip(0)
         if plan["stop"] and not (live := live & ~np.isin(fed, plan["stop"])).any():
             break
         pending = fed[:, None]
-    return tokens, samples
+    return tokens
 
 
-def _begin(decoder: Any, plan: Mapping[str, Any], prompt: Any) -> tuple[Any, int]:
-    """The tokens to feed first, and how long the sequence is with them."""
+def choose(logits: Any, plan: Mapping[str, Any], step: int) -> Any:
+    """Return each row's likeliest token among those that the model may make at this step."""
+    if banned := plan["banned"] + ([] if step else plan["banned_first"]):
+        logits = logits.copy()
+        logits[:, banned] = -np.inf
+    return logits.argmax(axis=1)
+
+
+def _begin(decoder: Decoder, plan: Mapping[str, Any], prompt: Any, length: int) -> Any:
+    """Start the decoder, and return the tokens to feed first."""
     if not plan["prefix"]:
-        decoder.start(len(prompt), None)
-        return prompt, prompt.shape[1]
-    if plan["frames"]:  # a clip's features end in silence, which fills the encoder's window
-        prompt = np.pad(prompt, [(0, 0), (0, 0), (0, plan["frames"] - prompt.shape[2])], "edge")
-    decoder.start(len(prompt), prompt)
+        decoder.start(len(prompt), None, length)
+        return prompt
+    decoder.start(len(prompt), encoder_input(plan, prompt), length)
     pending: list[Any] = []
     for allowed in map(np.array, plan["prefix"]):
         if len(allowed) == 1:
             pending.append(allowed.repeat(len(prompt)))
         else:  # the model chooses, as Whisper does the language
             pending = [allowed[decoder.step(np.stack(pending, 1))[:, allowed].argmax(axis=1)]]
-    return np.stack(pending, 1), len(plan["prefix"])
+    return np.stack(pending, 1)

@@ -10,19 +10,25 @@ from harness.matrix.settings import Settings
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.format import Format
 from harness.protocol.job import FORCED, SILENT_FRAMES, GenerationPlan
-from harness.protocol.runtime import Runtime
+from harness.protocol.load import SAMPLES_FOR
+from harness.protocol.runtime import EngineRuntime, Runtime
 from harness.protocol.tensors import Array
 from harness.protocol.workload import Plan, Workload
 from harness.quality.outputs import Limits, OutputCheck
 from harness.quality.records import Check
 from harness.results.cells import Cell
 from harness.results.figures import MeasuredRuns
-from harness.results.records import CellWarning, Generated, Trial
+from harness.results.records import CellWarning, Generated, TargetInfo, Trial
 from harness.tasks.text_generation import within_text
 from harness.tensors import Tensor
 from harness.workloads.generation import figures
 
 _FEW_TOKENS = 5
+_KINDS = {
+    "causal": "causal language models",
+    "encoder_decoder": "text models with an encoder",
+    "speech": "speech models",
+}
 
 
 class Generating(Workload):
@@ -37,19 +43,31 @@ class Generating(Workload):
     def method(self, settings: Settings) -> Settings:
         runs, last = settings.generation_runs, settings.average_last
         kept = last if runs == settings.runs else max(1, min(last, runs - 1))
-        return settings.replace(runs=runs, average_last=kept)
+        percentile = settings.generation_percentile
+        return settings.replace(runs=runs, average_last=kept, percentile=percentile)
 
     def explain(self, settings: Settings) -> str:
         method = self.method(settings)
         return (
             f"In a generation, a trial makes {method.runs} whole requests, of which "
-            f"the last {method.average_last} count. Every target is fed the reference's tokens."
+            f"the last {method.average_last} count. Every target is fed the reference's tokens "
+            "or, if it runs its own loop, makes as many."
         )
 
     def check_target(self, runtime: Runtime, host: str) -> None:
         if not (runtime.generates and host == "python"):
             who = f"the {host} host" if runtime.generates else runtime.title
             raise UnsupportedError(f"{who} is not set up to generate")
+
+    def why_not_run(self, runtime: Runtime, plan: Plan | None) -> str | None:
+        if not (plan and isinstance(runtime, EngineRuntime)):
+            return None
+        kind = GenerationPlan(**plan).model_kind
+        return None if kind in runtime.model_kinds else f"{runtime.title} runs no {_KINDS[kind]}"
+
+    def scenario_fields(self, method: Settings) -> dict[str, Any]:
+        """Requests are so slow that a closed loop, too, must go on until it has enough."""
+        return {"least_in_closed_loop": SAMPLES_FOR.get(f"p{method.percentile}", 0)}
 
     def exporter(self, model_format: Format) -> str | None:
         return model_format.export_decoder
@@ -100,13 +118,15 @@ class Generating(Workload):
     ) -> dict[str, Any]:
         seconds = result["audio_seconds"]
         seconds = [fmean(seconds, shares)] if seconds and shares else seconds
-        return {"generated": Generated(**parts, audio_seconds=seconds, route=result["route"])}
+        facts = {name: result[name] for name in ("route", "streamed")}
+        return {"generated": Generated(**parts, audio_seconds=seconds, **facts)}
 
     def trial_figures(self, measured: MeasuredRuns) -> dict[str, Any]:
         return {"generation": figures.of_trial(measured)}
 
-    def cell_figures(self, measured: list[MeasuredRuns]) -> dict[str, Any]:
-        return {"generation": figures.of_cell(measured)}
+    def cell_figures(self, measured: list[MeasuredRuns], spec: TargetInfo) -> dict[str, Any]:
+        goodput = figures.goodput(measured, spec)
+        return {"generation": figures.of_cell(measured), "goodput_per_s": goodput}
 
     def with_ranks(self, column: list[Cell], alpha: float) -> list[Cell]:
         return figures.with_ranks(column, alpha)

@@ -1,0 +1,63 @@
+"""Step a model in onnxruntime-genai. A deployment script holds a copy of this code."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime_genai as og
+
+
+def load_built_model(config_file: Path, settings: dict[str, Any]) -> Any:
+    og.disable_telemetry_events()
+    stored = json.loads(config_file.read_bytes())["model"]
+    # It would end a text by itself, and mask a prompt's padding token, which may be a chat's too.
+    unused = stored["vocab_size"] - 1
+    threads = {"session_options": {"intra_op_num_threads": settings["threads"]}}
+    parts = {part: threads for part in ("decoder", "encoder") if part in stored}
+    config = og.Config(str(config_file.parent))
+    config.overlay(json.dumps({"model": {"eos_token_id": unused, "pad_token_id": unused, **parts}}))
+    return og.Model(config)
+
+
+class OrtGenAiDecoder:
+    route = (
+        "onnxruntime-genai's own steps in a plain greedy loop, with a generator for each request"
+    )
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def client(self) -> "OrtGenAiDecoder":
+        return OrtGenAiDecoder(self._model)
+
+    def start(self, batch: int, source: Any, length: int) -> None:
+        parameters = og.GeneratorParams(self._model)
+        parameters.set_search_options(
+            max_length=length, batch_size=batch, do_sample=False, num_beams=1, repetition_penalty=1
+        )
+        self._generator: Any = None  # so that its cache is freed first
+        self._generator = og.Generator(self._model, parameters)
+        self._source = source
+        self._logits: Any = None
+
+    def step(self, tokens: Any) -> Any:
+        generator, tokens = self._generator, np.ascontiguousarray(tokens, np.int32)
+        if self._logits is None and self._source is not None:
+            inputs = og.NamedTensors()
+            inputs["audio_features"], inputs["input_ids"] = (
+                np.ascontiguousarray(self._source),
+                tokens,
+            )
+            generator.set_inputs(inputs)
+        elif self._logits is None or len(tokens) == 1:
+            generator.append_tokens(tokens)
+        else:  # a batch takes no further tokens, so it is made to choose them
+            for column in tokens.T:
+                generator.get_logits()
+                wanted = np.zeros_like(self._logits)
+                wanted[np.arange(len(tokens)), 0, column] = 1
+                generator.set_logits(wanted)
+                generator.generate_next_token()
+        self._logits = generator.get_logits()
+        return self._logits[:, -1]
