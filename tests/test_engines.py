@@ -55,7 +55,7 @@ def answer_by_transformers(model, tokenizer, text):
 
 
 def deployed(done, cell, *sample):
-    """Run a cell's script in the engine's environment, which then borrows the libraries it lacks."""
+    """Run a cell's script in the engine's environment, with the libraries that it lacks."""
     results, folder = load(done.out), done.out / f"deploy-{len(list(done.out.iterdir()))}"
     chosen = results.cell(cell["model"], cell["batch_size"], cell["target"])
     deploy_winners([done.out], results, [chosen], folder, False, Progress())

@@ -103,9 +103,7 @@ def run(
     given = {"max_p99": max_p99, "max_ttft": max_ttft, "max_tpot": max_tpot}
     limits = {key: [limit] for key, limit in given.items() if limit}
     if rate and (not limits if "max" in ",".join(rate).lower() else max_p99):
-        raise BadInputError(
-            "--rate max and --max-p99 go together; --max-ttft and --max-tpot do too"
-        )
+        raise BadInputError("--rate max and --max-p99 go together, or --max-ttft or --max-tpot")
     matrix = select(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,

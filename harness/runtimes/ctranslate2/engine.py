@@ -1,5 +1,6 @@
 """Generate with CTranslate2's own loop. A deployment script holds a copy of this code."""
 
+import atexit
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +27,8 @@ class _Converted(Engine):
 
     def __init__(self, folder: Path, arguments: Fields) -> None:
         self.model = self.kind(str(folder), **arguments)
+        # Its threads may still hold a callback, and would abort a Python that is shutting down.
+        atexit.register(delattr, self, "model")
         self._vocabulary = json.loads(min(folder.glob("*vocabulary.json")).read_bytes())
 
     def _spelt(self, rows: Any) -> list[list[str]]:
