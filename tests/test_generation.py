@@ -15,8 +15,9 @@ from support import harness, require, run_matrix
 from harness.data.chats import ChatTemplate
 from harness.protocol.job import GenerationPlan, Job, Model
 from harness.results.records import Generated
+from harness.sources.language_models import implied_keys
 from harness.tasks.speech_recognition import words
-from harness.tasks.text_generation import TextGeneration
+from harness.tasks.text_generation import Steps, TextGeneration
 from harness.workloads.generation import client
 from harness.workloads.generation.greedy import generate
 from harness.workloads.generation.spec import WORKLOAD
@@ -88,7 +89,7 @@ def deployed(done, target, *sample):
 class Counting:
     """It always chooses the token after the last."""
 
-    def start(self, batch, source):
+    def start(self, batch, source, length):
         self.fed = []
 
     def step(self, tokens):
@@ -98,18 +99,14 @@ class Counting:
 
 def test_the_loop_stops_each_sequence_and_can_be_fed_other_tokens():
     plan = {"new_tokens": 4, "context": None, "prefix": [], "banned": [], "banned_first": []}
-    prompt, decoder = np.array([[0, 1], [0, 3]]), Counting()
-    assert generate(decoder, plan | {"stop": [4]}, prompt)[0].tolist() == [
-        [2, 3, 4, -1],
-        [4, -1, -1, -1],
-    ]
-    assert generate(decoder, plan | {"stop": []}, prompt)[0].tolist() == [
-        [2, 3, 4, 5],
-        [4, 5, 6, 7],
-    ]
+    inputs, decoder = {"input_ids": np.array([[0, 1], [0, 3]])}, Counting()
+    stopped = generate(decoder, plan | {"stop": [4]}, inputs)
+    assert stopped.tolist() == [[2, 3, 4, -1], [4, -1, -1, -1]]
+    assert generate(decoder, plan | {"stop": []}, inputs).tolist() == [[2, 3, 4, 5], [4, 5, 6, 7]]
     assert decoder.fed[:2] == [[[0, 1], [0, 3]], [[2], [4]]]
-    forced = np.array([[7, 7, 1, 0]])
-    assert generate(decoder, plan | {"stop": []}, prompt[:1], forced)[0].tolist() == [[2, 8, 8, 2]]
+    forced = np.array([[7, 7, 1, 0], [1, 1, 1, 1]])
+    chosen = generate(decoder, plan | {"stop": []}, inputs, forced=forced)
+    assert chosen.tolist() == [[2, 8, 8, 2], [4, 2, 2, 2]]
 
 
 def test_a_request_is_split_at_its_first_token(monkeypatch):
@@ -146,9 +143,58 @@ def test_the_figures_of_tokens_come_from_the_requests_that_count():
 
 
 def test_nothing_is_scored_past_the_end_of_the_references_text():
-    task, expected = TextGeneration(end=[2]), np.array([5, 6, 2, 7, 7, 7])
-    assert task.agreement(np.array([5, 9, 2, 7, 7, 7]), expected) == pytest.approx(2 / 3)
+    task, expected = TextGeneration(end=[2]), Steps(np.array([5, 6, 2, 7, 7, 7]), None, None)
+    chosen = expected._replace(tokens=np.array([5, 9, 2, 7, 7, 7]))
+    assert task.agreement(chosen, expected) == pytest.approx(2 / 3)
     assert task.length(expected) == 3
+
+
+def test_the_divergence_and_the_perplexity_are_those_of_pytorch():
+    import torch
+
+    random, task = np.random.default_rng(0), TextGeneration()
+    exact = [random.normal(0, 3, (length, 500)) for length in (3, 9)]
+    rounded = [logits + random.normal(0, 0.3, logits.shape) for logits in exact]
+    compared = [
+        task.compare(*(Steps(side.argmax(axis=1), np.arange(len(side)), side) for side in pair))
+        for pair in zip(rounded, exact, strict=True)
+    ]
+    scores = task.measure(compared, np.ones(2)).scores
+    ours, theirs = (torch.tensor(np.vstack(side)).log_softmax(1) for side in (rounded, exact))
+    kl = torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    surprisal = torch.nn.functional.nll_loss(ours, theirs.argmax(1))
+    assert scores == pytest.approx(
+        {
+            "kl": kl.item(),
+            "perplexity_rise": kl.expm1().item(),
+            "perplexity": surprisal.exp().item(),
+        }
+    )
+
+
+def test_goodput_counts_the_requests_that_meet_both_limits():
+    run = Synthetic(runs=4, average_last=4)
+    first, whole = np.array([40, 60, 40, 40]) * MS, np.array([70, 90, 160, 80]) * MS
+    made = Generated(first_token_ns=first, steps=[4] * 4, tokens=[4] * 4, route="a loop")
+    limits = {"generate": True, "max_ttft": 50, "max_tpot": 20}
+    run.cell("ort-cpu", [100], spec=limits, generated=made, samples_ns=whole, execute_ns=None)
+    assert run.results().cell().goodput_per_s == pytest.approx(10 * 2 / 4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "has_data", "implied"),
+    [
+        ("LlamaForCausalLM", False, {"generate": {"new_tokens": 64}}),
+        ("GPT2LMHeadModel", True, {"generate": True}),
+        ("WhisperForConditionalGeneration", True, {"generate": True}),
+        ("LlamaForSequenceClassification", False, {}),
+    ],
+)
+def test_tune_generates_with_a_model_that_is_made_for_that(
+    architecture, has_data, implied, tmp_path
+):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [architecture]}))
+    assert implied_keys({"huggingface": str(tmp_path)}, has_data) == implied
 
 
 @pytest.mark.parametrize(("tokens", "codes"), [([5, 2, 7, 7, 7, 7], ["short_text"]), ([5] * 6, [])])
@@ -223,7 +269,8 @@ def test_a_causal_model_on_every_runtime(tmp_path):
         cell = done.cell(target)
         made = cell["generation"]
         assert cell["status"] == "ok", cell["reason"]
-        assert (made["agreement"], cell["quality"]["score"]) == (1, 1)
+        assert (made["agreement"], cell["quality"]["scores"]["agreement"]) == (1, 1)
+        assert cell["quality"]["scores"]["kl"] < 1e-5
         assert cell["error"] < 1e-4
         assert made["new_tokens"] == 9
         assert 0 < made["ttft_percentiles_ms"]["p50"] < cell["median_ms"]

@@ -146,6 +146,10 @@ def test_the_interval_of_p99_covers_the_truth(load, trials):
     assert covered / 400 >= 0.9
 
 
+def p99_within(ms):
+    return lambda served: p99(served.latencies) <= ms * MS
+
+
 def test_the_capacity_is_near_the_highest_rate_that_meets_the_limit():
     attempts = []
 
@@ -157,10 +161,23 @@ def test_the_capacity_is_near_the_highest_rate_that_meets_the_limit():
 
     truth = max(rate for rate in range(40, 70) if p99(attempt(rate, 20).latencies) <= 50 * MS)
     pilot = attempt(1e6, 0.02)
-    found = [find_capacity(attempt, pilot, 50 * MS, 1) for _ in range(5)]
+    found = [find_capacity(attempt, pilot, p99_within(50), 1) for _ in range(5)]
     assert all(met and p99(served.latencies) <= 50 * MS for _, served, met in found)
     assert np.mean([rate for rate, *_ in found]) == pytest.approx(truth, rel=0.1)
-    assert not find_capacity(attempt, pilot, 9 * MS, 1)[2]
+    assert not find_capacity(attempt, pilot, p99_within(9), 1)[2]
+
+
+def test_the_capacity_is_bisected_where_requests_slow_each_other():
+    """Nothing waits, so a replay of the service times would find room for any rate."""
+
+    def attempt(rate, share):
+        due = np.array(arrivals(rate, round(200 * share), "seed"))
+        return Served(np.column_stack([due, due, due + int((10 + min(rate, 90)) * MS)]))
+
+    pilot, alone = attempt(1e6, 0.2), attempt(0.1, 0.1)
+    rate, _, met = find_capacity(attempt, pilot, p99_within(70), 16, alone)
+    assert (met, 45 < rate <= 60) == (True, True)
+    assert not find_capacity(attempt, pilot, p99_within(9), 16, alone)[2]
 
 
 def test_the_capacity_seldom_breaks_the_limit():
@@ -172,7 +189,7 @@ def test_the_capacity_seldom_breaks_the_limit():
         ended = np.add(due, replay(due, services.tolist(), 1))
         return Served(np.column_stack([due, ended - services, ended]))
 
-    found = [find_capacity(attempt, attempt(1e6, 0.1), 50 * MS, 1)[0] for _ in range(10)]
+    found = [find_capacity(attempt, attempt(1e6, 0.1), p99_within(50), 1)[0] for _ in range(10)]
     assert sum(p99(attempt(rate, 30).latencies) > 50 * MS for rate in found) <= 1
 
 

@@ -150,7 +150,7 @@ class EngineBackend(Backend):
     @abstractmethod
     def prepare_decoder(self, batch: int) -> Decoder | Engine: ...
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: Any, **__: Any) -> Any:
         raise UnsupportedError("this runtime only generates")
 
     prepare = set_inputs = execute = get_outputs = named = _refuse

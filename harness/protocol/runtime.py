@@ -233,17 +233,13 @@ class EngineRuntime(Runtime):
     def search_space(self, facts: SearchFacts) -> SearchSpace:
         """Start with 8 bits, which usually keep the quality. The gains are over PyTorch in fp32."""
         fallbacks = [Variant("int4", {"quantization": scheme}) for scheme in self.tuned_schemes]
-        variants = [
-            Variant("int8", gain=7, first=True),
-            Variant("int4", gain=10, gentler=fallbacks),
-            Variant("fp16", gain=5 if facts.on_cpu else 10),
-        ]
-        offered = [
-            variant
-            for variant in variants
-            if variant.precision in self.precisions and facts.computes_in(variant.precision)
-        ]
-        return SearchSpace(offered, [facts.threads])
+        variants = {
+            "int8": Variant("int8", gain=7, first=True),
+            "int4": Variant("int4", gain=10, gentler=fallbacks),
+            "fp16": Variant("fp16", gain=5 if facts.on_cpu else 10),
+        }
+        offered = [name for name in variants if name in self.precisions and facts.computes_in(name)]
+        return SearchSpace([variants[name] for name in offered], [facts.threads])
 
 
 class Calibration(Protocol):

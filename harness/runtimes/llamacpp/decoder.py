@@ -46,6 +46,7 @@ class LlamaCppDecoder:
         self._model, self._settings = model, settings
         self._words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self.context: Any = None
+        self._batch: Any = None
         self._size = 0, 0
 
     def client(self) -> "LlamaCppDecoder":
@@ -61,14 +62,11 @@ class LlamaCppDecoder:
         if self.context:
             llama_cpp.llama_free(self.context)
             llama_cpp.llama_batch_free(self._batch)
-        parameters, on_gpu = (
-            llama_cpp.llama_context_default_params(),
-            self._settings["device"] != "cpu",
-        )
+        parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = parameters.n_batch = batch * length
         parameters.n_seq_max = batch
         parameters.n_threads = parameters.n_threads_batch = self._settings["threads"]
-        parameters.offload_kqv = parameters.op_offload = on_gpu
+        parameters.offload_kqv = parameters.op_offload = self._settings["device"] != "cpu"
         if self._settings["cache"] == "fp32":  # flash attention would round it to fp16
             parameters.type_k = parameters.type_v = llama_cpp.GGML_TYPE_F32
             parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED

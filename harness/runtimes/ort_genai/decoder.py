@@ -45,10 +45,8 @@ class OrtGenAiDecoder:
         generator, tokens = self._generator, np.ascontiguousarray(tokens, np.int32)
         if self._logits is None and self._source is not None:
             inputs = og.NamedTensors()
-            inputs["audio_features"], inputs["input_ids"] = (
-                np.ascontiguousarray(self._source),
-                tokens,
-            )
+            inputs["audio_features"] = np.ascontiguousarray(self._source)
+            inputs["input_ids"] = tokens
             generator.set_inputs(inputs)
         elif self._logits is None or len(tokens) == 1:
             generator.append_tokens(tokens)

@@ -27,7 +27,7 @@ def generate(
     prompt = next(iter(inputs.values()))
     tokens, counts = np.full((len(prompt), plan["new_tokens"]), NO_TOKEN), [0] * len(prompt)
     length = len(plan["prefix"]) or prompt.shape[1]
-    steps = min(plan["new_tokens"], (plan["context"] or np.inf) - length)
+    steps = int(min(plan["new_tokens"], (plan["context"] or np.inf) - length))
 
     def keep(row: int, token: int) -> None:
         on_token(row, token)
