@@ -190,9 +190,7 @@ def test_goodput_counts_the_requests_that_meet_both_limits():
         ("LlamaForSequenceClassification", False, {}),
     ],
 )
-def test_tune_generates_with_a_model_that_is_made_for_that(
-    architecture, has_data, implied, tmp_path
-):
+def test_tune_generates_with_a_language_model(architecture, has_data, implied, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": [architecture]}))
     assert implied_keys({"huggingface": str(tmp_path)}, has_data) == implied
 
