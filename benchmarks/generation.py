@@ -23,7 +23,7 @@ _MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "open
 
 
 def by_transformers(generator: Any, prompt: Any) -> list[int]:
-    module, plan = generator._runtime._module, generator._plan
+    module, plan = generator.backend._module, generator._plan
     if plan["frames"]:
         prompt = np.pad(prompt, [(0, 0), (0, 0), (0, plan["frames"] - prompt.shape[2])], "edge")
         return list(module.generate(torch.tensor(prompt), use_cache=True)[0].tolist())

@@ -33,7 +33,7 @@ def test_the_figure_is_the_mean_over_trials_of_the_last_runs(tmp_path):
     pids = [trial["pid"] for cell in done.cells for trial in cell["trials"]]
     assert len(set(pids)) == 6
     assert all(map(is_gone, pids))
-    assert "3.00" in done.stdout
+    assert f"{quick['adjusted_ms']:.2f} (" in done.stdout
     assert "round 3 of 3" in done.stderr
     assert "\x1b" not in done.stdout + done.stderr
     written = {"journal.jsonl", "matrix.yaml", "results.json", "grid.md", "grid.csv", "report.html"}

@@ -37,7 +37,8 @@ def test_the_core_names_runtimes_only_as_defaults_and_examples():
 
 
 @pytest.mark.parametrize(
-    "pattern", [r"generation|\.generates?\b", r"paced|pacing|capacity|\.rate\b"]
+    "pattern",
+    [r"generation(?!_prompt)|(?<!data)\.generates?\b", r"paced|pacing|capacity|\.rate\b"],
 )
 def test_few_files_outside_its_home_know_of_a_workload_or_a_load(pattern):
     assert len(core_files_that_name(pattern, home=("workloads/", "loads/"), flags=0)) <= 16

@@ -47,9 +47,10 @@ def json_schema() -> str:
     kinds = {name: definition["properties"] for name, definition in schema["$defs"].items()}
     text, number = {"type": "string"}, {"type": "integer"}
     devices = sorted({device for runtime in runtimes().values() for device in runtime.devices})
+    aliases = [alias for runtime in runtimes().values() for alias in runtime.aliases]
 
     target = kinds["Target"]
-    target["runtime"] = {"enum": list(runtimes())}
+    target["runtime"] = {"enum": [*runtimes(), *aliases]}
     target["device"] = {"anyOf": [{"enum": devices}, {**text, "pattern": r"^\w+:\d+$"}]}
     target |= dict.fromkeys(LIMITS, text)
     target["options"]["additionalProperties"] = _or_list(target["options"]["additionalProperties"])

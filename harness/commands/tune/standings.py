@@ -17,7 +17,7 @@ from harness.quality.verdict import (
 )
 from harness.results.cells import Cell, Results
 from harness.results.choice import Choice, cost_series
-from harness.results.metrics import METRICS, Estimate
+from harness.results.metrics import METRICS, Estimate, limited_by
 from harness.results.records import Goal, Outcome, Tried
 from harness.stats.stopping import MIN_ROUNDS
 
@@ -100,12 +100,12 @@ class Standings:
 
     def _shares(self, cell: Cell) -> dict[str, float]:
         """Return the fraction of each budget that a cell uses, except the quality budget."""
-        estimates = {
-            name: METRICS[name].estimate(cell) for name in self.goal.budgets if name != "drop"
+        estimates = {  # a screening round may have too few requests for a percentile
+            name: limited_by(name, cell).estimate(cell) or METRICS[name].estimate(cell)
+            for name in self.goal.budgets
+            if name != "drop"
         }
-        if (
-            "p99" in estimates and not estimates["p99"] and cell.trials
-        ):  # a screening round only hints at it
+        if "p99" in estimates and not estimates["p99"] and cell.trials:
             samples = [ns for trial in cell.trials for ns in trial.samples_ns[-trial.kept :]]
             estimates["p99"] = Estimate(float(np.percentile(samples, 95)) / 1e6, None)
         return {
