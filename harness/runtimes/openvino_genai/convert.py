@@ -34,6 +34,10 @@ def convert(task: Conversion) -> Converted:
 
 
 def _export(task: Conversion, folder: Path) -> None:
+    import torch.jit._trace
+
+    # Optimum traces the model, and PyTorch 2.16 has that function under a private name only.
+    torch.jit.trace = torch.jit._trace.trace
     assert task.recipe
     is_speech = "Whisper" in str(task.recipe.name)
     kind = "automatic-speech-recognition" if is_speech else "text-generation"
