@@ -344,3 +344,10 @@ def test_the_shipped_schema_is_current_and_catches_mistakes():
     for wrong in ({"run": 3}, {"mode": "fast"}, {"targets": [{"runtime": "tf"}]}):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate({"models": ["resnet18"], **wrong}, schema)
+
+
+def test_without_targets_a_file_gets_the_runtime_that_it_needs(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    usual = load_matrix({"models": ["resnet18"]}).targets
+    *same, added = load_matrix({"models": ["resnet18", str(tmp_path / "model.gguf")]}).targets
+    assert (same, added.label) == (usual, "llamacpp-cpu")

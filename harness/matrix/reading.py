@@ -60,10 +60,10 @@ def load_matrix(
         document, folder = read_document(source), source.absolute().parent
     if not isinstance(document.data, dict):
         raise BadInputError(f"{document.name}: expected a matrix, such as `models: [resnet18]`")
-    if usual:
+    if "targets" not in document.data:
         entries = listed(document.data.get("models"))  # a file may need a runtime of its own
         needed = (name for entry in entries for name in usual_targets(entry).get("targets", []))
-        document.data.setdefault("targets", list(dict.fromkeys([*usual, *needed])))
+        document.data["targets"] = list(dict.fromkeys([*(usual or DEFAULT_TARGETS), *needed]))
     reader = _Reader(document, folder, settings or {}, model or {}, target or {}, precisions)
     return reader.matrix(only or [])
 
@@ -237,7 +237,6 @@ class _Reader:
                 yield key, model.at(dict(zip(model.axes, sizes, strict=True)))
 
     def _targets(self) -> Iterator[tuple[Key, Target]]:
-        self._data.setdefault("targets", list(DEFAULT_TARGETS))
         seen: dict[str, Target] = {}
         for key, entry in self._entries("targets"):
             try:
