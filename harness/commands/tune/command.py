@@ -101,16 +101,19 @@ class _Tuning:
                 tuner.run()
 
     def _tuner(self, model: Described, survey: Survey, seconds: float) -> Tuner:
-        machine, guided, counts = survey.machine.id, model, (0, 0)
+        machine, guided, max_drop = survey.machine.id, model, self._session.settings.max_drop
+        evidence = Evidence(0, 0, max_drop)
         if (data := model.data) and data.scored:
             guiding = data.dataset.guiding
             dataset = data.dataset.replace(scored=guiding, scored_if_calibrated=guiding)
             guided = replace(model, data=replace(data, dataset=dataset, scored=bool(guiding.rows)))
-            counts = guiding.distinct, data.dataset.scored.distinct
+            task, scored = data.dataset.task, data.dataset.scored
+            smooth = bool(task and not task.build().is_right_or_wrong(scored.labelled))
+            evidence = Evidence(guiding.distinct, scored.distinct, max_drop, smooth)
         return Tuner(
             families_of(self._session.matrix, model, survey, self._goal.objective),
             self._goal,
-            Evidence(*counts, self._session.settings.max_drop),
+            evidence,
             TuningPhase(self._screening, guided, machine, guides=True),
             TuningPhase(self._session, model, machine),
             seconds,

@@ -32,6 +32,7 @@ class Evidence:
     guiding: int  # samples that the search scores
     confirming: int  # those that only the confirmation does
     max_drop: float
+    smooth: bool = False  # the task gives a sample more scores than right and wrong
 
 
 class Standings:
@@ -76,7 +77,7 @@ class Standings:
         """Say whether a lower precision that changed no answer could be recommended."""
         if count := self.evidence.confirming:
             losses = (cell.quality.loss for cell in self.cells.values() if cell.quality)
-            if any(loss and not loss.binary for loss in losses):
+            if self.evidence.smooth or any(loss and not loss.binary for loss in losses):
                 return count >= FEWEST_SMOOTH_SAMPLES
             return tango(0, 0, count)[1] <= self.evidence.max_drop
         return "error" in self.goal.budgets
