@@ -65,21 +65,15 @@ def openvino_genai(path: Path, settings: dict[str, Any]) -> Request:
 
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = False
-    model = genai.LLMPipeline(
-        path.parent, "CPU", scheduler_config=scheduler, **settings["properties"]
-    )
+    model = genai.ContinuousBatchingPipeline(path.parent, scheduler, "CPU", settings["properties"])
     config = genai.GenerationConfig(max_new_tokens=_NEW_TOKENS, ignore_eos=True)
 
     def request(prompt: Any, tick: Tick) -> None:
-        class Streamer(genai.StreamerBase):  # type: ignore[misc]
-            def write(self, token: object) -> Any:
-                tick()
-                return genai.StreamingStatus.RUNNING
-
-            def end(self) -> None:
-                pass
-
-        model.generate(ov.Tensor(prompt.copy()), config, Streamer())
+        handle = model.add_request(0, ov.Tensor(prompt.copy()), config)
+        while model.has_non_finished_requests():
+            model.step()
+            handle.read()
+            tick()
 
     return request
 

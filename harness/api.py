@@ -97,7 +97,7 @@ def tune(
     out: PathLike | None = None,
     *,
     objective: str = "latency",
-    time: float | str = "5m",
+    time: float | str | None = None,
     rate: float | None = None,
     max_latency: str | None = None,
     max_p99: str | None = None,
@@ -121,7 +121,8 @@ def tune(
     )  # fmt: skip
     metric = units.objective(objective, "objective")
     goal = Goal(objective=metric.name, budgets=limits, rate=units.request_rate(rate, "rate"))
-    seconds, precisions = units.seconds(str(time), "time"), keys.pop("precision", None)
+    seconds = None if time is None else units.seconds(str(time), "time")
+    precisions = keys.pop("precision", None)
     source, model_keys = model, {}
     if isinstance(model, str | os.PathLike) and is_matrix_file(Path(model)):
         source = Path(model)

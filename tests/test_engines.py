@@ -1,11 +1,12 @@
 """The engines, each in its own environment, on tiny models that are built from a configuration."""
 
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from support import harness, require, run_matrix
+from support import harness, require, run_matrix, write_matrix
 from test_generation import by_transformers, saved
 
 from harness import registry
@@ -127,6 +128,19 @@ def test_a_model_with_an_encoder_runs_on_the_one_engine_that_has_it(tmp_path):
     assert cell["generation"]["new_tokens"] == len(expected)
     assert deployed(done, cell, prompt) == tokenizer.decode(expected, skip_special_tokens=True)
     assert done.cell("llamacpp-cpu")["reason"] == "llama.cpp runs no text models with an encoder"
+
+
+@pytest.mark.extended
+def test_tune_generates_on_an_engine_and_scores_it_without_data(tmp_path):
+    language_model(tmp_path / "tiny")
+    entry = {"huggingface": "./tiny", "generate": {"prompt_tokens": 12, "new_tokens": 8}}
+    matrix = write_matrix(tmp_path, models=[entry], targets=["torch-cpu", "ct2"])
+    done = harness("tune", matrix, "--time", "4m", "--out", tmp_path / "tuned")
+    assert done.code == 0, done.stdout
+    assert re.search(r"screening.*(ctranslate2[\w-]*)", done.stderr)[1] == "ctranslate2-cpu-int8"
+    [search] = load(tmp_path / "tuned").searches
+    assert (search.samples, search.untried) == (32, [])
+    assert (tmp_path / "tuned/deploy/run.py").exists()
 
 
 @pytest.mark.extended

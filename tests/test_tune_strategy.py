@@ -117,3 +117,15 @@ def test_where_nothing_meets_a_budget_the_nearest_is_the_finalist():
     standings = search(families, costs, rng, budgets={"latency": 1})
     assert not standings.eligible
     assert finalists(standings)[0].family is families[1]
+
+
+@pytest.mark.parametrize(("smooth", "expected"), [(True, "int8"), (False, None)])
+def test_few_samples_are_worth_an_early_try_only_where_scores_are_smooth(smooth, expected):
+    families = [family_of("torch"), family_of("ort"), family_of("ort", Variant("int8", first=True))]
+    run = Synthetic()
+    run.cell(families[0].plain.target.label, [10])
+    evidence = Evidence(8, 32, 0.01, smooth)
+    standings = Standings(
+        families, unranked(run.records), None, Goal(objective="latency"), evidence
+    )
+    assert next_candidates(standings)[0].family.variant.precision == expected

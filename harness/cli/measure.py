@@ -152,7 +152,12 @@ def tune(
             help="Time whole generations, as for a language model or Whisper that is named.",
         ),
     ] = None,
-    time: Annotated[str, typer.Option(metavar="5m", help="How long it may take.")] = "5m",
+    time: Annotated[
+        str | None,
+        typer.Option(
+            metavar="5m", help="How long it may take: 5m, or 15m for a model that generates."
+        ),
+    ] = None,
     targets: Targets = None,
     precision: Annotated[
         list[str] | None, typer.Option(metavar="fp32,int8", help="Try only these precisions.")
@@ -173,7 +178,8 @@ def tune(
     from harness.results.records import Goal
     from harness.sources.language_models import implied_keys
 
-    seconds, objective = units.seconds(time, "--time"), units.objective(goal, "--for")
+    seconds = None if time is None else units.seconds(time, "--time")
+    objective = units.objective(goal, "--for")
     budgets = units.budgets(
         "--max-{}", latency=max_latency, p99=max_p99, ttft=max_ttft, tpot=max_tpot,
         memory=max_memory, error=max_error,

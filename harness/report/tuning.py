@@ -85,6 +85,8 @@ def lines(results: Results, search: Search) -> list[tuple[str, str]]:
             items.append((label, f"{_name(matching[0])} ({matching[0].reason}){more}."))
     items += _unproven(results, search, winner)
     tried = f"{len(search.candidates)} of {search.space:,} candidates"
+    if search.untried and not search.finished:
+        tried += f", and none yet on {', '.join(search.untried)}"
     ending = "none of the others is likely to win" if search.finished else "--resume goes on"
     return [*items, ("Searched:", f"{tried}; {ending}.")]
 

@@ -102,7 +102,7 @@ def _percentile(name: str, *tables: TableName, **more: Any) -> Metric:
     return Metric(name, f"percentiles_ms.{name}", "ms", headings, csv_name=f"{name}_ms", **more)
 
 
-def _token_time(name: str, heading: str, in_summary: str | None = None) -> list[Metric]:
+def _token_time(name: str, heading: str, in_summary: str) -> list[Metric]:
     """Make the rows of a token's mean time and of its percentiles."""
     mean = Metric(
         name,
@@ -176,7 +176,7 @@ _ROWS = [
         higher_is_better=True,
     ),
     *_token_time("ttft", "first token", "first token {}"),
-    *_token_time("tpot", "each next"),
+    *_token_time("tpot", "each next", "each next {}"),
     Metric(
         "token-rate",
         "generation.tokens_per_s",

@@ -243,6 +243,7 @@ class Search(Frozen):
     space: int  # how many candidates there are
     samples: int  # that confirm quality
     candidates: list[Tried]
+    untried: list[str] = []  # the titles of the runtimes that have candidates, and no tried one
 
 
 class Gate(Frozen):

@@ -26,6 +26,7 @@ from harness.stats.stopping import FEWEST_ROUNDS
 from harness.system.processes import deadline
 from harness.system.progress import Progress
 
+_USUAL_SECONDS, _DECODER_SECONDS = 300, 900
 _GUIDING_SAMPLES, _GUIDING_TEXTS = 400, 12
 _WITHIN_MAX_DROP = 30  # confirm on enough samples that `max_drop` equals this many
 _SCREENING = {"runs": 10, "average_last": 5, "duration": 1.0, "generation_runs": 2}
@@ -36,9 +37,16 @@ _FOR_P90 = SAMPLES_FOR["p90"] // FEWEST_ROUNDS
 
 
 def tune_matrix(
-    matrix: Matrix, goal: Goal, seconds: float, executor: Executor, out: Path | None, resume: bool
+    matrix: Matrix,
+    goal: Goal,
+    time: float | None,
+    executor: Executor,
+    out: Path | None,
+    resume: bool,
 ) -> FinishedRun:
     """Tune each model on each kind of machine, and write the winners' deployments."""
+    is_slow = any(model.workload.uses_decoder for model in matrix.models)
+    seconds = time or (_DECODER_SECONDS if is_slow else _USUAL_SECONDS)
     models = [_with_samples(model, matrix.settings.max_drop) for model in matrix.models]
     matrix = with_traffic(replace(matrix, models=models), goal, seconds)
 

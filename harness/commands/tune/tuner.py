@@ -283,6 +283,8 @@ class Tuner:
 
     def _publish(self) -> None:
         baseline = self._baseline()
+        runtimes = dict.fromkeys(family.plain.target.runtime_spec.title for family in self.families)
+        tried = {candidate.target.runtime_spec.title for candidate in self._standings.cells}
         search = Search(
             machine=self.screening.machine,
             model=self.screening.model.label,
@@ -292,6 +294,7 @@ class Tuner:
             space=sum(len(family.candidates) for family in self.families),
             samples=self.evidence.confirming,
             candidates=self._standings.as_records() + self.unbuilt,
+            untried=[title for title in runtimes if title not in tried],
         )
         self.publish(search)
 
