@@ -13,8 +13,10 @@ from journals import Synthetic
 from support import harness, require, run_matrix
 
 from harness.data.chats import ChatTemplate
+from harness.protocol.engine import Engine
+from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import GenerationPlan, Job, Model
-from harness.results.records import Generated
+from harness.results.records import Generated, GroupInfo
 from harness.sources.language_models import implied_keys
 from harness.tasks.speech_recognition import words
 from harness.tasks.text_generation import Steps, TextGeneration
@@ -130,6 +132,39 @@ def test_a_request_is_split_at_its_first_token(monkeypatch):
     assert after_a_wait == {"first_token_ns": 75, "steps": 4, "tokens": 8}
 
 
+def test_the_first_token_of_a_batch_is_that_of_its_slowest_row(monkeypatch):
+    now = [0]
+
+    class RowByRow(Engine):
+        route, logits = "a loop", None
+
+        def generate(self, plan, inputs, on_token):
+            for now[0], row in [(30, 0), (40, 0), (70, 1), (80, 1)]:
+                on_token(row, 5)
+
+    plan = GenerationPlan(new_tokens=2, context=None, end=[], stop=[])
+    job = Job(Path(), model=Model(generation=plan), groups=[[{"shape": [2, 2]}]])
+    backend = SimpleNamespace(job=job, combined=(), prepare_decoder=lambda batch: RowByRow())
+    monkeypatch.setattr(client, "perf_counter_ns", lambda: now[0])
+    generating = client.GenerationClient(backend)
+    generating.prepare()
+    assert generating.request({"input_ids": np.zeros((2, 2), int)}) == (0, 80, 70, 2, 4)
+
+    RowByRow.streams, job.scenario["max_tpot"] = False, 1
+    with pytest.raises(UnsupportedError, match="all its tokens at the end"):
+        generating.prepare()
+
+
+def test_a_closed_loop_counts_the_tokens_that_it_made_whatever_the_weights():
+    run = Synthetic()
+    run.workload(groups=[GroupInfo(dims={"n": n}, weight=n, items=1) for n in (9, 1)])
+    counts = [10, 128]
+    made = Generated(first_token_ns=[MS] * 2, steps=counts, tokens=counts, route="a loop")
+    samples = {"samples_ns": [10 * MS, 128 * MS], "execute_ns": None, "requests_per_s": 2}
+    run.cell("ort-cpu", [100], spec={"generate": True, "concurrency": 2}, generated=made, **samples)
+    assert run.results().cell().generation.tokens_per_s == pytest.approx(138)
+
+
 def test_the_figures_of_tokens_come_from_the_requests_that_count():
     run = Synthetic(runs=3, average_last=2)
     made = Generated(
@@ -208,6 +243,8 @@ def test_a_chat_template_takes_texts_and_messages_and_is_applied_once():
     assert template.prompt(template.prompt("w5")) == template.prompt("w5")
     chat = [{"role": "system", "content": "w8"}, {"role": "user", "content": "w5"}]
     assert template.prompt(chat) == "w1 w60 w8 w61 w60 w5 w61 w62"
+    for_training = ChatTemplate("{% generation %}w1{%- endgeneration %}", {}, [])
+    assert for_training.prompt("w5") == "w1"
     with pytest.raises(ValueError, match="refuses it: no tools"):
         template.prompt([{"role": "tool", "content": "w5"}])
 

@@ -180,6 +180,16 @@ def test_the_capacity_is_bisected_where_requests_slow_each_other():
     assert not find_capacity(attempt, pilot, p99_within(9), 16, alone)[2]
 
 
+@pytest.mark.parametrize("capacity", [20, 29, 38])
+def test_a_capacity_far_below_saturation_is_bisected_as_finely(capacity):
+    def attempt(rate, share):
+        due = np.array(arrivals(rate, round(200 * share), "seed"))
+        return Served(np.column_stack([due, due, due + (10 if rate <= capacity else 100) * MS]))
+
+    rate, _, met = find_capacity(attempt, attempt(1e6, 0.2), p99_within(50), 16, attempt(1, 0.1))
+    assert (met, 0.85 * capacity < rate <= capacity) == (True, True)
+
+
 def test_the_capacity_seldom_breaks_the_limit():
     random, seeds = np.random.default_rng(0), itertools.count()
 

@@ -1,6 +1,7 @@
 """Put a conversation into a model's chat template. A deployment holds a copy of this code."""
 
 import json
+import re
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -16,6 +17,9 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json  # Jinja's own escapes HTML
         helpers = {"raise_exception": _refuse_chat, "strftime_now": datetime.now().strftime}
+        # These tags only mark the answers for training, and plain Jinja does not know them.
+        for tag, plain in (("generation", "if true"), ("endgeneration", "endif")):
+            source = re.sub(rf"({{%-?)\s*{tag}\s*(-?%}})", rf"\1 {plain} \2", source)
         self._template = environment.from_string(source, variables | helpers)
         self._markers = markers  # the template's own tokens
 

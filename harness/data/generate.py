@@ -124,7 +124,9 @@ class Feed:
             value = data.cast(np.array(length), declared.dtype, declared.name, "value")
             return _constant(value, shape, f"the full length, {declared.length}")
         if declared.text and not spec.range:
-            return Values(iter([_prompts(declared, *shape).astype(dtype)]), "a short story")
+            has_room = shape[1] > sum(map(len, declared.around_text))
+            origin = "a short story" if has_room else "the end of the chat template, cut short"
+            return Values(iter([_prompts(declared, *shape).astype(dtype)]), origin)
         # Seeded by name, so that adding an input leaves the others as they were.
         entropy = int(digests.of_values(self._seed, turn, declared.name), 16)
         return _random(item, shape, np.random.Generator(np.random.PCG64(entropy)))

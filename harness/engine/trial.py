@@ -148,13 +148,19 @@ class RunningTrial:
             check=check,
             scores=scores,
             scores_against_old=self._checks.scores_against_old(),
-            bits_per_weight=self.cell.artifact.bits_per_weight,
+            bits_per_weight=self._bits_per_weight(actual.precision),
             output_shapes=[tensor.shape for tensor in timed[0]],
             notes=self.cell.artifact.notes,
             seconds=round(seconds, 3),
             **shared,
         )
         return trial, log
+
+    def _bits_per_weight(self, ran_in: str | None) -> float | None:
+        """Left to choose, a runtime may lower a file's weights as it loads them."""
+        artifact = self.cell.artifact
+        is_as_stored = self.cell.precision != "auto" or ran_in == artifact.precision
+        return artifact.bits_per_weight if is_as_stored else None
 
     def _samples(self, name: str) -> tuple[list[int], list[int]]:
         """Return the samples of the regular runs, and those of the extra runs."""

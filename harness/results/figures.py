@@ -30,7 +30,8 @@ class MeasuredRuns:
     trial: Trial
     total: Floats
     execute: Floats | None
-    shares: Floats  # of the traffic, by group
+    shares: Floats  # of the figure, by group
+    traffic: Floats  # each group's share of the requests that were made
 
     @classmethod
     def of(
@@ -47,7 +48,9 @@ class MeasuredRuns:
 
         weights = np.array([group.weight for group in groups])
         execute = keep(trial.execute_ns) if trial.execute_ns else None
-        return cls(trial, keep(trial.samples_ns), execute, weights / weights.sum())
+        traffic = np.array(load.traffic(weights.tolist()), float)
+        shares = weights / weights.sum(), traffic / traffic.sum()
+        return cls(trial, keep(trial.samples_ns), execute, *shares)
 
     @property
     def cycles_ms(self) -> Floats:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+from jinja2 import TemplateError
 
 from harness import digests
 from harness.build.requests import Describe, Description
@@ -26,6 +27,9 @@ def describe(task: Describe, out: Path) -> Description:
         tokenizer = GgufTokenizer(path, asked.chat is not False and not task.model.reference)
     except ValueError as error:
         raise UnsupportedError(f"llama.cpp cannot load {path.name}: {one_line(error)}") from error
+    except TemplateError as error:
+        problem = f"cannot apply the file's chat template: {one_line(error)}"
+        raise InvalidError(f"{problem}; set `chat: false`", "generate") from error
     if asked.chat and not (tokenizer.chat or task.model.reference):
         raise InvalidError("this model has no chat template", "generate", "chat")
     context = _value(reader, f"{_value(reader, 'general.architecture')}.context_length")

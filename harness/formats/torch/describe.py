@@ -100,6 +100,7 @@ def describe_module(task: Describe, source: FoundModule) -> Description:
         notes.append("the factory gave other weights each time, so one set was saved for all cells")
     if any("quantized" in type(layer).__module__ for layer in module.modules()):
         precision = "int8"
+    tensors = _weights_and_buffers(module)
     return Description(
         inputs=inputs,
         precision=precision,
@@ -108,8 +109,8 @@ def describe_module(task: Describe, source: FoundModule) -> Description:
         code_identity=code_identity,
         weights=source.weights,
         random_weights=seeded or bool(unloaded),
-        size_bytes=sum(t.numel() * t.element_size() for t in _weights_and_buffers(module)),
-        weight_count=sum(t.numel() for t in _weights_and_buffers(module)),
+        size_bytes=sum(t.numel() * t.element_size() for t in tensors),
+        weight_count=sum(t.numel() for t in tensors if isinstance(t, torch.nn.Parameter)),
         files=files + data_files,
         recipe=recipe,
         needs_weights=seeded or not repeatable,

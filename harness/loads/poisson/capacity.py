@@ -2,7 +2,7 @@
 
 Every attempt takes many requests, so a bisection would take minutes. Instead, a replay of the
 measured service times predicts the rate, and an attempt on fresh arrivals confirms it. Only where
-requests are batched continuously, so that a service time depends on the rate, is it bisected.
+generations overlap, so that a service time depends on the rate, is it bisected.
 """
 
 import heapq
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from harness.loads.poisson.serving import Served, arrivals, is_overloaded
-from harness.loads.poisson.spec import BISECTIONS, LIGHT_LOAD
+from harness.loads.poisson.spec import HALVINGS, LIGHT_LOAD
 
 Attempt = Callable[[float, float], Served]  # takes a rate, and a share of the usual length
 Meets = Callable[[Served], bool]
@@ -41,8 +41,9 @@ def find_capacity(
         return meets(served) and not is_overloaded(served, rate, workers)
 
     if alone:
-        rate = _bisected(lambda rate: holds(rate, attempt(rate, _SHORT)), saturation, BISECTIONS)
-        rate = rate or saturation / 2**BISECTIONS
+        least = saturation / 2**HALVINGS
+        rate = _bisected(lambda rate: holds(rate, attempt(rate, _SHORT)), saturation, least, 1.1)
+        rate = rate or least
     else:  # a runtime is slower after an idle gap, so the prediction is made again from a real load
         rate = predicted(pilot, meets, workers) or LIGHT_LOAD * saturation
         rate = predicted(attempt(rate, _SHORT), meets, workers) or rate
@@ -65,12 +66,14 @@ def predicted(seen: Served, meets: Meets, workers: int) -> float:
         rows[:, 0] = rows[:, 2] - np.array(replay((at_one / rate).tolist(), services, workers))
         return meets(Served(rows))
 
-    return _bisected(holds, 0.97 * workers * 1e9 / float(np.mean(seen.services)), 9)
+    highest = 0.97 * workers * 1e9 / float(np.mean(seen.services))
+    return _bisected(holds, highest, highest / 512, 1.005)
 
 
-def _bisected(holds: Callable[[float], bool], high: float, steps: int) -> float:
+def _bisected(holds: Callable[[float], bool], high: float, least: float, factor: float) -> float:
+    """Find the highest rate that holds, to within a `factor`. Return 0 if `least` does not."""
     low = 0.0
-    for _ in range(steps):
+    while high > max(least, low * factor):
         rate = (low + high) / 2
         low, high = (rate, high) if holds(rate) else (low, rate)
     return low

@@ -44,7 +44,8 @@ class PoissonDriver(Driver):
         with _Threads(workers, self.first.client.backend) as self._pool:
             list(self._pool.map(lambda loop: loop.run(1, warmup_ns), self._loops))
             if keys["rate"] == "max":
-                alone = self._pilot(1) if min(usual, workers) > 1 else None
+                slow_each_other = usual > 1 or keys["max_ttft"] or keys["max_tpot"]
+                alone = self._pilot(1) if slow_each_other and workers > 1 else None
                 pilot = self._pilot(workers)
                 rate, served, met = find_capacity(self._attempt, pilot, self._meets, workers, alone)
             else:

@@ -18,8 +18,8 @@ from harness.protocol.load import (
 )
 
 LIGHT_LOAD = 0.3  # of saturation: the rate to try where a replay meets the limit at none
-BISECTIONS = 4
-_MOST_ATTEMPTS = 6 + BISECTIONS
+HALVINGS = 4  # of saturation, at most: requests at a lower rate would take too long to arrive
+_MOST_ATTEMPTS = 10 + HALVINGS
 _SLOW_REQUEST_MS = 10_000  # for the timeout, where no limit is on the whole request
 _NAMES = {"p99": "a p99", "ttft": "a first token", "tpot": "further tokens"}
 _MOST_REQUESTS = 1_000_000

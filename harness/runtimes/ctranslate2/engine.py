@@ -56,7 +56,9 @@ class _Generator(_Converted):
 
     def logits(self, plan: Fields, inputs: Fields, tokens: Any) -> Any:
         fed = np.hstack([inputs["input_ids"], tokens[:, :-1]])
-        return _array(self.model.forward_batch(fed.tolist()))[:, -tokens.shape[1] :]
+        # Row by row, since it gives the logits of the whole prompt too.
+        rows = (_array(self.model.forward_batch([row]))[0] for row in fed.tolist())
+        return np.stack([row[-tokens.shape[1] :].copy() for row in rows])
 
 
 class _Translator(_Converted):

@@ -22,6 +22,7 @@ from harness.protocol.engine import WAVEFORM, Engine, OnToken, encoder_input
 Fields = Mapping[str, Any]
 
 _CHECKED = "its logits are checked on plain OpenVINO"
+_CHECKED_AT_ONCE = 256  # tokens
 _TOKENS_A_STEP = 2048  # a longer prompt is read in parts, between which others get their tokens
 
 
@@ -40,9 +41,10 @@ class _Exported(Engine):
 
         self._plain = plain
 
-    def _run_plain(self, name: str, **inputs: Any) -> Any:
+    def _run_plain(self, name: str, goes_on: bool = False, **inputs: Any) -> Any:
         request = self._plain(name)
-        request.reset_state()
+        if not goes_on:
+            request.reset_state()
         ports = request.get_compiled_model().inputs
         return request.infer({n: inputs[n] for p in ports for n in p.names if n in inputs})[0]
 
@@ -116,14 +118,18 @@ class _ContinuousBatching(_Exported):
 
     def logits(self, plan: Fields, inputs: Fields, tokens: Any) -> Any:
         fed = np.hstack([inputs["input_ids"], tokens[:, :-1]])
-        logits = self._run_plain(
-            "openvino_model.xml",
-            input_ids=fed,
-            attention_mask=np.ones_like(fed),
-            position_ids=np.indices(fed.shape)[1],
-            beam_idx=np.arange(len(fed), dtype=np.int32),
-        )
-        return logits[:, -tokens.shape[1] :]
+        # It gives every position's logits, so the prompt is read in parts, and theirs are dropped.
+        first = fed.shape[1] - tokens.shape[1]
+        for start, end in itertools.pairwise([*range(0, first, _CHECKED_AT_ONCE), first, None]):
+            logits = self._run_plain(
+                "openvino_model.xml",
+                goes_on=bool(start),
+                input_ids=np.array(fed[:, start:end]),
+                attention_mask=np.ones_like(fed[:, :end]),
+                position_ids=np.array(np.indices(fed.shape)[1][:, start:end]),
+                beam_idx=np.arange(len(fed), dtype=np.int32),
+            )
+        return logits
 
 
 class _Streamer(genai.StreamerBase):  # type: ignore[misc]

@@ -12,11 +12,14 @@ def load_built_model(config_file: Path, settings: dict[str, Any]) -> Any:
     og.disable_telemetry_events()
     stored = json.loads(config_file.read_bytes())["model"]
     # It would end a text by itself, and mask a prompt's padding token, which may be a chat's too.
-    unused = stored["vocab_size"] - 1
+    # Only the padding may lie outside the vocabulary, so a rare token stands in for the end.
+    words, ends = stored["vocab_size"], np.ravel(stored["eos_token_id"])
+    rare = next(token for token in reversed(range(words)) if token not in ends)
+    unused = {"eos_token_id": rare, "pad_token_id": words}
     threads = {"session_options": {"intra_op_num_threads": settings["threads"]}}
     parts = {part: threads for part in ("decoder", "encoder") if part in stored}
     config = og.Config(str(config_file.parent))
-    config.overlay(json.dumps({"model": {"eos_token_id": unused, "pad_token_id": unused, **parts}}))
+    config.overlay(json.dumps({"model": unused | parts}))
     return og.Model(config)
 
 

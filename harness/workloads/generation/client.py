@@ -33,8 +33,16 @@ class GenerationClient(Client):
     def prepare(self) -> None:
         self._model = self.backend.prepare_decoder(self.backend.job.groups[0][0]["shape"][0])
         self.backend.combined = (*self.backend.combined, "io")
+        if self.backend.job.scenario.get("max_tpot") and not self._streams:
+            raise UnsupportedError(
+                "it gives all its tokens at the end, so `max_tpot` cannot be judged"
+            )
         if isinstance(self._model, Engine) and self._model.batches_continuously:
             self.usual_concurrency = USUAL_IN_FLIGHT
+
+    @property
+    def _streams(self) -> bool:
+        return not isinstance(self._model, Engine) or self._model.streams
 
     def another(self) -> Client:
         other = GenerationClient(self.backend)
@@ -42,7 +50,7 @@ class GenerationClient(Client):
         return other
 
     def request(self, inputs: Inputs) -> tuple[int, ...]:
-        plan, forced, times = self._plan, inputs.get(FORCED), list[int]()
+        plan, forced, first_tokens = self._plan, inputs.get(FORCED), dict[int, int]()
         self._inputs, self._samples = inputs, list[Array]()
         follows_own_tokens = isinstance(self._model, Engine) and forced is not None
         if follows_own_tokens:  # it does the same work by making as many as the reference did
@@ -52,7 +60,7 @@ class GenerationClient(Client):
             self._model,
             plan,
             inputs,
-            lambda row, token: times.append(perf_counter_ns()),
+            lambda row, token: first_tokens.setdefault(row, perf_counter_ns()),
             forced,
             lambda logits: self._samples.append(_sample(logits)),
         )
@@ -61,7 +69,8 @@ class GenerationClient(Client):
             made, wanted = (self._tokens != NO_TOKEN).sum(axis=1).min(), plan["new_tokens"]
             raise UnsupportedError(f"it stops after {made} new tokens, and a request has {wanted}")
         counted = inputs[FORCED] if follows_own_tokens else self._tokens
-        return started, ended, times[0] - started, _steps(counted), int((counted >= 0).sum())
+        first = max(first_tokens.values())  # an engine may read a batch's prompts one by one
+        return started, ended, first - started, _steps(counted), int((counted >= 0).sum())
 
     def last_outputs(self) -> Outputs:
         """Return the chosen tokens, and a sample of each step's logits."""
@@ -146,8 +155,7 @@ class GenerationClient(Client):
         if frame_seconds := self._plan["frame_seconds"]:
             clips = [next(iter(group.values())) for group in groups]
             seconds = [len(c) * (c.shape[2] - SILENT_FRAMES) * frame_seconds for c in clips]
-        streamed = not isinstance(self._model, Engine) or self._model.streams
-        return {"route": self._model.route, "audio_seconds": seconds, "streamed": streamed}
+        return {"route": self._model.route, "audio_seconds": seconds, "streamed": self._streams}
 
 
 def _steps(tokens: Array) -> int:

@@ -1,7 +1,6 @@
 """Describe a Hugging Face model that is to generate: its prompt, and the rules of its loop."""
 
 import inspect
-import re
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -102,9 +101,6 @@ def _chat_settings(repository: Repository) -> dict[str, Any] | None:
     variables = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
     try:
         source = tokenizer.get_chat_template()
-        # These tags only mark the answers for training, and plain Jinja does not know them.
-        for tag, plain in (("generation", "if true"), ("endgeneration", "endif")):
-            source = re.sub(rf"({{%-?)\s*{tag}\s*(-?%}})", rf"\1 {plain} \2", source)
         ours = ChatTemplate(source, variables, []).prompt(messages)
         theirs = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         if ours != theirs:

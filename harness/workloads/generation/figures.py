@@ -25,10 +25,11 @@ _INTERVALS = {
 def of_trial(measured: MeasuredRuns) -> dict[str, float]:
     made = measured.trial.generated
     assert made
-    first_ns, steps, tokens = (
+    first_ns, steps = (
         float((_counted(measured, column) @ measured.shares).mean())
-        for column in (made.first_token_ns, made.steps, made.tokens)
+        for column in (made.first_token_ns, made.steps)
     )
+    tokens = float((_counted(measured, made.tokens) @ measured.traffic).mean())
     whole, first = measured.mean_ms, first_ns / 1e6
     figures = {
         "new_tokens": steps,
@@ -76,7 +77,7 @@ def goodput(measured: Sequence[MeasuredRuns], spec: TargetInfo) -> float | None:
         # Few arrivals may come faster or slower than the rate by chance, so they do not set it.
         offered = 0 if runs.trial.overloaded else spec.load.fixed_rate
         rate = offered or runs.requests_per_s or 1000 / runs.mean_ms
-        rates.append(rate * float((met @ runs.shares).mean()))
+        rates.append(rate * float((met @ runs.traffic).mean()))
     return fmean(rates)
 
 
