@@ -16,7 +16,7 @@ from harness.data.chats import ChatTemplate
 from harness.protocol.engine import Engine
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.job import GenerationPlan, Job, Model
-from harness.results.records import Generated, GroupInfo
+from harness.results.records import Actual, Generated, GroupInfo
 from harness.sources.language_models import implied_keys
 from harness.tasks.speech_recognition import words
 from harness.tasks.text_generation import Steps, TextGeneration
@@ -205,6 +205,13 @@ def test_the_divergence_and_the_perplexity_are_those_of_pytorch():
             "perplexity": surprisal.exp().item(),
         }
     )
+
+
+@pytest.mark.parametrize(("unused", "codes"), [(["AVX", "AVX2"], ["slow_build"]), ([], [])])
+def test_a_build_that_lacks_the_cpus_instruction_sets_is_never_ranked_unsaid(unused, codes):
+    run, actual = Synthetic(), Actual(device="cpu", unused_instruction_sets=unused)
+    run.cell("llamacpp-cpu", 100, actual=actual)
+    assert [warning.code for warning in run.results().cell().warnings] == codes
 
 
 def test_goodput_counts_the_requests_that_meet_both_limits():
