@@ -160,9 +160,10 @@ class Tuner:
     def _search(self) -> bool:
         """Screen candidates, and say whether all were tried with time left to confirm."""
         while candidates := next_candidates(self._standings):
-            left = self._time_left() - min(
-                self._time_to_confirm(), self.seconds * _MAX_CONFIRM_SHARE
-            )
+            # With a confirmed leader there is an answer already, so a rival is always worth a try.
+            has_answer = self._standings.leader in self.confirmed
+            available = self._time_left() if has_answer else self.seconds
+            left = self._time_left() - min(self._time_to_confirm(), available * _MAX_CONFIRM_SHARE)
             limit = self.seconds * _MAX_ROUND_SHARE
             if left <= 0:
                 return False
