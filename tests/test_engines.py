@@ -60,6 +60,7 @@ def deployed(done, cell, *sample):
     results, folder = load(done.out), done.out / f"deploy-{len(list(done.out.iterdir()))}"
     chosen = results.cell(cell["model"], cell["batch_size"], cell["target"])
     deploy_winners([done.out], results, [chosen], folder, False, Progress())
+    assert "tokenizers" not in (folder / "requirements.txt").read_text().split()  # unpinned
     packages = registry.runtime(chosen.spec.runtime).packages
     python = own_python(packages, Cache(), Progress()).command[0]
     libraries = [entry for entry in sys.path if entry.endswith("-packages")]

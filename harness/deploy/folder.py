@@ -149,10 +149,13 @@ def write_requirements(out: Path, cell: Cell, deployment: Deployment) -> None:
         libraries.append("safetensors")
     if any(file.name == "module.pickle" for file in deployment.column.model_files):
         libraries += ["cloudpickle"] if recipe else []
-    libraries += deployment.preprocessing[0].libraries if deployment.preprocessing else []
     # Other libraries' versions are not on record, but are known where this environment measured.
     here = not named and _installed(runtime) == version
-    lines = {name: f"{name}=={_installed(name)}" if here else name for name in libraries} | named
+    lines = {name: f"{name}=={_installed(name)}" if here else name for name in libraries}
+    # The script's preprocessing is a copy of ours, whichever environment ran the model.
+    for name in deployment.preprocessing[0].libraries if deployment.preprocessing else []:
+        lines[name] = f"{name}=={ours}" if (ours := _installed(name)) else name
+    lines |= named
     lines = {
         _name(package): package for package in registry.runtime(spec.runtime).deploy_packages
     } | lines
