@@ -38,10 +38,11 @@ def test_the_core_names_runtimes_only_as_defaults_and_examples():
 
 @pytest.mark.parametrize(
     "pattern",
-    [r"generation(?!_prompt)|(?<!data)\.generates?\b", r"paced|pacing|capacity|\.rate\b"],
+    [r"generation|(?<!data)\.generates?\b", r"paced|pacing|capacity|\.rate\b"],
 )
 def test_few_files_outside_its_home_know_of_a_workload_or_a_load(pattern):
-    assert len(core_files_that_name(pattern, home=("workloads/", "loads/"), flags=0)) <= 16
+    home = "workloads/", "loads/", "data/chats.py"  # whose words are those of chat templates
+    assert len(core_files_that_name(pattern, home, flags=0)) <= 16
 
 
 def test_a_folder_that_holds_both_sides_imports_nothing_by_itself():
