@@ -111,6 +111,15 @@ def test_the_loop_stops_each_sequence_and_can_be_fed_other_tokens():
     assert chosen.tolist() == [[2, 8, 8, 2], [4, 2, 2, 2]]
 
 
+def prepared_client(model, new_tokens):
+    plan = GenerationPlan(new_tokens=new_tokens, context=None, end=[], stop=[])
+    job = Job(Path(), model=Model(generation=plan), groups=[[{"shape": [2, 2]}]])
+    backend = SimpleNamespace(job=job, combined=(), prepare_decoder=lambda batch: model)
+    generating = client.GenerationClient(backend)
+    generating.prepare()
+    return generating
+
+
 def test_a_request_is_split_at_its_first_token(monkeypatch):
     """Reading the prompt takes 70 ns on this clock, and each further token takes 10."""
     now = [0]
@@ -120,12 +129,8 @@ def test_a_request_is_split_at_its_first_token(monkeypatch):
             now[0] += 10 if self.fed else 70
             return super().step(tokens)
 
-    plan = GenerationPlan(new_tokens=4, context=None, end=[], stop=[])
-    job = Job(Path(), model=Model(generation=plan), groups=[[{"shape": [2, 2]}]])
-    backend = SimpleNamespace(job=job, combined=(), prepare_decoder=lambda batch: Timed())
     monkeypatch.setattr(client, "perf_counter_ns", lambda: now[0])
-    generating = client.GenerationClient(backend)
-    generating.prepare()
+    generating = prepared_client(Timed(), new_tokens=4)
     started, ended, *parts = generating.request({"input_ids": np.array([[0, 1], [0, 3]])})
     assert ended - started == 100
     after_a_wait = generating.name_parts(5, *parts)
@@ -142,15 +147,11 @@ def test_the_first_token_of_a_batch_is_that_of_its_slowest_row(monkeypatch):
             for now[0], row in [(30, 0), (40, 0), (70, 1), (80, 1)]:
                 on_token(row, 5)
 
-    plan = GenerationPlan(new_tokens=2, context=None, end=[], stop=[])
-    job = Job(Path(), model=Model(generation=plan), groups=[[{"shape": [2, 2]}]])
-    backend = SimpleNamespace(job=job, combined=(), prepare_decoder=lambda batch: RowByRow())
     monkeypatch.setattr(client, "perf_counter_ns", lambda: now[0])
-    generating = client.GenerationClient(backend)
-    generating.prepare()
+    generating = prepared_client(RowByRow(), new_tokens=2)
     assert generating.request({"input_ids": np.zeros((2, 2), int)}) == (0, 80, 70, 2, 4)
 
-    RowByRow.streams, job.scenario["max_tpot"] = False, 1
+    RowByRow.streams, generating.backend.job.scenario["max_tpot"] = False, 1
     with pytest.raises(UnsupportedError, match="all its tokens at the end"):
         generating.prepare()
 
