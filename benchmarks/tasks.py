@@ -24,7 +24,7 @@ import torch
 import transformers
 
 import harness
-from harness.deploy.folder import deploy_winners
+from harness.commands.deploy import deploy_winners
 from harness.system.progress import Progress
 
 _INT8 = {"runtime": "ort", "precision": "int8", "options": {"quantization": "dynamic"}}

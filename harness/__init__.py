@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from harness.errors import BadInputError
     from harness.results.cells import Cell, Recommendation, Results
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "BadInputError",
     "Cell",

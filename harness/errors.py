@@ -1,4 +1,4 @@
-"""Define the errors for bad input, which end a command with exit code 2 before it measures."""
+"""Define the errors that end a command. Bad input does so with exit code 2, before it measures."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +12,10 @@ class BadInputError(Exception):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+
+
+class FailedCheckError(Exception):
+    """A deployment does not answer as its cell did."""
 
 
 _in_python = ContextVar("in_python", default=False)

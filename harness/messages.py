@@ -41,6 +41,36 @@ WARNINGS = {
         "it serves about {{}} requests a second at most, and its queue grew without end",
         "lower `rate`, or find the highest with `rate: max`",
     ),
+    "failed_requests": WarningText(
+        "failed_requests",
+        "{failed:,} of {count:,} requests failed, so it has no rank; the first: {first}",
+        "lower the load, or see the server's log",
+    ),
+    "fewer_tokens": WarningText(
+        "less_work",
+        "the server made {share:.0%} of the tokens that were asked for, so it has no rank",
+        "it may ignore `ignore_eos`; compare its time for each token, or leave out `new_tokens`",
+    ),
+    "cached_prompt": WarningText(
+        "less_work",
+        "the server took {share:.0%} of each repeated prompt from a cache, so it has no rank",
+        "turn its prefix cache off",
+    ),
+    "other_prompt": WarningText(
+        "other_prompt",
+        "the server counts {ratio:.2f} times the tokens that the prompts have",
+        "check that it runs this model, and adds no template of its own",
+    ),
+    "client_late": WarningText(
+        "client_behind",
+        "our client fell behind, and sent one request in a hundred over {{}} ms late",
+        "lower the rate, or give the machine more cores",
+    ),
+    "client_busy": WarningText(
+        "client_behind",
+        "our client was computing {{}}% of the time, so it may limit the figure",
+        "the server may do better under several clients on another machine",
+    ),
     "busy_machine": WarningText(
         "busy_machine",
         "other programs kept {{}} CPUs busy meanwhile",
@@ -93,11 +123,14 @@ TITLES = {
     "emulated_precision": "Emulated precision", "guessed_axis": "The batch axis is a guess",
     "overloaded": "Overloaded", "unread_output": "An unused output is wrong",
     "short_text": "The text ends early", "slow_build": "Not built for this CPU",
+    "failed_requests": "Requests failed", "less_work": "The server did less work",
+    "other_prompt": "The prompts differ", "client_behind": "The client fell behind",
 }  # fmt: skip
 
 # Notes on a cell.
 TOO_FEW_REQUESTS = "{count:,} requests were served, and {needs}; raise `duration` or `trials`"
 UNDELEGATED = "operators outside the delegate: {}"
+REMOTE = "it is remote: its time includes the network, and its hardware and memory are unknown"
 COMPILED_FOR = "it is compiled for {}"
 LOWER_BY_DEFAULT = "by default the runtime would compute in {}; `precision: auto` measures that"
 RANDOM_WEIGHTS = "the weights are random, so the error predicts nothing about accuracy"
@@ -109,6 +142,7 @@ OTHER_OUTCOME = "in another run it was {}: {}"
 # Why a cell is not a candidate.
 NOT_MEASURED = "its {} was not measured"
 LIGHTER_LOAD = "measured at a lower rate, or with none"
+NOT_SERVED = "measured without its server, so its figure is not a caller's"
 NO_RATE_SEARCH = "measured without `rate: max`"
 NO_QUEUE = "measured without a `rate`, so its p99 has no queue in it"
 RATE_IS_GIVEN = "its throughput is the rate that it was given"

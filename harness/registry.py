@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -117,9 +117,10 @@ def loads() -> list[type[Load]]:
     )
 
 
-def load_of(target: object) -> Load:
+def load_of(target: Any) -> Load:
     """Return the load that the keys of a Target or a TargetInfo ask for."""
-    return next(load for kind in loads() if (load := kind.of(target)))
+    load = next(load for kind in loads() if (load := kind.of(target)))
+    return replace(load, served=True) if target.served else load
 
 
 @cache

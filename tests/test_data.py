@@ -342,7 +342,7 @@ def test_an_unreadable_picture_is_named_before_anything_is_measured(classifier, 
 def test_pictures_are_transformed_as_the_models_library_does(name):
     import torchvision
 
-    from harness.data.preprocessing import preprocessor
+    from harness.data.media.image import preprocessor
     from harness.sources import preprocessors
 
     if name.startswith("timm:"):
@@ -353,7 +353,7 @@ def test_pictures_are_transformed_as_the_models_library_does(name):
     else:
         plan = preprocessors._torchvision(name, {}, None, [])
         theirs = torchvision.models.get_model_weights(name).DEFAULT.transforms()
-    ours = preprocessor(plan.kind, plan.takes, plan.settings, None)
+    ours = preprocessor(plan.kind, None, **plan.settings)
     for size in ((301, 417), (500, 333), (64, 48)):
         picture = Image.fromarray(np.random.default_rng(0).integers(0, 255, (*size, 3), np.uint8))
         np.testing.assert_allclose(ours(picture), theirs(picture).numpy(), atol=1e-5)

@@ -11,7 +11,7 @@ from jobs import backend_of
 from journals import example
 from support import harness, onnx_model, require, run_matrix, run_script, tiny_onnx, write_matrix
 
-from harness.deploy.folder import deploy_winners
+from harness.commands.deploy import deploy_winners
 from harness.deploy.rebuild import Deployment
 from harness.deploy.script import script
 from harness.protocol.job import Model, Recipe

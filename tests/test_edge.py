@@ -59,7 +59,7 @@ def test_quality_int8_load_and_the_delegate(grid, runtime):
 @pytest.mark.parametrize("target", ["litert-cpu-int8", "executorch-cpu", "aot"])
 def test_the_script_is_right_whatever_the_inputs_layout(grid, target):
     """ExecuTorch itself gives wrong outputs for a channels-last input, and no error."""
-    from harness.deploy.folder import deploy_winners
+    from harness.commands.deploy import deploy_winners
     from harness.results.summary import load
 
     results, out = load(grid.out), grid.out / target

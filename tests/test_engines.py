@@ -10,7 +10,7 @@ from support import harness, require, run_matrix, write_matrix
 from test_generation import by_transformers, saved
 
 from harness import registry
-from harness.deploy.folder import deploy_winners
+from harness.commands.deploy import deploy_winners
 from harness.results.summary import load
 from harness.system.cache import Cache
 from harness.system.environments import own_python

@@ -8,7 +8,7 @@ import pytest
 from support import harness, run_script
 from surface import surface
 
-from harness.deploy.folder import deploy_winners
+from harness.commands.deploy import deploy_winners
 from harness.results import journal
 from harness.results.summary import load
 from harness.system.progress import Progress

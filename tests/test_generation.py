@@ -74,7 +74,7 @@ def by_transformers(model, prompt, count):
 
 def deployed(done, target, *sample):
     """What the script of one target prints."""
-    from harness.deploy.folder import deploy_winners
+    from harness.commands.deploy import deploy_winners
     from harness.results.summary import load
     from harness.system.progress import Progress
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from harness.data import arrays, preprocessing
+from harness.data import arrays
 from harness.data.labels import LabelColumn, Labels
 from harness.data.layouts import samples_of
+from harness.data.media import image
 from harness.data.samples import Sample, Wanted, by_query
 from harness.matrix import limits
 from harness.matrix.models import DataSpec
@@ -291,6 +292,6 @@ def test_too_many_rows_are_refused_from_the_header(tmp_path):
 
 def test_a_picture_that_resizing_would_blow_up_is_refused():
     settings = {"resize": [256], "crop": [], "resampling": "bilinear", "mean": [0], "std": [1]}
-    transform = preprocessing.preprocessor("transform", "image", settings, None)
+    transform = image.preprocessor("transform", None, **settings)
     with pytest.raises(ValueError, match="1 x 400,000"):
         transform(Image.new("L", (1, 400_000)))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import harness, require, run_matrix
 
-from harness.data import preprocessing
+from harness.data.media.text import Tokenizing
 from harness.sources import preprocessors
 from harness.tasks.question_answering import QuestionAnswering
 from harness.tasks.token_classification import TokenClassification
@@ -119,7 +119,7 @@ def tokenizing(tmp_path, transformers):
     saved(tmp_path, "BertModel")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     preprocessors._save_tokenizer(tokenizer, {}, {}, [], tmp_path)
-    return preprocessing.Tokenizing(tmp_path)
+    return Tokenizing(tmp_path)
 
 
 def test_an_answer_far_past_the_models_limit_is_found(tokenizing):

@@ -36,6 +36,8 @@ class Artifacts:
         kept = cell.precision in ("auto", "tf32", self._description.precision)
         precision = "fp32" if kept else cell.precision
         name = str(self._model.spec.format_for(runtime))
+        if runtime.is_remote:
+            return self._artifact(name)
         if isinstance(runtime, EngineRuntime):
             return self._for_engine(runtime, name, precision, options)
         if not (options or runtime.converts(cell.target.kind, precision)):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import registry
+from harness.build.requests import Preprocessing, Requests
 from harness.build.workers import backend_fields
 from harness.datamodel import DataModel
 from harness.matrix.settings import Settings
@@ -67,6 +68,20 @@ class Group(Batch):
     others: list[Batch] = []  # every one of the user's rows that has this shape, to be checked
 
 
+class Answering(DataModel):
+    """Says how a deployment turns a sample into a model's inputs."""
+
+    preprocessing: Preprocessing | None = None  # None where a sample is the inputs themselves
+    files: list[Tensor] = []  # of the preprocessor, each named by its path in that folder
+    own_tokenizer: str | None = None  # as in the Description
+    task: TaskSpec | None = None  # as far as it is known before the model has run
+    axes: dict[str, list[int | str]] = {}  # of the inputs that samples fill, with the batch first
+    constants: dict[str, Any] = {}  # the inputs that have a `value`
+    any_batch: bool = True  # the model's batch size is not fixed
+    requests: Requests | None = None
+    source_files: list[Path] = []  # the `files` of a factory
+
+
 class PreparedColumn(DataModel):
     """Holds all that a machine needs to measure the cells of a model at one batch size."""
 
@@ -81,6 +96,7 @@ class PreparedColumn(DataModel):
     groups: list[Group] = []
     task: TaskSpec | None = None  # as fitted to the reference's outputs
     scoring: Scoring | None = None
+    answering: Answering = Answering()
     unchecked: str | None = None  # why there is no reference
     random: list[int] = []  # the outputs that the reference itself does not repeat
     training: bool = False  # dropout is on
@@ -128,7 +144,7 @@ class PreparedColumn(DataModel):
                 **self.workload.scenario_fields(method),
                 **load.parameters(method, self.screening),
             },
-            "mode": method.mode,
+            "mode": "full" if cell.target.served else method.mode,
             "runs": load.runs(method),
             "model": asdict(model),
             "groups": [[tensor.model_dump(mode="json") for tensor in group] for group in inputs],

@@ -36,6 +36,7 @@ class ModelData:
     folder: Path  # of its files
     scored: bool
     built_in: bool = False  # it is ours, since the user gave none, and nothing of it is timed
+    only_fitted: bool = False  # its task is settled on the reference's outputs, and none is scored
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.build import operators
 from harness.build.artifacts import Artifacts
-from harness.build.cells import Group, PlannedCell, PreparedCell, PreparedColumn
+from harness.build.cells import Answering, Group, PlannedCell, PreparedCell, PreparedColumn
 from harness.build.exporter import Exporter
 from harness.build.models import Described
 from harness.build.reference import add_reference
@@ -25,6 +25,7 @@ from harness.registry import formats
 from harness.results.records import CellKey, CellWarning, GroupInfo, InputInfo, WorkloadRecord
 from harness.system.hardware.machine import available_memory
 from harness.system.processes.background import in_background
+from harness.tensors import as_bytes
 
 _ITEM_BYTES = {"bfloat16": 2, "string": 64}
 _BUILT_IN = "with no `data`, quality is scored on the reference's answers to {} built-in prompts"
@@ -55,6 +56,7 @@ def prepare_column(
         plan=model.description.plan,
         model_precision=model.description.precision,
         model_files=[model.folder / file for file in model.description.files],
+        answering=_answering(model),
         sources=model.sources,
         training=model.description.training,
         unchecked=None if checked else "there is no reference",
@@ -83,6 +85,30 @@ def prepare_column(
     except CellError as error:  # the labels do not fit the reference's answers
         return column.replace(cells=[]), {cell.key: error for cell in cells} | errors
     return column, errors
+
+
+def _answering(model: Described) -> Answering:
+    data, inputs = model.data, model.spec.inputs
+    constants = {name: spec.value for name, spec in inputs.items() if spec.value is not None}
+    preprocessing, home = model.description.preprocessing, model.folder
+    axes = {i.declared.name: i.axes for i in model.shapes.inputs}
+    if data and not model.spec.workload.uses_decoder:
+        preprocessing, home, axes = data.dataset.preprocessing, data.folder, data.dataset.shapes
+    else:
+        axes = {n: shape for n, shape in axes.items() if n not in constants or BATCH in shape}
+    folder = home / "preprocessor"
+    files = sorted(file for file in folder.rglob("*") if file.is_file()) if preprocessing else []
+    return Answering(
+        preprocessing=preprocessing,
+        files=[as_bytes(f).replace(name=f.relative_to(folder).as_posix()) for f in files],
+        own_tokenizer=model.description.own_tokenizer,
+        task=data and data.dataset.task,
+        axes=axes,
+        constants=constants,
+        any_batch=not model.shapes.own_batch,
+        requests=data and data.dataset.requests and data.dataset.requests.within(data.folder),
+        source_files=model.spec.files or [],
+    )
 
 
 def _check_batch(model: Described, batch_size: int | None) -> None:

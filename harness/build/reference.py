@@ -71,6 +71,7 @@ def _add(
     data = model.data if model.data and model.data.scored else None
     split = data.dataset.scored.within(data.folder) if data else Split()
     scoring = _unfitted_scoring(model, data, split, column) if data and split.parts else None
+    only_fitted = data and (data.only_fitted or data.dataset.as_in_0_2)
     # A kept worker still holds its model, and a user's code may have left anything behind.
     is_small = (model.description.size_bytes or math.inf) < _KEPT_BYTES
     reusable = bool(is_small and artifact.recipe and artifact.recipe.kind not in RUN_CODE)
@@ -94,7 +95,7 @@ def _add(
             if data and scoring:
                 exporter.progress.stage(f"scoring the reference for {column.title}")
                 answers.task = _fitted_task(process, data.dataset, scoring, answers, out)
-                if answers.task and not data.dataset.as_in_0_2:
+                if answers.task and not only_fitted:
                     answers.scored = _scored(
                         process, scoring.replace(task=answers.task), artifact, data.dataset, out
                     )
@@ -108,7 +109,7 @@ def _add(
         reference.name,
         content,
         column.plan,
-        data and (data.dataset.identity, data.dataset.as_in_0_2),
+        data and (data.dataset.identity, only_fitted),
     ]
     # Nobody can know all that a user's metric depends on, so its scores are never kept.
     folder = exporter.entry("reference", key, build, kept=not (scoring and scoring.user_metric))

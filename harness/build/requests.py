@@ -25,7 +25,7 @@ RUN_CODE = ("python", "pt2")  # the sources that may leave anything behind in a 
 
 
 class Preprocessing(DataModel):
-    """Says how a sample becomes inputs (data/preprocessing.py). Files are in `preprocessor/`."""
+    """Says how a sample becomes inputs (data/media/). Files are in `preprocessor/`."""
 
     kind: Literal["arrays", "tokenizer", "transform", "letterbox", "processor", "function"]
     takes: Literal["arrays", "text", "image", "audio"]
@@ -142,6 +142,18 @@ class ReadData(Request):
         return not (data and (data.metric or isinstance(data.preprocessor, tuple)))
 
 
+class Requests(DataModel):
+    """Holds some of a model's samples as a deployment takes them."""
+
+    file: Tensor  # has a line of JSON for each: its `input`, and the `size` of its model inputs
+    examples: list[list[list[Tensor]]]  # the model inputs of each row of the first few
+    value_count: int  # of a sample, such as 2 for a pair of texts
+
+    def within(self, folder: Path) -> "Requests":
+        examples = [[[t.within(folder) for t in row] for row in rows] for rows in self.examples]
+        return self.replace(file=self.file.within(folder), examples=examples)
+
+
 class Dataset(DataModel):
     """Holds a model's preprocessed data. Its files are relative to the task's folder."""
 
@@ -157,6 +169,7 @@ class Dataset(DataModel):
     scored_if_calibrated: Split  # the first rows of the same parts, without those that calibrate
     guiding: Split  # the search of `tune`
     calibration: list[Part]
+    requests: Requests | None = None
     metric_files: list[Path] = []  # that the user's metric reads, besides its own
     preprocessor_files: list[Path] = []  # likewise
     classes_by_order: bool = False  # of their folders

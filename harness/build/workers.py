@@ -1,7 +1,8 @@
 """Start a target's worker, and make requests of it."""
 
 import json
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -12,8 +13,8 @@ from harness.matrix.targets import Target
 from harness.protocol.failures import UnavailableError
 from harness.protocol.runtime import EngineRuntime, Runtime
 from harness.system.cache import Cache
-from harness.system.environments import is_built, own_python, python_for
-from harness.system.processes.process import Launcher, Process
+from harness.system.environments import has_environment, is_built, own_python, python_for
+from harness.system.processes.process import Event, Launcher, Process
 from harness.system.progress import Progress
 from harness.tensors import Tensor
 
@@ -70,6 +71,16 @@ def needs_no_build(target: Target) -> bool:
     return target.host == "python" and not own_wheel
 
 
+def is_installed(target: Target, cache: Cache) -> bool:
+    """Say whether the target's Python environment is here without a download."""
+    runtime = target.runtime_spec
+    if target.python or target.packages:
+        return has_environment(target.packages or [], cache, target.python, target.index)
+    if runtime.packages:
+        return is_built(runtime.packages_for(target.kind), cache)
+    return has_environment(runtime.missing_packages(target.kind), cache)
+
+
 def _python(target: Target, cache: Cache, progress: Progress) -> Launcher:
     if target.python or target.packages:
         packages = target.packages or []
@@ -87,13 +98,20 @@ def backend_fields(name: str) -> dict[str, Any]:
     runtime = registry.runtime(name)
     if isinstance(runtime, registry.BrokenRuntime):
         raise UnavailableError(runtime.problem, remedy="repair or reinstall the plug-in")
-    mount = registry.mount(runtime.backend)
+    mount = registry.mount(runtime.backend) if runtime.backend else {}
     return {"runtime": name, "package": runtime.package, "backend": runtime.backend, "mount": mount}
 
 
 def start_worker(launcher: Launcher, job: dict[str, Any], timeout: float) -> Process:
     """Start a worker with the environment variables of the job's settings."""
     return Process(launcher.with_environment(job["settings"]["environment"]), job, timeout)
+
+
+def start_script(python: Launcher, timeout: float, script: Path, *arguments: str) -> Process:
+    """Start a deployment's script in a target's environment, which borrows what it lacks."""
+    libraries = [folder for folder in sys.path if folder.endswith("-packages")]
+    job = {"command": [str(script), *arguments], "libraries": libraries}
+    return Process(replace(python, after=("harness.worker.script",)), job, timeout)
 
 
 def tensors_in(folder: Path, described: list[dict[str, object]]) -> list[Tensor]:
@@ -103,6 +121,15 @@ def tensors_in(folder: Path, described: list[dict[str, object]]) -> list[Tensor]
 
 def infer(process: Process, inputs: list[Tensor]) -> list[Tensor]:
     """Run once, untimed, in a worker that has finished. The next call overwrites the outputs."""
+    return tensors_in(process.folder, _ask(process, "infer", "outputs", inputs)["outputs"])
+
+
+def sketch(process: Process, inputs: list[Tensor]) -> list[list[float]]:
+    """Run once likewise, and return only a few values of each output."""
+    return list(_ask(process, "sketch", "sketch", inputs)["values"])
+
+
+def _ask(process: Process, command: str, event: str, inputs: list[Tensor]) -> Event:
     described = [tensor.model_dump(mode="json") for tensor in inputs]
     (process.folder / "batch.json").write_text(json.dumps(described), encoding="ascii")
-    return tensors_in(process.folder, process.ask("infer", "outputs")["outputs"])
+    return process.ask(command, event)

@@ -11,7 +11,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from harness import __version__
 from harness.cli import measure, stored, tools
-from harness.errors import BadInputError
+from harness.errors import BadInputError, FailedCheckError
 
 
 class _Command(TyperCommand):
@@ -63,7 +63,7 @@ def main() -> NoReturn:
         app(prog_name="harness")
     except BadInputError as error:
         _fail(2, *error.problems)
-    except TimeoutError as error:
+    except (TimeoutError, FailedCheckError) as error:
         _fail(1, str(error))
     except MemoryError:
         _fail(1, "memory ran out; what was measured is in the journal, and --resume goes on")

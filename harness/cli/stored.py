@@ -64,7 +64,7 @@ def pick(
     choices = choose(results, objective, budgets, batch_size, units.request_rate(rate, "--rate"))
     winners = [choice.winner for choice in choices if choice.winner]
     if out and winners:
-        from harness.deploy.folder import deploy_winners
+        from harness.commands.deploy import deploy_winners
         from harness.system.progress import shown
 
         with shown() as progress:

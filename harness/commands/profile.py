@@ -62,6 +62,8 @@ def _why_not_profiled(cell: PlannedCell) -> Failure | None:
     target, workload = cell.target, cell.info.workload
     if reason := target.runtime_spec.why_not_profiled(target.options):
         remedy = None
+    elif target.served:
+        reason, remedy = "a server is not profiled", "leave out `served`"
     elif target.host != "python":
         reason, remedy = "only the Python host is profiled", "its operators are the same there"
     elif target.load != SingleStream() or workload.key:

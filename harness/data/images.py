@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from harness.data.preprocessing import IMAGE_FORMATS, decode_image
+from harness.data.media.image import IMAGE_FORMATS, decode_image
 from harness.data.sampling import RowSource
 from harness.data.values import spell
 from harness.digests import file_digest, visible_files

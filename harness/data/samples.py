@@ -4,13 +4,13 @@ import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
 from PIL import Image
 
 from harness import digests
-from harness.data.preprocessing import opened
 from harness.protocol.failures import InvalidError
 
 Kind = Literal["arrays", "text", "image", "audio"]
@@ -32,9 +32,8 @@ class Sample:
         if kind not in ("image", "audio"):
             return values
         try:
-            return opened(
-                kind, io.BytesIO(values[0]) if isinstance(values[0], bytes) else values[0]
-            )
+            file = io.BytesIO(values[0]) if isinstance(values[0], bytes) else values[0]
+            return tuple(medium(kind).decode(file))
         except Exception as error:  # each format has its own ways to be damaged
             name = values[0].name if isinstance(values[0], Path) else "its file"
             raise InvalidError(f"{self.place}: cannot read {name} as {kind}", "data") from error
@@ -70,6 +69,11 @@ class Wanted:
 
 class UnclearColumnsError(InvalidError):
     """The columns can be read in several ways, and the model may yet tell which."""
+
+
+def medium(kind: Kind) -> Any:
+    """Import the module that preprocesses a kind of sample."""
+    return import_module(f"harness.data.media.{kind}")
 
 
 def given(*values: Any) -> Callable[[], tuple[Any, ...]]:

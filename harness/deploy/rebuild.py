@@ -1,11 +1,10 @@
 """Rebuild the job of a stored cell, so that it can be run elsewhere exactly as it was measured."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from harness import registry
-from harness.build.cells import PlannedCell, PreparedColumn
+from harness.build.cells import PlannedCell
 from harness.build.exporter import Exporter, NotCachedError
 from harness.build.models import (
     FIRST_RELEASE,
@@ -14,13 +13,11 @@ from harness.build.models import (
     first_release_identity,
 )
 from harness.build.prepare import prepare_column
-from harness.build.requests import Preprocessing
-from harness.engine.probe import indexed_label
-from harness.errors import BadInputError, option
+from harness.deploy.deployment import Deployment, NotDeployableError
+from harness.errors import BadInputError
 from harness.matrix.reading import load_saved_matrix, saved_packages
 from harness.matrix.targets import Target
 from harness.protocol.failures import CellError
-from harness.protocol.job import Job
 from harness.results.cell_settings import rebuilt, with_paths
 from harness.results.journal import CellState, RunState
 from harness.results.records import Trial
@@ -28,27 +25,6 @@ from harness.system.cache import Cache
 from harness.system.lock import machine_reserved
 from harness.system.progress import Progress
 from harness.tasks.catalog import TaskSpec
-
-
-@dataclass(frozen=True)
-class Deployment:
-    job: Job  # as a trial gets it, with absolute paths
-    model: Described
-    column: PreparedColumn  # with the one cell
-    packages: Sequence[str | Path] = ()  # of the target
-    index: str | None = None
-    task: TaskSpec | None = None  # where the model has data
-
-    @property
-    def preprocessing(self) -> tuple[Preprocessing, Path] | None:
-        """Return how a sample becomes inputs, and the folder of the preprocessor's files."""
-        model = self.model
-        if model.spec.workload.uses_decoder:
-            preprocessing = model.description.preprocessing
-            return (preprocessing, model.folder / "preprocessor") if preprocessing else None
-        if model.data:
-            return model.data.dataset.preprocessing, model.data.folder / "preprocessor"
-        return None
 
 
 def rebuild(
@@ -72,11 +48,9 @@ def _rebuild(
 ) -> Deployment:
     cell, workload = run.cells[trial.key], run.workloads[trial.key.column]
     if not registry.runtime(cell.spec.runtime).deploy_template:
-        raise BadInputError(
-            f"{option('out')} has no script for {cell.spec.title}: "
-            "its plug-in is not installed here, or "
-            "offers none; pick without --out"
-        )
+        why = "its plug-in is not installed here, or offers no script"
+        why = "that server is deployed already" if cell.spec.url else why
+        raise NotDeployableError(f"no deployment can be written for {cell.spec.title}: {why}")
     matrix = load_saved_matrix(run.matrix, folder, trial.model, cell.spec.runtime)
     target = _asked(matrix.targets, trial.target, cell.spec.device)
     # A model that was lowered already lends the cell its precision, which hides an `auto`.
@@ -96,8 +70,10 @@ def _rebuild(
         if identity != workload.identity:
             problem = f"{trial.model} has changed since it was measured; run the matrix again"
             raise BadInputError(problem)
-        # Release 0.2 stored no task, and settling one takes the reference's outputs.
-        lacks_task = bool(model.data and model.data.dataset.as_in_0_2)
+        # Settling a task takes the reference's outputs, which `tune` may have left out.
+        data, is_generated = model.data, model.spec.workload.uses_decoder
+        if lacks_task := bool(data and data.scored and not workload.task and not is_generated):
+            model = replace(model, data=data and replace(data, only_fitted=True))
         column, errors = prepare_column(
             exporter, matrix.settings, model, [planned], checked=lacks_task
         )
@@ -106,11 +82,21 @@ def _rebuild(
     except CellError as error:
         problem = f"cannot make {trial.model} for {trial.target} on this machine: {error}"
         raise BadInputError(problem) from None
-    job = Job.from_data(folder, column.job(column.cells[0]))
     task = workload.task or column.task or (model.data.dataset.task if model.data else None)
     if (not task or task.name == "unknown") and _was_deployed_as_classifier(model, cell):
         task = TaskSpec(name="classification")
-    return Deployment(job, model, column, *saved_packages(run.matrix, folder, target.label), task)
+    packages, index = saved_packages(run.matrix, folder, target.label)
+    sketches = {key: own for t in cell.trials.values() for key, own in t.sketches.items()}
+    return Deployment(
+        column,
+        column.cells[0],
+        task,
+        trial.check,
+        sketches,
+        trial.id,
+        packages=packages,
+        index=index,
+    )
 
 
 def _was_deployed_as_classifier(model: Described, cell: CellState) -> bool:
@@ -127,4 +113,4 @@ def _was_deployed_as_classifier(model: Described, cell: CellState) -> bool:
 def _asked(targets: list[Target], label: str, device: str) -> Target:
     """Find a cell's target in the matrix, also where probing added a GPU index to its name."""
     index = device.partition(":")[2]
-    return ({indexed_label(t, index): t for t in targets} | {t.label: t for t in targets})[label]
+    return ({t.indexed_label(index): t for t in targets} | {t.label: t for t in targets})[label]

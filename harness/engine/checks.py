@@ -5,16 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from harness import scratch
 from harness.build.answers import collect_answers
-from harness.build.cells import Group, PreparedColumn
+from harness.build.cells import Group, PreparedCell, PreparedColumn
+from harness.build.examples import record_sketches
 from harness.build.workers import infer
 from harness.protocol.failures import CellError
 from harness.quality.outputs import Limits, OutputCheck, worst
 from harness.quality.records import Check, Scores
 from harness.system.processes.process import Process
 from harness.tensors import Answers, Tensor
+from harness.worker.sketches import Sketch
 
 _RANDOM = (
     "is random: two runs of the reference on the same inputs differ",
@@ -37,9 +40,13 @@ class CellChecks:
     _rows: set[int] = field(default_factory=set)
     _worst_batch: float | None = None
     _scored: bool = False
+    _sketched: bool = False
     scores: Scores | None = None
     _folder: TemporaryDirectory[str] | None = None  # of its answers
     answers: Answers | None = None
+    # Of a cell that is called over HTTP: the fields that its trials share, and its server's folder.
+    of_server: dict[str, Any] = field(default_factory=dict)
+    deployed: TemporaryDirectory[str] | None = None
 
     def score(self, process: Process, host: str) -> Scores | None:
         """Score the model's data, unless an earlier trial of the cell has."""
@@ -57,6 +64,13 @@ class CellChecks:
                 self._folder.cleanup()
         self._scored = True
         return self.scores
+
+    def sketches(self, process: Process, cell: PreparedCell) -> dict[str, Sketch]:
+        """Sketch the outputs that its deployment must repeat, unless an earlier trial has."""
+        if self._sketched or self.column.screening or cell.inputs or cell.target.host != "python":
+            return {}
+        self._sketched = True
+        return record_sketches(process, self.column)
 
     def scores_against_old(self) -> Scores | None:
         """Score its answers against the old model's, once both have answered the same samples."""

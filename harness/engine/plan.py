@@ -109,10 +109,26 @@ def plan_cell(
         cell.failure, cell.log = Failure.of(described), described.log
     else:
         try:
+            _check_one_sample(probed.target, key.batch_size)
             cell.settings = _resolve(probed, info.precision, described, settings)
         except CellError as error:
             cell.failure = Failure.of(error)
     return cell
+
+
+def _check_one_sample(target: Target, batch_size: int | None) -> None:
+    if target.is_called and batch_size != 1:
+        remedy = "measure it at batch size 1" + ", with `max_batch`" * target.served
+        raise UnsupportedError("a request to a server holds one sample", remedy)
+
+
+def _threads(probed: Probed, model: Described) -> int | None:
+    """Return a cell's threads. A server's worker processes share the cores."""
+    target = probed.target
+    processes = 1 if model.spec.workload.uses_decoder else target.server_workers or 1
+    if processes > 1 and target.on_cpu and target.runtime_spec.sets_threads:
+        return target.threads or max(1, probed.cores // processes)
+    return target.threads or probed.thread_limit
 
 
 def _resolve(
@@ -126,7 +142,7 @@ def _resolve(
     check_target(target, workload, stored)
     cell = replace(
         cell_spec(target, precision, workload, settings),
-        threads=target.threads or probed.thread_limit,
+        threads=_threads(probed, model),
         model_precision=stored,
         shapes_vary=len(model.shapes.groups) > 1,
         stateful_module=bool(model.description.recipe and model.description.recipe.state),

@@ -65,6 +65,9 @@ def probing(
     by_target: dict[str, list[Probed]] = {}
     by_process: dict[tuple[Launcher, str], list[Target]] = defaultdict(list)
     for target in targets:
+        if target.url:  # it is first contacted by a trial
+            by_target[target.label] = [unprobed(target)]
+            continue
         try:
             launcher = launchers_for(target, cache, progress).probe
             by_process[launcher, target.runtime].append(target)
@@ -153,20 +156,12 @@ def _expand(target: Target, answer: Event, every_device: bool) -> list[Probed]:
     return [
         _probed(
             target,
-            indexed_label(target, device["index"]) if chosen[1:] else target.label,
+            target.indexed_label(device["index"]) if chosen[1:] else target.label,
             answer,
             device,
         )
         for device in chosen
     ]
-
-
-def indexed_label(target: Target, index: object) -> str:
-    """Name one of the several GPUs that a target with no index expands to."""
-    plain = f"{target.runtime}-{target.kind}"
-    if target.label.startswith(plain):
-        return f"{plain}:{index}{target.label.removeprefix(plain)}"
-    return f"{target.label}:{index}"
 
 
 def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) -> Probed:

@@ -141,7 +141,7 @@ def _costs(made: dict[Entrant, list[Trial]], rule: StoppingRule) -> dict[Entrant
 
 
 def _is_valid(trials: list[Trial]) -> bool:
-    return not any(trial.check.mismatch or trial.overloaded for trial in trials)
+    return all(trial.can_be_ranked for trial in trials)
 
 
 def _lower_precision(entrant: Entrant, trial: Trial) -> str | None:

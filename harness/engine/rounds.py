@@ -11,6 +11,7 @@ from statistics import median
 import psutil
 
 from harness.build.cells import PreparedCell, PreparedColumn
+from harness.engine.called import RemoteTrial, ServedTrial
 from harness.engine.checks import CellChecks
 from harness.engine.trial import RunningTrial, explain_error
 from harness.loads.single_stream.spec import warmup_ns
@@ -22,6 +23,7 @@ from harness.system.disks import disk_error
 from harness.system.hardware.conditions import LoadMeter, power_saving
 from harness.system.hardware.machine import available_memory
 from harness.system.processes import signals
+from harness.system.processes.trees import members
 from harness.system.progress import Progress
 from harness.system.stamps import check_unchanged
 
@@ -91,7 +93,9 @@ class Rounds:
             waiting = waiting[len(started) :] + again
 
     def start_trial(self, entrant: Entrant, number: int) -> RunningTrial:
-        return self.trial_class(entrant.cell, entrant.checks, number, self.cache, self.progress)
+        target = entrant.cell.target
+        kind = ServedTrial if target.served else RemoteTrial if target.url else self.trial_class
+        return kind(entrant.cell, entrant.checks, number, self.cache, self.progress)
 
     def can_join(self, entrant: Entrant, resident: dict[Entrant, RunningTrial]) -> bool:
         """Say whether the entrant can interleave with the running trials, and fits in memory."""
@@ -140,7 +144,8 @@ class _InterleavedGroup:
         trials = self._resident.values()
         for trial in trials:
             trial.interleaved = together
-        meter = LoadMeter([process.pid for trial in trials for process in trial.processes])
+        pids = (process.pid for trial in trials for process in trial.processes)
+        meter = LoadMeter([member.pid for pid in pids for member in members(pid)])
         self._take_turns(pauses)
         for trial, turns in extra_turns(list(trials), is_first=not number).items():
             trial.extend(turns)

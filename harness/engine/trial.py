@@ -17,11 +17,12 @@ from harness.quality.verdict import large_drop_reason
 from harness.results.records import Actual, Trial
 from harness.system.cache import Cache
 from harness.system.hardware import gpus
+from harness.system.processes.process import Event, Process
 from harness.system.progress import Progress
 
 _PHASES = ("import", "load", "prepare", "first_run")
 _MEMORY_MARKS = ("baseline", "load", "prepare", "execute", "peak")
-_OF_THE_LOAD = ("requests_per_s", "pacing")
+_OF_THE_LOAD = ("requests_per_s", "pacing", "calls")
 _MOST_EXTRA_RUNS = 100
 _NO_KERNEL = re.compile(r"float16|Half|Could not find an implementation", re.IGNORECASE)
 _SHAPE_TROUBLE = re.compile(r"reshape|broadcast|dimension|shape", re.IGNORECASE)
@@ -39,14 +40,11 @@ class RunningTrial:
             checks,
             cell.target.load,
         )
-        self.launcher = launchers_for(cell.target, cache, progress).trial
-        self.job, method = self.column.job(cell, round), self.column.method
+        self.processes: list[Process] = []
+        method = self.column.method
         self.room = _MOST_EXTRA_RUNS if cell.target.interleaves and method.trials == "auto" else 0
-        self._planned, self._extra = self.job["runs"], 0
-        self.job["runs"] += self.room
-        timeout = method.timeout + self._load.seconds(method)
-        self.process = start_worker(self.launcher, self.job, timeout)
-        self.processes = [self.process]
+        self._planned, self._extra = self._load.runs(method), 0
+        self._timeout = method.timeout + self._load.seconds(method)
         self._turns = self._load.turns(method, self)
         self._rss_trace: list[int] = []
         self._cold_start_ms: float | None = None
@@ -55,6 +53,14 @@ class RunningTrial:
         self.warms_up = self.column.workload.warms_up
         self.turns_taken = self.cycle_ns = self.shortest_cycle_ns = 0
         self.cycles_ns: list[int] = []  # the last of each turn
+        self._start(round, cache, progress)
+
+    def _start(self, round: int, cache: Cache, progress: Progress) -> None:
+        self.launcher = launchers_for(self.cell.target, cache, progress).trial
+        self.job = self.column.job(self.cell, round)
+        self.job["runs"] += self.room
+        self.process = start_worker(self.launcher, self.job, self._timeout)
+        self.processes.append(self.process)
 
     def __enter__(self) -> Self:
         return self
@@ -119,34 +125,24 @@ class RunningTrial:
         if scores and by_quality and not check.mismatch:
             mismatch = large_drop_reason(scores, self.column.settings.max_drop)
             check = check.replace(mismatch=mismatch)
+        sketches = self._checks.sketches(process, self.cell)
         log = process.end()
         combined = result.get("combined") or []
         phases = {name: result["phases_ns"].get(name) for name in _PHASES}
-        samples, extra = self._samples("samples")
-        workload = self.column.workload
-        parts = {name: self._samples(name)[0] for name in workload.parts}
-        shares = self.job["scenario"]["weights"] if self._load.mixes_shapes else None
-        trial = Trial(
-            **self.cell.key._asdict(),
-            id=uuid.uuid4().hex[:16],
-            pid=process.pid,
-            samples_ns=samples,
-            extra_ns=extra,
-            **workload.trial_fields(parts, result, shares),
-            **{name: result.get(name) for name in _OF_THE_LOAD},
+        trial = self._record(
+            result,
             phases_ms={
                 name: None if ns is None or name in combined else ns / 1e6
                 for name, ns in phases.items()
             },
             combined=combined,
-            cold_start_ms=self._cold_start_ms,
             rss_bytes={name: result["rss_bytes"].get(name) or None for name in _MEMORY_MARKS},
-            rss_trace=self._rss_trace,
             # NVML sees the context too, and sees every runtime alike.
             device_memory_bytes=held or result.get("device_memory_bytes"),
             actual=actual,
             check=check,
             scores=scores,
+            sketches=sketches,
             scores_against_old=self._checks.scores_against_old(),
             bits_per_weight=self._bits_per_weight(actual.precision),
             output_shapes=[tensor.shape for tensor in timed[0]],
@@ -155,6 +151,24 @@ class RunningTrial:
             **shared,
         )
         return trial, log
+
+    def _record(self, result: Event, **fields: Any) -> Trial:
+        """Make the trial's record from its samples, its load's facts and the other `fields`."""
+        workload, (samples, extra) = self.column.workload, self._samples("samples")
+        parts = {name: self._samples(name)[0] for name in workload.parts}
+        shares = self.job["scenario"]["weights"] if self._load.mixes_shapes else None
+        return Trial(
+            **self.cell.key._asdict(),
+            id=uuid.uuid4().hex[:16],
+            pid=self.process.pid,
+            samples_ns=samples,
+            extra_ns=extra,
+            **workload.trial_fields(parts, result, shares),
+            **{name: result.get(name) for name in _OF_THE_LOAD},
+            cold_start_ms=self._cold_start_ms,
+            rss_trace=self._rss_trace,
+            **fields,
+        )
 
     def _bits_per_weight(self, ran_in: str | None) -> float | None:
         """Left to choose, a runtime may lower a file's weights as it loads them."""

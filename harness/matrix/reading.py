@@ -20,7 +20,14 @@ from harness.matrix.matrix import Exclusion, Matrix, facts_of, matches
 from harness.matrix.models import DataSpec, GenerateSpec, InputSpec, ModelSpec, as_keys
 from harness.matrix.naming import one_model, usual_targets
 from harness.matrix.settings import Settings
-from harness.matrix.targets import AXES, Target, is_archive, parse_shorthand, precision_name
+from harness.matrix.targets import (
+    AXES,
+    SERVER_KEYS,
+    Target,
+    is_archive,
+    parse_shorthand,
+    precision_name,
+)
 from harness.protocol.load import LIMITS
 from harness.registry import DEFAULT_TARGETS
 
@@ -287,9 +294,12 @@ class _Reader:
         searches = [point for point in points if str(point.get("rate")).lower() == "max"]
         for point in (point for point in points if searches and point not in searches):
             point.pop("max_p99", None)  # as in `rate: [10, max], max_p99: 50ms`
-        return [
-            point for at, point in enumerate(points) if not searches or point not in points[:at]
-        ]
+        is_mixed = {bool(point.get("served")) for point in points} == {False, True}
+        for point, name in itertools.product(points if is_mixed else [], SERVER_KEYS):
+            if not point["served"]:  # as in `served: [false, true], max_batch: 8`
+                point.pop(name, None)
+        may_repeat = searches or is_mixed
+        return [p for at, p in enumerate(points) if not may_repeat or p not in points[:at]]
 
     def _product(self, axes: dict[str, Any], key: Key) -> list[dict[str, Any]]:
         values = [listed(value) for value in axes.values()]

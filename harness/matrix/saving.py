@@ -10,8 +10,7 @@ import yaml
 
 from harness.matrix.document import unquoted
 from harness.matrix.matrix import Matrix
-from harness.matrix.targets import from_home, is_archive
-from harness.protocol.load import LIMITS
+from harness.matrix.targets import DURATIONS, from_home, is_archive
 
 
 def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
@@ -37,7 +36,7 @@ def as_data(matrix: Matrix, spell: Callable[[Path], str]) -> dict[str, Any]:
     for target in (target for target in targets if "options" in target):
         target["options"] = {key: from_home(value) for key, value in target["options"].items()}
     for target in targets:
-        target |= {key: f"{target[key]!r}ms" for key in LIMITS if key in target}
+        target |= {key: f"{target[key]!r}ms" for key in DURATIONS if key in target}
     data = {
         "models": [model.as_entry() for model in matrix.models],
         "batch_sizes": matrix.batch_sizes,

@@ -13,8 +13,7 @@ from harness.matrix.field_types import Counts
 from harness.matrix.matrix import Exclusion
 from harness.matrix.models import ModelSpec
 from harness.matrix.settings import Settings
-from harness.matrix.targets import AXES, Target
-from harness.protocol.load import LIMITS
+from harness.matrix.targets import AXES, DURATIONS, Target
 from harness.registry import runtimes
 
 Schema = dict[str, Any]
@@ -52,7 +51,7 @@ def json_schema() -> str:
     target = kinds["Target"]
     target["runtime"] = {"enum": [*runtimes(), *aliases]}
     target["device"] = {"anyOf": [{"enum": devices}, {**text, "pattern": r"^\w+:\d+$"}]}
-    target |= dict.fromkeys(LIMITS, text)
+    target |= dict.fromkeys(DURATIONS, text)
     target["options"]["additionalProperties"] = _or_list(target["options"]["additionalProperties"])
     target |= {axis: _or_list(target[axis]) for axis in (*AXES, "options")}
     kinds["ModelSpec"]["python"] = {**text, "pattern": r":\w+$"}

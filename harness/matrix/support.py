@@ -21,6 +21,10 @@ def why_not_loadable(model: ModelSpec, runtime: Runtime, plan: Plan | None = Non
 
 def check_target(target: Target, workload: Workload, stored_precision: str) -> None:
     runtime = target.runtime_spec
+    if target.served and not runtime.deploy_template:
+        raise UnsupportedError(f"{runtime.title} has no deployment, and so no server")
+    if (target.max_batch or 1) > 1 and workload.uses_decoder:
+        raise UnsupportedError("`max_batch` is for a forward pass", "give this model `workers`")
     if (target.precision or "fp32") not in (*runtime.precisions, "auto", "fp32", stored_precision):
         raise UnsupportedError(f"{runtime.title} cannot be set to {target.precision}")
     workload.check_target(runtime, target.host)
@@ -50,6 +54,9 @@ def why_unsupported(model: ModelSpec, target: Target, settings: Settings) -> str
 
 def cell_spec(target: Target, precision: str, workload: Workload, settings: Settings) -> CellSpec:
     """Describe a cell as far as the matrix does."""
+    clients = target.load.clients
+    if target.served:  # a forward pass has a process for each worker
+        clients = (target.server_workers or 1) if workload.uses_decoder else 1
     return CellSpec(
         device=target.kind,
         index=target.device_index,
@@ -57,8 +64,8 @@ def cell_spec(target: Target, precision: str, workload: Workload, settings: Sett
         precision="auto" if target.precision == "auto" else precision,
         threads=target.threads,
         options=target.options,
-        clients=target.load.clients,
-        inference_only=settings.mode == "inference_only",
+        clients=clients,
+        inference_only=settings.mode == "inference_only" and not target.served,
         generates=workload.uses_decoder,
     )
 

@@ -6,6 +6,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
 
 from pydantic import (
     BeforeValidator,
@@ -32,6 +33,8 @@ from harness.matrix.field_types import (
 from harness.protocol.load import LIMITS, Load, limits_in_a_name, limits_of
 from harness.protocol.runtime import EngineRuntime, Option, Runtime
 
+SERVER_KEYS = ("workers", "max_batch", "batch_wait")
+DURATIONS = (*LIMITS, "batch_wait")  # the keys that are milliseconds
 AXES = (
     "runtime",
     "device",
@@ -41,6 +44,9 @@ AXES = (
     "concurrency",
     "rate",
     *LIMITS,
+    "served",
+    *SERVER_KEYS,
+    "url",
     "python",
     "release",
 )
@@ -121,6 +127,24 @@ def _milliseconds(value: Any, info: ValidationInfo) -> Any:
     return float(match[1]) * {"ms": 1, "s": 1e3}.get(match[2], 1e-3)
 
 
+def _milliseconds_or_none(value: Any, info: ValidationInfo) -> Any:
+    return (
+        0.0
+        if re.fullmatch(r"[0.]+\s*(us|ms|s)?", str(value).strip())
+        else _milliseconds(value, info)
+    )
+
+
+def _server_address(value: Any) -> str:
+    """Normalise an API's address. One with no path gets the usual /v1."""
+    url = urlsplit(str(value).strip())
+    if url.username or url.password or url.query:
+        raise ValueError("results hold the address, so put a key in the variable OPENAI_API_KEY")
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError(f"expected an address such as http://127.0.0.1:8080/v1, not '{value}'")
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/') or '/v1'}"
+
+
 Milliseconds = Annotated[float, BeforeValidator(_milliseconds)]
 
 
@@ -161,6 +185,13 @@ class Target(DataModel):
     max_p99: Milliseconds | None = None
     max_ttft: Milliseconds | None = None
     max_tpot: Milliseconds | None = None
+    served: bool = False  # it is measured through its deployment's server
+    workers: Annotated[Count, Field(le=256)] | None = None
+    max_batch: Annotated[Count, Field(le=1024)] | None = None
+    batch_wait: (
+        Annotated[float, BeforeValidator(_milliseconds_or_none), Field(le=10_000)] | None
+    ) = None
+    url: Annotated[str, BeforeValidator(_server_address)] | None = None  # of a remote server
     options: dict[str, Option] = {}
     packages: Listed[Text] | None = None
     index: Text | Path | None = None  # the package index that `packages` come from
@@ -168,11 +199,18 @@ class Target(DataModel):
     release: ExistingPath | None = None  # an unpacked release, for a native host
     name: Text | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _device_of_url(cls, keys: Any) -> Any:
+        return {"device": "remote", **keys} if isinstance(keys, dict) and keys.get("url") else keys
+
     @field_validator("device")
     @classmethod
     def _device_of_runtime(cls, device: str, info: ValidationInfo) -> str:
         kind, _, number = device.partition(":")
         runtime = registry.runtimes().get(info.data.get("runtime", ""))
+        if runtime and kind == "remote" and not runtime.has_device(kind):
+            raise ValueError(f"{runtime.title} runs here, and takes no `url`")
         if runtime and not runtime.has_device(kind):
             hint = suggest(kind, runtime.devices)
             raise ValueError(f"{runtime.title} has no device '{kind}'; {hint}")
@@ -242,7 +280,33 @@ class Target(DataModel):
             raise ValueError(f"`rate: max` and `max_p99` go together; {others}")
         if self.release and self.host == "python":
             raise ValueError("`release` goes with `host: cpp` or csharp; for Python use `packages`")
+        self._check_server_keys()
         return self
+
+    def _check_server_keys(self) -> None:
+        if self.runtime_spec.is_remote and not self.url:
+            raise ValueError("it needs the server's `url`, such as http://127.0.0.1:8080/v1")
+        if self.url and self.served:
+            raise ValueError("`served` starts a server of its own, and `url` names a running one")
+        if self.served and self.host != "python":
+            raise ValueError("a deployment's server is Python, so `served` takes no other `host`")
+        if given := [
+            key for key in SERVER_KEYS if getattr(self, key) is not None and not self.served
+        ]:
+            raise ValueError(f"`{given[0]}` goes with `served: true`")
+        if self.batch_wait and not self.max_batch:
+            raise ValueError("`batch_wait` goes with `max_batch`")
+        if self.workers and self.rate and self.concurrency:
+            raise ValueError("with a `rate`, `concurrency` is the number of `workers`; give one")
+
+    @property
+    def is_called(self) -> bool:
+        """Say whether its requests go over HTTP, to a server of ours or to a remote one."""
+        return self.served or bool(self.url)
+
+    @property
+    def server_workers(self) -> int | None:
+        return self.workers or (self.concurrency if self.served and self.rate else None)
 
     @property
     def runtime_spec(self) -> Runtime:
@@ -269,12 +333,19 @@ class Target(DataModel):
     @property
     def interleaves(self) -> bool:
         """Say whether the target's trials can be interleaved with other trials."""
-        return self.on_cpu and self.load.interleaves
+        return self.on_cpu and self.load.interleaves and not self.served
 
     @property
     def label(self) -> str:
         """Return the target's name in every output."""
         return self.name or "-".join([self.runtime, self.device, *self.differences().values()])
+
+    def indexed_label(self, index: object) -> str:
+        """Name one of the several GPUs that a target with no index expands to."""
+        plain = f"{self.runtime}-{self.kind}"
+        if self.label.startswith(plain):
+            return f"{plain}:{index}{self.label.removeprefix(plain)}"
+        return f"{self.label}:{index}"
 
     def differences(self) -> dict[str, str]:
         """Return the settings that differ from the defaults, as parts of a name, by key."""
@@ -283,6 +354,11 @@ class Target(DataModel):
             "host": self.host != "python" and self.host,
             "precision": self.precision != "fp32" and self.precision,
             "threads": self.threads and f"t{self.threads}",
+            "url": self.url and self.url.partition("://")[2].removesuffix("/v1"),
+            "served": self.served and "served",
+            "workers": self.workers and f"w{self.workers}",
+            "max_batch": self.max_batch and f"b{self.max_batch}",
+            "batch_wait": self.batch_wait is not None and f"wait={self.batch_wait:g}ms",
             "load": self.load.suffix,
             "limits": self.rate != "max" and limits_in_a_name(self),
             "options": "-".join(

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-OnToken = Callable[[int, int], object]  # takes the row of a prompt, and its new token
+# It takes the row of a prompt and its new token. If it returns True, no more tokens are needed.
+OnToken = Callable[[int, int], object]
 WAVEFORM = "waveform"  # an input: the sound itself, for an engine that computes its own features
 
 

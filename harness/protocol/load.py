@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 # An accelerator's clocks drop when it is idle, and a pool of threads takes time to fill.
@@ -64,8 +64,11 @@ class Load(ABC):
     A subclass's fields are the keys of a target that choose it.
     """
 
+    served: bool = field(default=False, kw_only=True)  # by its deployment's server
+
     name: ClassVar[str]  # of its folder
     driver: ClassVar[str]  # its worker's side, as "module:Class"
+    calling: ClassVar[str]  # the same for requests over HTTP, as "module:function"
     metric: ClassVar[str]  # the row of results/metrics.py that ranks its cells
     interleaves: ClassVar[bool]  # whether cells on the CPU may be interleaved
     under_load: ClassVar[bool]  # requests overlap, so latencies have no order and scatter widely

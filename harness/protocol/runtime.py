@@ -126,6 +126,8 @@ class Runtime:
     # The rest serves the built-in runtimes, and may change between releases.
     aliases: Sequence[str] = ()
     deploy_packages: Sequence[str] = ()  # that a deployment needs besides `package`
+    generations_at_once = 1  # in a deployment's server, unless the target says
+    is_remote = False  # it is a server at a target's `url`
     device_aliases: ClassVar[Mapping[str, str]] = {}
     colour = "#808080"  # in charts; the built-in ones are from Okabe and Ito's palette
     default_options: ClassVar[Mapping[str, Option]] = {}  # left out of a target's name
@@ -182,6 +184,10 @@ class Runtime:
     def check_installation(self) -> str | None:
         """Say what is wrong with the installed packages and how to fix it, or return None."""
         return None
+
+    def needs_compiler(self, settings: RuntimeSettings) -> bool:
+        """Say whether a deployment needs a C++ compiler, to be installed or to run."""
+        return False
 
     def requirement(self, device: str, version: str, packages: Sequence[str]) -> str:
         """Return the pip requirement without its version. `packages` are the target's."""

@@ -7,7 +7,7 @@ from harness.protocol.runtime import EngineRuntime, Runtime
 from harness.protocol.tensors import Array
 
 if TYPE_CHECKING:
-    from harness.build.cells import Group
+    from harness.build.cells import Group, PreparedColumn
     from harness.matrix.settings import Settings
     from harness.quality.outputs import Limits
     from harness.quality.records import Check
@@ -53,6 +53,10 @@ class Workload:
     def scenario_fields(self, method: "Settings") -> dict[str, Any]:
         """Return what it adds to the job's `scenario`."""
         return {}
+
+    def caller(self, column: "PreparedColumn", is_remote: bool) -> tuple[str, dict[str, Any]]:
+        """Name its side in a worker that calls a server, with the settings that it needs."""
+        return "harness.workloads.forward.caller:PredictCaller", {}
 
     def exporter(self, model_format: Format) -> str | None:
         return model_format.export

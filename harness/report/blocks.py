@@ -126,26 +126,26 @@ def markdown(blocks: Iterable[Block]) -> str:
 
 def _markdown(block: Block) -> str:
     if isinstance(block, Heading):
-        return f"## {_escape(block.text)}"
+        return f"## {escaped(block.text)}"
     if isinstance(block, Items):
-        return "\n".join(f"- **{_escape(label)}** {_escape(text)}" for label, text in block.items)
+        return "\n".join(f"- **{escaped(label)}** {escaped(text)}" for label, text in block.items)
     rule = [
         "---:" if block.numeric and index >= block.keys else "---"
         for index in range(len(block.header))
     ]
     rows = [
         [
-            f"**{_escape(entry)}**"
+            f"**{escaped(entry)}**"
             if "bold" in block.styles.get((row, index), "")
-            else _escape(entry)
+            else escaped(entry)
             for index, entry in enumerate(entries)
         ]
         for row, entries in enumerate(block.rows)
     ]
-    lines = (f"| {' | '.join(row)} |" for row in ([*map(_escape, block.header)], rule, *rows))
-    return "\n".join([_escape(block.caption), "", *lines])
+    lines = (f"| {' | '.join(row)} |" for row in ([*map(escaped, block.header)], rule, *rows))
+    return "\n".join([escaped(block.caption), "", *lines])
 
 
-def _escape(text: str) -> str:
+def escaped(text: str) -> str:
     line = " ".join(plain(text).split()).replace("&", "&amp;").replace("<", "&lt;")
     return _MARKUP.sub(r"\\\g<0>", line)

@@ -63,7 +63,7 @@ def of_model(columns: list[Column]) -> list[Chart]:
 
 
 def _shown(column: Column) -> tuple[list[Cell], str]:
-    cells = [cell for cell in column.cells if cell.mean_ms is not None and not cell.overloaded]
+    cells = [cell for cell in column.cells if cell.mean_ms is not None and not cell.unranked]
     cells.sort(key=lambda cell: (cell.status != "ok", cell.ratio or 0, cell.adjusted_ms))
     left_out = f" The tables have {len(cells) - _MOST_ROWS} more." if cells[_MOST_ROWS:] else ""
     return cells[:_MOST_ROWS], left_out

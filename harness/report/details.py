@@ -12,6 +12,7 @@ from harness.results.metrics import METRICS, Metric, TableName, shown_in
 _Facts = dict[str, Callable[[Cell], object]]  # columns that are not metrics, by heading
 
 _CAPTIONS: dict[TableName, str] = {
+    "served": "Over HTTP: a request's parts, and our client's CPU time for it (ms)",
     "queue": "Paced requests (ms; rates a second)",
     "tokens": "Generation (95% interval, #rank)",
     "cost": "The cost of a million requests",
@@ -55,6 +56,7 @@ def traffic(cells: list[Cell]) -> Iterator[Table]:
     yield from _table(
         "queue", [cell for cell in cells if cell.achieved_rate and not cell.overloaded]
     )
+    yield from _table("served", [cell for cell in cells if cell.client_cpu_ms])
     yield from _table("tokens", [cell for cell in cells if METRICS["ttft"].value(cell)])
     yield from _table("cost", [cell for cell in cells if cell.cost_per_million])
 

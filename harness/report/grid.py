@@ -77,7 +77,9 @@ def title(results: Results, cell: Cell) -> str:
 
 def grids(cells: list[Cell], footnotes: Footnotes) -> Iterator[Table]:
     """Yield one grid for each load."""
-    for load in sorted({cell.spec.load for cell in cells}, key=lambda load: load.order):
+    for load in sorted(
+        {cell.spec.load for cell in cells}, key=lambda load: (load.served, load.order)
+    ):
         yield _grid([cell for cell in cells if cell.spec.load == load], footnotes)
 
 

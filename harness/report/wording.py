@@ -178,7 +178,8 @@ def versions(cells: Iterable[Cell]) -> list[str]:
 
 def place(column: Column) -> str:
     """Name a column within its model's grid, as in "batch 4, concurrency 2"."""
-    return ", ".join(filter(None, [batch(column.batch_size), column.load.qualifier]))
+    parts = batch(column.batch_size), column.load.qualifier, "as served" * column.load.served
+    return ", ".join(filter(None, parts))
 
 
 def heading(metric: Metric) -> str:
@@ -188,7 +189,8 @@ def heading(metric: Metric) -> str:
 
 def caption(load: Load) -> str:
     """Return the caption of a load's grid."""
-    return " at ".join(filter(None, [heading(METRICS[load.metric]), load.qualifier]))
+    title = heading(METRICS[load.metric]) + " as served" * load.served
+    return " at ".join(filter(None, [title, load.qualifier]))
 
 
 def headline(cell: Cell) -> tuple[str, str]:
@@ -237,7 +239,7 @@ def against_reference(quality: Quality) -> str:
 def standing(cell: Cell) -> str:
     """Describe a measured cell relative to the fastest of its column."""
     if cell.ratio is None:
-        return "OVERLOADED" if cell.status == "ok" else "WRONG"
+        return "WRONG" if cell.status != "ok" else "OVERLOADED" if cell.overloaded else "UNRANKED"
     if not cell.has_rivals:
         return ""
     if cell.standing in ("fastest", "tied"):

@@ -29,6 +29,7 @@ from harness.stats.drift import Fit
 
 # Against the fastest cell of the column. "fastest" alone does not say that the lead is proven.
 Standing = Literal["fastest", "tied", "undecided", "slower"]
+_UNRANKED = ("overloaded", "failed_requests", "less_work")  # codes of warnings
 
 
 class Run(DataModel, frozen=True):
@@ -126,6 +127,11 @@ class Cell(CellRecord):
     capacity_interval: Interval | None = None
     goodput_per_s: float | None = None  # the requests that meet `max_ttft` and `max_tpot`
     cpu_ms: float | None = None  # of all threads, for each paced request
+    # Of requests over HTTP. The parts of a served latency are preprocess, queue, model and other.
+    served_ms: dict[str, float] = {}
+    mean_batch: float | None = None  # the requests that shared a request's batch, with itself
+    failed_requests: int | None = None
+    client_cpu_ms: float | None = None  # of our own client, for each request
     cost_per_million: float | None = None  # requests, where the machine has an hourly cost
 
     # Among the column's `ok` cells of an equal load, by that load's metric.
@@ -177,13 +183,19 @@ class Cell(CellRecord):
         )
 
     @property
+    def unranked(self) -> str | None:
+        """Say why its figure cannot be held against others, or return None if it can."""
+        reasons = (f"{w.code}: {w.message}" for w in self.warnings if w.code in _UNRANKED)
+        return next(reasons, None)
+
+    @property
     def speed_fit(self) -> Fit:
         return speed_fit(self.fits)
 
     @property
     def is_valid(self) -> bool:
         """Say whether the cell can be ranked and recommended."""
-        return self.status == "ok" and not self.overloaded
+        return self.status == "ok" and not self.unranked
 
     @property
     def is_exact(self) -> bool:
@@ -193,6 +205,9 @@ class Cell(CellRecord):
         """Say whether it keeps the model's quality."""
         if self.status == "mismatch":
             return Verdict("lost", str(self.reason))
+        if self.spec.url and self.error:
+            differs = f"its text leaves the reference's at {self.error:.1%} of tokens"
+            return Verdict("unproven", f"{differs}, and its API gives no more to judge it by")
         unscored = self.quality and self.quality.unscored_error  # release 0.2 left it unchecked
         if unscored and self.tolerance is None and unscored > _tolerance_of(self):
             reason = f"its error is {unscored:.2g}, and these results do not say in which output"
@@ -242,6 +257,7 @@ class Recommendation(CellRecord):
 
     concurrency: int | None = None
     rate: float | Literal["max"] | None = None
+    served: bool = False
     within: float | None  # how much slower than the fastest it can be; None from a single trial
     settled: bool  # that is inside `close_enough`, and nothing disturbed the column
     reason: str

@@ -198,8 +198,8 @@ def _choose(
     for cell in cells:
         if cell.status != "ok":
             not_candidates.append((cell, f"{cell.status}: {cell.reason}"))
-        elif cell.overloaded:
-            not_candidates.append((cell, f"overloaded: {cell.overloaded}"))
+        elif cell.unranked:
+            not_candidates.append((cell, cell.unranked))
         elif reason := unsuitable_load(cell):
             not_candidates.append((cell, reason))
         elif objective.estimate(cell) is None:
@@ -244,11 +244,14 @@ def _unsuitable_load(
     cells: list[Cell], objective: Metric, has_p99_budget: bool
 ) -> Callable[[Cell], str | None]:
     """Return a function that says why a cell's load does not suit the question, if so."""
-    loads = {cell.spec.load for cell in cells if cell.status == "ok"}
+    any_served = any(cell.spec.served for cell in cells if cell.status == "ok")
+    loads = {c.spec.load for c in cells if c.status == "ok" and c.spec.served == any_served}
     any_single_stream = any(not load.under_load for load in loads)
 
     def reason(cell: Cell) -> str | None:
         load = cell.spec.load
+        if any_served and not (load.served or cell.spec.url):
+            return messages.NOT_SERVED
         if objective.name == "capacity":
             return None if load.metric == objective.name else messages.NO_RATE_SEARCH
         if has_p99_budget and not load.has_queue and any(other.has_queue for other in loads):

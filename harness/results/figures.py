@@ -96,6 +96,7 @@ def figures(
         **_phases(measured),
         **_memory(trials),
         **_pacing(trials),
+        **_calls(measured),
         **spec.workload.cell_figures(list(measured), spec),
         "bits_per_weight": trials[-1].bits_per_weight,
         "actual": trials[-1].actual,
@@ -161,9 +162,23 @@ def _pacing(trials: Sequence[Trial]) -> Fields:
     return {
         "achieved_rate": fmean(pacing.achieved_rate for pacing in paced),
         "execute_ms": fmean(pacing.service_ms for pacing in paced),
-        "cpu_ms": fmean(pacing.cpu_ms for pacing in paced),
+        "cpu_ms": _mean(pacing.cpu_ms for pacing in paced),
         "capacity_per_s": _mean(confirmed),
         "capacity_interval": interval(confirmed),
+    }
+
+
+def _calls(measured: Sequence[MeasuredRuns]) -> Fields:
+    if not (calls := [runs.trial.calls for runs in measured if runs.trial.calls]):
+        return {}
+    means = {name: _mean(c.reported.get(name) for c in calls) for name in calls[-1].reported}
+    parts = {name: means[name] or 0 for name in ("preprocess", "queue", "model") if name in means}
+    other = fmean(runs.mean_ms for runs in measured) - sum(parts.values())
+    return {
+        "served_ms": parts and parts | {"other": max(0, other)},
+        "mean_batch": means.get("batch"),
+        "failed_requests": sum(own.failed for own in calls),
+        "client_cpu_ms": fmean(own.client_cpu_ms for own in calls),
     }
 
 

@@ -122,7 +122,7 @@ def cell_change(
     limit = gate.fail_above
     if old and new and old.trials and new.trials:
         same_metric = old.spec.load.metric == new.spec.load.metric
-        if same_metric and not (old.overloaded or new.overloaded):
+        if same_metric and not (old.unranked or new.unranked):
             time = compare_times(old, new)
         before, after = (METRICS["memory"].trial_values(cell) for cell in (old, new))
         if before and after:
@@ -237,6 +237,8 @@ def _damage(old: Cell | None, new: Cell | None, interrupted: bool) -> str | None
         return None
     if new.overloaded:
         return f"it is overloaded now: {new.overloaded}"
+    if new.unranked:
+        return new.unranked
     before, after = ([w for w in c.warnings if w.code == "unchecked_output"] for c in (old, new))
     lost = not before or (old.error is not None and new.error is None)
     return after[0].message if after and lost else None

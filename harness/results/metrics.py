@@ -12,7 +12,16 @@ from harness.stats.comparisons import interval
 Unit = Literal["ms", "items/s", "requests/s", "tokens/s", "bytes", "%", ""]
 # The tables of the report. "ties" shows what separates targets that are equally fast.
 TableName = Literal[
-    "queue", "tokens", "cost", "closed loop", "rates", "output", "phases", "memory", "ties"
+    "queue",
+    "served",
+    "tokens",
+    "cost",
+    "closed loop",
+    "rates",
+    "output",
+    "phases",
+    "memory",
+    "ties",
 ]
 
 
@@ -227,6 +236,19 @@ _ROWS = [
     Metric("execute", "execute_ms", "ms", {"phases": "execute", "queue": "service"}),
     Metric("input-output", "io_ms", "ms", {"phases": "I/O"}),
     Metric("cpu-time", "cpu_ms", "ms", {"queue": "CPU"}),
+    *(
+        Metric(
+            f"served-{part}",
+            f"served_ms.{part}",
+            "ms",
+            {"served": part},
+            csv_name=f"served_{part}_ms",
+        )
+        for part in ("preprocess", "queue", "model", "other")
+    ),
+    Metric("mean-batch", "mean_batch", "", {"served": "mean batch"}, number_format=".1f"),
+    Metric("failed", "failed_requests", "", {"served": "failed"}, number_format="d"),
+    Metric("client-cpu", "client_cpu_ms", "ms", {"served": "client CPU"}),
     Metric("installed", "spec.installed_bytes", "bytes", {"ties": "installed"}),
     Metric("cost", "cost_per_million", "", {"cost": "cost"}),
     Metric("error", "error", "", {"output": "error"}, number_format=".1e", in_summary="error {}"),

@@ -112,6 +112,11 @@ class TargetInfo(Frozen):
     max_p99: float | None = None  # in milliseconds, as are the next two
     max_ttft: float | None = None
     max_tpot: float | None = None
+    served: bool = False
+    workers: int | None = None
+    max_batch: int | None = None
+    batch_wait: float | None = None  # in milliseconds
+    url: str | None = None  # of a remote server
     generate: bool = False
     options: dict[str, Any] = {}
     packages: list[str] = []
@@ -169,9 +174,31 @@ class Pacing(Frozen):
 
     achieved_rate: float
     service_ms: float  # a request's mean time without its wait
-    cpu_ms: float  # of all threads, for each request
+    cpu_ms: float | None  # of all threads, for each request; unknown of a remote server
     overloaded: bool  # with `rate: max`: no rate met the limit
     workers: int | None = None  # the requests that could be in flight
+
+
+class Calls(Frozen):
+    """Records the facts of a trial whose requests went over HTTP."""
+
+    requests: int
+    failed: int = 0  # each is stored as slow as the slowest that was answered, or slower
+    first_failure: str | None = None
+    client_cpu_ms: float  # for each request
+    client_busy: float  # the share of the time in which the client computed
+    lateness_ms: float = 0  # p99 of how long after it was due a request was sent
+    # Means of what our own server tells: preprocess, queue and model in ms, and a batch's size.
+    reported: dict[str, float] = {}
+    # Of a generation, as shares: of the tokens asked for, and of the prompts' own tokens.
+    tokens_made: float = 1
+    prompt_tokens_read: float | None = None
+    prompt_tokens_cached: float | None = None
+
+    @property
+    def did_less(self) -> bool:
+        """Say whether the server did less work than the other cells, and so has no rank."""
+        return self.tokens_made < 0.98 or (self.prompt_tokens_cached or 0) > 0.5
 
 
 class Generated(Frozen):
@@ -350,6 +377,7 @@ class Trial(CellRecord):
     extra_ns: list[int] = []  # further interleaved runs, for comparing close cells
     requests_per_s: float | None = None  # in a closed loop, or as `rate: max` confirmed it
     pacing: Pacing | None = None
+    calls: Calls | None = None
     generated: Generated | None = None
     phases_ms: dict[str, float | None]  # import, load, prepare, first_run
     # "prepare" is inside load, "io" inside execute, "compile" in first_run.
@@ -363,6 +391,8 @@ class Trial(CellRecord):
     actual: Actual
     check: Check
     scores: Scores | None = None  # in a cell's first trial
+    # Likewise: a few values of its outputs, by a digest of their inputs. See build/examples.py.
+    sketches: dict[str, list[list[float]]] = {}
     scores_against_old: Scores | None = None  # in `compare`: against the old model's answers
     bits_per_weight: float | None = None  # of a converted decoder, with its scales
     output_shapes: list[list[int]] | None = None  # at the first group's shape
@@ -374,6 +404,11 @@ class Trial(CellRecord):
     @property
     def overloaded(self) -> bool:
         return bool(self.pacing and self.pacing.overloaded)
+
+    @property
+    def can_be_ranked(self) -> bool:
+        is_incomplete = self.calls and (self.calls.failed or self.calls.did_less)
+        return not (self.check.mismatch or self.overloaded or is_incomplete)
 
     def was_disturbed(self, usable_cpus: int) -> bool:
         """Say whether other programs kept half a CPU busy, or a tenth of a large machine."""

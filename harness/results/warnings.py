@@ -1,7 +1,7 @@
 """Find a cell's warnings and notes. The thresholds lie beyond a shared machine's usual drift."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
 from statistics import fmean, median
 
@@ -15,6 +15,7 @@ from harness.results.records import CellWarning, Machine, TargetInfo, Trial, Wor
 from harness.stats.percentiles import Floats
 
 _SLICES = 10  # a long trial is judged by the medians of this many stretches
+_LATE_MS, _BUSY_CLIENT = 10, 0.5
 _LEAK_BYTES = 4 * 2**20
 
 
@@ -30,6 +31,7 @@ def warnings_of(
         None if spec.load.under_load else _not_warmed_up(quiet or measured),
         _noisy(quiet or measured, spec.load.under_load),
         _overloaded(trials, spec),
+        *_of_calls(measured),
         _busy_machine(trials, machine),
         _power_saving(trials),
         _memory_growth(trials),
@@ -52,6 +54,8 @@ def notes_of(
     is_short = spec.load.has_queue or (spec.load.under_load and spec.workload.uses_decoder)
     if missing and is_short and not any(trial.overloaded for trial in trials):
         notes.append(messages.TOO_FEW_REQUESTS.format(count=count, needs=", ".join(missing)))
+    if spec.url:
+        notes.append(messages.REMOTE)
     if actual.undelegated:
         notes.append(messages.UNDELEGATED.format(messages.counted(actual.undelegated)))
     if actual.instruction_sets:
@@ -133,7 +137,31 @@ def _overloaded(trials: Sequence[Trial], spec: TargetInfo) -> CellWarning | None
         return _warning("no_rate_fits", f"{service_ms:.3g}", within=within, keys=keys)
     workers = trials[-1].pacing and trials[-1].pacing.workers
     most = 1000 * (workers or spec.load.clients) / service_ms
+    if trials[-1].calls:  # a server's requests overlap in ways that we do not see
+        most = fmean(t.pacing.achieved_rate for t in trials if t.pacing and t.overloaded)
     return _warning("overloaded", f"{float(f'{most:.3g}'):g}")
+
+
+def _of_calls(measured: Sequence[MeasuredRuns]) -> Iterator[CellWarning]:
+    """Warn where requests over HTTP failed, got less work than asked for, or waited for us."""
+    if not (calls := [runs.trial.calls for runs in measured if runs.trial.calls]):
+        return
+    if failures := [own.first_failure for own in calls if own.failed]:
+        failed, count = sum(own.failed for own in calls), sum(own.requests for own in calls)
+        yield _warning("failed_requests", failed=failed, count=count, first=failures[0])
+    for less in [own for own in calls if own.did_less][:1]:
+        if less.tokens_made < 1:
+            yield _warning("fewer_tokens", share=less.tokens_made)
+        else:
+            yield _warning("cached_prompt", share=less.prompt_tokens_cached)
+    if abs((read := calls[-1].prompt_tokens_read or 1) - 1) > 0.1:
+        yield _warning("other_prompt", ratio=read)
+    usual_ms = median(float(np.median(runs.total)) for runs in measured)
+    late, busy = median(c.lateness_ms for c in calls), median(c.client_busy for c in calls)
+    if late > max(_LATE_MS, usual_ms / 2):
+        yield _warning("client_late", f"{late:.0f}")
+    elif busy > _BUSY_CLIENT:
+        yield _warning("client_busy", f"{100 * busy:.0f}")
 
 
 def _busy_machine(trials: Sequence[Trial], machine: Machine) -> CellWarning | None:

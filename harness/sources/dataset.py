@@ -17,7 +17,8 @@ from harness.data import preprocessing
 from harness.data import values as data
 from harness.data.labels import NO_LABEL, Labels
 from harness.data.parts import FittedRow, PartWriter, Sizes, timed_shapes
-from harness.data.samples import Sample
+from harness.data.requests import RequestWriter
+from harness.data.samples import Sample, medium
 from harness.errors import suggest
 from harness.matrix.axes import BATCH, find_batch
 from harness.matrix.models import InputSpec
@@ -104,7 +105,7 @@ class _Preparer:
         try:
             with self._watching():
                 self._preprocess = preprocessing.preprocessor(
-                    plan.kind, plan.takes, plan.settings, home
+                    medium(plan.takes), plan.kind, plan.settings, home
                 )
         except Exception as error:
             problem = f"cannot load the preprocessor: {in_words(error)}"
@@ -132,6 +133,7 @@ class _Preparer:
             self._store_corpus([scored, guiding] if spec.guide else [scored])
         used: dict[str, PartWriter] = {}  # by the digest of a sample's inputs
         read: list[tuple[Sample, int]] = []
+        requests = RequestWriter(self._out)
         for rank, sample in enumerate(chosen if splits else chosen[:most]):
             if not (rows := self._rows(sample)):
                 continue
@@ -140,6 +142,7 @@ class _Preparer:
                 for row in rows:
                     shapes[row.sizes] += frequencies[rank]
                 read.append((sample, choice.counts[rank]))
+                self._add_request(requests, sample, rows)
             if rank < scored_count:
                 self._store(scored, rank, sample, rows, content)
             # A copy of a sample that serves one purpose serves no other.
@@ -173,6 +176,7 @@ class _Preparer:
             scored_if_calibrated=uncalibrated,
             guiding=guiding.split(choice, len(chosen), self._labelled),
             calibration=calibrating.parts if request.scored else every.parts,
+            requests=requests.written(),
             metric_files=metric_files,
             preprocessor_files=preprocessor_files,
             classes_by_order=bool(self._labels and self._labels.by_order),
@@ -181,6 +185,17 @@ class _Preparer:
             has_negative_label=NO_LABEL in self._selection.labels.values,
             notes=self._notes,
         )
+
+    def _add_request(self, requests: RequestWriter, sample: Sample, rows: list[FittedRow]) -> None:
+        if requests.is_full:
+            return
+        count, takes = 1 if self._selection.searches else None, self._plan.takes
+        if requests.needs_example and self._task_spec:  # as a deployment encodes it, with no option
+            task, decoded = self._task_spec.build(), sample.decoded(takes)[:count]
+            with suppress(ValueError):  # the task does not suit data with a metric of their own
+                rows = [self._fitted(row) for row in task.encode(self._preprocess, *decoded)]
+        values = sample.values()[:count]
+        requests.add(medium(takes).as_request(*values), len(values), rows)
 
     def _store_corpus(self, writers: list[PartWriter]) -> None:
         """Store the passages of the chosen queries, and as many others as the limit allows."""

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from harness.build.requests import Description, Preprocessing
-from harness.data.preprocessing import preprocessor
+from harness.data.media import image
 from harness.data.samples import Kind
 from harness.matrix.models import ModelSpec, split_revision
 from harness.protocol.failures import InvalidError, UnavailableError, one_line
@@ -284,7 +284,9 @@ def _transformers(
     if takes == "image" and task and (plain := _as_transform(processor)):
         return plain
     processor.save_pretrained(folder)
-    libraries = ["pillow", "torchvision"] if takes == "image" else ["soundfile", "soxr"]
+    libraries = ["pillow"] if takes == "image" else ["soundfile", "soxr"]
+    if takes == "image" and getattr(image.load_processor(folder), "backend", "pil") != "pil":
+        libraries.append("torchvision")
     return Preprocessing(kind="processor", takes=takes, libraries=["transformers", *libraries])
 
 
@@ -321,7 +323,7 @@ def _as_transform(processor: Any) -> Preprocessing | None:
         with suppress(TypeError, ValueError):  # its settings are of another kind
             resampling = Image.Resampling(int(config.get("resample", 2))).name.lower()
             plan = _transform([], **settings, resampling=resampling, rounds_down=rounds_down)
-            ours = map(preprocessor(plan.kind, plan.takes, plan.settings, Path()), pictures)
+            ours = map(image.preprocessor(plan.kind, Path(), **plan.settings), pictures)
             half_a_level = 0.5 / 255 / min(settings["std"])
             if all(
                 a.shape == b.shape and abs(a - b).mean() < half_a_level

@@ -44,8 +44,7 @@ def python_for(
     """
     sources = {}
     if packages:
-        address = index.as_uri() if isinstance(index, Path) else index
-        base = python or Path(sys.executable)
+        base, address = python or Path(sys.executable), _address(index)
 
         def fill(folder: Path) -> None:
             names = ", ".join(_shown(named or packages))
@@ -74,8 +73,22 @@ def own_python(packages: Sequence[Requirement], cache: Cache, progress: Progress
 
 def is_built(packages: Sequence[Requirement], cache: Cache) -> bool:
     """Return whether `own_python` has nothing to download."""
-    key = _key(Path(sys.executable), [*packages, *_EXPORTER_NEEDS], None)
+    return not packages or has_environment([*packages, *_EXPORTER_NEEDS], cache)
+
+
+def has_environment(
+    packages: Sequence[Requirement],
+    cache: Cache,
+    python: Path | None = None,
+    index: str | Path | None = None,
+) -> bool:
+    """Return whether `python_for` has nothing to download."""
+    key = _key(python or Path(sys.executable), packages, _address(index))
     return not packages or cache.has("environment", key)
+
+
+def _address(index: str | Path | None) -> str | None:
+    return index.as_uri() if isinstance(index, Path) else index
 
 
 def _key(base: Path, packages: Sequence[Requirement], index: str | None) -> object:

@@ -13,18 +13,21 @@ from harness.system.progress import Progress
 
 
 @contextmanager
-def machine_reserved(progress: Progress) -> Iterator[None]:
+def machine_reserved(progress: Progress, waits: bool = True) -> Iterator[None]:
+    """Hold the lock. Unless it `waits`, raise BlockingIOError if another command holds it."""
     shared = os.environ.get("PUBLIC", tempfile.gettempdir()) if sys.platform == "win32" else "/tmp"
     path = Path(os.environ.get("HARNESS_LOCK") or Path(shared, "harness.lock"))
     with ExitStack() as cleanup:
         try:
             acquire = _open_lock(path, cleanup)
-            if not acquire(False):
+            if not (is_held := acquire(False)) and waits:
                 progress.notice("waiting for another harness command to finish measuring")
-                acquire(True)
+                is_held = acquire(True)
         except OSError as error:
             problem = f"cannot lock {path}: {error.strerror}; set HARNESS_LOCK to another file"
             raise BadInputError(problem) from None
+        if not is_held:
+            raise BlockingIOError
         with suppress(OSError):
             scratch.clear_abandoned()
         yield

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.protocol.backend import Backend
 from harness.protocol.tensors import Array, Inputs
+from harness.worker.sketches import Sketch, sketch
 
 Outputs = list[tuple[str, Array]]
 # A request's row holds these clock readings, and then whatever parts its client reports.
@@ -56,6 +57,10 @@ class Client(ABC):
         """Return the outputs that a task scores, by their positions, or all of them."""
         outputs = [array for _, array in self.infer(inputs)]
         return outputs if wanted is None else [outputs[position] for position in wanted]
+
+    def sketch(self, inputs: Inputs) -> Sketch:
+        """Sketch the outputs that a deployment must give for these inputs."""
+        return sketch([array for _, array in self.infer(inputs)])
 
     def within_limits(self, latencies: Array, parts: dict[str, Array]) -> Array:
         """Mark the requests whose named parts meet the load's limits on them."""

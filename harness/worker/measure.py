@@ -64,6 +64,8 @@ def perform(job: Job, channel: Channel) -> bool:
             request = json.loads((job.folder / "batch.json").read_bytes())
             if command == "infer_many":
                 channel.send("outputs", batches=_infer_many(client, request, job.folder))
+            elif command == "sketch":
+                channel.send("sketch", values=client.sketch(read_group(request)))
             else:
                 outputs = client.infer(read_group(request))
                 channel.send("outputs", outputs=_write(outputs, job.folder, "batch"))

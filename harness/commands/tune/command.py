@@ -2,18 +2,18 @@
 
 import threading
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from harness.build.models import Described
+from harness.commands.deploy import deploy_winners, holds, set_aside
 from harness.commands.tune.space import Candidate, families_of
 from harness.commands.tune.standings import Evidence
 from harness.commands.tune.tuner import Tuner, TuningPhase, allowance
-from harness.deploy.folder import deploy_winners
+from harness.deploy.deployment import NotDeployableError
 from harness.engine.probe import Survey
 from harness.engine.session import Executor, FinishedRun, Session, run_session
-from harness.errors import BadInputError, option
+from harness.errors import BadInputError, FailedCheckError, option
 from harness.matrix.matrix import Exclusion, Matrix
 from harness.matrix.models import ModelSpec
 from harness.matrix.saving import as_yaml
@@ -58,22 +58,27 @@ def tune_matrix(
     except deadline.OutOfTimeError:
         raise TimeoutError(f"{seconds:g} s is too short even to read the model") from None
     if done.folder and not done.problem:
-        _deploy(done, done.folder, executor.progress)
+        try:
+            _deploy(done, done.folder, executor.progress)
+        except (BadInputError, FailedCheckError) as error:
+            return replace(done, problem=f"{error}; the results are in {done.folder}")
     return done
 
 
 def _deploy(done: FinishedRun, folder: Path, progress: Progress) -> None:
     results, out = done.results, folder / "deploy"
-    if not (winners := [cell for cell in results.cells if cell.recommended]):
-        return
-    if out.exists():  # the user may have added to it
-        names = (folder / f"deploy-earlier-{number}" for number in count(1))
-        out.rename(next(name for name in names if not name.exists()))
+    winners = [cell for cell in results.cells if cell.recommended]
     one_each = len(done.models) > 1 or len(results.machines) > 1
+    if holds(out, winners):
+        progress.notice(f"{out} holds the winner's deployment already")
+        return
     try:
-        deploy_winners([folder], results, winners, out, one_each, progress, done.models)
-    except BadInputError as error:
-        progress.notice(f"no deployment was written: {error}")
+        if winners:
+            deploy_winners([folder], results, winners, out, one_each, progress, done.models, True)
+            return
+    except NotDeployableError as error:
+        progress.notice(str(error))
+    set_aside(out, progress)
 
 
 class _Tuning:

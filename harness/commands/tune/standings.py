@@ -117,8 +117,8 @@ class Standings:
     def _outcome(self, candidate: Candidate, cell: Cell) -> tuple[Outcome, str | None]:
         if cell.status == "mismatch":
             return "inaccurate", cell.reason
-        if cell.overloaded:
-            return "over_budget", cell.overloaded
+        if cell.unranked:
+            return "over_budget", cell.overloaded or cell.unranked
         if candidate not in self.costs:
             return "failed", f"{cell.status}: {cell.reason or 'the objective was not measured'}"
         if refuted := self._refuted.get(candidate) or self._refuted.get(candidate.family):

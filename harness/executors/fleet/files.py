@@ -49,7 +49,8 @@ class FileSender:
         data = column.model_dump(
             mode="json", exclude={"sources", "model_files"}
         )  # its copies never change
-        relocate([data["groups"], data["scoring"], [cell["inputs"] for cell in data["cells"]]])
+        relocate([data["groups"], data["scoring"], data["answering"]])
+        relocate([cell["inputs"] for cell in data["cells"]])
         if metric := column.scoring and column.scoring.user_metric:  # with the files that it reads
             home = metric.file.parent
             folder = self._send(

@@ -29,6 +29,9 @@ class GgufTokenizer:
         prompt = self.chat.prompt(text) if self.chat else text
         return {"input_ids": self.encode(prompt, add_special_tokens=not self.chat)}
 
+    def as_prompt(self, text: str) -> list[int]:
+        return self.encode(text, add_special_tokens=True)
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._llama.tokenize(text.encode(), add_special_tokens, special=True))
 

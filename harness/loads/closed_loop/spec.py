@@ -19,6 +19,7 @@ class ClosedLoop(Load):
 
     name = "closed_loop"
     driver = "harness.loads.closed_loop.driver:ClosedLoopDriver"
+    calling = "harness.loads.closed_loop.calling:take_turn"
     metric = "throughput"
     interleaves = False
     under_load = True

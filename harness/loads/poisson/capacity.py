@@ -2,11 +2,12 @@
 
 Every attempt takes many requests, so a bisection would take minutes. Instead, a replay of the
 measured service times predicts the rate, and an attempt on fresh arrivals confirms it. Only where
-generations overlap, so that a service time depends on the rate, is it bisected.
+a service time depends on the rate, as for a server or overlapping generations, is it bisected.
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from harness.loads.poisson.spec import HALVINGS, LIGHT_LOAD
 
 Attempt = Callable[[float, float], Served]  # takes a rate, and a share of the usual length
 Meets = Callable[[Served], bool]
+_Made = TypeVar("_Made")  # the requests of an attempt
 
 _REPLAYED = 20_000
 _SHORT = 0.3  # of an attempt that confirms nothing
@@ -41,12 +43,29 @@ def find_capacity(
         return meets(served) and not is_overloaded(served, rate, workers)
 
     if alone:
-        least = saturation / 2**HALVINGS
-        rate = _bisected(lambda rate: holds(rate, attempt(rate, _SHORT)), saturation, least, 1.1)
-        rate = rate or least
+        rate = bisected_rate(attempt, holds, saturation)
     else:  # a runtime is slower after an idle gap, so the prediction is made again from a real load
         rate = predicted(pilot, meets, workers) or LIGHT_LOAD * saturation
         rate = predicted(attempt(rate, _SHORT), meets, workers) or rate
+    return confirmed(attempt, holds, rate)
+
+
+def bisected_rate(
+    attempt: Callable[[float, float], _Made],
+    holds: Callable[[float, _Made], bool],
+    saturation: float,
+) -> float:
+    """Find roughly the highest rate that holds, in short attempts."""
+    least = saturation / 2**HALVINGS
+    return (
+        _bisected(lambda rate: holds(rate, attempt(rate, _SHORT)), saturation, least, 1.1) or least
+    )
+
+
+def confirmed(
+    attempt: Callable[[float, float], _Made], holds: Callable[[float, _Made], bool], rate: float
+) -> tuple[float, _Made, bool]:
+    """Lower a rate until a full attempt holds. Return the last one, and whether it did."""
     for share in _BACK_OFF:
         rate *= share
         if holds(rate, served := attempt(rate, 1)):
@@ -96,5 +115,5 @@ def replay(due: Iterable[float], services: Iterable[float], workers: int) -> lis
     return latencies
 
 
-def p99(values: Sequence[float]) -> float:
+def p99(values: Any) -> float:
     return float(np.percentile(values, 99))

@@ -12,7 +12,7 @@ from typing import Any
 
 from harness.loads.poisson.capacity import find_capacity, p99
 from harness.loads.poisson.serving import Served, arrivals, is_overloaded, serve
-from harness.loads.poisson.spec import request_count
+from harness.loads.poisson.spec import attempt_length
 from harness.protocol.backend import Backend
 from harness.protocol.tensors import Inputs
 from harness.worker.loop import DUE, ENDED, FIRST_PART, STARTED, Client, Driver
@@ -77,12 +77,8 @@ class PoissonDriver(Driver):
         return self._serve([0] * min(max(10, 2 * workers, requests), _PILOT_MOST), "pilot", workers)
 
     def _attempt(self, rate: float, share: float = 1) -> Served:
-        keys = self._keys
-        seed = f"{keys['seed']} {next(self._attempts)}"
-        count = request_count(rate, keys["duration"], keys["least_requests"])
-        if keys["rate"] == "max":  # however long that takes
-            count = max(count, keys["least_requests"])
-        return self._serve(arrivals(rate, math.ceil(count * share), seed), seed)
+        seed = f"{self._keys['seed']} {next(self._attempts)}"
+        return self._serve(arrivals(rate, attempt_length(self._keys, rate, share), seed), seed)
 
     def _serve(self, due: Sequence[int], seed: str, count: int | None = None) -> Served:
         """Serve the requests with `count` workers or all, drawing their shapes by the weights."""

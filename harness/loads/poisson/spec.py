@@ -30,6 +30,14 @@ def request_count(rate: float, duration: float, least: int) -> int:
     return min(max(math.ceil(rate * duration), enough), _MOST_REQUESTS)
 
 
+def attempt_length(keys: dict[str, Any], rate: float, share: float) -> int:
+    """Count the requests of an attempt, given the job's `scenario` and a share of the usual."""
+    count = request_count(rate, keys["duration"], keys["least_requests"])
+    if keys["rate"] == "max":  # however long that takes
+        count = max(count, keys["least_requests"])
+    return math.ceil(count * share)
+
+
 @dataclass(frozen=True)
 class Poisson(Load):
     rate: float | Literal["max"]
@@ -40,6 +48,7 @@ class Poisson(Load):
 
     name = "poisson"
     driver = "harness.loads.poisson.driver:PoissonDriver"
+    calling = "harness.loads.poisson.calling:take_turn"
     metric = "latency"
     interleaves = False
     under_load = True

@@ -18,6 +18,7 @@ _TURNS_ALONE = 4  # just enough to see whether memory grows
 class SingleStream(Load):
     name = "single_stream"
     driver = "harness.worker.loop:Driver"
+    calling = "harness.loads.single_stream.calling:take_turn"
     metric = "latency"
     interleaves = True
     under_load = False

@@ -39,7 +39,7 @@ class _Converted(Engine):
             "beam_size": 1,
             "end_token": plan["stop"],
             "suppress_sequences": self._spelt([token] for token in plan["banned"]),
-            "callback": lambda step: on_token(step.batch_id, step.token_id) and False,
+            "callback": lambda step: on_token(step.batch_id, step.token_id) is True,
         }
 
 
@@ -69,10 +69,9 @@ class _Translator(_Converted):
     def generate(self, plan: Fields, inputs: Fields, on_token: OnToken) -> None:
         to_skip = [len(plan["prefix"]) - 1] * len(inputs["input_ids"])
 
-        def after_prefix(row: int, token: int) -> None:
+        def after_prefix(row: int, token: int) -> object:
             to_skip[row] -= 1
-            if to_skip[row] < 0:
-                on_token(row, token)
+            return to_skip[row] < 0 and on_token(row, token)
 
         nothing = np.empty((len(to_skip), 0), int)
         self._run(plan, inputs, nothing, plan["new_tokens"], **self._greedy(plan, after_prefix))

@@ -39,5 +39,8 @@ class LlamaCppSpec(EngineRuntime):
         cache = "fp32" if cell.precision == "fp32" else "fp16"
         return super().resolve(cell) | {"cache": cache, "flag": _BUILD_FLAGS.get(cell.device)}
 
+    def needs_compiler(self, settings: RuntimeSettings) -> bool:
+        return True
+
     def requirement(self, device: str, version: str, packages: Sequence[str]) -> str:
         return "llama-cpp-python"

@@ -108,7 +108,8 @@ class _ContinuousBatching(_Exported):
             while handle.can_read():
                 for output in handle.read().values():
                     for token in output.generated_ids:
-                        request.on_token(row, token)
+                        if request.on_token(row, token) is True:
+                            handle.stop()
         statuses = {handle.get_status() for handle in request.handles}
         if genai.GenerationStatus.IGNORED in statuses:
             raise MemoryError("OpenVINO GenAI has no room for a request in its cache")

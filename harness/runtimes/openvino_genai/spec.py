@@ -25,6 +25,7 @@ class OpenVinoGenAiSpec(EngineRuntime):
         Borrowed("torchvision"),
     )
     quantises_own_file = True
+    generations_at_once = 16  # which it batches continuously
     deploy_template = Path(__file__).with_name("deploy.py.j2")
     devices = ("cpu", "gpu")
     precisions = ("fp32", "fp16", "int8", "int4")

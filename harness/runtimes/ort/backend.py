@@ -24,6 +24,7 @@ from harness.runtimes.ort.decoder import OrtDecoder
 from harness.runtimes.ort.gpus import directx_adapters, webgpu_adapters
 from harness.runtimes.ort.nvidia_libraries import load_nvidia_libraries
 from harness.worker.cuda import cuda_gpus
+from harness.worker.sketches import maps_as_rows
 from harness.worker.tensors import widen_bfloat16
 
 ort.disable_telemetry_events()  # Windows builds ignore ORT_DISABLE_TELEMETRY
@@ -194,7 +195,7 @@ class OnnxRuntime(Backend):
     def named(self, outputs: Any) -> list[tuple[str, Array]]:
         if all(type(output) is np.ndarray for output in outputs):  # scoring calls this each batch
             return list(zip(self._output_names, outputs, strict=True))
-        values = dict(zip(self._output_names, map(_maps_as_rows, outputs), strict=True))
+        values = dict(zip(self._output_names, map(maps_as_rows, outputs), strict=True))
         return [(name, np.asarray(value)) for name, value in leaves(values)]
 
     def read_back(self) -> ReadBack:
@@ -280,10 +281,3 @@ def _from_host_value(value: Any) -> Any:
         raise UnsupportedError("ONNX Runtime cannot return bfloat16 outputs from this device")
     raw = ctypes.string_at(value.data_ptr(), 2 * int(np.prod(value.shape())))
     return widen_bfloat16(np.frombuffer(raw, np.uint16)).reshape(value.shape())
-
-
-def _maps_as_rows(output: Any) -> Any:
-    """Convert a classifier's list of {label: score} to one tensor of scores."""
-    if isinstance(output, list) and output and isinstance(output[0], dict):
-        return np.array([[scores[label] for label in sorted(scores)] for scores in output])
-    return output

@@ -75,10 +75,12 @@ def missing_wheel(
 
 
 def requirement(device: str, version: str, packages: Sequence[str]) -> str:
-    """Return the wheel that a cell ran on: the target's, ours, or the device's default."""
+    """Return the smallest wheel that runs a cell: the target's, or else the device's."""
     wheels = [name for name in packages if name.startswith("onnxruntime")]
     wheels += [
-        name for name, release in installed_wheels().items() if release.partition("+")[0] == version
+        name
+        for name, release in installed_wheels().items()
+        if release.partition("+")[0] == version and device != "cpu"
     ]
     wheel = next(iter(wheels), _FOR_DEVICE.get(device, "onnxruntime"))
     return f"{wheel}[cuda,cudnn]" if wheel == "onnxruntime-gpu" and device != "cpu" else wheel

@@ -43,6 +43,9 @@ class TorchSpec(Runtime):
         packaged = "harness.runtimes.torch.backend:Packaged"
         return packaged if "conversion" in settings else self.backend
 
+    def needs_compiler(self, settings: RuntimeSettings) -> bool:
+        return bool(settings.get("compile_mode"))
+
     def why_not_profiled(self, options: Mapping[str, Option]) -> str | None:
         return "a compiled package has no operators to time" if options.get("aot") else None
 

@@ -32,9 +32,10 @@ _ENVIRONMENT = {"DOTNET_CLI_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": 
 # For untimed work that overlaps: OpenMP threads that spin make two processes many times slower.
 SHARING_CPUS = {"OMP_WAIT_POLICY": "PASSIVE"}
 # These limit only some runtimes, and Dask sets several. `threads` applies to all.
+# With the last, a deployment's server would refuse our own client.
 _DROPPED = (
     "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_",
-    "NVIDIA_TF32_OVERRIDE",
+    "NVIDIA_TF32_OVERRIDE", "LIT_SERVER_API_KEY",
 )  # fmt: skip
 _LOG_BYTES = 128 * 1024  # kept from each end of a log
 _MAX_EVENT_BYTES = 16 * 2**20
@@ -134,6 +135,10 @@ class Process:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def has_exited(self) -> bool:
+        return self._popen.returncode is not None
 
     def send(self, command: str) -> None:
         assert self._popen.stdin

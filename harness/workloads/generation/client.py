@@ -14,6 +14,7 @@ from harness.protocol.job import FORCED, SILENT_FRAMES
 from harness.protocol.tensors import Array, Inputs
 from harness.tasks.text_generation import within_text
 from harness.worker.loop import Client, Outputs
+from harness.worker.sketches import SKETCHED_TOKENS, Sketch, sketch
 from harness.workloads.generation.greedy import NO_TOKEN, USUAL_IN_FLIGHT, choose, generate
 from harness.workloads.generation.limits import within_limits
 
@@ -120,6 +121,10 @@ class GenerationClient(Client):
         if wanted == [0]:  # which spares an engine the pass that gives its logits
             return [generate(self._model, self._plan, inputs)]
         return super().answer(inputs, wanted)
+
+    def sketch(self, inputs: Inputs) -> Sketch:
+        plan = self._plan | {"new_tokens": min(self._plan["new_tokens"], SKETCHED_TOKENS)}
+        return sketch([generate(self._model, plan, inputs)])
 
     def _distributions(self, inputs: Inputs, new_tokens: int, most_logits: int) -> list[Array]:
         """Return the chosen tokens, some evenly spaced steps, and all the logits of those steps."""

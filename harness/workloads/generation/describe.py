@@ -9,7 +9,7 @@ from typing import Any
 from harness.build.requests import Describe, Description
 from harness.data import prompts
 from harness.data.chats import ChatTemplate
-from harness.data.preprocessing import Tokenizing
+from harness.data.media.text import Tokenizing
 from harness.errors import suggest
 from harness.formats.torch.describe import FoundModule, describe_module
 from harness.formats.torch.modules import library

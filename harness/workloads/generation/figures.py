@@ -74,6 +74,7 @@ def goodput(measured: Sequence[MeasuredRuns], spec: TargetInfo) -> float | None:
             return None
         first, steps = _counted(runs, made.first_token_ns) / 1e6, _counted(runs, made.steps)
         met = within_limits(runs.total, first, steps, spec.max_ttft, spec.max_tpot)
+        met &= _counted(runs, made.tokens) > 0  # a failed request has none
         # Few arrivals may come faster or slower than the rate by chance, so they do not set it.
         offered = 0 if runs.trial.overloaded else spec.load.fixed_rate
         rate = offered or runs.requests_per_s or 1000 / runs.mean_ms

@@ -18,6 +18,7 @@ def generate(
     on_token: OnToken = lambda row, token: None,
     forced: Any = None,
     on_logits: Callable[[Any], object] = lambda logits: None,
+    has_enough: Callable[[], bool] = lambda: False,
 ) -> Any:
     """Return the chosen tokens.
 
@@ -29,10 +30,11 @@ def generate(
     length = len(plan["prefix"]) or prompt.shape[1]
     steps = int(min(plan["new_tokens"], (plan["context"] or np.inf) - length))
 
-    def keep(row: int, token: int) -> None:
+    def keep(row: int, token: int) -> bool:
         on_token(row, token)
         tokens[row, counts[row]] = token
         counts[row] += 1
+        return has_enough()
 
     if isinstance(model, Engine):
         model.generate({**plan, "new_tokens": steps}, inputs, keep)
@@ -44,7 +46,9 @@ def generate(
         for row in live.nonzero()[0].tolist():
             keep(row, int(chosen[row]))
         fed = chosen if forced is None else forced[:, number].clip(0)
-        if plan["stop"] and not (live := live & ~np.isin(fed, plan["stop"])).any():
+        if has_enough() or (
+            plan["stop"] and not (live := live & ~np.isin(fed, plan["stop"])).any()
+        ):
             break
         pending = fed[:, None]
     return tokens

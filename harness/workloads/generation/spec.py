@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.build.cells import Group
+from harness.build.cells import Group, PreparedColumn
 from harness.matrix.settings import Settings
 from harness.protocol.failures import UnsupportedError
 from harness.protocol.format import Format
@@ -20,7 +20,7 @@ from harness.results.cells import Cell
 from harness.results.figures import MeasuredRuns
 from harness.results.records import CellWarning, Generated, TargetInfo, Trial
 from harness.tasks.text_generation import within_text
-from harness.tensors import Tensor
+from harness.tensors import Tensor, reading_values
 from harness.workloads.generation import figures
 
 _FEW_TOKENS = 5
@@ -68,6 +68,23 @@ class Generating(Workload):
     def scenario_fields(self, method: Settings) -> dict[str, Any]:
         """Requests are so slow that a closed loop, too, must go on until it has enough."""
         return {"least_in_closed_loop": SAMPLES_FOR.get(f"p{method.percentile}", 0)}
+
+    def caller(self, column: PreparedColumn, is_remote: bool) -> tuple[str, dict[str, Any]]:
+        answering, callers = column.answering, "harness.workloads.generation.caller"
+        if column.plan["frames"]:
+            if not answering.requests:
+                raise UnsupportedError("a server is sent real clips", "give the model `data`")
+            return f"{callers}:ClipCaller", {}
+        tokenizer = next((t.file for t in answering.files if t.name == "tokenizer.json"), None)
+        if not (tokenizer or is_remote):
+            remedy = "for a GGUF file, name its original as `reference`"
+            raise UnsupportedError("a server is sent text, and the model has no tokenizer", remedy)
+        return f"{callers}:OpenAiCaller", {
+            "tokenizer": tokenizer,
+            "chat": answering.preprocessing and answering.preprocessing.settings.get("chat"),
+            "model_name": column.model.partition("[")[0],
+            "texts": _reference_texts(column) if is_remote else [],
+        }
 
     def exporter(self, model_format: Format) -> str | None:
         return model_format.export_decoder
@@ -143,6 +160,21 @@ class Generating(Workload):
         if not cell.lower_precision or agreement is None:
             return []
         return [f"it chooses the reference's token at {agreement:.0%} of steps"]
+
+
+def _reference_texts(column: PreparedColumn) -> list[tuple[list[int], list[int]]]:
+    """List prompts with the reference's answers up to their end: the scored ones, or the timed."""
+    pairs = [
+        (g.inputs[0].read()[0], g.reference[0].read()[0]) for g in column.groups if g.reference
+    ]
+    if (scoring := column.scoring) and scoring.expected and not scoring.user_metric:
+        with reading_values(scoring.expected.values.file) as read:
+            pairs = [
+                (part.inputs[0].rows(row, 1)[0], read(start)[0])
+                for part, starts in zip(scoring.split.parts, scoring.expected.starts, strict=True)
+                for row, start in enumerate(starts)
+            ]
+    return [(p.tolist(), own[within_text(own, column.plan["end"])].tolist()) for p, own in pairs]
 
 
 WORKLOAD = Generating()

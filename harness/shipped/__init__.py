@@ -1,0 +1,1 @@
+"""Holds the code that runs only in a deployment, whatever its workload."""
