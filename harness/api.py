@@ -12,7 +12,7 @@ import numpy as np
 from harness import digests
 from harness.build.workers import targets_at_hand
 from harness.commands.run import run_matrix
-from harness.commands.tune.command import tune_matrix
+from harness.commands.tune.command import resume_tuning, tune_matrix
 from harness.engine.session import FinishedRun
 from harness.errors import BadInputError, called_from_python
 from harness.executors.local import LocalExecutor
@@ -25,6 +25,7 @@ from harness.report import units
 from harness.results import summary
 from harness.results.cells import Cell, Recommendation, Results
 from harness.results.choice import choose
+from harness.results.journal import is_results_folder
 from harness.results.records import Goal
 from harness.sources.language_models import implied_keys
 from harness.system.cache import Cache
@@ -105,6 +106,7 @@ def tune(
     max_tpot: str | None = None,
     max_memory: str | None = None,
     max_error: float | str | None = None,
+    served: bool = False,
     example_inputs: Any = None,
     resume: bool = False,
     progress: bool = False,
@@ -112,8 +114,8 @@ def tune(
 ) -> Results:
     """Search for the best way to run a model, or a matrix's models, and write `deploy/` in `out`.
 
-    It takes whatever `measure_model` or `measure` does. `recommendations` is empty where nothing
-    meets the budgets.
+    It takes whatever `measure_model` or `measure` does, or the folder of a tuning to go on with.
+    `recommendations` is empty where nothing meets the budgets.
     """
     limits = units.budgets(
         "max_{}", latency=max_latency, p99=max_p99, ttft=max_ttft, tpot=max_tpot,
@@ -122,6 +124,11 @@ def tune(
     metric = units.objective(objective, "objective")
     goal = Goal(objective=metric.name, budgets=limits, rate=units.request_rate(rate, "rate"))
     seconds = None if time is None else units.seconds(str(time), "time")
+    if isinstance(model, str | os.PathLike) and is_results_folder(Path(model)):
+        if out or keys or served or goal != Goal(objective="latency"):
+            raise BadInputError("a folder goes on as it was begun, so it takes only `time`")
+        with called_from_python(), shown(progress) as display:
+            return _results(resume_tuning(Path(model), seconds, LocalExecutor(display)))
     precisions = keys.pop("precision", None)
     source, model_keys = model, {}
     if isinstance(model, str | os.PathLike) and is_matrix_file(Path(model)):
@@ -135,7 +142,7 @@ def tune(
     with called_from_python(), shown(progress) as display:
         matrix = load_matrix(
             source, settings=keys, model=model_keys, precisions=precisions and listed(precisions),
-            usual=targets_at_hand(),
+            target={"served": True} if served else {}, usual=targets_at_hand(),
         )  # fmt: skip
         executor = LocalExecutor(display)
         return _results(tune_matrix(matrix, goal, seconds, executor, _path(out), resume))

@@ -76,6 +76,11 @@ WARNINGS = {
         "other programs kept {{}} CPUs busy meanwhile",
         "stop them and measure again",
     ),
+    "throttled": WarningText(
+        "throttled",
+        "the CPU quota stopped it for {{}}% of its time, which its figure includes",
+        "use fewer `threads` or clients, or raise the quota",
+    ),
     "power_saving": WarningText(
         "power_saving",
         "the machine was saving power ({state})",
@@ -125,12 +130,14 @@ TITLES = {
     "short_text": "The text ends early", "slow_build": "Not built for this CPU",
     "failed_requests": "Requests failed", "less_work": "The server did less work",
     "other_prompt": "The prompts differ", "client_behind": "The client fell behind",
+    "throttled": "Throttled by the CPU quota",
 }  # fmt: skip
 
 # Notes on a cell.
 TOO_FEW_REQUESTS = "{count:,} requests were served, and {needs}; raise `duration` or `trials`"
 UNDELEGATED = "operators outside the delegate: {}"
 REMOTE = "it is remote: its time includes the network, and its hardware and memory are unknown"
+DEVICE_MEMORY_UNKNOWN = "its memory on the device is unknown, so it meets no limit on memory"
 COMPILED_FOR = "it is compiled for {}"
 LOWER_BY_DEFAULT = "by default the runtime would compute in {}; `precision: auto` measures that"
 RANDOM_WEIGHTS = "the weights are random, so the error predicts nothing about accuracy"

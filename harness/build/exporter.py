@@ -17,10 +17,11 @@ from harness.build.requests import ExporterJob, Request
 from harness.digests import by_content, digest, file_digest, visible_files
 from harness.protocol.failures import CellError
 from harness.protocol.requirements import Requirement
-from harness.registry import mount
+from harness.registry import mount, runtimes
 from harness.system.cache import Cache
 from harness.system.disks import disk_error
 from harness.system.environments import own_python
+from harness.system.hardware.machine import thread_limit
 from harness.system.processes.process import SHARING_CPUS, Launcher, Process
 from harness.system.progress import Progress
 from harness.system.stamps import Stamps, check_unchanged
@@ -43,6 +44,13 @@ def _code(package: str) -> str:
     homes = [Path(folder, name) for name, folder in mount(package).items()]
     files = [file for home in homes for file in (*home.rglob("*.py"), home.with_suffix(".py"))]
     return digest([file_digest(file) for file in sorted(files) if file.is_file()])
+
+
+def _within_quota() -> dict[str, str]:
+    """Return the variables without which each tool would start a thread for every core."""
+    limit = thread_limit()
+    names = (name for runtime in runtimes().values() for name in runtime.thread_variables)
+    return dict.fromkeys(names, str(limit)) if limit else {}
 
 
 @dataclass
@@ -192,7 +200,8 @@ class Exporter:
         if packages and getattr(task, "recipe", None):
             job.libraries = [folder for folder in sys.path if folder.endswith("-packages")]
         launcher = replace(python, after=("harness.build.exporter_process",))
-        launcher, data = launcher.with_environment(SHARING_CPUS), job.model_dump(mode="json")
+        launcher = launcher.with_environment(SHARING_CPUS | _within_quota())
+        data = job.model_dump(mode="json")
         shared = self._shared.on and task.can_share and not packages
         if shared and (process := self._shared.idle):
             self._shared.idle = None

@@ -49,6 +49,7 @@ class Described:
     identity: str  # of its workloads
     sources: Stamps  # the user's files that all this was read from
     data: ModelData | None
+    parts: dict[str, str]  # of its identity, by how a message names them
     original: "Described | None" = None  # the model that its `reference` names
 
     @property
@@ -124,6 +125,7 @@ def _describe_with_original(
         spec=model,
         description=original.description.replace(**own, notes=notes),
         identity=digest([file.description.identity, original.identity]),
+        parts=original.parts | {"the file of": file.description.identity},
         sources=file.sources | original.sources,
         original=original,
     )
@@ -167,11 +169,18 @@ def _describe(matrix: Matrix, given: ModelSpec, exporter: Exporter, release: str
     else:
         fed = fed_part(model, description.inputs) if model.op else model
         shapes = resolve_shapes(fed, description.inputs)
-    identity = identity_of(exporter.reading(sources), description, shapes, seed)
+    identity = identity_of(files_read := exporter.reading(sources), description, shapes, seed)
+    inputs = identity_of(files_read, description.replace(identity=""), shapes, seed)
+    parts = {"the model": description.identity}
+    parts |= (
+        {"the data of": digest([inputs, data.dataset.identity])}
+        if data
+        else {"the inputs of": inputs}
+    )
     identity = digest([identity, data.dataset.identity]) if data else identity
     if description.samples and not release.startswith("0.2."):
         data = _built_in_data(exporter, model, description, folder / description.samples)
-    return Described(model, description, shapes, folder, smallest, identity, sources, data)
+    return Described(model, description, shapes, folder, smallest, identity, sources, data, parts)
 
 
 def _built_in_data(

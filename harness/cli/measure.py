@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -30,6 +30,7 @@ from harness.cli.options import (
     Resume,
     Runs,
     Scheduler,
+    Served,
     Shapes,
     Source,
     Targets,
@@ -44,7 +45,7 @@ from harness.errors import BadInputError
 
 _SHARED_WITH_TUNE = (
     "only", "batch_sizes", "targets", "shapes", "dims", "data", "task", "text", "label", "weights",
-    "reference", "generate", "max_drop", "scheduler",
+    "reference", "generate", "served", "max_drop", "scheduler",
 )  # fmt: skip
 
 
@@ -69,6 +70,7 @@ def run(
     weights: Weights = None,
     reference: Reference = None,
     generate: Generate = False,
+    served: Served = False,
     rate: Annotated[
         list[str] | None,
         typer.Option(metavar="10,max", help="Requests a second, which arrive at random."),
@@ -109,7 +111,7 @@ def run(
         precision=precision, trials=trials, runs=runs, average_last=average_last, mode=mode,
         data=data, task=task, text=text, label=label, weights=weights,
         reference=reference, generate=generate, max_drop=max_drop,
-        target={"rate": rate, "concurrency": concurrency, **limits},
+        target={"rate": rate, "concurrency": concurrency, "served": ["true"] * served, **limits},
     )  # fmt: skip
     if dry_run:
         from harness.matrix.support import list_cells
@@ -128,7 +130,14 @@ def run(
 
 
 def tune(
-    source: Source,
+    context: typer.Context,
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="MATRIX|MODEL|FOLDER",
+            help="What `run` takes, or the results folder of a tuning to go on with.",
+        ),
+    ],
     out: Out = None,
     data: Data = None,
     task: Task = None,
@@ -152,10 +161,12 @@ def tune(
             help="Time whole generations, as for a language model or Whisper that is named.",
         ),
     ] = None,
+    served: Served = False,
     time: Annotated[
         str | None,
         typer.Option(
-            metavar="5m", help="How long it may take: 5m, or 15m for a model that generates."
+            metavar="5m",
+            help="How long it may take: 5m, or 15m for a generation, a rate or a server.",
         ),
     ] = None,
     targets: Targets = None,
@@ -172,13 +183,19 @@ def tune(
 ) -> None:
     """Search for the fastest way to run a model that is still right, and write its deployment."""
     from harness.build.workers import targets_at_hand
-    from harness.commands.tune.command import tune_matrix
+    from harness.commands.tune.command import resume_tuning, tune_matrix
     from harness.matrix.naming import one_model
     from harness.report import units
+    from harness.results.journal import is_results_folder
     from harness.results.records import Goal
     from harness.sources.language_models import implied_keys
 
     seconds = None if time is None else units.seconds(time, "--time")
+    if is_results_folder(source):
+        _refuse_flags_but(context, "source", "time", "verbose", "resume", "scheduler")
+        with _executor(scheduler) as executor:
+            done = resume_tuning(source, seconds, executor)
+        _conclude_tuning(done, verbose, scheduler)
     objective = units.objective(goal, "--for")
     budgets = units.budgets(
         "--max-{}", latency=max_latency, p99=max_p99, ttft=max_ttft, tpot=max_tpot,
@@ -191,16 +208,27 @@ def tune(
         source, only=only, batch_sizes=batch_sizes, targets=targets, shapes=shapes, dims=dims,
         precision=precision, data=data, task=task, text=text, label=label, weights=weights,
         generate=bool(generate and not model), model=model, max_drop=max_drop,
-        reference=reference, usual=targets_at_hand(),
+        reference=reference, target={"served": ["true"] * served}, usual=targets_at_hand(),
     )  # fmt: skip
     wanted = Goal(
         objective=objective.name, budgets=budgets, rate=units.request_rate(rate, "--rate")
     )
     with _executor(scheduler) as executor:
         done = tune_matrix(matrix, wanted, seconds, executor, out, resume)
-    print_summary(done.summary, verbose)
+    _conclude_tuning(done, verbose, scheduler)
+
+
+def _refuse_flags_but(context: typer.Context, *allowed: str) -> None:
+    for flag in context.command.params:
+        if flag.name not in allowed and context.params[str(flag.name)] not in (flag.default, ()):
+            raise BadInputError(f"a folder goes on as it was begun, so it takes no {flag.opts[0]}")
+
+
+def _conclude_tuning(done: "FinishedRun", verbose: bool, scheduler: str | None) -> NoReturn:
+    fleet = ["--scheduler", scheduler] if scheduler else []
+    print_summary(done.summary, verbose, ["harness", "tune", str(done.folder), *fleet])
     tuned = {recommendation.model for recommendation in done.results.recommendations}
-    raise typer.Exit(conclude(done, int(len(tuned) < len(matrix.models))))
+    raise typer.Exit(conclude(done, int(len(tuned) < len(done.models))))
 
 
 def profile(
@@ -392,7 +420,7 @@ def print_summary(
 def _tune_command(context: typer.Context) -> list[str]:
     """Return the command that tunes what `run` was given, with the flags that the two share."""
     given = dict(context.params)
-    if given["precision"] or given["rate"] or given["concurrency"]:
+    if given["precision"] or given["rate"] or given["concurrency"] or given["served"]:
         given["only"] = None  # it may name the targets that these flags made
     words = ["harness", "tune", str(given["source"])]
     for flag in context.command.params:

@@ -27,7 +27,13 @@ BatchSizes = Annotated[
 ]
 Targets = Annotated[
     list[str] | None,
-    typer.Option("--targets", "--target", "-t", metavar="NAMES", help="As ort-cpu,openvino-cpu."),
+    typer.Option(
+        "--targets",
+        "--target",
+        "-t",
+        metavar="NAMES",
+        help="As ort-cpu,openvino-cpu, or a server's URL.",
+    ),
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -85,6 +91,9 @@ MaxTpot = Annotated[
 ]
 Generate = Annotated[
     bool, typer.Option("--generate", help="Time whole generations, not one forward pass.")
+]
+Served = Annotated[
+    bool, typer.Option("--served", help="Measure through each deployment's HTTP server.")
 ]
 MaxMemory = Annotated[
     str | None, typer.Option(metavar="500MB", help="Limit the whole process's peak memory.")

@@ -33,7 +33,7 @@ def export(
         str,
         typer.Argument(
             metavar="MODEL|MATRIX",
-            help="A torchvision name, file.py:function, a model file, or a YAML matrix.",
+            help="A YAML matrix, a model file, or a torchvision, timm or Hugging Face name.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
@@ -49,12 +49,13 @@ def export(
 ) -> None:
     """Write a model as ONNX and OpenVINO IR, or as the file that another target runs."""
     from harness.commands.export import export_models
-    from harness.matrix.naming import is_matrix_file
+    from harness.matrix.naming import is_matrix_file, one_model
     from harness.registry import EXPORT_RUNTIMES
     from harness.system.progress import shown
 
+    named = (one_model(Path(source)) or {}).get("models")
     matrix = select(
-        Path(source) if is_matrix_file(Path(source)) else {"models": [source]},
+        Path(source) if is_matrix_file(Path(source)) else {"models": named or [source]},
         batch_sizes=batch_sizes,
         shapes=shapes,
         dims=dims,

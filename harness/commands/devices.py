@@ -27,6 +27,7 @@ def take_inventory(
     targets = [
         Target(runtime=name, device=device)
         for name, runtime in runtimes().items()
+        if not runtime.is_remote
         # For a runtime that is not installed, one line will do.
         for device in runtime.devices[: None if find_spec(runtime.package) else 1]
     ]

@@ -12,7 +12,12 @@ from harness.matrix.targets import Target
 from harness.protocol.failures import CellError
 from harness.results.records import Failure, Machine, TargetInfo
 from harness.system.cache import Cache
-from harness.system.hardware.machine import processor_name, thread_limit, usable_cores
+from harness.system.hardware.machine import (
+    performance_cores,
+    processor_name,
+    thread_limit,
+    usable_cores,
+)
 from harness.system.processes.process import Event, Launcher, Process
 from harness.system.progress import Progress
 
@@ -31,6 +36,7 @@ class Probed(DataModel):
     architecture: str | None = None
     processor: str | None = None
     cores: int = 1
+    performance_cores: int | None = None
     thread_limit: int | None = None  # of the machine, where affinity or a quota sets one
     failure: Failure | None = None
     log: str = ""
@@ -118,11 +124,7 @@ class _Prober:
         while self._left:
             try:
                 self._process = self._process or self._start()
-                answer, count = (
-                    self._process.wait_for("device")
-                    | {"thread_limit": thread_limit(), "cores": usable_cores()},
-                    1,
-                )
+                answer, count = self._process.wait_for("device") | _cpu_facts(), 1
             except CellError as error:
                 self._process = None
                 answer = {
@@ -133,6 +135,11 @@ class _Prober:
             answers |= dict.fromkeys(self._left[:count], answer)
             self._left = self._left[count:]
         return answers
+
+
+def _cpu_facts() -> Event:
+    cores = {"cores": usable_cores(), "performance_cores": performance_cores()}
+    return cores | {"thread_limit": thread_limit()}
 
 
 def _expand(target: Target, answer: Event, every_device: bool) -> list[Probed]:
@@ -201,6 +208,7 @@ def _probed(target: Target, name: str, answer: Event, device: dict[str, Any]) ->
         architecture=answer.get("architecture"),
         processor=processor_name(device.get("name")),
         cores=answer.get("cores", 1),
+        performance_cores=answer.get("performance_cores"),
         thread_limit=answer.get("thread_limit"),
         failure=failure,
         log=(problem or {}).get("log", ""),

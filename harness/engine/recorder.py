@@ -32,6 +32,7 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _FOLDERS = re.compile(r"(?<![\w.:/\\-])(?:[A-Za-z]:[\\/]+|/)(?:[^\s/\\'\"]+[/\\]+)+")
 MATRIX_FILE = "matrix.yaml"
+_SWEEPING = "the command", "the version of harness"  # with these, the rest changes too
 
 
 class Scrubber:
@@ -83,7 +84,8 @@ class Recorder:
         recorder = cls(folder, _whole_records(folder), scrubber)
         # What could not be read or probed then was not measured either, so it may appear now.
         before = recorder.header.fingerprint if recorder.records else {}
-        if changed := [n for n, was in before.items() if was and was != header.fingerprint.get(n)]:
+        changed = [n for n, was in before.items() if was and was != header.fingerprint.get(n)]
+        if changed := [name for name in changed if name in _SWEEPING] or changed:
             raise BadInputError(
                 f"{folder}: cannot resume, because {' and '.join(changed)} changed; "
                 f"give {option('out')} a new folder"
@@ -96,7 +98,8 @@ class Recorder:
 
     def begin(self, header: Header, machines: list[Machine]) -> None:
         """Record the header and machines. A resumed run repeats its header only if it changed."""
-        first = self.header.replace(fingerprint=header.fingerprint) if self.records else header
+        renewed = {"fingerprint": header.fingerprint, "tuning": header.tuning}
+        first = self.header.replace(**renewed) if self.records else header
         records: list[Record] = [first, *(MachineRecord(machine=machine) for machine in machines)]
         self.add(*(record for record in records if record not in self.records))
         self.save_matrix(header.matrix)
@@ -193,6 +196,12 @@ def check_usable(folder: Path, resume: bool = False) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise BadInputError(f"{folder}: cannot write results there: {error.strerror}") from None
+
+
+def header_of(folder: Path | None) -> Header | None:
+    """Return the latest header of a folder's journal, if it has one."""
+    records = _whole_records(folder) if folder and folder.is_dir() else []
+    return next((record for record in reversed(records) if isinstance(record, Header)), None)
 
 
 def _whole_records(folder: Path) -> list[Record]:

@@ -51,6 +51,7 @@ from harness.results.records import (
     Stopped,
     StoredSettings,
     Trial,
+    Tuning,
 )
 from harness.stats.stopping import StoppingRule
 from harness.system.cache import Cache
@@ -186,6 +187,7 @@ def run_session(
     resume: bool = False,
     gate: Gate | None = None,
     seconds: float = math.inf,
+    tuning: Tuning | None = None,
 ) -> FinishedRun:
     """Let a command work in a session, and write its results. Ctrl-C gives the results so far.
 
@@ -208,7 +210,7 @@ def run_session(
         folder = out or default_folder(name)
         check_usable(folder, resume)  # again: another command may have taken it while we waited
         fingerprint = _fingerprint(matrix, models, surveys, executor.fixed_machines)
-        header = _header(command, matrix, folder, fingerprint, gate)
+        header = _header(command, matrix, folder, fingerprint).replace(gate=gate, tuning=tuning)
         recorder = Recorder.resuming(folder, header, Scrubber.of(matrix, executor.cache.root))
         interrupted, trouble = False, None
         try:
@@ -242,9 +244,7 @@ def _write(done: FinishedRun, recorder: Recorder, cache: Cache, trouble: str | N
     return done
 
 
-def _header(
-    command: Command, matrix: Matrix, folder: Path, fingerprint: dict[str, str], gate: Gate | None
-) -> Header:
+def _header(command: Command, matrix: Matrix, folder: Path, fingerprint: dict[str, str]) -> Header:
     only = [word for pattern in matrix.only for word in ("--only", pattern)]
     task = "profile" if command == "profile" else "run"
     return Header(
@@ -257,7 +257,6 @@ def _header(
         settings=StoredSettings.model_validate(matrix.settings),
         task=task,
         fingerprint={"the command": command, **fingerprint},
-        gate=gate,
     )
 
 
@@ -271,14 +270,18 @@ def _fingerprint(
     versions = defaultdict(set)
     for probed in (probed for survey in surveys for probed in survey.probed):
         versions[f"the runtime version of {probed.asked}"].add(probed.info.version or "")
+    keys = dict.fromkeys(["batch_sizes", "exclude", *Settings.model_fields])
+    keys |= as_data(matrix, lambda path: path.name)
     return {
-        "the matrix": digest([as_data(matrix, lambda path: path.name), matrix.only]),
+        **{f"the matrix's `{key}`": digest(value) for key, value in keys.items()},
+        "the selection of cells": digest(matrix.only),
         "the machine": digest(sorted(machines)),
         "the version of harness": __version__,
         **{
-            f"the model {label}": model.identity
+            f"{part} {label}": identity
             for label, model in models.items()
             if isinstance(model, Described)
+            for part, identity in model.parts.items()
         },
         **{name: ", ".join(sorted(seen)) for name, seen in versions.items()},
     }

@@ -17,6 +17,7 @@ from harness.quality.verdict import large_drop_reason
 from harness.results.records import Actual, Trial
 from harness.system.cache import Cache
 from harness.system.hardware import gpus
+from harness.system.hardware.conditions import ThrottleMeter
 from harness.system.processes.process import Event, Process
 from harness.system.progress import Progress
 
@@ -34,12 +35,8 @@ class RunningTrial:
     def __init__(
         self, cell: PreparedCell, checks: CellChecks, round: int, cache: Cache, progress: Progress
     ) -> None:
-        self.cell, self.column, self._checks, self._load = (
-            cell,
-            checks.column,
-            checks,
-            cell.target.load,
-        )
+        self.cell, self.column = cell, checks.column
+        self._checks, self._load = checks, cell.target.load
         self.processes: list[Process] = []
         method = self.column.method
         self.room = _MOST_EXTRA_RUNS if cell.target.interleaves and method.trials == "auto" else 0
@@ -47,6 +44,7 @@ class RunningTrial:
         self._timeout = method.timeout + self._load.seconds(method)
         self._turns = self._load.turns(method, self)
         self._rss_trace: list[int] = []
+        self._throttling = ThrottleMeter()
         self._cold_start_ms: float | None = None
         # The load plans its turns by these.
         self.on_cpu, self.interleaved = cell.target.on_cpu, False
@@ -90,9 +88,10 @@ class RunningTrial:
 
     def run(self, turn: Turn) -> None:
         """Run one turn. An interleaved worker is then suspended, since idle threads spin."""
-        self.process.send(f"run {turn.amount} {turn.warmup_ns}")
-        self.process.resume()
-        event = self.process.wait_for("turn")
+        with self._throttling.watching():
+            self.process.send(f"run {turn.amount} {turn.warmup_ns}")
+            self.process.resume()
+            event = self.process.wait_for("turn")
         if self.interleaved:
             self.process.suspend()
         self.cycle_ns = event["cycle_ns"]
@@ -146,7 +145,7 @@ class RunningTrial:
             scores_against_old=self._checks.scores_against_old(),
             bits_per_weight=self._bits_per_weight(actual.precision),
             output_shapes=[tensor.shape for tensor in timed[0]],
-            notes=self.cell.artifact.notes,
+            notes=[*self.cell.artifact.notes, *target.runtime_spec.notes(self._load.clients)],
             seconds=round(seconds, 3),
             **shared,
         )
@@ -167,6 +166,7 @@ class RunningTrial:
             **{name: result.get(name) for name in _OF_THE_LOAD},
             cold_start_ms=self._cold_start_ms,
             rss_trace=self._rss_trace,
+            throttled=self._throttling.share,
             **fields,
         )
 

@@ -44,7 +44,7 @@ class _Batches(DataModel):
 
 
 def load_matrix(
-    source: Path | Mapping[str, Any],
+    source: Path | Mapping[str, Any] | Document,
     *,
     settings: Mapping[str, Any] | None = None,
     model: Mapping[str, Any] | None = None,
@@ -59,7 +59,9 @@ def load_matrix(
     and `precisions` replace every target's. `usual` are the targets where none is named.
     """
     folder = Path.cwd()
-    if isinstance(source, Mapping):
+    if isinstance(source, Document):
+        document, folder = source, Path(source.name).parent.resolve()
+    elif isinstance(source, Mapping):
         document = Document("matrix", dict(source))
     elif single := one_model(source):
         document = Document(source.name, {"models": single["models"]} if usual else single)
@@ -268,7 +270,8 @@ class _Reader:
     def _overridden(self, entry: dict[str, Any]) -> dict[str, Any]:
         if "rate" in self._target_overrides and "max" not in self._target_overrides["rate"]:
             entry = {key: value for key, value in entry.items() if key != "max_p99"}
-        return entry | self._target_overrides
+        unserved = {"served": False} if entry.get("url") else {}
+        return entry | self._target_overrides | unserved
 
     def _without_overrides(self, target: Target) -> dict[str, Any]:
         return target.model_dump(exclude={"name", *LIMITS, *self._target_overrides})

@@ -89,8 +89,11 @@ def device_name(value: Any) -> str:
 
 
 def parse_shorthand(text: str) -> dict[str, str]:
-    """Split a shorthand such as `ort-cuda:1` into its runtime and device."""
+    """Turn a shorthand such as `ort-cuda:1`, or a server's address, into a target's keys."""
     word = text.strip().lower()
+    if "://" in word:
+        remote = next(name for name, spec in registry.runtimes().items() if spec.is_remote)
+        return {"runtime": remote, "url": text.strip()}
     name = _runtime_spellings().get(word)
     if name and isinstance(registry.runtime(name), EngineRuntime):  # usually named with no device
         return {"runtime": name, "device": "cpu"}

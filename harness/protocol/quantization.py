@@ -42,9 +42,9 @@ def split(cell: CellSpec) -> tuple[dict[str, Option], CellSpec]:
     )
 
 
-def for_generation(facts: SearchFacts) -> list[Variant]:
+def for_generation() -> list[Variant]:
     """List weight-only variants, since reading the weights dominates the time of a token."""
-    return [Variant("int8", gain=3), Variant("int4", gain=4.5)] if facts.on_cpu else []
+    return [Variant("int8", gain=3), Variant("int4", gain=4.5)]
 
 
 def static_and_dynamic(facts: SearchFacts) -> list[Variant]:

@@ -17,7 +17,10 @@ WITH_INT4 = (*PRECISIONS, "int4")
 
 @dataclass(frozen=True)
 class Variant:
-    """Holds target keys that may make a target faster."""
+    """Holds target keys that may make a target faster.
+
+    Among a setting's alternatives, counts are tried in steps, for as long as a step does no harm.
+    """
 
     precision: str | None = None
     options: Mapping[str, bool | int | float | str] = field(default_factory=dict)
@@ -26,7 +29,14 @@ class Variant:
     gain: float = 1.3  # the most that it is likely to give, which orders and prunes the search
     gentler: Sequence["Variant"] = ()  # its fallbacks, tried in order if it loses too much quality
     error: float | None = None  # the output error that a fallback aims for
-    first: bool = False  # it is tried before the others, however fast the leader is
+    # A precision is tried before the others, however fast the leader is. A count needs no steps.
+    first: bool = False
+
+    @property
+    def count(self) -> tuple[str, int] | None:
+        """Return the key and the value of the count that it stands for, if any."""
+        counts = {"concurrency": self.concurrency, "threads": self.threads}
+        return next(((key, value) for key, value in counts.items() if value), None)
 
 
 @dataclass(frozen=True)
@@ -49,30 +59,51 @@ class SearchFacts:
     small: bool = False  # a run is so short that waking threads may cost more than they give
     throughput: bool = False  # requests may overlap, since that or a `rate` is the aim
     generates: bool = False  # a request is a whole generation
+    performance_cores: int | None = None  # where the CPU also has efficiency cores
 
     def computes_in(self, precision: str) -> bool:
         """Say whether the device supports a precision natively, as far as the probe tells."""
         return self.device_precisions is None or precision in self.device_precisions
 
     @property
+    def counts(self) -> list[int]:
+        """List the powers of two up to the CPUs, with the counts at which the hardware changes."""
+        marks = {self.cpus, self.cores, self.cores // 2, self.performance_cores or 1} - {0}
+        powers = {2**exponent for exponent in range(self.cpus.bit_length())}
+        apart = {n for n in powers if all(not 0.8 < n / mark < 1.25 for mark in marks)}
+        return sorted(marks | apart)
+
+    @property
     def threads(self) -> list[Variant]:
-        """List the thread counts worth trying besides the default of one thread per core."""
-        counts = {1, self.cores // 2, self.cpus} - {0, self.cores} if self.on_cpu else set()
-        return [Variant(threads=n, gain=4 if self.small else 1.3) for n in sorted(counts)]
+        """List the thread counts worth trying. The search starts at the runtime's own default."""
+        at_once = {self.performance_cores, self.cores} if self.performance_cores else set()
+        return [
+            Variant(
+                threads=n,
+                # The more threads there are, the more is lost in keeping them in step.
+                gain=4 if self.small else max(1.3, (2 * n) ** 0.3 * (n < self.cores)),
+                first=n in at_once or (self.small and n == 1),
+            )
+            for n in self.counts
+            if self.on_cpu and (n != self.cores or self.cpus > 2)
+        ]
 
     @property
     def clients(self) -> list[int]:
         """List the concurrencies worth trying."""
-        counts = {2, self.cores // 2, self.cores, self.cpus} if self.on_cpu else {2, 4}
-        return sorted(counts - {0, 1}) if self.throughput else []
+        counts = self.counts if self.on_cpu else [2, 4]
+        return [n for n in counts if n > 1 and self.throughput]
+
+    def with_clients(self, count: int, threads: int | None = None) -> Variant:
+        """Make the variant in which several requests are in flight."""
+        gain = max(2, self.cores**0.6 * self.on_cpu)
+        threads = threads if self.on_cpu else None
+        return Variant(concurrency=count, threads=threads, gain=gain, first=count == self.cores)
 
     @property
     def sharing(self) -> list[Variant]:
-        """List the `threads` variants, and for throughput those that share them among clients."""
-        return self.threads + [
-            Variant(concurrency=n, threads=max(1, self.cpus // n) if self.on_cpu else None, gain=2)
-            for n in self.clients
-        ]
+        """List the `threads` variants, and those in which each client has a share of the CPUs."""
+        return self.threads + [self.with_clients(n, max(1, self.cpus // n)) for n in self.clients]
 
 
 @dataclass(frozen=True)
@@ -134,6 +165,7 @@ class Runtime:
     # Options that a key of the target stands for, since the grid and the output check need it.
     reserved_options: ClassVar[Mapping[str, str]] = {}
     ignored_variables: Sequence[str] = ()  # would change a measurement unseen, so are unset
+    thread_variables: Sequence[str] = ()  # hold its tools to a CPU quota, in the exporter
     converted_format: str | None = None  # of the converter's files, where that is another
     hosts: Sequence[str] = ("python",)
     host_launcher: str | None = None  # builds a native host, and returns what starts it
@@ -170,6 +202,10 @@ class Runtime:
 
     def why_not_profiled(self, options: Mapping[str, Option]) -> str | None:
         return None if self.profiler else f"{self.title}'s profiler is not read"
+
+    def notes(self, clients: int) -> list[str]:
+        """List what a reader of a cell's figure should know of the runtime."""
+        return []
 
     def has_device(self, kind: str) -> bool:
         return kind in self.devices

@@ -62,7 +62,7 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
 
 
 def conclusion(results: Results, command: list[str] | None) -> Iterator[Block]:
-    yield from tuning.blocks(results)
+    yield from tuning.blocks(results, command)
     if not results.searches or by_model(results.cells).keys() - advice.tuned(results):
         yield Heading("Recommendation")
         yield advice.items(results, command)

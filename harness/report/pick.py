@@ -172,7 +172,7 @@ def _worse(comparison: Comparison, objective: Metric) -> str:
     return " ".join(filter(None, parts))
 
 
-def missed(cell: Cell, misses: list[Miss]) -> str:
+def missed(cell: Cell, misses: list[Miss], advises: bool = True) -> str:
     def sentence(miss: Miss) -> str:
         if miss.metric.name == "drop":
             return str(cell.ruled_out)
@@ -184,7 +184,7 @@ def missed(cell: Cell, misses: list[Miss]) -> str:
         if miss.measured.value <= miss.limit:
             how = "may be above" if miss.measured.interval else "from one trial is too close to"
         limit = wording.amount(miss.metric, Estimate(miss.limit, None))
-        unsure = how != "is above" and miss.metric.name == "p99"
+        unsure = advises and how != "is above" and miss.metric.name == "p99"
         advice = ", which more `trials` would settle" if unsure else ""
         measured = wording.amount(miss.metric, miss.measured)
         name = "mean latency" if miss.metric is _LATENCY else miss.metric.name

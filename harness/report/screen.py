@@ -25,7 +25,7 @@ def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block
         yield from compare.blocks(model_changes(results), interleaved=True)
         return
     if results.searches and set(by_model(results.cells)) <= advice.tuned(results):
-        yield from tuning.blocks(results)
+        yield from tuning.blocks(results, command)
         return
     yield from _grids(results, shown, footnotes)
     noted = [cell for cell in shown if _needs_its_notes(cell)]

@@ -1,8 +1,12 @@
 """Summarise what `tune` found, and list every candidate that it tried."""
 
+import math
+import re
+import shlex
 from collections.abc import Iterator
 
 from harness.messages import times
+from harness.protocol.load import SAMPLES_FOR
 from harness.quality.verdict import samples_without_a_change
 from harness.report import machines, wording
 from harness.report.blocks import Block, Heading, Items, Table
@@ -22,13 +26,16 @@ _RULED_OUT: dict[Outcome, str] = {
     "unavailable": "Could not be installed:",
 }
 _GAINS = {"memory": "less memory than", "cold-start": "sooner to start than"}
+_SET_BY_TUNE = re.compile("`(runs|trials|duration)`")  # so it is no use to advise on these
 _WORTH_PROVING = 1.05
+_MOST_ACTIVITIES, _USUAL_MINUTES = 4, 5
 
 
-def blocks(results: Results) -> Iterator[Block]:
+def blocks(results: Results, command: list[str] | None = None) -> Iterator[Block]:
+    """Summarise each search. `command` goes on with them, if their folder is known."""
     for search in results.searches:
         yield Heading(f"{title(results, search)}, tuned for {search.goal.objective}")
-        yield Items(lines(results, search))
+        yield Items(lines(results, search, command))
     if by_cost := cheapest(results):
         yield Heading(BY_COST)
         yield Items(by_cost)
@@ -75,7 +82,9 @@ def _cost(results: Results, cell: Cell) -> Estimate:
     return Estimate(cost, rates and (hourly / rates[1], hourly / rates[0]))
 
 
-def lines(results: Results, search: Search) -> list[tuple[str, str]]:
+def lines(
+    results: Results, search: Search, command: list[str] | None = None
+) -> list[tuple[str, str]]:
     choice = choose_tuned(results.of_search(search), search.goal)
     winner = choice.winner if choice else None
     items = list(_winner(results, search, choice, winner) if choice and winner else _none(choice))
@@ -87,8 +96,19 @@ def lines(results: Results, search: Search) -> list[tuple[str, str]]:
     tried = f"{len(search.candidates)} of {search.space:,} candidates"
     if search.untried and not search.finished:
         tried += f", and none yet on {', '.join(search.untried)}"
-    ending = "none of the others is likely to win" if search.finished else "--resume goes on"
-    return [*items, ("Searched:", f"{tried}; {ending}.")]
+    if search.finished:
+        return [*items, ("Searched:", f"{tried}; none of the others is likely to win.")]
+    return [*items, ("Searched:", f"{tried}; a better one may be left."), *_rest(search, command)]
+
+
+def _rest(search: Search, command: list[str] | None) -> Iterator[tuple[str, str]]:
+    """Say what used the time of an unfinished search, and how to go on."""
+    longest = sorted(search.spent.items(), key=lambda item: -item[1])[:_MOST_ACTIVITIES]
+    if longest:
+        yield "Time:", "; ".join(f"{seconds:.0f} s for {what}" for what, seconds in longest) + "."
+    minutes = max(_USUAL_MINUTES, math.ceil(2 * sum(search.spent.values()) / 60))
+    words = shlex.join([*(command or ["harness", "tune", "."]), "--time", f"{minutes}m"])
+    yield "Next:", f"to go on, run{'' if command else ' in the results folder'}: {words}"
 
 
 def _winner(
@@ -97,7 +117,7 @@ def _winner(
     objective = METRICS[search.goal.objective]
     figures = wording.summary(winner, objective, hide_wide=True)
     trials = f"{len(winner.trials)} fresh trials" if winner.trials[1:] else "one fresh trial"
-    yield "Deploy:", f"{_name(winner)}: {figures}, in {trials}."
+    yield "Deploy:", f"{_name(winner)}: {figures}, in {trials}.{_caution(results, winner)}"
     [recommendation] = [
         r for r in results.recommendations if (r.machine, r.model) == (winner.machine, winner.model)
     ]
@@ -108,7 +128,7 @@ def _winner(
         figure = wording.amount(objective, objective.adjusted(baseline), hide_wide=True)
         gain = f"{times(recommendation.gain)} {_GAINS.get(objective.name, 'faster than')}"
         yield "Gain:", f"{gain} the model as given, on {baseline.target}: {figure}."
-    yield "Accuracy:", _accuracy(results, winner)
+    yield "Accuracy:" if winner.quality else "Output error:", _accuracy(results, winner)
     rivals = [
         (cell, gap) for cell, gap in choice.rivals if not baseline or cell.key != baseline.key
     ]
@@ -118,17 +138,46 @@ def _winner(
             "Runner-up:",
             f"{_name(rival)}, {times(comparison.ratio)} {objective.worse}{unproven}.",
         )
-    yield from (("Warning:", f"{w.message}; {w.remedy}.") for w in winner.warnings)
+    for warning in winner.warnings:
+        remedy = "" if _SET_BY_TUNE.search(warning.remedy) else f"; {warning.remedy}"
+        yield "Warning:", f"{warning.message}{remedy}."
     workload = results.workload_of(winner)
-    notes = (winner.notes if winner.lower_precision else []) + (workload.notes if workload else [])
+    notes = [note for note in winner.notes if winner.lower_precision]
+    notes = [note for note in notes if not _SET_BY_TUNE.search(note)]
+    notes += [*_lack_of_p99(winner), *(workload.notes if workload else [])]
     notes += [] if winner.quality else winner.spec.workload.caveats(winner)
     yield from (("Note:", f"{note}.") for note in notes)
+
+
+def _caution(results: Results, cell: Cell) -> str:
+    """Say so where a lower precision has met nothing but noise."""
+    workload = results.workload_of(cell)
+    if cell.quality or not (cell.lower_precision and workload and workload.has_random_inputs):
+        return ""
+    calibrated = "calibrated and " * any("calibrated on random" in note for note in cell.notes)
+    return (
+        f" Its {cell.lower_precision} was {calibrated}checked on random inputs only, so it may "
+        "answer real ones wrongly; give --data before you ship it."
+    )
+
+
+def _lack_of_p99(cell: Cell) -> Iterator[str]:
+    if (rate := cell.spec.load.fixed_rate) and "p99" not in cell.percentiles_ms:
+        seconds = SAMPLES_FOR["p99"] / rate
+        yield (
+            f"a p99 needs {SAMPLES_FOR['p99']:,} requests, which take {seconds:,.0f} s at this "
+            f"rate; a new tuning with --time {math.ceil(4 * seconds / 60)}m has room for them"
+        )
 
 
 def _accuracy(results: Results, cell: Cell) -> str:
     error = "not checked" if cell.error is None else f"within {wording.error(cell.error)}"
     if not (quality := cell.quality):
-        return f"its outputs are {error}{'' if cell.error is None else ' of the reference'}."
+        workload = results.workload_of(cell)
+        where = ", on random inputs" if workload and workload.has_random_inputs else ""
+        return (
+            f"its outputs are {error}{'' if cell.error is None else f' of the reference{where}'}."
+        )
     text = f"{wording.quality(cell)} ({wording.against_reference(quality)}), on "
     text += f"{quality.samples:,} samples that did not guide the search"
     return (
@@ -141,7 +190,10 @@ def _accuracy(results: Results, cell: Cell) -> str:
 def _none(choice: Choice | None) -> Iterator[tuple[str, str]]:
     if choice and choice.over_budget:
         nearest, misses = choice.over_budget[0]
-        yield "Nothing fits.", f"The nearest is {_name(nearest)}: {missed(nearest, misses)}."
+        yield (
+            "Nothing fits.",
+            f"The nearest is {_name(nearest)}: {missed(nearest, misses, advises=False)}.",
+        )
     else:
         yield "Nothing to deploy:", "no candidate is confirmed."
 

@@ -63,6 +63,7 @@ class TrialResult(DataModel, frozen=True):
     cold_start_ms: float | None
     rss_bytes: dict[str, int | None]  # as measured: baseline, load, prepare, execute, peak
     device_memory_bytes: int | None
+    on_cpu: bool = Field(True, exclude=True, repr=False)
     log: str | None
 
 

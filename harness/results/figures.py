@@ -261,6 +261,7 @@ def trial_result(measured: MeasuredRuns, spec: TargetInfo, cpus: int) -> TrialRe
         paired_ms=runs.tolist() if trial.block else [],
         disturbed=trial.was_disturbed(cpus),
         kept=measured.total.size,
+        on_cpu=spec.on_cpu,
         **spec.workload.trial_figures(measured),
     )
 

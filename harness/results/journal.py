@@ -95,6 +95,10 @@ def is_profile(records: list[Record]) -> bool:
     return any(isinstance(first, Header) and first.task == "profile" for first in records[:1])
 
 
+def is_results_folder(path: Path) -> bool:
+    return (path / NAME).is_file()
+
+
 def file_stem(*key: object) -> str:
     """Return a name for a cell's files that is readable, unique and cannot leave the folder."""
     readable = re.sub(r"[^\w-]+", "_", "-".join(map(str, key[-3:])), flags=re.ASCII)

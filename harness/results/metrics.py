@@ -103,7 +103,9 @@ def _follow(value: Any, path: str) -> Any:
 def _memory(trial: TrialResult) -> int | None:
     """Return the process's peak memory plus its device memory, as a deployment needs both."""
     peak = trial.rss_bytes.get("peak")
-    return peak and peak + (trial.device_memory_bytes or 0)
+    if not (peak and (trial.on_cpu or trial.device_memory_bytes)):
+        return None
+    return peak + (trial.device_memory_bytes or 0)
 
 
 def _percentile(name: str, *tables: TableName, **more: Any) -> Metric:

@@ -130,6 +130,11 @@ class TargetInfo(Frozen):
         return self.runtime_title or registry.runtime(self.runtime).title
 
     @property
+    def on_cpu(self) -> bool:
+        runtime = registry.runtimes().get(self.runtime)  # a reader may lack the plug-in
+        return self.device in (runtime.cpu_devices if runtime else ["cpu"])
+
+    @property
     def load(self) -> Load:
         return registry.load_of(self)
 
@@ -244,6 +249,13 @@ class Goal(Frozen):
     rate: float | None = None  # of the requests, for the targets that have none
 
 
+class Tuning(Frozen):
+    """Records what `tune` was asked, so that its folder alone can resume it."""
+
+    goal: Goal
+    seconds: float  # as first given, which set the length of its trials
+
+
 class Tried(Frozen):
     """Records a candidate's screening figures, which are rough. The best one is biased low."""
 
@@ -271,6 +283,7 @@ class Search(Frozen):
     samples: int  # that confirm quality
     candidates: list[Tried]
     untried: list[str] = []  # the titles of the runtimes that have candidates, and no tried one
+    spent: dict[str, float] = {}  # seconds, by what the last command did with them
 
 
 class Gate(Frozen):
@@ -313,6 +326,7 @@ class Header(Frozen):
     fingerprint: dict[str, str]  # what must not change before `--resume`, by name
     searches: list[Search] = []  # as release 0.2 stored them
     gate: Gate | None = None  # of `compare`
+    tuning: Tuning | None = None
 
 
 class MachineRecord(Frozen):
@@ -363,6 +377,13 @@ class WorkloadRecord(Frozen):
     warnings: list[CellWarning] = []  # for each of its cells
     notes: list[str] = []
 
+    @property
+    def has_random_inputs(self) -> bool:
+        origins = (info.origin for info in self.inputs)
+        return any(
+            origin.startswith(("random ", "uniform ", "standard normal")) for origin in origins
+        )
+
 
 class Trial(CellRecord):
     type: Literal["trial"] = "trial"
@@ -387,6 +408,7 @@ class Trial(CellRecord):
     rss_trace: list[int] = []  # after each turn
     device_memory_bytes: int | None = None
     other_load: float | None = None  # CPUs that other programs kept busy meanwhile
+    throttled: float | None = None  # the share of its time in which a CPU quota stopped it
     power_saving: str | None = None  # "on battery", or the low-power mode's name
     actual: Actual
     check: Check

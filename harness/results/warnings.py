@@ -17,6 +17,7 @@ from harness.stats.percentiles import Floats
 _SLICES = 10  # a long trial is judged by the medians of this many stretches
 _LATE_MS, _BUSY_CLIENT = 10, 0.5
 _LEAK_BYTES = 4 * 2**20
+_THROTTLED = 0.1
 
 
 def warnings_of(
@@ -33,6 +34,7 @@ def warnings_of(
         _overloaded(trials, spec),
         *_of_calls(measured),
         _busy_machine(trials, machine),
+        _throttled(trials),
         _power_saving(trials),
         _memory_growth(trials),
         _cpu_fallback(trials[-1]),
@@ -56,6 +58,8 @@ def notes_of(
         notes.append(messages.TOO_FEW_REQUESTS.format(count=count, needs=", ".join(missing)))
     if spec.url:
         notes.append(messages.REMOTE)
+    elif not (spec.on_cpu or all(trial.device_memory_bytes for trial in trials)):
+        notes.append(messages.DEVICE_MEMORY_UNKNOWN)
     if actual.undelegated:
         notes.append(messages.UNDELEGATED.format(messages.counted(actual.undelegated)))
     if actual.instruction_sets:
@@ -168,6 +172,11 @@ def _busy_machine(trials: Sequence[Trial], machine: Machine) -> CellWarning | No
     """Warn of disturbed trials. The warning is withdrawn if they can be left out of the verdict."""
     loads = [trial.other_load or 0 for trial in trials if trial.was_disturbed(machine.usable_cpus)]
     return _warning("busy_machine", f"{median(loads):.1f}") if loads else None
+
+
+def _throttled(trials: Sequence[Trial]) -> CellWarning | None:
+    share = median(trial.throttled or 0 for trial in trials)
+    return _warning("throttled", f"{100 * share:.0f}") if share >= _THROTTLED else None
 
 
 def _power_saving(trials: Sequence[Trial]) -> CellWarning | None:

@@ -1,5 +1,6 @@
 """Run a whole tuning. The main journal holds the confirmation, and `search/` the screening."""
 
+import shlex
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -7,31 +8,37 @@ from typing import Any
 
 from harness.build.models import Described
 from harness.commands.deploy import deploy_winners, holds, set_aside
+from harness.commands.tune.phase import TuningPhase
 from harness.commands.tune.space import Candidate, families_of
 from harness.commands.tune.standings import Evidence
-from harness.commands.tune.tuner import Tuner, TuningPhase, allowance
+from harness.commands.tune.tuner import Tuner, allowance
 from harness.deploy.deployment import NotDeployableError
 from harness.engine.probe import Survey
+from harness.engine.recorder import MATRIX_FILE, header_of
 from harness.engine.session import Executor, FinishedRun, Session, run_session
 from harness.errors import BadInputError, FailedCheckError, option
+from harness.matrix.document import parse_document
 from harness.matrix.matrix import Exclusion, Matrix
 from harness.matrix.models import ModelSpec
+from harness.matrix.reading import load_matrix
 from harness.matrix.saving import as_yaml
 from harness.matrix.settings import Settings
 from harness.matrix.support import why_not_loadable
+from harness.matrix.targets import Target
 from harness.protocol.load import LIMITS, SAMPLES_FOR, limits_of
 from harness.results.journal import replay
-from harness.results.records import Goal, Search, SearchRecord, Tried
+from harness.results.records import Goal, Search, SearchRecord, Tried, Tuning
 from harness.stats.stopping import FEWEST_ROUNDS
 from harness.system.processes import deadline
 from harness.system.progress import Progress
 
-_USUAL_SECONDS, _DECODER_SECONDS = 300, 900
+_USUAL_SECONDS, _LONG_SECONDS = 300, 900
 _GUIDING_SAMPLES, _GUIDING_TEXTS = 400, 12
 _WITHIN_MAX_DROP = 30  # confirm on enough samples that `max_drop` equals this many
 _SCREENING = {"runs": 10, "average_last": 5, "duration": 1.0, "generation_runs": 2}
 _NO_PERCENTILE = {"percentile": None, "generation_percentile": None}
 _SHORTEST_TIMEOUT = 20
+_CALLERS, _CALLERS_OF_DECODER = 32, 8  # that keep a server busy, so that its throughput shows
 _FOR_P99 = SAMPLES_FOR["p99"] // FEWEST_ROUNDS  # in each trial
 _FOR_P90 = SAMPLES_FOR["p90"] // FEWEST_ROUNDS
 
@@ -46,17 +53,46 @@ def tune_matrix(
 ) -> FinishedRun:
     """Tune each model on each kind of machine, and write the winners' deployments."""
     is_slow = any(model.workload.uses_decoder for model in matrix.models)
-    seconds = time or (_DECODER_SECONDS if is_slow else _USUAL_SECONDS)
+    is_slow |= bool(goal.rate) or any(target.served for target in matrix.targets)
+    seconds = time or (_LONG_SECONDS if is_slow else _USUAL_SECONDS)
+    begun = header_of(out) if resume else None
+    tuning = Tuning(goal=goal, seconds=begun.tuning.seconds if begun and begun.tuning else seconds)
     models = [_with_samples(model, matrix.settings.max_drop) for model in matrix.models]
-    matrix = with_traffic(replace(matrix, models=models), goal, seconds)
+    matrix = with_traffic(replace(matrix, models=models), goal, tuning.seconds)
+    return _tune(matrix, tuning, seconds, executor, out, resume)
 
+
+def resume_tuning(folder: Path, time: float | None, executor: Executor) -> FinishedRun:
+    """Go on with the tuning in a folder, as it was begun."""
+    if not ((header := header_of(folder)) and header.tuning):
+        raise BadInputError(
+            f"{folder} holds no tuning that this release began; "
+            f"to start one on its models, tune {folder / MATRIX_FILE}"
+        )
+    only = shlex.split(header.command)[4::2]
+    matrix = load_matrix(parse_document(header.matrix, str(folder / MATRIX_FILE)), only=only)
+    return _tune(matrix, header.tuning, time or header.tuning.seconds, executor, folder, True)
+
+
+def _tune(
+    matrix: Matrix,
+    tuning: Tuning,
+    seconds: float,
+    executor: Executor,
+    out: Path | None,
+    resume: bool,
+) -> FinishedRun:
     def work(session: Session) -> None:
-        executor.on_each_kind(session.surveys, _Tuning(session, goal, seconds).tune_on)
+        executor.on_each_kind(session.surveys, _Tuning(session, tuning.goal, seconds).tune_on)
 
     try:
-        done = run_session("tune", work, matrix, executor, out, resume, seconds=allowance(seconds))
+        limit = allowance(seconds)
+        done = run_session("tune", work, matrix, executor, out, resume, None, limit, tuning)
     except deadline.OutOfTimeError:
-        raise TimeoutError(f"{seconds:g} s is too short even to read the model") from None
+        raise TimeoutError(
+            f"{seconds:g} s is too short even to read the model and find the devices; "
+            f"give a longer {option('time')}"
+        ) from None
     if done.folder and not done.problem:
         try:
             _deploy(done, done.folder, executor.progress)
@@ -88,6 +124,7 @@ class _Tuning:
         self._session, self._goal, self._seconds = session, goal, seconds
         self._tuners: list[Tuner] = []
         self._publishing = threading.Lock()
+        self._reading_seconds = allowance(seconds) - deadline.left()
         # Screening has short trials on other random inputs, and a timeout that leaves time over.
         settings = session.settings
         short = {key: min(value, getattr(settings, key)) for key, value in _SCREENING.items()}
@@ -132,6 +169,7 @@ class _Tuning:
             seconds,
             self._publish,
             _unbuilt(model, survey),
+            {"reading the model and finding the devices": self._reading_seconds},
         )
 
     def _publish(self, search: Search) -> None:
@@ -209,7 +247,14 @@ def with_traffic(matrix: Matrix, goal: Goal, seconds: float) -> Matrix:
         keys = {"rate": "max", **limits} if any(limits.values()) else {}
     elif goal.rate:
         keys = {"rate": goal.rate, **limits, "max_p99": None}
-    renamed = {target.label: target.replace(**keys) for target in matrix.targets}
+    is_slow = any(model.workload.uses_decoder for model in matrix.models)
+
+    def loaded(target: Target) -> Target:
+        if goal.objective == "throughput" and target.is_called and not target.concurrency:
+            return target.replace(**keys, concurrency=_CALLERS_OF_DECODER if is_slow else _CALLERS)
+        return target.replace(**keys)
+
+    renamed = {target.label: loaded(target) for target in matrix.targets}
     targets = list({target.label: target for target in renamed.values()}.values())
     rates = {target.rate for target in targets}
     if len(rates) > 1:
@@ -220,7 +265,8 @@ def with_traffic(matrix: Matrix, goal: Goal, seconds: float) -> Matrix:
             "at a rate, the throughput is that rate; leave it out, or tune for capacity"
         )
     if rate and matrix.settings.percentile:  # no `duration` is given
-        given["duration"] = max(seconds / 60, _FOR_P99 / rate if limit and rate != "max" else 0)
+        for_p99 = 0 if rate == "max" else _FOR_P99 / rate
+        given["duration"] = max(seconds / 60, for_p99 * bool(limit or for_p99 <= seconds / 6))
         if rate != "max":
             given |= _NO_PERCENTILE
         if rate != "max" and (limits["max_ttft"] or limits["max_tpot"]):
@@ -230,7 +276,9 @@ def with_traffic(matrix: Matrix, goal: Goal, seconds: float) -> Matrix:
 
     def named(patterns: list[str]) -> list[str]:
         return patterns + [
-            renamed[pattern].label for pattern in patterns if keys and pattern in renamed
+            renamed[pattern].label
+            for pattern in patterns
+            if pattern in renamed and renamed[pattern].label != pattern
         ]
 
     return replace(

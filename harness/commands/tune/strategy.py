@@ -13,6 +13,7 @@ _USUAL_RUNTIMES = {name.partition("-")[0] for name in DEFAULT_TARGETS}
 _NEW_RUNTIME_GAIN = 1.5  # the best case for a runtime that has not been tried
 _CANDIDATES_PER_ROUND = 6
 _SMALLEST_GAIN = 1.03  # a setting must gain this much to be combined with others
+_LEVEL = 1.06  # a count that costs at most this much of the best is worth a further step
 _RACERS, _RACE_ROUNDS = 4, 4
 _CLOSE_TO_LEADER = 1.2
 
@@ -79,12 +80,36 @@ def _options(family: Family, standings: Standings) -> Iterator[_Option]:
         return
     origin = min(tried, key=lambda c: (c not in standings.eligible, standings.penalised_cost(c)))
     plain_cost = standings.costs.get(family.plain, math.inf)
+    level = [c for c in tried if standings.costs[c] <= standings.costs[origin] * _LEVEL]
     for neighbour, setting in origin.neighbours():
         choice = neighbour.choices[setting]
         alike = [c for c in standings.cells if c.family is family and c.choices[setting] == choice]
         gained = any(standings.costs.get(c, math.inf) * _SMALLEST_GAIN < plain_cost for c in alike)
-        if neighbour not in standings.cells and (gained or not alike):
-            yield _Option(standings.costs[origin] / family.gains[setting][choice], neighbour)
+        is_due = gained if alike else _is_next_step(neighbour, setting, level, standings)
+        if is_due and neighbour not in standings.cells:
+            gain = family.settings[setting][choice].gain
+            yield _Option(standings.costs[origin] / gain, neighbour)
+
+
+def _is_next_step(
+    candidate: Candidate, setting: int, reached: list[Candidate], standings: Standings
+) -> bool:
+    """Say whether no other count lies between a candidate's and one that has been reached."""
+    family, alternatives = candidate.family, candidate.family.settings[setting]
+    if (variant := alternatives[candidate.choices[setting]]).count is None:
+        return True
+    key, count = variant.count
+    # A runtime that does not tell its threads has one for each core.
+    threads = standings.cells[family.plain].actual.threads or candidate.probed.cores
+    default = threads if key == "threads" else 1
+    counts = {at: v.count[1] for at, v in enumerate(alternatives) if v.count and v.count[0] == key}
+    return (
+        variant.first and (count != default or bool(candidate.probed.performance_cores))
+    ) or any(
+        start != count
+        and not any(min(start, count) < n < max(start, count) for n in counts.values())
+        for start in (counts.get(c.choices[setting], default) for c in reached)
+    )
 
 
 def _best_case_cost(family: Family, standings: Standings) -> float:

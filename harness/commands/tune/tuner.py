@@ -1,36 +1,27 @@
 """Tune one model: search while there is time, and confirm what was found."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from harness.build.cells import PreparedColumn
-from harness.build.models import Described
+from harness.commands.tune.phase import TuningPhase
 from harness.commands.tune.space import Candidate, Family
 from harness.commands.tune.standings import Evidence, Standings
 from harness.commands.tune.strategy import finalists, first_candidates, next_candidates
-from harness.engine.plan import PlannedColumn, plan_cell
 from harness.engine.race import Race
-from harness.engine.session import Session
 from harness.protocol.load import SAMPLES_FOR
 from harness.quality.verdict import EXACT
 from harness.report import wording
-from harness.results.cells import Results
 from harness.results.choice import choose_tuned
 from harness.results.metrics import METRICS
 from harness.results.records import (
-    CellKey,
-    CellRecord,
     Failure,
     Goal,
-    Record,
     Search,
-    Stopped,
     Tried,
-    WorkloadRecord,
 )
-from harness.results.summary import unranked
 from harness.stats.comparisons import OBVIOUS
 from harness.stats.stopping import FEWEST_ROUNDS, MIN_ROUNDS, StoppingRule
 from harness.system.processes import deadline
@@ -39,69 +30,6 @@ _MAX_ROUND_SHARE = 0.4  # of the total time, so that a hung conversion cannot us
 _MAX_CONFIRM_SHARE = 0.6
 _REFERENCE_COST = 0.6  # relative to the baseline's, per sample: the reference may use batches
 _OVERRUN = 0.08  # the share of extra time in which a confirmation round may finish
-
-
-@dataclass
-class TuningPhase:
-    """Runs one model's screening or confirmation on one machine, with a separate journal."""
-
-    session: Session
-    model: Described
-    machine: str
-    guides: bool = False  # its scores only guide the search, and prove nothing
-    _columns: dict[Candidate, PreparedColumn] = field(default_factory=dict)  # of one cell each
-
-    def __post_init__(self) -> None:
-        # A resumed search retries the cells that the machine or the time limit stopped.
-        self._stale = {
-            id(record)
-            for record in self.session.recorder.records
-            if isinstance(record, Stopped) and not record.failure.is_final
-        }
-
-    def results(self) -> Results:
-        def belongs(record: Record) -> bool:
-            if not isinstance(record, CellRecord | WorkloadRecord):
-                return True
-            place = record.machine, record.model
-            return place == (self.machine, self.model.label) and id(record) not in self._stale
-
-        return unranked(filter(belongs, self.session.recorder.records[:]), self.guides)
-
-    def prepare(
-        self, candidates: Iterable[Candidate], scored: Callable[[Candidate], bool]
-    ) -> dict[Candidate, PreparedColumn]:
-        """Return those whose files can be made. The others' failures are recorded."""
-        wanted = list(dict.fromkeys(candidates))
-        ready = {c for c, column in self._columns.items() if column.scoring or not scored(c)}
-        new = [candidate for candidate in wanted if candidate not in ready]
-        for size in dict.fromkeys(candidate.batch_size for candidate in new):
-            self._prepare_column([c for c in new if c.batch_size == size], scored)
-        return {c: self._columns[c] for c in wanted if c in self._columns}
-
-    def give_up(self, candidates: Iterable[Candidate], failure: Failure) -> None:
-        self.session.recorder.add(*(Stopped.of(self._key(c), failure) for c in candidates))
-
-    def _key(self, candidate: Candidate) -> CellKey:
-        return CellKey(self.machine, self.model.label, *candidate.key)
-
-    def _prepare_column(
-        self, candidates: list[Candidate], scored: Callable[[Candidate], bool]
-    ) -> None:
-        model, session, by_key = self.model, self.session, {self._key(c): c for c in candidates}
-        if model.data and not any(map(scored, candidates)):  # then skip scoring the reference
-            model = replace(model, data=replace(model.data, scored=False))
-        cells = [
-            plan_cell(key, candidate.probed, model.spec, model, session.settings)
-            for key, candidate in by_key.items()
-        ]
-        session.lay_out([planned := PlannedColumn(model, cells)])
-        if column := session.prepare(planned):
-            for cell in column.cells:
-                scoring = column.scoring if scored(by_key[cell.key]) else None
-                self._columns[by_key[cell.key]] = column.replace(
-                    cells=[cell], scoring=scoring, screening=self.guides
-                )
 
 
 @dataclass
@@ -114,6 +42,7 @@ class Tuner:
     seconds: float  # the total time for this model
     publish: Callable[[Search], None]
     unbuilt: list[Tried] = field(default_factory=list)  # the runtimes that could not be installed
+    spent: dict[str, float] = field(default_factory=dict)  # seconds, by activity
     _finished: bool = False
     _rounds: int = 0
 
@@ -132,30 +61,32 @@ class Tuner:
             self._publish()
 
     def _tune(self) -> None:
-        self._screen(
-            [
-                candidate
-                for candidate in first_candidates(self.families)
-                if candidate not in self._standings.cells
-            ]
-        )
-        # Confirm the leader early, so Ctrl-C has a result. With a rate, that takes too long.
-        leader = self._standings.leader
-        if (
-            leader
-            and not (leader.target.load.has_queue or self.confirmed)
-            and next_candidates(self._standings)
-        ):
-            self._confirm([leader], briefly=True)
+        self._confirm_as_given()
+        self._screen([c for c in first_candidates(self.families) if c not in self._standings.cells])
         done: list[Candidate] = []
         while True:
             exhausted, best = self._search(), finalists(self._standings)
             if best and best[0] not in done:
-                self._confirm(best)
-                done += best
+                done += self._confirm(best)
             if finalists(self._standings)[:1] == best[:1]:  # it held up
-                self._finished = exhausted
+                has_unjudged = self.screening.has_unjudged or self.confirming.has_unjudged
+                self._finished = exhausted and not has_unjudged
                 return
+
+    def _confirm_as_given(self) -> None:
+        """Confirm the unmodified model before anything is exported, so that there is an answer."""
+        given = first_candidates(self.families)
+        runtimes = [candidate.target.runtime for candidate in given]
+        given.sort(key=lambda c: (runtimes.index(c.target.runtime), c.target.on_cpu))
+        for candidate in given:
+            if any(cell.status == "ok" for cell in self.confirming.results().cells):
+                return
+            if candidate.target.rate == "max":  # the slower it is, the longer its requests take
+                self._screen([candidate] * (candidate not in self._standings.cells))
+                is_usable = candidate in self._standings.eligible
+                if not is_usable or self._seconds_of_trial(candidate) > self.seconds / 3:
+                    continue
+            self._confirm([candidate], briefly=True)
 
     def _search(self) -> bool:
         """Screen candidates, and say whether all were tried with time left to confirm."""
@@ -186,16 +117,15 @@ class Tuner:
         if not candidates:
             return
         standings = self._standings
-        anchors = [candidate for candidate in standings.eligible if candidate.target.interleaves][
-            :1
-        ]
+        anchors = [c for c in standings.eligible if c.target.interleaves][:1]
         anchors = anchors if any(candidate.target.interleaves for candidate in candidates) else []
 
         def scored(candidate: Candidate) -> bool:
             new = candidate.family.is_lossy and candidate.family.plain not in standings.cells
             return new and bool(self.evidence.guiding)
 
-        columns = self.screening.prepare([*candidates, *anchors], scored)
+        with self._timed(_preparing(candidates)):
+            columns = self.screening.prepare([*candidates, *anchors], scored)
         for candidate, column in columns.items():
             # Its family's quality is known, so its error only has to be near the family's.
             if standings.quality(candidate) and (
@@ -205,32 +135,34 @@ class Tuner:
         if columns.keys() & set(candidates):
             title = f"{self.screening.model.label}, screening"
             race = Race(title, [*columns.values()], StoppingRule(1), first_round=self._rounds)
-            self.screening.session.race(race)
+            with self._timed("screening"):
+                self.screening.session.race(race)
         self._rounds += 1
+        killed = self.screening.forget_killed([*candidates, *anchors])
         self._update()
         if (leader := self._standings.leader) and leader is not standings.leader:
             best = wording.cost(self._standings.costs[leader], METRICS[self.goal.objective])
             where = f"{leader.target.label} at {wording.batch(leader.batch_size)}"
             self.screening.session.progress.notice(f"best so far: {where}, about {best}")
+        self._screen(killed)
 
-    def _confirm(self, best: list[Candidate], briefly: bool = False) -> None:
-        """Run fresh trials of `best`, beside the baseline and the candidates confirmed before."""
-        standings = self._standings
-        beside = [self._baseline(), *(c for c in self.confirmed if c in standings.eligible)]
-        chosen = best if briefly else list(dict.fromkeys([*best, *filter(None, beside)]))
+    def _confirm(self, best: list[Candidate], briefly: bool = False) -> list[Candidate]:
+        """Run fresh trials of `best` and its rivals, and return those that there was time for."""
+        chosen = best if briefly else self._with_rivals(best)
         self.confirmed = list(dict.fromkeys([*self.confirmed, *chosen]))
         self._publish()
         # An exact winner needs no score, so it gets one only where there is time to spare.
         spare = not briefly and self._time_left() > 3 * self._time_to_confirm()
-        columns = self.confirming.prepare(
-            chosen, lambda candidate: candidate.family.is_lossy or (spare and candidate in best[:1])
-        )
+        with self._timed(_preparing(chosen)):
+            columns = self.confirming.prepare(
+                chosen, lambda c: c.family.is_lossy or (spare and c in best[:1])
+            )
         session = self.confirming.session
         under_load = any(candidate.target.load.under_load for candidate in chosen)
         speed_decides = self.goal.objective in ("latency", "throughput") and not self.goal.budgets
         rule = replace(
             session.rule,
-            trials=FEWEST_ROUNDS if briefly else session.rule.trials,
+            trials=(1 if under_load else FEWEST_ROUNDS) if briefly else session.rule.trials,
             budget=min(session.rule.budget, self.seconds / 10),
             max_latency=math.inf if under_load else self.goal.budgets.get("latency", math.inf),
             per_item=METRICS[self.goal.objective].higher_is_better,
@@ -239,8 +171,23 @@ class Tuner:
         if columns:
             title = f"{self.confirming.model.label}, confirming"
             reserve = self.seconds * _OVERRUN
-            session.race(Race(title, [*columns.values()], rule, reserve_seconds=reserve))
+            with self._timed("confirming"):
+                session.race(Race(title, [*columns.values()], rule, reserve_seconds=reserve))
+        killed = self.confirming.forget_killed(chosen)
         self._update()
+        return self._confirm(best, briefly) if killed else chosen
+
+    def _with_rivals(self, best: list[Candidate]) -> list[Candidate]:
+        """Add the baseline, and the candidates that were confirmed before."""
+        beside = [self._baseline(), *(c for c in self.confirmed if c in self._standings.eligible)]
+        chosen = list(dict.fromkeys([*best, *filter(None, beside)]))
+        if not best[0].target.load.has_queue:
+            return chosen
+        # Such trials are long and run alone, so none is repeated, and the leader's come first.
+        chosen = [c for c in chosen if c is best[0] or c not in self.confirmed]
+        while chosen[1:] and self._time_to_confirm(chosen) > self._time_left():
+            chosen.pop()
+        return chosen
 
     def _baseline(self) -> Candidate | None:
         """Return the unmodified model on the first runtime that runs it, on its best device."""
@@ -249,33 +196,50 @@ class Tuner:
         same_runtime = [
             candidate for candidate in plain if candidate.target.runtime == plain[0].target.runtime
         ]
-        return min(same_runtime, key=costs.__getitem__, default=None)
+        unscreened = next((c for c in self.confirmed if c in first_candidates(self.families)), None)
+        return min(same_runtime, key=costs.__getitem__, default=unscreened)
 
     def _time_left(self) -> float:
         return deadline.left() - self.seconds * _OVERRUN
 
-    def _time_to_confirm(self) -> float:
+    def _time_to_confirm(self, chosen: list[Candidate] | None = None) -> float:
         """Estimate the seconds to confirm. The baseline's speed stands in for the reference's."""
-        settings, total = self.confirming.session.settings, 0.0
-        settings = self.confirming.model.spec.workload.method(settings)
-        costs, best = self._standings.costs, finalists(self._standings)
-        for candidate in filter(None, {*best, self._baseline()}):
-            rounds = MIN_ROUNDS if costs[candidate] < OBVIOUS * costs[best[0]] else FEWEST_ROUNDS
-            load = (cell := self._standings.cells[candidate]).spec.load
-            cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
-            runs = load.seconds(settings) or load.runs(settings) * cycle + 2
-            if cell.capacity_per_s:  # a trial makes about two attempts
-                runs = min(
-                    runs, 2 * max(settings.duration, SAMPLES_FOR["p99"] / cell.capacity_per_s)
-                )
-            total += rounds * ((cell.cold_start_ms or 0) / 1000 + runs)
-            scored = (
-                1
-                if candidate.family.is_lossy
-                else _REFERENCE_COST * (candidate is self._baseline())
-            )
-            total += scored * self.evidence.confirming / (cell.items_per_s or math.inf)
+        costs, best, total = self._standings.costs, finalists(self._standings), 0.0
+        for candidate in chosen or (self._with_baseline(best) if best else []):
+            if candidate not in costs:
+                continue
+            is_close = costs[candidate] < OBVIOUS * costs[best[0]]
+            is_quick = not candidate.target.load.has_queue
+            rounds = MIN_ROUNDS if is_close and is_quick else FEWEST_ROUNDS
+            total += rounds * self._seconds_of_trial(candidate)
+            scored = candidate.family.is_lossy or _REFERENCE_COST * (candidate is self._baseline())
+            items_per_s = self._standings.cells[candidate].items_per_s
+            total += scored * self.evidence.confirming / (items_per_s or math.inf)
         return total
+
+    def _with_baseline(self, best: list[Candidate]) -> list[Candidate]:
+        baseline = self._baseline()
+        is_done = best[0].target.load.has_queue and baseline in self.confirmed
+        return best if is_done or not baseline or baseline in best else [*best, baseline]
+
+    def _seconds_of_trial(self, candidate: Candidate) -> float:
+        settings = self.confirming.model.spec.workload.method(self.confirming.session.settings)
+        load = (cell := self._standings.cells[candidate]).spec.load
+        cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
+        runs = load.seconds(settings) or load.runs(settings) * cycle + 2
+        if cell.capacity_per_s:  # a trial makes about two attempts
+            runs = min(runs, 2 * max(settings.duration, SAMPLES_FOR["p99"] / cell.capacity_per_s))
+        elif load.fixed_rate:
+            runs = settings.duration + 2
+        return (cell.cold_start_ms or 0) / 1000 + runs
+
+    @contextmanager
+    def _timed(self, activity: str) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self.spent[activity] = self.spent.get(activity, 0) + time.monotonic() - start
 
     def _update(self) -> None:
         confirmed = choose_tuned(self.confirming.results(), self.goal)
@@ -285,7 +249,7 @@ class Tuner:
     def _publish(self) -> None:
         baseline = self._baseline()
         runtimes = dict.fromkeys(family.plain.target.runtime_spec.title for family in self.families)
-        tried = {candidate.target.runtime_spec.title for candidate in self._standings.cells}
+        tried = {c.target.runtime_spec.title for c in (*self._standings.cells, *self.confirmed)}
         search = Search(
             machine=self.screening.machine,
             model=self.screening.model.label,
@@ -296,8 +260,14 @@ class Tuner:
             samples=self.evidence.confirming,
             candidates=self._standings.as_records() + self.unbuilt,
             untried=[title for title in runtimes if title not in tried],
+            spent={name: round(seconds) for name, seconds in self.spent.items() if seconds >= 1},
         )
         self.publish(search)
+
+
+def _preparing(candidates: list[Candidate]) -> str:
+    names = list(dict.fromkeys(candidate.family.plain.target.label for candidate in candidates))
+    return f"preparing {wording.listing(names)}"
 
 
 def allowance(seconds: float) -> float:

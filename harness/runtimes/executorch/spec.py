@@ -37,4 +37,7 @@ class ExecuTorchSpec(Runtime):
         return {"device": cell.device, "num_threads": cell.threads, "conversion": conversion}
 
     def search_space(self, facts: SearchFacts) -> SearchSpace:
-        return SearchSpace(quantization.static_and_dynamic(facts), [facts.sharing])
+        return SearchSpace(quantization.static_and_dynamic(facts), [facts.threads])
+
+    def notes(self, clients: int) -> list[str]:
+        return ["ExecuTorch holds Python's GIL, so its clients run one at a time"] * (clients > 1)

@@ -1,5 +1,6 @@
 """OpenVINO: its devices, hosts and options, and what `tune` tries."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from harness.errors import canonical
@@ -62,11 +63,11 @@ class OpenVinoSpec(Runtime):
         ]
         if facts.generates:
             precisions = [variant for variant in precisions if variant.precision != "int8"]
-            precisions += for_generation(facts)
+            precisions += for_generation() if facts.on_cpu else []
         # With `concurrency` the hint is THROUGHPUT, which picks the number of streams by default.
-        loads = [Variant(concurrency=count, gain=2) for count in facts.clients]
-        loads += [Variant(options={"NUM_STREAMS": n}, concurrency=n, gain=2) for n in facts.clients]
+        loads = list(map(facts.with_clients, facts.clients))
+        loads += [replace(load, options={"NUM_STREAMS": load.concurrency or 1}) for load in loads]
         hyperthreaded = facts.on_cpu and facts.cpus > facts.cores
-        threads = [variant for variant in facts.threads if variant.threads != facts.cpus]
+        threads = [variant for variant in facts.threads if (variant.threads or 0) <= facts.cores]
         siblings = [Variant(options={"ENABLE_HYPER_THREADING": True})] if hyperthreaded else []
         return SearchSpace(precisions, [threads + loads, siblings])

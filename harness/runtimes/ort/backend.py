@@ -222,7 +222,9 @@ class OnnxRuntime(Backend):
         if kind == "coreml":
             return None
         if stored == "int8" and kind in NVIDIA and reported.get("trt_int8_enable") not in _TRUE:
-            stored = "fp32"  # CUDA dequantises, and runs each operator in floats
+            on_gpu = self._placement(self._session).get(PROVIDERS["cuda"], ())
+            # Other operators are dequantised first, and run in floats.
+            stored = stored if "MatMulNBits" in on_gpu else "fp32"
         if reported.get("trt_fp16_enable") in _TRUE:
             return "fp16"
         if stored == "fp32" and has_tf32:

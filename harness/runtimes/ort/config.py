@@ -21,6 +21,11 @@ _SESSION_KEYS = ("session.", "optimization.", "mlas.", "ep.dml.")
 _GRAPH_CAPTURE = (
     "enable_cuda_graph", "trt_cuda_graph_enable", "enable_graph_capture", "enableGraphCapture",
 )  # fmt: skip
+_DISABLED_PASSES = "optimization.disable_specified_optimizers"
+_CANNOT_GENERATE = {
+    "tensorrt": ("TensorRT would rebuild its engine as a generation's cache grows", "use ort-cuda"),
+    "coreml": ("CoreML refuses the empty cache that a generation starts with", "use torch-mps"),
+}
 _HOSTS = {"cpp": "the C++ host", "csharp": "the C# host"}
 
 
@@ -30,6 +35,8 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
         conversion["symmetric"] = True
         if conversion.get("quantization", "static") != "static":
             raise UnsupportedError("TensorRT takes only symmetric, signed int8 with fixed ranges")
+    elif (cell.device, cell.precision, cell.model_precision) == ("cuda", "int8", "fp32"):
+        conversion["without_dynamic"] = True  # CUDA has no DynamicQuantizeLinear
     _refuse_on_any_host(cell)
     if cell.host != "python":
         _refuse_on_a_native_host(cell)
@@ -38,6 +45,9 @@ def resolve(cell: CellSpec) -> RuntimeSettings:
     session = {key: options.pop(key) for key in cell.options if key.startswith(_SESSION_KEYS)}
     if "enable_graph_capture" in options:  # as the provider's option, it does only half the work
         session["ep.dml.enable_graph_capture"] = options.pop("enable_graph_capture")
+    if _is_tensorrt_int8(cell):  # that pass would bring back the int32 biases that TensorRT refuses
+        disabled = session.get(_DISABLED_PASSES), "WeightBiasQuantization"
+        session[_DISABLED_PASSES] = ";".join(map(str, filter(None, disabled)))
     if cell.device != "cpu":
         session["session.record_ep_graph_assignment_info"] = True
     return {
@@ -73,6 +83,7 @@ def _providers(cell: CellSpec, user_options: dict[str, Option]) -> list[dict[str
         "cuda": gpu | ({} if cell.precision == "auto" else {"use_tf32": cell.precision == "tf32"}),
         "tensorrt": gpu
         | {"trt_fp16_enable": cell.precision == "fp16"}
+        | ({"trt_layer_norm_fp32_fallback": True} if cell.precision == "fp16" else {})
         | ({"trt_int8_enable": True} if _is_tensorrt_int8(cell) else {}),
         "directml": gpu,
         "coreml": {"ModelFormat": "MLProgram"},  # the older format may compute in fp16
@@ -105,6 +116,8 @@ def _as_text(options: Mapping[str, Option], in_words: bool = False) -> dict[str,
 
 
 def _refuse_on_any_host(cell: CellSpec) -> None:
+    if cell.generates and cell.device in _CANNOT_GENERATE:
+        raise UnsupportedError(*_CANNOT_GENERATE[cell.device])
     if cell.device in ("directml", "webgpu") and cell.clients > 1:
         raise UnsupportedError(f"{PROVIDERS[cell.device]} runs one request at a time in a session")
     capture = _graph_capture(cell)

@@ -3,6 +3,7 @@
 import tempfile
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from harness.formats.onnx import graphs as onnx_graphs
 from harness.protocol.failures import UnavailableError, UnsupportedError
 from harness.protocol.runtime import Calibration, Conversion, Converted
 from harness.protocol.tensors import Inputs
+from harness.runtimes.ort.fp16 import to_fp16
+from harness.runtimes.ort.histograms import fixed_bins
 from harness.runtimes.ort.sensitivity import Sensitivity
 
 _PER_CHANNEL_OPSET = 13  # where DequantizeLinear gained its axis
@@ -40,7 +43,7 @@ def convert(task: Conversion) -> Converted:
             "an .ort file cannot be converted", "give the ONNX file that it was made from"
         )
     if task.precision == "fp16":
-        return _convert_to_fp16(task, task.out / "model.onnx")
+        return to_fp16(task, task.out / "model.onnx")
     if task.precision in ("int8", "int4"):
         return _quantise(task, task.out / "model.onnx")
     raise UnavailableError(
@@ -49,27 +52,12 @@ def convert(task: Conversion) -> Converted:
     )
 
 
-def _convert_to_fp16(task: Conversion, to: Path) -> Converted:
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    # Inferring types serialises the model, which is possible only before large weights are in it.
-    typed = onnx.shape_inference.infer_shapes(onnx_files.read(task.path))
-    onnx.load_external_data_for_model(typed, str(task.path.parent))
-    ports = [port.name for port in (*typed.graph.input, *typed.graph.output)]
-    # A cache goes from one step to the next, and would be cast twice each time.
-    kept = [name for name in ports if not (task.generates and "." in name)]
-    model = OnnxModel(convert_float_to_float16(typed, keep_io_types=kept, disable_shape_infer=True))
-    model.remove_cascaded_cast_nodes()
-    model.remove_useless_cast_nodes()
-    model.save_model_to_file(str(to), use_external_data_format=onnx_files.is_large(task.path))
-    return Converted(to)
-
-
 def _quantise(task: Conversion, to: Path) -> Converted:
     has_attention = onnx_graphs.has_attention(onnx_files.read(task.path))
     # Fixed ranges cannot hold a transformer's outliers.
     default = "dynamic" if has_attention and not task.options.get("symmetric") else "static"
+    if default == "dynamic" and task.options.get("without_dynamic"):
+        default = "static" if "int8_error" in task.options else "weights"
     default = "weights" if task.generates or task.precision == "int4" else default
     method = task.options.get("quantization", default)
     # The quantiser writes beside the file that it reads, which must not be the user's folder.
@@ -140,9 +128,15 @@ def _static_quantiser(task: Conversion, path: Path, to: Path, has_attention: boo
         "calibrate_method": quantization.CalibrationMethod[method],
         "extra_options": extra,
     }
-    return lambda excluded: quantization.quantize_static(
-        path, to, _CalibrationReader(task.calibration), nodes_to_exclude=excluded, **settings
-    )
+
+    def reader() -> _CalibrationReader:
+        return _CalibrationReader(task.calibration)
+
+    def quantise(excluded: list[str]) -> None:
+        with nullcontext() if method == "MinMax" else fixed_bins(path, reader(), settings):
+            quantization.quantize_static(path, to, reader(), nodes_to_exclude=excluded, **settings)
+
+    return quantise
 
 
 def _quantise_weights(path: Path, to: Path, precision: str, large: bool) -> None:

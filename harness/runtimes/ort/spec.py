@@ -50,6 +50,7 @@ _GPU_PRECISION_GAINS = {
     "cuda": {"fp16": 5, "tf32": 3},
     "tensorrt": {"int8": 8, "fp16": 6, "tf32": 3},
     "directml": {"fp16": 3},
+    "coreml": {"fp16": 5},  # the Neural Engine takes nothing else
     "webgpu": {"fp16": 3},
 }
 
@@ -62,12 +63,16 @@ def _cpu_search_space(facts: SearchFacts) -> SearchSpace:
         Variant("int8", {"quantization": "weights"}, gain=1.5 if facts.images else 3),
     ]
     if facts.generates:
-        precisions = for_generation(facts)
+        precisions = for_generation()
     if (facts.architecture or "").lower() in ("arm64", "aarch64"):
         precisions.append(Variant("fp16", gain=2))
     # The last level is the one that changes the memory layout of convolutions.
     levels = [Variant(options={"optimization_level": "extended"}, gain=1.2)] if facts.images else []
-    return SearchSpace(precisions, [facts.sharing, levels])
+    # A session has one pool of `threads` less one, which each client's own thread joins.
+    clients = [facts.with_clients(n, facts.cpus - n + 1) for n in facts.clients]
+    # Where its threads would only wait for each other, one for each client does better.
+    clients += [facts.with_clients(n, 1) for n in facts.clients if facts.cores <= n < facts.cpus]
+    return SearchSpace(precisions, [facts.threads + clients, levels])
 
 
 class OnnxRuntimeSpec(Runtime):
@@ -88,7 +93,7 @@ class OnnxRuntimeSpec(Runtime):
     precisions = WITH_INT4
     sets_threads = generates = True
     environment = {"ORT_DISABLE_TELEMETRY": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    ignored_variables = ("ORT_INTRA_OP_NUM_THREADS",)
+    ignored_variables = thread_variables = ("ORT_INTRA_OP_NUM_THREADS",)
     reserved_options = {
         "use_tf32": "precision", "trt_fp16_enable": "precision",
         "intra_op_num_threads": "threads", "device_id": "device",
@@ -127,6 +132,8 @@ class OnnxRuntimeSpec(Runtime):
             return _cpu_search_space(facts)
         gains = _GPU_PRECISION_GAINS.get(facts.device, {})
         precisions = [Variant(name, gain=gain) for name, gain in gains.items()]
+        if facts.generates and facts.device == "cuda":
+            precisions += for_generation()
         settings = [facts.sharing] if facts.device in ("cuda", "tensorrt") else []
         if facts.device == "cuda" and facts.images:
             settings.append([Variant(options={"prefer_nhwc": True})])

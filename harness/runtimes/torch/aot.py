@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from harness.formats.torch.flattened import Flattened, as_tensors, converting
+from harness.formats.torch.placement import place
 from harness.protocol.failures import UnavailableError
 from harness.protocol.runtime import Conversion, Converted
 from harness.system.hardware.machine import processor_name
@@ -29,7 +30,7 @@ def convert(task: Conversion) -> Converted:
         tensor = tensor.to(device, dtype=floats if tensor.is_floating_point() else None)
         return tensor.contiguous(memory_format=layout) if tensor.dim() == 4 else tensor
 
-    module, file = Flattened(task.recipe).to(device, dtype=floats), task.out / "model.pt2"
+    module, file = place(Flattened(task.recipe), device, floats), task.out / "model.pt2"
     if options["channels_last"]:
         module.to(memory_format=layout)
     example = tuple(map(to_device, as_tensors(task.calibration.example())))

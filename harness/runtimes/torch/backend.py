@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from harness.formats.onnx.spec import PROBE_SHAPE
 from harness.formats.torch import modules
 from harness.formats.torch.decoder import TorchDecoder
+from harness.formats.torch.placement import place
 from harness.formats.torch.state import State
 from harness.protocol.backend import Backend, Device, ReadBack
 from harness.protocol.containers import leaves
@@ -85,7 +87,7 @@ class Torch(Backend):
             torch.backends.quantized.engine = settings["quantized_engine"]
         if settings["quantize_dynamic"]:
             module = self._module = self._quantise(module)
-        module.to(self._device, dtype=self._half)
+        place(module, self._device, self._half)
         if self._channels_last:
             module.to(memory_format=torch.channels_last)
         self._state = State(module, self._recipe.state)
@@ -152,7 +154,11 @@ class Torch(Backend):
     def read_back(self) -> ReadBack:
         weights = [*self._module.parameters(), *self._module.buffers(), *self._arguments]
         floats = [tensor for tensor in weights if tensor.is_floating_point()]
-        largest = max(floats or weights, key=torch.numel)
+        # The precision is the one that most weights are in, since a few layers may stay in fp32.
+        counts = Counter[Any]()
+        for tensor in floats or weights:
+            counts[tensor.dtype] += tensor.numel()
+        largest = max(floats or weights, key=lambda t: (counts[t.dtype], t.numel()))
         device = largest.device
         precision: str | None = _PRECISIONS.get(largest.dtype, "fp32")
         if any("quantized" in type(layer).__module__ for layer in self._module.modules()):

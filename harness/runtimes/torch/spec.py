@@ -32,6 +32,7 @@ class TorchSpec(Runtime):
         "PYTORCH_ENABLE_MPS_FALLBACK": "0",  # or operators would silently move to the CPU
     }
     ignored_variables = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",)
+    thread_variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
     default_options = dict.fromkeys(("compile", "channels_last", "cudnn_benchmark", "aot"), False)
     resolve = staticmethod(config.resolve)
 

@@ -4,12 +4,14 @@ import os
 import re
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from harness.system.hardware.machine import allowed_cpus
+from harness.system.hardware.cgroups import cpu_quota
+from harness.system.hardware.machine import allowed_cpus, usable_cpus
 from harness.system.hardware.system import output_of, text_of
 
 _SHORTEST_WINDOW = 0.5  # seconds; CPU time is counted in ticks of 10 ms or more
@@ -28,9 +30,14 @@ class LoadMeter:
         elapsed, after = time.perf_counter() - self._start, self._others_seconds()
         if elapsed < _SHORTEST_WINDOW or after is None or self._before is None:
             return None
-        return round(max(0.0, after - self._before) / elapsed, 2)
+        on_our_cpus, in_our_quota = (
+            (b - a) / elapsed for a, b in zip(self._before, after, strict=True)
+        )
+        # Under a quota we may run on any CPU, so others matter once they leave too few free.
+        spare = len(allowed_cpus()) - usable_cpus()
+        return round(max(0.0, on_our_cpus - spare, in_our_quota), 2)
 
-    def _others_seconds(self) -> float | None:
+    def _others_seconds(self) -> tuple[float, float] | None:
         with suppress(psutil.Error, IndexError):
             times = psutil.cpu_times(percpu=True)
             busy = sum(
@@ -39,8 +46,33 @@ class LoadMeter:
                 for state in ("user", "nice", "system", "steal")
             )
             ours = sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid in self._pids)
-            return float(busy - ours)
+            quota = cpu_quota()
+            return busy - ours, (quota.used_seconds() if quota else 0) - ours
         return None
+
+
+class ThrottleMeter:
+    """Measures the share of the watched time in which a CPU quota stopped our processes."""
+
+    def __init__(self) -> None:
+        self._quota, self._stopped, self._elapsed = cpu_quota(), 0.0, 0.0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if not self._quota:
+            yield
+            return
+        start, before = time.perf_counter(), self._quota.throttled_seconds()
+        yield
+        self._elapsed += time.perf_counter() - start
+        self._stopped += self._quota.throttled_seconds() - before
+
+    @property
+    def share(self) -> float | None:
+        """Hold the time that threads were stopped against the quota, which is what they ran."""
+        if not (self._quota and self._elapsed):
+            return None
+        return round(self._stopped / (self._stopped + self._quota.cpus * self._elapsed), 2)
 
 
 def power_saving() -> str | None:

@@ -14,9 +14,10 @@ import psutil
 
 from harness.results.records import Machine
 from harness.system.hardware import gpus
+from harness.system.hardware.cgroups import cpu_quota, memory_limits
 from harness.system.hardware.system import output_of, text_of
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 def describe_machine(name: str | None = None, hourly_cost: float | None = None) -> Machine:
@@ -30,7 +31,7 @@ def describe_machine(name: str | None = None, hourly_cost: float | None = None) 
         cpu=cpu,
         cores=psutil.cpu_count(logical=False),
         usable_cpus=usable_cpus(),
-        memory_bytes=min([psutil.virtual_memory().total, *(cap for cap, _ in _memory_limits())]),
+        memory_bytes=min([psutil.virtual_memory().total, *(cap for cap, _ in memory_limits())]),
         gpus=installed,
         os=_os_name(),
         python=platform.python_version(),
@@ -50,18 +51,26 @@ def allowed_cpus() -> list[int]:
 
 
 def usable_cpus() -> int:
-    quotas = [text_of(folder / "cpu.max").split() for folder in _cgroup_folders("")]
-    quotas += [
-        [text_of(folder / "cpu.cfs_quota_us"), text_of(folder / "cpu.cfs_period_us")]
-        for folder in _cgroup_folders("cpu")
-    ]
-    shares = [int(quota[0]) / int(quota[1]) for quota in quotas if quota and quota[0].isdecimal()]
-    return max(1, min([len(allowed_cpus()), *map(math.floor, shares)]))
+    allowed, quota = len(allowed_cpus()), cpu_quota()
+    return max(1, min(allowed, math.floor(quota.cpus))) if quota else allowed
 
 
 def usable_cores() -> int:
     usable = usable_cpus()
     return min(usable, psutil.cpu_count(logical=False) or usable)
+
+
+def performance_cores() -> int | None:
+    """Count the fast cores of a CPU that also has efficiency cores, or return None."""
+    cores, cpus = psutil.cpu_count(logical=False) or 0, os.cpu_count() or 0
+    if sys.platform == "darwin":
+        fast = int(output_of("sysctl", "-n", "hw.perflevel0.physicalcpu") or 0)
+    elif cores < cpus < 2 * cores:  # Intel's, of which only the fast ones have two threads
+        fast = cpus - cores
+    else:
+        capacities = [int(text_of(file) or 0) for file in _CPUS.glob("cpu*/cpu_capacity")]
+        fast = sum(capacity > 0.8 * max(capacities) for capacity in capacities)
+    return fast if 0 < fast < usable_cores() else None
 
 
 def thread_limit() -> int | None:
@@ -70,33 +79,8 @@ def thread_limit() -> int | None:
 
 
 def available_memory() -> int:
-    spare = [cap - used for cap, used in _memory_limits()]
+    spare = [cap - used for cap, used in memory_limits()]
     return min([psutil.virtual_memory().available, *spare])
-
-
-def _memory_limits() -> list[tuple[int, int]]:
-    """List each cgroup's limit and its unreclaimable memory."""
-    limits = []
-    for controller, file, field in (
-        ("", "memory.max", "anon"),
-        ("memory", "memory.limit_in_bytes", "total_rss"),
-    ):
-        for folder in _cgroup_folders(controller):
-            if (cap := text_of(folder / file)).isdecimal():
-                words = text_of(folder / "memory.stat").split()
-                used = dict(zip(words[::2], words[1::2], strict=True)).get(field, 0)
-                limits.append((int(cap), int(used)))
-    return limits
-
-
-def _cgroup_folders(controller: str) -> list[Path]:
-    """List our cgroup and its ancestors. The controller "" means cgroup v2."""
-    for line in text_of(Path("/proc/self/cgroup")).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controller in controllers.split(","):
-            cgroup = Path(group.lstrip("/"))
-            return [_CGROUPS / controller / folder for folder in (cgroup, *cgroup.parents)]
-    return []
 
 
 @cache
