@@ -13,9 +13,10 @@ import torch
 import transformers
 
 from harness.build.requests import Export, Exported
-from harness.formats.onnx.export import IR_VERSION, OPSET, cause_of
+from harness.formats.onnx.export import IR_VERSION, OPSET, cause_of, mark_fp32
 from harness.formats.torch import modules
 from harness.formats.torch.decoder import cache_of, step_arguments
+from harness.formats.torch.placement import overflowing_layers
 from harness.protocol.backend import encoder_of
 from harness.protocol.failures import UnsupportedError, is_out_of_memory
 
@@ -131,7 +132,9 @@ def _write(
         optimize=False,  # it takes minutes, and each runtime folds constants itself
     )  # fmt: skip
     program.model.ir_version = min(program.model.ir_version, IR_VERSION)
+    layers = overflowing_layers(module)
     for node in program.model.graph:
+        mark_fp32(node, node.metadata_props, layers)
         node.metadata_props.clear()  # stack traces, with this machine's paths
     onnxscript.optimizer.remove_unused_nodes(program.model)
     program.save(path, external_data=True)

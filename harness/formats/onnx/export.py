@@ -1,6 +1,7 @@
 """Export a PyTorch model to ONNX, and check the export's outputs against PyTorch's."""
 
 import math
+import re
 import shutil
 import traceback
 import uuid
@@ -18,7 +19,9 @@ from harness.build.requests import Export, Exported
 from harness.data import generate
 from harness.data import values as data
 from harness.formats.onnx import files as onnx_files
+from harness.formats.onnx.graphs import KEEP_IN_FP32
 from harness.formats.torch.flattened import Flattened, as_tensors, selections
+from harness.formats.torch.placement import overflowing_layers
 from harness.matrix.axes import Input
 from harness.protocol.failures import UnsupportedError, in_words, is_out_of_memory, one_line
 from harness.protocol.tensors import Array
@@ -34,6 +37,7 @@ _EXAMPLE_BATCH = 2  # an axis of size 1 would be treated as constant, or broadca
 _OTHER_BATCH = 3
 _REPEATS = 4  # for small random outputs, which may repeat by chance
 _SMALL = 100  # elements
+_SCOPES = "pkg.torch.onnx.name_scopes"
 _QUICKLY_TRACED = ("torchvision", "timm", "python")
 _SCRATCH, _QUICK = "outputs", "quick"
 _FILE = "model.onnx"
@@ -81,7 +85,7 @@ def _export(task: Export, out: Path) -> Exported:
         module.state.restore()
         try:
             _EXPORTERS[name](module, example, task, path)
-            notes = _finish(path, task)
+            notes = _finish(path, task, module)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -121,7 +125,7 @@ def _quick_export(
         with warnings.catch_warnings():
             warnings.simplefilter("error", torch.jit.TracerWarning)
             _export_with_torchscript(module, example, task, path)
-        notes = _finish(path, task)
+        notes = _finish(path, task, module)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -215,7 +219,7 @@ _EXPORTERS: dict[str, Callable[[Flattened, _Case, Export, Path], None]] = {
 }
 
 
-def _finish(path: Path, task: Export) -> list[str]:
+def _finish(path: Path, task: Export, module: Flattened) -> list[str]:
     """Declare the inputs exactly as asked, and read the opset back."""
     model = onnx_files.read(path)
     model.ir_version = min(model.ir_version, IR_VERSION)
@@ -230,7 +234,9 @@ def _finish(path: Path, task: Export) -> list[str]:
             if size := values[name].type.tensor_type.shape.dim[index].dim_value:
                 raise ValueError(f"the export fixes {axis} at {size}")
     onnx_files.declare(model, task.inputs)
+    layers = overflowing_layers(module)
     for node in model.graph.node:
+        mark_fp32(node, {entry.key: entry.value for entry in node.metadata_props}, layers)
         del node.metadata_props[:]  # stack traces, with this machine's paths
     path.write_bytes(model.SerializeToString())
     wanted = task.opset or OPSET
@@ -238,6 +244,12 @@ def _finish(path: Path, task: Export) -> list[str]:
     if opset == wanted:
         return []
     return [f"exported at opset {opset}: it does not convert to {wanted}"]
+
+
+def mark_fp32(node: Any, metadata: dict[str, str], layers: set[str]) -> None:
+    """Mark a node that comes from one of these layers. TorchScript tells that in its name."""
+    if layers.intersection(re.split(r"[./']", metadata.get(_SCOPES) or node.name or "")):
+        node.doc_string = KEEP_IN_FP32
 
 
 def cause_of(error: BaseException) -> str:

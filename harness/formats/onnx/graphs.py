@@ -38,6 +38,7 @@ _PASS_THROUGH_OPS = {
 }  # fmt: skip
 _BY_AXIS = ("Gather", "GatherElements", "ScatterElements", "GatherBlockQuantized")
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+KEEP_IN_FP32 = "keep in fp32"  # the doc string with which our exports mark such a node
 _SMALL = 2**16  # elements: larger tensors are weights, whose values no shape depends on
 
 

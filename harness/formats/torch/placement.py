@@ -17,6 +17,15 @@ def place(module: Any, device: Any, floats: Any) -> Any:
     return module
 
 
+def overflowing_layers(module: Any) -> set[str]:
+    """Name the layers that transformers keeps in fp32 in an fp16 model, such as T5's `wo`."""
+    return {
+        name.split(".")[-2]
+        for name in _kept_in_fp32(module, torch.float16)
+        if name.endswith(".weight")
+    }
+
+
 def _kept_in_fp32(module: Any, floats: Any) -> set[str]:
     names = set()
     for prefix, part in module.named_modules():

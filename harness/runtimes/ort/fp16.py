@@ -66,7 +66,9 @@ class _Graph:
 
     def in_fp32(self) -> Iterator[Any]:
         for node in self._nodes:
-            if node.op_type == "Pow" or (node.op_type == "Mul" and len(set(node.input)) == 1):
+            if node.doc_string == graphs.KEEP_IN_FP32:
+                yield node
+            elif node.op_type == "Pow" or (node.op_type == "Mul" and len(set(node.input)) == 1):
                 yield from self._norm_from(node)
             elif node.op_type in ("Sin", "Cos"):
                 yield from self._angles_of(node)
@@ -83,7 +85,11 @@ class _Graph:
             if chain[-1].op_type not in {*_IN_A_NORM, "Div"}:
                 chain.pop()
                 break
-        return chain if chain[1:] and chain[1].op_type.startswith("Reduce") else []
+        if not (chain[1:] and chain[1].op_type.startswith("Reduce")):
+            return []
+        # The sum of all earlier layers, which in T5 exceeds fp16's range.
+        residual = self._sources.get(square.input[0])
+        return chain + [residual] * bool(residual and residual.op_type == "Add")
 
     def _angles_of(self, wave: Any) -> list[Any]:
         """List the operators that turn positions into the angles of a rotary embedding."""

@@ -75,6 +75,8 @@ class ModelWorker(Worker):
         super().__init__(folder, _PredictRoutes(settings), loop=_WaitingLoop(), **batching)
 
     def load(self, script: dict[str, Any]) -> None:
+        if self.settings.max_batch > 1:
+            script["expect_other_shapes"]()
         self._predictor = predictor = script["load_answerer"]()
         timed = script["read"]("inputs-0.npz")
         row = {n: timed[n][0] if predictor.has_batch_axis else timed[n] for n in predictor.axes}
