@@ -4,7 +4,7 @@
 model whose outputs it gets right. The script's keys:
 
     ms        each run's time; or a list with an entry a trial, each a time or a list of them
-    fault     crash, hang, error, oom, flood, orphan, noise, exit, or touch (which touches `file`)
+    fault     crash, hang, error, oom, flood, orphan, noise, exit, killed, or touch (of `file`)
     at        where the fault strikes: probe, load, prepare, first_run, execute or after
     trials    the trials in which it strikes, counted from 0 (default: all)
     wrong     give a wrong output
@@ -95,6 +95,8 @@ class Worker:
                 status = "failed" if fault == "error" else "out_of_memory"
                 self.send("error", status=status, reason=script.get("reason", "it broke"))
                 sys.exit(1)
+            case "killed":
+                os.kill(os.getpid(), 9)
             case "noise":
                 os.write(1, b'EP Error\n{"event" but no JSON\n{"a": 1}\n\xff\xfe no newline')
             case "flood":

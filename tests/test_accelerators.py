@@ -106,6 +106,10 @@ def test_int8_computes_in_floats_on_cuda_and_not_on_tensorrt(session):
         return backend.read_back().precision
 
     assert (ran("cuda"), ran("tensorrt")) == ("fp32", "int8")
+    nodes = [SimpleNamespace(op_type="MatMulNBits")]
+    on_cuda = SimpleNamespace(ep_name="CUDAExecutionProvider", get_nodes=lambda: nodes)
+    session.get_provider_graph_assignment_info.return_value = [on_cuda]
+    assert ran("cuda") == "int8"  # which reads its weights as they are stored
 
 
 def test_tf32_on_an_older_gpu_reads_fp32(session):

@@ -1,22 +1,35 @@
 """`pick --out` on real results: the script runs by itself, and as the worker did."""
 
+import errno
 import json
 import os
+import re
 import runpy
+import shutil
+import subprocess
+import sys
 from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 from jobs import backend_of
-from journals import example
+from servers import serving
 from support import harness, onnx_model, require, run_matrix, run_script, tiny_onnx, write_matrix
 
+from harness.build.cells import Answering
 from harness.commands.deploy import deploy_winners
-from harness.deploy.rebuild import Deployment
-from harness.deploy.script import script
+from harness.deploy.deployment import Deployment
+from harness.deploy.script import write_code
+from harness.errors import BadInputError
+from harness.matrix.settings import Settings
+from harness.matrix.targets import Target
 from harness.protocol.job import Model, Recipe
+from harness.quality.records import Check
+from harness.results.records import GroupInfo
 from harness.results.summary import load
+from harness.system.lock import machine_reserved
 from harness.system.progress import Progress
+from harness.workloads.forward.spec import WORKLOAD
 
 WEIGHTS = np.random.default_rng(0).standard_normal((8, 4), np.float32)
 FACTORY = """
@@ -125,12 +138,11 @@ def test_a_factory_travels_with_its_neighbours_until_it_changes(tmp_path):
 
 def script_of(job, folder):
     """The globals of the script for a job, and the variables that it sets."""
-    results = example().results()
-    model = Mock(data=None, **{"spec.inputs": {}, "shapes.own_batch": None})
-    column = Mock(cells=[Mock(**{"artifact.fixed_batch": False})], method=results.runs[0].settings)
-    text = script(Deployment(job, model, column), results.cells[0], results.workloads[0].groups)
-    (folder / "run.py").write_text(text)
-    with patch.dict(os.environ, clear=True):
+    column = Mock(model="net", workload=WORKLOAD, plan={}, method=Settings(), answering=Answering())
+    column.groups = [Mock(info=GroupInfo(dims={}))]
+    cell = Mock(target=Target(runtime=job.runtime), **{"artifact.fixed_batch": False})
+    write_code(folder, Deployment(column, cell, None, Check(), {}), job)
+    with patch.dict(os.environ, clear=True), patch.object(sys, "path", [*sys.path]):
         return runpy.run_path(str(folder / "run.py")), dict(os.environ)
 
 
@@ -220,3 +232,88 @@ def test_pytorch_int8_is_the_workers(tmp_path, monkeypatch):
 
     infer = script_of(worker.job, tmp_path)[0]["load"]()()
     np.testing.assert_array_equal(infer(inputs)[0], expected)
+
+
+def script(folder, *arguments):
+    command = [sys.executable, folder / "run.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+@pytest.fixture(scope="module")
+def tiny_results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return run_matrix(folder, models=[tiny_onnx(folder)], targets=["ort-cpu"]).out
+
+
+def test_the_folder_tells_what_it_is_and_needs_only_the_smallest_wheels(tiny_results, tmp_path):
+    done = harness("pick", tiny_results, "--out", tmp_path / "out")
+    assert "which answers as the measured cell did" in done.stderr
+    wheels = re.findall(r"^[\w-]+", (tmp_path / "out/requirements.txt").read_text(), re.MULTILINE)
+    assert "onnxruntime" in wheels
+    assert not {"onnxruntime-gpu", "torch", "pillow", "tokenizers"} & set(wheels)
+    copied = {file.stem for file in (tmp_path / "out").glob("harness_*/**/*.py")}
+    assert not {"image", "audio", "text", "greedy", "detection"} & copied
+    readme = (tmp_path / "out/README.md").read_text(encoding="utf-8")
+    assert load(tiny_results).machines[0].cpu in readme
+    assert "without preprocessing, a queue or HTTP" in readme
+
+
+def test_the_check_fails_once_the_model_answers_otherwise(tiny_results, tmp_path):
+    assert harness("pick", tiny_results, "--out", tmp_path).code == 0
+    assert script(tmp_path, "--check").returncode == 0
+    text = "tiny (float[batch,8] x) => (float[batch,4] y) { h = MatMul(x, w)  y = Tanh(h) }"
+    onnx_model(tmp_path / "model/tiny.onnx", text, w=WEIGHTS * np.float32(1.05))
+    failed = script(tmp_path, "--check")
+    assert (failed.returncode, "differ from the measured ones" in failed.stderr) == (1, True)
+
+
+def test_a_folder_that_fails_its_check_is_not_written(tiny_results, tmp_path):
+    records = [json.loads(line) for line in (tiny_results / "journal.jsonl").open()]
+    for sketch in (s for record in records for s in record.get("sketches", {}).values()):
+        sketch[0][0] += 1
+    results = shutil.copytree(tiny_results, tiny_results.with_name("altered"))
+    (results / "journal.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+    done = harness("pick", results, "--out", tmp_path / "out")
+    assert (done.code, "fails its check" in done.stderr, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_while_another_command_measures_the_folder_is_written_unchecked(tiny_results, tmp_path):
+    with machine_reserved(Progress()):
+        done = harness("pick", tiny_results, "--out", tmp_path / "out")
+    assert (done.code, "unchecked, since another command" in done.stderr) == (0, True)
+    assert script(tmp_path / "out", "--check").returncode == 0
+
+
+def test_a_full_disk_leaves_no_half_of_a_folder(tiny_results, tmp_path):
+    results, full = load(tiny_results), OSError(errno.ENOSPC, "No space left on device")
+    with (
+        patch("harness.commands.deploy.write_guide", side_effect=full),
+        pytest.raises(BadInputError, match="No space left"),
+    ):
+        deploy_winners([tiny_results], results, results.cells, tmp_path / "out", False, Progress())
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_dockerfiles_steps_give_a_healthy_server_in_a_fresh_environment(tiny_results, tmp_path):
+    """A new environment stands in for its base image."""
+    app = tmp_path / "app"
+    assert harness("pick", tiny_results, "--out", app).code == 0
+    steps = (app / "Dockerfile").read_text()
+    assert re.search(r"^FROM python:[\d.]+-slim$(?s:.*)^USER 1000$", steps, re.MULTILINE)
+    [install] = re.findall(r"^RUN pip (.*)", steps, re.MULTILINE)
+    health, start = map(json.loads, re.findall(r"CMD (\[.*)", steps))
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    python = shutil.which("python", path=f"{tmp_path}/venv/bin{os.pathsep}{tmp_path}/venv/Scripts")
+    installed = subprocess.run(
+        [python, "-m", "pip", *install.split()], cwd=app, capture_output=True
+    )
+    require(installed.returncode == 0, f"pip failed: {installed.stderr[-500:]}")
+    assert start[1:] == ["serve.py", "--host", "0.0.0.0", "--port", "8000"]
+    with serving(app, python=python) as server:  # on the loopback address, and any free port
+        probe = [python, "-c", health[2].replace("8000", str(server.port))]
+        assert subprocess.run(probe).returncode == 0
+        status, reply = server.post("/predict", {"input": [1.0] * 8})
+        assert status == 200
+        np.testing.assert_allclose(reply["answer"], np.tanh(WEIGHTS.sum(0)), rtol=1e-5)
+    assert subprocess.run(probe, capture_output=True).returncode == 1

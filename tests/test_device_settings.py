@@ -5,14 +5,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pynvml
 import pytest
-from support import convolutional_onnx
+from journals import MB, Synthetic, rss
+from support import onnx_model, tiny_onnx
 
+import harness
 from harness import registry
 from harness.matrix.targets import Target
 from harness.protocol.failures import UnsupportedError
-from harness.protocol.runtime import CellSpec, Conversion
+from harness.protocol.runtime import CellSpec, Conversion, SearchFacts
 from harness.results.profiles.summary import outcome
 from harness.results.recording import Recording
 from harness.runtimes.ort.convert import convert
@@ -50,18 +53,124 @@ def test_int8_for_tensorrt_is_signed_and_has_no_zero_point(tmp_path):
     class Batches(list):
         note = "random"
 
-    sizes = {"image": [2, 3, 6, 6], "bias": [2, 5]}
+    sizes = {"image": [2, 3, 6, 6]}
     normal = np.random.default_rng(0).standard_normal
     batches = Batches([{name: normal(size, np.float32) for name, size in sizes.items()}])
     (out := tmp_path / "out").mkdir()
-    task = Conversion(
-        convolutional_onnx(tmp_path), out, "int8", sizes, batches, {"symmetric": True}
-    )
-    graph = onnx.load(convert(task).file).graph
+    text = """net (float[2,3,6,6] image) => (float[2,8,2,2] y) {
+        hidden = Conv(image, first, bias)  y = Conv(hidden, second, bias)
+    }"""
+    shapes = {"first": (8, 3, 3, 3), "second": (8, 8, 3, 3), "bias": 8}
+    weights = {name: normal(shape, np.float32) for name, shape in shapes.items()}
+    path = onnx_model(tmp_path / "m.onnx", text, **weights)
+    task = Conversion(path, out, "int8", sizes, batches, {"symmetric": True})
+    graph = onnx.load(file := convert(task).file).graph
     stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     zeros = [stored[node.input[2]] for node in graph.node if node.op_type.endswith("uantizeLinear")]
     assert zeros
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
+
+    def has_int32_bias(session_config):
+        """Look at the graph as TensorRT is given it, which is after the basic passes."""
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(tmp_path / "given.onnx")
+        for key, value in session_config.items():
+            options.add_session_config_entry(key, value)
+        onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        weights = onnx.load(tmp_path / "given.onnx").graph.initializer
+        return any(tensor.data_type == onnx.TensorProto.INT32 for tensor in weights)
+
+    own = {"optimization.disable_specified_optimizers": "ConstantSharing"}
+    assert has_int32_bias({})
+    for options in ({}, own):
+        assert not has_int32_bias(
+            settings("ort", "tensorrt", options, precision="int8")["session_config"]
+        )
+
+
+def test_tensorrt_keeps_its_norms_in_fp32():
+    options = settings("ort", "tensorrt", precision="fp16")["providers"][0]["options"]
+    assert options["trt_layer_norm_fp32_fallback"] == "True"
+
+
+@pytest.mark.parametrize(("device", "cause"), [("tensorrt", "rebuild"), ("coreml", "empty cache")])
+def test_a_generation_is_refused_where_its_cache_cannot_grow(device, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        settings("ort", device, generates=True)
+
+
+@pytest.mark.parametrize(
+    ("device", "generates", "expected"),
+    [("coreml", False, {"fp16"}), ("cuda", True, {"fp16", "tf32", "int8", "int4"})],
+)
+def test_the_precisions_that_tune_tries(device, generates, expected):
+    facts = SearchFacts(device, on_cpu=False, generates=generates)
+    assert {v.precision for v in registry.runtime("ort").search_space(facts).precisions} == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "operator"), [("cpu", "DynamicQuantizeLinear"), ("cuda", "MatMulNBits")]
+)
+def test_a_transformers_default_int8_uses_an_operator_of_the_device(tmp_path, device, operator):
+    text = """net (float[4,128] x) => (float[4,128] y) {
+        keys = MatMul(x, w)  turned = Transpose(keys)  scores = MatMul(x, turned)
+        attention = Softmax(scores)  y = MatMul(attention, x)
+    }"""
+    w = np.random.default_rng(0).standard_normal((128, 128), np.float32)
+    options = settings("ort", device, precision="int8")["conversion"]
+    (out := tmp_path / "out").mkdir()
+    task = Conversion(onnx_model(tmp_path / "m.onnx", text, w=w), out, "int8", {}, [], options)
+    types = {node.op_type for node in onnx.load(convert(task).file).graph.node}
+    assert types & {"DynamicQuantizeLinear", "MatMulNBits"} == {operator}
+
+
+@pytest.mark.parametrize("method", ["entropy", "percentile"])
+def test_calibration_does_not_depend_on_the_order_of_samples(tmp_path, method):
+    class Batches(list):
+        note = "given"
+
+    normal = np.random.default_rng(0).standard_normal
+    batches = [{"x": normal((20_000, 8), np.float32) * scale} for scale in (0.1, 1, 1, 1, 1, 1, 1)]
+    batches[-1]["x"][0, 0] = 120
+
+    def scales(order):
+        (out := tmp_path / str(order)).mkdir()
+        options = {"quantization": "static", "calibration": method}
+        task = Conversion(tiny_onnx(tmp_path), out, "int8", {}, Batches(batches[::order]), options)
+        weights = onnx.load(convert(task).file).graph.initializer
+        return {
+            t.name: onnx.numpy_helper.to_array(t).tolist() for t in weights if "scale" in t.name
+        }
+
+    assert (found := scales(1)) == scales(-1)
+    assert found["x_scale"] < 0.6 * 120 / 255  # so the outlier is clipped
+
+
+def test_unknown_memory_on_a_device_meets_no_budget():
+    run = Synthetic()
+    run.cell("ort-cpu", 20, rss_bytes=rss(400))
+    run.cell("ort-cuda", 2, rss_bytes=rss(100))
+    run.cell("torch-cuda", 3, rss_bytes=rss(100), device_memory_bytes=900 * MB)
+    results = run.results()
+    assert harness.pick(results, "memory").target == "ort-cpu"
+    assert harness.pick(results, max_memory="2GB").target == "torch-cuda"
+    assert "memory on the device is unknown" in results.cell(target="ort-cuda").notes[0]
+
+
+@pytest.mark.parametrize("cpus", [8, 64])
+def test_onnx_runtimes_clients_and_their_one_pool_fill_the_machine(cpus):
+    facts = SearchFacts(cpus=cpus, cores=cpus, throughput=True)
+    variants = registry.runtime("ort").search_space(facts).settings[0]
+    busy = {v.concurrency + v.threads - 1 for v in variants if v.concurrency}
+    assert busy == {cpus}
+
+
+def test_executorchs_clients_are_said_to_take_turns_and_are_not_searched():
+    runtime = registry.runtime("executorch")
+    variants = runtime.search_space(SearchFacts(cpus=8, cores=8, throughput=True)).settings[0]
+    assert {variant.concurrency for variant in variants} == {None}
+    assert (runtime.notes(1), "one at a time" in runtime.notes(2)[0]) == ([], True)
 
 
 @pytest.mark.parametrize("value", [True, "true", "True", 1])

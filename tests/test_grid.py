@@ -25,7 +25,7 @@ def printed(results, encoding="utf-8"):
 def named(text):
     run = Synthetic()
     run.machine("m1", name=text)
-    run.cell(text, 1, model=text, notes=[text])
+    run.cell(text, 1, model=text, spec={"device": "cpu"}, notes=[text])
     run.stop("ort-cuda", "failed", text, model=text)
     return run.results()
 

@@ -84,12 +84,12 @@ def test_resume_measures_nothing_twice_and_refuses_what_changed(tmp_path):
     assert "not empty" in refusal()
     assert "the machine changed" in refusal("--resume", "--machine-name", "another")
     matrix.write_text(text.replace("runs: 3", "runs: 4"))
-    assert "the matrix changed" in refusal("--resume")
+    assert "because the matrix's `runs` changed" in refusal("--resume")
     two_cells(tmp_path, version="2.0")
     assert "the runtime version of b changed" in refusal("--resume")
     two_cells(tmp_path)
     onnx_model(tmp_path / "echo.onnx", "m (float[batch,8] x) => (float[batch,8] y) { y = Abs(x) }")
-    assert "the model echo changed" in refusal("--resume")
+    assert "because the model echo changed" in refusal("--resume")
     assert (out / "journal.jsonl").read_bytes() == kept
 
 

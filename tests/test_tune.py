@@ -1,6 +1,7 @@
 """`harness tune`, on models so small that a search takes seconds."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from scripted import echo_model, scripted, steps
 from support import HARNESS, Done, eventually, harness, onnx_model, require, run_script, tiny_onnx
 
 import harness as api
@@ -132,6 +134,58 @@ def test_where_nothing_fits_the_nearest_is_shown(tmp_path):
     assert not (done.out / "deploy").exists()
 
 
+@pytest.mark.slow
+def test_a_rate_gets_its_p99_and_resumes_with_a_longer_time_until_the_data_changes(tmp_path):
+    x = np.random.default_rng(0).standard_normal((50, 8), np.float32)
+    np.savez(tmp_path / "data.npz", x=x)
+    model = {"name": "net", "onnx": tiny_onnx(tmp_path), "data": "data.npz"}
+    flags = "--rate", "200", "--precision", "fp32"
+    keys = {"targets": [{"runtime": "ort", "threads": 1, "concurrency": 1}]}
+    done = tune(tmp_path, model, *flags, "--time", "60", **keys)
+    assert "p99" in done.stdout
+    assert "`" not in done.stdout  # no advice on a key that tune sets itself
+    assert tune(tmp_path, model, *flags, "--time", "9m", "--resume", **keys).code == 0
+    np.savez(tmp_path / "data.npz", x=x + 1)
+    assert "because the data of net changed;" in harness("tune", done.out).stderr
+
+
+@pytest.mark.slow
+def test_a_precision_that_has_met_only_noise_is_deployed_with_that_said(tmp_path):
+    target = {"runtime": "ort", "threads": 1, "precision": "int8"}
+    target["options"] = {"quantization": "static"}
+    done = tune(tmp_path, tiny_onnx(tmp_path), "--max-error", "0.2", targets=[target])
+    text = " ".join(done.stdout.split())
+    assert (
+        "int8 was calibrated and checked on random inputs only"
+        in text.partition("Output error:")[0]
+    )
+    assert "Accuracy" not in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kills", "finished"), [([0], True), ([0, 1], False)])
+def test_a_killed_candidate_is_tried_again_or_said_to_be_left(tmp_path, kills, finished):
+    fixed = {"threads": 1, "precision": "fp32"}
+    slow = scripted(tmp_path, "slow", fixed, ms=10)
+    quick = scripted(tmp_path, "quick", fixed, ms=1, fault="killed", at="execute", trials=kills)
+    done = tune(tmp_path, echo_model(tmp_path), targets=[slow, quick])
+    assert [step["name"] for step in steps(tmp_path, "load")][:3] == ["slow"] * 3
+    [search], [found] = done.results["searches"], done.results["recommendations"]
+    assert (search["finished"], found["target"]) == (finished, "quick" if finished else "slow")
+    assert ("none of the others" in " ".join(done.stdout.split())) == finished
+
+
+@pytest.mark.slow
+def test_out_of_time_it_deploys_the_model_as_given_and_says_what_used_the_time(tmp_path):
+    fixed = {"threads": 1, "precision": "fp32"}
+    stuck = scripted(tmp_path, "stuck", fixed, fault="hang", at="load")
+    targets = [scripted(tmp_path, "given", fixed, ms=10), stuck]
+    done = tune(tmp_path, echo_model(tmp_path), "--time", "17", targets=targets)
+    text = " ".join(done.stdout.split())
+    assert (done.code, "Deploy: given" in text) == (0, True), text + done.stderr
+    assert re.search(r"Time: \d+ s for screening;.* to go on, run: harness tune", text)
+
+
 @pytest.mark.parametrize("flags", [["--time", "soon"], ["--time", "0"], ["--for", "speed"]])
 def test_a_bad_flag_is_refused(tmp_path, flags):
     done = tune(tmp_path, tiny_onnx(tmp_path), *flags)
@@ -155,10 +209,19 @@ def test_ctrl_c_gives_what_is_confirmed_and_resume_goes_on(tmp_path, outliers):
     assert (out / "deploy/run.py").exists()
 
     assert harness("run", *command[1:4], "--out", out, "--resume").code == 2
-    assert harness(*command, "--resume").code == 0
+    assert f"to go on, run: harness tune {out} --time 5m" in " ".join(stopped.stdout.split())
+    assert "takes no --for" in harness("tune", out, "--for", "memory").stderr
+    assert harness("tune", out, "--time", "6m").code == 0
     [after] = stopped.results["searches"]
     assert after["finished"]
     assert len(after["candidates"]) > len(before["candidates"])
+
+    folders = sorted(out.iterdir())
+    assert "holds the winner's deployment already" in harness(*command, "--resume").stderr
+    assert sorted(out.iterdir()) == folders
+    refused = harness("tune", *command[1:4], "--max-memory", "1MB", "--out", out, "--resume")
+    assert (refused.code, (out / "deploy").exists()) == (1, False)
+    assert "the earlier deployment is no longer the winner's" in refused.stderr
 
 
 FRAGILE = """

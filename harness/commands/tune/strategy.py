@@ -12,7 +12,8 @@ from harness.registry import DEFAULT_TARGETS
 _USUAL_RUNTIMES = {name.partition("-")[0] for name in DEFAULT_TARGETS}
 _NEW_RUNTIME_GAIN = 1.5  # the best case for a runtime that has not been tried
 _CANDIDATES_PER_ROUND = 6
-_SMALLEST_GAIN = 1.03  # a setting must gain this much to be combined with others
+_UNLIKELY = 1.6  # of the product of several settings' best cases
+_SMALLEST_GAIN = 1.02  # a setting must gain this much to be combined with others
 _LEVEL = 1.06  # a count that costs at most this much of the best is worth a further step
 _RACERS, _RACE_ROUNDS = 4, 4
 _CLOSE_TO_LEADER = 1.2
@@ -87,8 +88,19 @@ def _options(family: Family, standings: Standings) -> Iterator[_Option]:
         gained = any(standings.costs.get(c, math.inf) * _SMALLEST_GAIN < plain_cost for c in alike)
         is_due = gained if alike else _is_next_step(neighbour, setting, level, standings)
         if is_due and neighbour not in standings.cells:
-            gain = family.settings[setting][choice].gain
+            gain = family.settings[setting][choice].gain * _further_gain(family, standings, setting)
             yield _Option(standings.costs[origin] / gain, neighbour)
+
+
+def _further_gain(family: Family, standings: Standings, besides: int | None = None) -> float:
+    """Estimate what a family's untried settings may add. They rarely all give their most."""
+    tried = [candidate for candidate in standings.cells if candidate.family is family]
+    gains = [
+        max(variant.gain for variant in alternatives[1:])
+        for at, alternatives in enumerate(family.settings[:-1])
+        if at != besides and alternatives[1:] and not any(c.choices[at] for c in tried)
+    ]
+    return max(1, math.prod(gains) / _UNLIKELY)
 
 
 def _is_next_step(
@@ -119,7 +131,11 @@ def _best_case_cost(family: Family, standings: Standings) -> float:
         return 0
     place = attrgetter("target.runtime", "target.device")
     exact = {c: cost for c, cost in standings.costs.items() if not c.family.is_lossy}
-    same_place = [cost for c, cost in exact.items() if place(c) == place(family.plain)]
+    same_place = [
+        cost / _further_gain(c.family, standings)
+        for c, cost in exact.items()
+        if place(c) == place(family.plain)
+    ]
     cost = min(same_place or exact.values(), default=0)
     return cost / (family.variant.gain if family.is_lossy else _NEW_RUNTIME_GAIN)
 

@@ -31,7 +31,7 @@ def fixed_bins(path: Path, reader: Any, settings: dict[str, Any]) -> Iterator[No
             if new := batch.keys() - collector.histogram_dict.keys():
                 collect({name: ranges[name] for name in new})
                 for name in new:
-                    collector.histogram_dict[name][0][:] = 0  # the two ends are no samples
+                    collector.histogram_dict[name][0][:] = 0  # those were no samples
             collect(batch)
 
         collector.collect = collect_within_ranges
@@ -51,4 +51,6 @@ def _ranges(path: Path, reader: Any, settings: dict[str, Any]) -> dict[str, Any]
     for number in range(len(reader)):
         reader.set_range(number, number + 1)
         calibrator.collect_data(reader)
-    return {name: np.ravel(seen.range_value) for name, seen in calibrator.compute_data().items()}
+    ends = {name: np.ravel(seen.range_value) for name, seen in calibrator.compute_data().items()}
+    # With a zero, since a histogram of magnitudes starts at the least that it is given.
+    return {name: np.pad(pair, (0, 1)) for name, pair in ends.items()}

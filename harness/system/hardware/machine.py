@@ -68,8 +68,8 @@ def performance_cores() -> int | None:
     elif cores < cpus < 2 * cores:  # Intel's, of which only the fast ones have two threads
         fast = cpus - cores
     else:
-        capacities = [int(text_of(file) or 0) for file in _CPUS.glob("cpu*/cpu_capacity")]
-        fast = sum(capacity > 0.8 * max(capacities) for capacity in capacities)
+        speeds = [int(text_of(file) or 0) for file in _CPUS.glob("cpu*/cpu_capacity")]
+        fast = sum(speed > 0.8 * max(speeds) for speed in speeds)
     return fast if 0 < fast < usable_cores() else None
 
 
