@@ -19,6 +19,7 @@ from harness.build.cells import PreparedCell, PreparedColumn
 from harness.build.exporter import Exporter
 from harness.build.models import describe_model
 from harness.build.prepare import prepare_column
+from harness.engine.called import ServedTrial
 from harness.engine.checks import CellChecks
 from harness.engine.plan import plan_columns
 from harness.engine.trial import RunningTrial
@@ -92,7 +93,8 @@ def prepared(
 
 
 def started(column: PreparedColumn, cell: PreparedCell) -> RunningTrial:
-    return RunningTrial(cell, CellChecks(column), 0, Cache(), Progress())
+    kind = ServedTrial if cell.target.served else RunningTrial
+    return kind(cell, CellChecks(column), 0, Cache(), Progress())
 
 
 def lone_trial(column: PreparedColumn) -> Trial:

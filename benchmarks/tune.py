@@ -67,10 +67,12 @@ def script_of(
         print(f"the script's score: {np.mean(right):.2%}, and the reported one: {score:.2%}")
 
 
-def main(folder: Path, model: dict[str, Any], keys: dict[str, Any], targets: list[str]) -> None:
+def main(
+    folder: Path, model: dict[str, Any], keys: dict[str, Any], targets: list[str], searches: int
+) -> None:
     error = keys.pop("max_error", None)
     os.environ["HARNESS_CACHE"], winners, seconds = str(folder / "cache"), [], []
-    for number in range(5):
+    for number in range(searches):
         start = time.perf_counter()
         tuned = harness.tune(model, folder / str(number), targets=targets, max_error=error, **keys)
         seconds.append(time.perf_counter() - start)
@@ -80,7 +82,12 @@ def main(folder: Path, model: dict[str, Any], keys: dict[str, Any], targets: lis
         print(f"{found.target} after {seconds[-1]:.0f} s; tried {tried}", flush=True)
     print(f"the longest, over --time: {max(seconds) / _SECONDS:.2f} (goal: 1.2)")
     space, quality = space_of(model, targets), tuned.cell(target=found.target).quality
-    script_of(folder / "4/deploy", model, space[found.target], quality.score if quality else None)
+    script_of(
+        folder / f"{searches - 1}/deploy",
+        model,
+        space[found.target],
+        quality.score if quality else None,
+    )
 
     os.environ["HARNESS_CACHE"], start = str(folder / "another"), time.perf_counter()
     every = harness.measure_model(
@@ -107,6 +114,7 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=["small", "resnet50", "sentiment"])
     parser.add_argument("table", nargs="?", type=Path, help="a CSV with `text` and `label`")
     parser.add_argument("--targets", default="ort-cpu,openvino-cpu")
+    parser.add_argument("--searches", type=int, default=5)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         entry: dict[str, Any] = {"timm": "resnet50.a1_in1k"}
@@ -124,4 +132,4 @@ if __name__ == "__main__":
             "resnet50": {"max_error": 0.05},
             "sentiment": {"max_drop": "3%"},
         }
-        main(Path(scratch), entry, budget[given.model], given.targets.split(","))
+        main(Path(scratch), entry, budget[given.model], given.targets.split(","), given.searches)

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.request import ProxyHandler, build_opener
@@ -14,9 +15,11 @@ from support import eventually, harness, require, run_matrix, write_matrix
 from test_engines import language_model
 from test_generation import by_transformers, llama
 
+from harness.results.summary import load
+
 pytestmark = pytest.mark.slow
 KEY, NEW_TOKENS = "sk-never-to-be-stored", 6
-FAULTS = ["none", "short", "errors", "broken", "hangs", "other", "redirects", "refuses"]
+FAULTS = ["none", "short", "errors", "broken", "hangs", "other", "redirects", "refuses", "closes"]
 
 
 class Completions(BaseHTTPRequestHandler):
@@ -40,16 +43,16 @@ class Completions(BaseHTTPRequestHandler):
             return self.rfile.read()  # until the client leaves
         count = min(body["max_tokens"], 2 if fault == "short" else 99)
         tokens = by_transformers(server.model, [body["prompt"]], count)
+        if fault == "closes":  # though it says that the connection stays open
+            self.protocol_version = "HTTP/1.1"
         self.send_response(200)
+        lines = [{"text": f" w{(token + (fault == 'other')) % 64}"} for token in tokens]
+        lines += [] if fault == "broken" and is_due else [{"text": "", "finish_reason": "length"}]
+        stream = "".join(f"data: {json.dumps({'choices': [line]})}\n\n" for line in lines).encode()
+        self.send_header("Content-Length", len(stream))
         self.end_headers()
-        for token in tokens:
-            self.event({"choices": [{"text": f" w{(token + (fault == 'other')) % 64}"}]})
-        if not (fault == "broken" and is_due):
-            self.event({"choices": [{"text": "", "finish_reason": "length"}]})
-        return None
-
-    def event(self, data):
-        self.wfile.write(f"data: {json.dumps(data)}\n\n".encode())
+        self.wfile.write(stream)
+        return time.sleep(0.2 * (fault == "closes"))
 
     def log_message(self, *_):
         pass
@@ -81,6 +84,10 @@ def measured(tmp_path_factory):
     return done, server.seen
 
 
+def is_ranked(done, target):
+    return load(done.out).cell(target=target).is_valid
+
+
 def codes(cell):
     return [warning["code"] for warning in cell["warnings"]]
 
@@ -88,15 +95,18 @@ def codes(cell):
 def test_its_tokens_are_counted_and_its_text_is_judged(measured):
     done, _ = measured
     cell = done.cell("none")
-    assert (cell["status"], cell["error"], cell["rank"]) == ("ok", 0, 1), cell["reason"]
+    assert (cell["status"], cell["error"], is_ranked(done, "none")) == ("ok", 0, True), cell[
+        "reason"
+    ]
     assert cell["generation"]["new_tokens"] == NEW_TOKENS
     assert "remote" in " ".join(cell["notes"])
     assert done.cell("other")["status"] == "mismatch"
+    assert (done.cell("closes")["failed_requests"], done.cell("closes")["error"]) == (0, 0)
 
 
 def test_a_server_that_ignores_ignore_eos_has_no_rank(measured):
     cell = measured[0].cell("short")
-    assert (cell["generation"]["new_tokens"], cell["rank"]) == (2, None)
+    assert (cell["generation"]["new_tokens"], is_ranked(measured[0], "short")) == (2, False)
     assert "less_work" in codes(cell)
 
 
@@ -105,7 +115,7 @@ def test_a_server_that_ignores_ignore_eos_has_no_rank(measured):
 )
 def test_a_failed_request_is_counted_and_improves_no_figure(measured, fault, cause):
     cell = measured[0].cell(fault)
-    assert (cell["failed_requests"], cell["rank"], cell["recommended"]) == (1, None, False)
+    assert (cell["failed_requests"], is_ranked(measured[0], fault)) == (1, False)
     assert any(cause in warning["message"] for warning in cell["warnings"])
     samples = cell["trials"][0]["samples_ns"]
     assert samples[1] == max(samples)

@@ -58,6 +58,7 @@ def classifier(tmp_path_factory):
             served | {"name": "served"},
             served | {"name": "batched", "concurrency": 8, "max_batch": 4, "batch_wait": "20ms"},
             served | {"name": "paced", "rate": 40, "workers": 2},
+            served | {"name": "capacity", "rate": "max", "max_p99": "500ms", "max_batch": 4},
             served | {"name": "dynamic", "precision": "int8", "max_batch": 4},
         ],
         duration=0.5,
@@ -85,6 +86,8 @@ def test_a_served_cell_has_its_callers_figures(classifier):
     assert served["client_cpu_ms"] > 0
     assert served["quality"]["scores"] == alone["quality"]["scores"]
     assert 1 < done.cell("batched")["mean_batch"] <= 4
+    capacity = done.cell("capacity")
+    assert (capacity["capacity_per_s"] > 0, capacity["trials"][0]["kept"] >= 1000) == (True, True)
     assert done.cell("paced")["peak_rss_bytes"] > served["peak_rss_bytes"]  # of two workers
     assert json.loads(harness("pick", done.out, "--json").stdout)["picks"][0]["target"] == "served"
 
@@ -158,8 +161,10 @@ def test_a_picture_is_sent_as_its_bytes_and_never_as_a_path(tmp_path):
         (tmp_path / "pictures" / name).mkdir(parents=True)
         colour = tuple(255 * (channel == number) for channel in range(3))
         Image.new("RGB", (8, 8), colour).save(picture := tmp_path / f"pictures/{name}/1.png")
-    model = {"onnx": onnx_model(tmp_path / "net.onnx", text), "data": "pictures"}
-    model["inputs"] = {"image": {"scale": 255}}
+    code = "import numpy\ndef planes(picture): return numpy.float32(picture).transpose(2, 0, 1)"
+    (tmp_path / "prepare.py").write_text(code)
+    data = {"file": "pictures", "preprocessor": "prepare.py:planes"}
+    model = {"onnx": onnx_model(tmp_path / "net.onnx", text), "data": data}
     done = run_matrix(tmp_path, "--served", models=[model], targets=["openvino-cpu"])
     assert done.statuses == {"openvino-cpu-served": "ok"}, done.stdout + done.stderr
     with serving(deployment(done, "openvino-cpu-served")) as server:
@@ -194,8 +199,9 @@ def test_a_chat_is_streamed_to_openais_client_and_measured_as_a_remote_server(tm
         whole = client.chat.completions.create(**asked, stop=expected[3])
         assert whole.choices[0].message.content.split() == expected[: expected.index(expected[3])]
         assert (whole.choices[0].finish_reason, whole.usage.prompt_tokens) == ("stop", 5)
+        too_long = [{"role": "user", "content": "w5 " * 40}]
         with pytest.raises(openai.BadRequestError, match="must have 1 to 31"):
-            client.completions.create(model="any", prompt="w5 " * 40)
+            client.chat.completions.create(model="any", messages=too_long)
 
         remote = run_matrix(tmp_path, "-t", server.url, models=[entry])
     [cell] = remote.cells
@@ -224,16 +230,16 @@ def test_a_server_dies_with_its_trial(tmp_path):
 
 
 def test_tune_searches_the_servers_settings_and_writes_them(tmp_path):
-    flags = "--served", "--for", "capacity", "--max-p99", "200ms", "--precision", "fp32"
+    flags = "--served", "--for", "throughput", "--precision", "fp32"
     target = {"runtime": "ort", "threads": 1, "served": True, "max_batch": 4}
-    keys = {"models": [tiny_onnx(tmp_path)], "targets": [target], "duration": 0.5}
+    keys = {"models": [tiny_onnx(tmp_path)], "targets": [target], "duration": 0.3}
     done = harness("tune", write_matrix(tmp_path, **keys), *flags, "--out", out := tmp_path / "out")
     assert done.code == 0, done.stdout + done.stderr
     results = load(out)
     tried = " ".join(candidate.target for candidate in results.searches[0].candidates)
     assert ("-w2-" in tried, "-wait=2ms-" in tried) == (True, True)
     [winner] = [cell for cell in results.cells if cell.recommended]
-    assert winner.capacity_per_s > 0
+    assert (winner.spec.concurrency, winner.mean_batch > 1) == (32, True)
     settings = runpy.run_path(str(out / "deploy/serve.py"))["SETTINGS"]
     assert (settings.workers, settings.max_batch) == (winner.spec.workers or 1, 4)
     assert settings.batch_wait_ms == (winner.spec.batch_wait or 0)

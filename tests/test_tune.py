@@ -143,7 +143,9 @@ def test_a_rate_gets_its_p99_and_resumes_with_a_longer_time_until_the_data_chang
     keys = {"targets": [{"runtime": "ort", "threads": 1, "concurrency": 1}]}
     done = tune(tmp_path, model, *flags, "--time", "60", **keys)
     assert "p99" in done.stdout
-    assert "`" not in done.stdout  # no advice on a key that tune sets itself
+    assert not re.search(
+        "`(duration|trials|runs)`", done.stdout
+    )  # no advice on a key that tune sets itself
     assert tune(tmp_path, model, *flags, "--time", "9m", "--resume", **keys).code == 0
     np.savez(tmp_path / "data.npz", x=x + 1)
     assert "because the data of net changed;" in harness("tune", done.out).stderr
@@ -183,7 +185,7 @@ def test_out_of_time_it_deploys_the_model_as_given_and_says_what_used_the_time(t
     done = tune(tmp_path, echo_model(tmp_path), "--time", "17", targets=targets)
     text = " ".join(done.stdout.split())
     assert (done.code, "Deploy: given" in text) == (0, True), text + done.stderr
-    assert re.search(r"Time: \d+ s for screening;.* to go on, run: harness tune", text)
+    assert re.search(r"Time: \d+ s for screening.* to go on, run: harness tune", text), text
 
 
 @pytest.mark.parametrize("flags", [["--time", "soon"], ["--time", "0"], ["--for", "speed"]])

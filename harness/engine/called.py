@@ -17,7 +17,7 @@ from harness.deploy.script import server_settings
 from harness.engine.trial import RunningTrial
 from harness.protocol.failures import CellError, UnsupportedError
 from harness.protocol.job import Job
-from harness.protocol.load import Turn
+from harness.protocol.load import LIMITS, Turn
 from harness.quality.records import Check
 from harness.results.records import Actual, Trial
 from harness.shipped.check import CHECK_FILE
@@ -109,7 +109,7 @@ class ServedTrial(RemoteTrial):
     def _deploy(self, cache: Cache, progress: Progress) -> None:
         """Check and score the model in an ordinary worker, and write the folder that serves it."""
         column, cell = self.column, self.cell
-        alone = cell.target.replace(rate=None, concurrency=None, max_ttft=None, max_tpot=None)
+        alone = cell.target.replace(**dict.fromkeys(("rate", "concurrency", *LIMITS)))
         with RunningTrial(cell.replace(target=alone), self._checks, 0, cache, progress) as trial:
             trial.first_run()
             checked, _ = trial.finish(round=0, block=None)

@@ -163,7 +163,7 @@ class _InterleavedGroup:
                 self._show("scoring" if entrant.column.scoring else "checking", entrant)
             with self._catch_failure(entrant):
                 record, _ = self.outcomes[entrant] = trial.finish(**shared)
-                self._rounds.note_peak(entrant, record.rss_bytes["peak"])
+                self._rounds.note_peak(entrant, record.rss_bytes.get("peak"))
 
     def out_of_memory(self) -> list[Entrant]:
         return [

@@ -48,7 +48,7 @@ def perform(job: Job, channel: Channel) -> None:
     facts["calls"] = facts.get("calls", {}) | _facts_of(caller)
     channel.announce("check")
     channel.send("result", **facts, check=caller.run(caller.judge()))
-    caller.run(caller.session.close())
+    caller.run(caller.close())
 
 
 def _await_server(url: str, pid: int) -> None:

@@ -103,13 +103,7 @@ class Caller(ABC):
         return self._runner.run(work)
 
     async def connect(self) -> None:
-        limit = (self.job.scenario.get("rate") and self.job.settings.get("most_in_flight")) or 0
-        self.session = aiohttp.ClientSession(  # which reads no proxy from the environment
-            connector=aiohttp.TCPConnector(limit=limit),
-            timeout=aiohttp.ClientTimeout(total=self.job.settings["timeout"]),
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {self.key}"} if self.key else {}),
-        )
+        self._sessions = [self._open(reuses=True)]
         try:
             await self.begin()
         except aiohttp.ClientConnectorError as error:
@@ -118,11 +112,34 @@ class Caller(ABC):
         except (RequestError, aiohttp.ClientError, TimeoutError) as error:
             raise CellError(f"the first request failed: {self._in_words(error)}") from None
 
+    async def close(self) -> None:
+        for session in self._sessions:
+            await session.close()
+
+    def _open(self, reuses: bool) -> aiohttp.ClientSession:
+        limit = (self.job.scenario.get("rate") and self.job.settings.get("most_in_flight")) or 0
+        return aiohttp.ClientSession(  # which reads no proxy from the environment
+            connector=aiohttp.TCPConnector(limit=limit, force_close=not reuses),
+            timeout=aiohttp.ClientTimeout(total=self.job.settings["timeout"]),
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self.key}"} if self.key else {}),
+        )
+
+    async def _sent(self, url: str, body: bytes | None) -> aiohttp.ClientResponse:
+        """Stop reusing connections if a server closes them unannounced, as llama-server does."""
+        method, session = "GET" if body is None else "POST", self._sessions[-1]
+        try:
+            return await session.request(method, url, data=body, allow_redirects=False)
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
+            if session is not self._sessions[0] or not self.job.settings["is_remote"]:
+                raise
+        self._sessions += [] if self._sessions[1:] else [self._open(reuses=False)]
+        return await self._sent(url, body)
+
     @asynccontextmanager
     async def response(self, url: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:
         """Post a body, or get the address. A redirect is an error, since it leads elsewhere."""
-        method = "GET" if body is None else "POST"
-        async with self.session.request(method, url, data=body, allow_redirects=False) as response:
+        async with await self._sent(url, body) as response:
             if response.status != 200:
                 text = (await response.content.read(4096)).decode(errors="replace")
                 raise RequestError(f"status {response.status}: {text}", response.status)
