@@ -29,6 +29,8 @@ Event = dict[str, Any]
 
 BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 _ENVIRONMENT = {"DOTNET_CLI_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# FastAPI would report a deployment's requests to any collector that our environment names.
+_ENVIRONMENT |= {f"OTEL_{kind}_EXPORTER": "none" for kind in ("TRACES", "METRICS", "LOGS")}
 # For untimed work that overlaps: OpenMP threads that spin make two processes many times slower.
 SHARING_CPUS = {"OMP_WAIT_POLICY": "PASSIVE"}
 # These limit only some runtimes, and Dask sets several. `threads` applies to all.

@@ -116,13 +116,15 @@ class OpenAiCaller(_GenerationCaller):
             return {}
         if not (texts and self._spelling):
             return {"unchecked": "there is no reference, or no tokenizer to spell its answers"}
-        agreed = differing = 0
+        agreed, differing, failures = 0, 0, list[str]()
         for prompt, expected in texts:
             self.requests = [[_Prompt(prompt, len(expected))]]
-            if (call := await self.call(0)).failure:
-                return {"unchecked": f"a request for its text failed: {call.failure}"}
-            agreed += (count := self._spelling.agreeing(self._last_text, expected))
-            differing += count < len(expected)
+            if not (failure := (await self.call(0)).failure):
+                agreed += (count := self._spelling.agreeing(self._last_text, expected))
+                differing += count < len(expected)
+            failures += [failure] if failure else []
+        if 2 * len(failures) >= len(texts):  # a server may refuse a few, as for broken characters
+            return {"unchecked": f"the requests for its text failed: {failures[0]}"}
         error = differing / (agreed + differing)
         check: dict[str, Any] = {"error": error, "top1_agreement": 1 - error, "tolerance": 0}
         if 1 - error < _LEAST_AGREEMENT:
