@@ -3,6 +3,8 @@
 Usage: tune.py small | resnet50 | sentiment TABLE. The first needs Debian's dataset-fashion-mnist.
 The first search and the matrix each start with an empty cache. The matrix gets a single trial, so
 its time is the least that it could take; its best cells then meet the winners in further rounds.
+Fallbacks come last, since each takes minutes to convert and is slower than what it replaces. They
+are measured only until the matrix has taken three times as long as the search.
 """
 
 import argparse
@@ -34,17 +36,19 @@ _SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _SECONDS, _BEST_CELLS = 300, 3
 
 
-def space_of(model: dict[str, Any], targets: list[str]) -> dict[str, dict[str, Any]]:
-    """Every candidate, as an entry of a matrix's `targets`."""
+def space_of(model: dict[str, Any], targets: list[str]) -> list[dict[str, dict[str, Any]]]:
+    """List candidates as entries of `targets`: the usual ones, and then each fallback's."""
     matrix = load_matrix({"models": [model], "targets": targets})
     exporter = Exporter(Cache(), Progress(), 600)
     described = describe_model(matrix, matrix.models[0], exporter)
     survey = Survey(describe_machine(), probe(matrix.targets, exporter.cache, Progress()))
-    return {
-        candidate.target.label: candidate.target.model_dump(exclude_defaults=True)
-        for family in families_of(matrix, described, survey, "latency")
-        for candidate in family.candidates.values()
-    }
+    parts: list[dict[str, dict[str, Any]]] = [{}]
+    for family in families_of(matrix, described, survey, "latency"):
+        targets_of = (candidate.target for candidate in family.candidates.values())
+        entries = {target.label: target.model_dump(exclude_defaults=True) for target in targets_of}
+        parts += [entries] if family.fallback_for else []
+        parts[0] |= {} if family.fallback_for else entries
+    return parts
 
 
 def script_of(
@@ -79,9 +83,12 @@ def main(
         [found], [search] = tuned.recommendations, tuned.searches
         winners.append(found.target)
         tried = f"{len(search.candidates)} of {search.space}, finished: {search.finished}"
-        print(f"{found.target} after {seconds[-1]:.0f} s; tried {tried}", flush=True)
+        print(
+            f"{found.target} after {seconds[-1]:.0f} s; tried {tried}; {search.spent}", flush=True
+        )
     print(f"the longest, over --time: {max(seconds) / _SECONDS:.2f} (goal: 1.2)")
-    space, quality = space_of(model, targets), tuned.cell(target=found.target).quality
+    parts, quality = space_of(model, targets), tuned.cell(target=found.target).quality
+    space = {name: entry for part in parts for name, entry in part.items()}
     script_of(
         folder / f"{searches - 1}/deploy",
         model,
@@ -90,14 +97,15 @@ def main(
     )
 
     os.environ["HARNESS_CACHE"], start = str(folder / "another"), time.perf_counter()
-    every = harness.measure_model(
-        model, folder / "all", targets=[*space.values()], trials=1, **keys
-    )
-    whole = time.perf_counter() - start
-    print(
-        f"{len(space)} cells in {whole:.0f} s; a search took {seconds[0] / whole:.2f} (goal: 0.33)",
-        flush=True,
-    )
+    folders: list[Path] = []
+    while parts and not (folders and time.perf_counter() - start > 3 * seconds[0]):
+        folders.append(folder / f"all-{len(folders)}")
+        harness.measure_model(
+            model, folders[-1], targets=[*parts.pop(0).values()], trials=1, **keys
+        )
+    every, whole = harness.load(*folders), time.perf_counter() - start
+    measured = f"{len(every.cells)} of {len(space)} cells in {whole:.0f} s"
+    print(f"{measured}; a search took {seconds[0] / whole:.2f} of that (goal: 0.33)", flush=True)
     [choice] = choose(every, METRICS["latency"], {"error": error} if error else {})
     assert choice.winner
     best = [choice.winner.target, *(cell.target for cell, _ in choice.rivals)][:_BEST_CELLS]
