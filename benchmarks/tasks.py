@@ -2,7 +2,12 @@
 
     python benchmarks/tasks.py FOLDER [name...]
 
-It needs the extras `huggingface` and `oracles`. docs/figures.md says which files FOLDER must hold.
+It needs the extras `huggingface` and `oracles`. FOLDER holds:
+
+- xquad.en.json, from DeepMind's XQuAD
+- wikigold.conll.txt, the WikiGold corpus of Balasuriya and others
+- tiny_coco/, from lizhogn/tiny_coco_dataset, with COCO's photos and boxes
+- Debian's asterisk-core-sounds-en and asterisk-core-sounds-en-wav, unpacked
 """
 
 import contextlib

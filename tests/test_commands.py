@@ -104,3 +104,15 @@ def test_the_python_api(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
     with pytest.raises(api.BadInputError, match="did you mean 'trials'"):
         api.measure(matrix, trails=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["someone/net", "timm/resnet18.a1_in1k"])
+def test_export_takes_a_hub_name_as_run_does(tmp_path, name):
+    offline = {"HF_HUB_OFFLINE": "1"}
+    ran, exported = (
+        harness(command, name, "--out", tmp_path / command, env=offline)
+        for command in ("run", "export")
+    )
+    assert "torchvision" not in exported.stderr
+    assert exported.code == ran.code

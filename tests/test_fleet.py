@@ -23,6 +23,7 @@ from support import (
     onnx_model,
     require,
     run_matrix,
+    tiny_onnx,
     write_matrix,
 )
 
@@ -315,3 +316,12 @@ def test_a_fleet_with_no_workers_or_another_version(tmp_path):
         assert "the fleet has no workers" in refused(tmp_path, fleet.address)
         fleet.join("old", env={"PYTHONPATH": str(tmp_path / "old")})
         assert "has harness 0.0.1, and this is harness" in refused(tmp_path, fleet.address)
+
+
+@pytest.mark.slow
+def test_a_served_cell_takes_its_samples_to_the_worker(twins, tmp_path):
+    np.savez(tmp_path / "rows.npz", x=np.random.default_rng(0).standard_normal((20, 8), np.float32))
+    model = {"onnx": tiny_onnx(tmp_path), "data": "rows.npz"}
+    flags = "--scheduler", twins.address, "--served"
+    [cell] = run_matrix(tmp_path, *flags, models=[model], targets=["ort-cpu"]).cells
+    assert (cell["status"], cell["failed_requests"]) == ("ok", 0), cell["reason"]

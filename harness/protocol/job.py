@@ -1,4 +1,4 @@
-"""Define `job.json`, all that a worker is told. docs/architecture.md describes the fields."""
+"""Define `job.json`, all that a worker is told."""
 
 import json
 from dataclasses import dataclass, field
