@@ -204,6 +204,7 @@ if __name__ == "__main__":
             "UV_OFFLINE": "1",
             "HARNESS_CACHE": f"{scratch}/cache",
         }
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         written = check(Path(scratch), given.targets)
     given.out.write_text(json.dumps(written, indent=1), encoding="utf-8")
     print(f"wrote {given.out}; please read it, and send it with your report")

@@ -1,9 +1,12 @@
 """The tests of Windows, DirectML and OpenVINO's GPU plugin, where a CPU imitates the GPU."""
 
+import json
 import os
+import platform
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import ROOT, require
@@ -60,3 +63,18 @@ def test_directml(tmp_path):
 def test_openvino_gpu(tmp_path, chosen, count):
     temporary = f"--basetemp={tmp_path / 'inner'}"
     assert passes([sys.executable], temporary, *CONFORMANCE, "-k", chosen) >= count
+
+
+@pytest.mark.extended
+def test_the_check_of_accelerators_writes_a_small_file_with_no_private_name(tmp_path):
+    require(os.environ.get("HARNESS_SOFTWARE_GPUS"), "needs the software GPUs: see .ci/platforms")
+    script, file = ROOT / "tests/check_accelerators.py", tmp_path / "report.json"
+    inherited = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    command = [ROOT / ".ci/software_gpus/enter", sys.executable, script, "--out", file]
+    subprocess.run(command, env=inherited, timeout=480)
+    steps = json.loads(text := file.read_text(encoding="utf-8"))["steps"]
+    assert [steps[name]["exit"] for name in ("conformance", "matrix", "tune")] == [0, 0, 0]
+    assert (steps["conformance"]["passed"] >= 11, steps["tune"]["deployed"]) == (True, True)
+    assert steps["generation"]["cells"]  # which fail, since Mesa cannot build their kernels
+    assert len(text) < 20_000
+    assert not any(name in text for name in (str(ROOT), str(Path.home()), "/tmp/", platform.node()))

@@ -18,10 +18,14 @@ def memory_of(pid: int) -> tuple[int | None, int | None]:
     """Return the resident and the peak bytes. Pages that the processes share count once."""
     private = shared = freed = 0
     for process in members(pid):
-        with suppress(psutil.Error):
+        try:
             memory = process.memory_full_info()
             private, shared = private + memory.uss, max(shared, memory.rss - memory.uss)
             freed += max(0, _peak(process) - memory.rss)
+        except psutil.NoSuchProcess:
+            continue
+        except (psutil.Error, OSError):  # as on macOS, which tells only root
+            return None, None
     return (private + shared, private + shared + freed) if private else (None, None)
 
 
