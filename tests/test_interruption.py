@@ -84,7 +84,7 @@ def test_resume_measures_nothing_twice_and_refuses_what_changed(tmp_path):
     assert "not empty" in refusal()
     assert "the machine changed" in refusal("--resume", "--machine-name", "another")
     matrix.write_text(text.replace("runs: 3", "runs: 4"))
-    assert "because the matrix's `runs` changed" in refusal("--resume")
+    assert "because the matrix's `runs` and" in refusal("--resume")
     two_cells(tmp_path, version="2.0")
     assert "the runtime version of b changed" in refusal("--resume")
     two_cells(tmp_path)

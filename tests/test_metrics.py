@@ -332,3 +332,9 @@ def test_the_interval_of_a_metric_that_only_a_whole_set_has_covers_the_truth(
         low, high = quality_of(found, 0.01).drop_interval
         misses.append((reference - cell < low, reference - cell > high))
     assert np.max(np.mean(misses, axis=0)) <= 0.05  # 2.5% is promised for each end
+
+
+def test_scores_come_highest_first_and_a_shared_name_has_its_higher_one():
+    task = Classification(classes=["crane", "hen", "crane"])
+    scores = task.details([np.float32([0.5, 0.375, 0.125])])["scores"]
+    assert list(scores.items()) == [("crane", 0.5), ("hen", 0.375)]

@@ -104,7 +104,7 @@ def test_the_command_line(classifier, folder, tmp_path):
     reply = json.loads(script(folder, "--json", samples[0]).stdout)
     assert reply["scores"] == pytest.approx(expected[0], abs=1e-4)
     wrong = script(folder, *samples[0].split())
-    assert (wrong.returncode, "put quotes around" in wrong.stderr) == (1, True)
+    assert (wrong.returncode, "quote a text" in wrong.stderr) == (1, True)
     (tmp_path / "samples.txt").write_bytes("\r\n".join(samples).encode("utf-8-sig"))
     answers = script(folder, "--file", tmp_path / "samples.txt").stdout.split()
     assert answers == [max(scores, key=scores.get) for scores in expected]
@@ -134,6 +134,8 @@ def test_bad_requests_get_a_status_and_a_message_and_sigterm_loses_none(folder):
         ]:
             status, reply = server.post("/predict", body)
             assert (status, words in reply["error"]["message"]) == (expected, True)
+
+        assert "POST /predict" in server.post("/v1/embeddings", {})[1]["error"]["message"]
 
         held, body = server.connection(), b'{"input": "w1"}'
         held.putrequest("POST", "/predict")

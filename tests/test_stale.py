@@ -92,7 +92,8 @@ def test_what_a_factory_reads_is_part_of_it_and_its_secrets_are_not(tmp_path):
     run = "run", matrix, "--out", tmp_path / "out"
     assert harness(*run, cwd=home).code == 0
 
-    assert harness("pick", tmp_path / "out", "--out", tmp_path / "a", cwd=home).code == 0
+    picked = harness("pick", tmp_path / "out", "--out", tmp_path / "a", cwd=home)
+    assert (picked.code, "unchecked, since its factory opens a file" in picked.stderr) == (0, True)
     carried = {file.name for file in (tmp_path / "a" / "model").iterdir()}
     assert carried == {"net.py", "config.json", "extra.safetensors", "listed.txt"}
     for secret in (tmp_path / "a/model/.token", tmp_path / "a/token"):

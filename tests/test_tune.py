@@ -174,7 +174,7 @@ def test_a_killed_candidate_is_tried_again_or_said_to_be_left(tmp_path, kills, f
     assert [step["name"] for step in steps(tmp_path, "load")][:3] == ["slow"] * 3
     [search], [found] = done.results["searches"], done.results["recommendations"]
     assert (search["finished"], found["target"]) == (finished, "quick" if finished else "slow")
-    assert ("none of the others" in " ".join(done.stdout.split())) == finished
+    assert ("a better one may be left" in " ".join(done.stdout.split())) != finished
 
 
 @pytest.mark.slow

@@ -152,6 +152,9 @@ def _check(folder: Path, deployment: Deployment, progress: Progress) -> str | No
             python = launchers_for(target, cache, progress).probe
             run_check(folder, python, deployment.column.settings.timeout)
         except CellError as error:
+            recipe = deployment.cell.artifact.recipe
+            if recipe and recipe.kind == "python" and "No such file" in error.reason:
+                return f"its factory opens a file that may be private, and is not copied{later}"
             lacks = [probed.failure for probed in probe([target], cache, progress)]
             if all(lacks) or (target.python and "No module named" in error.reason):
                 reason = (lacks[0] or error).reason

@@ -165,7 +165,8 @@ def _input_columns(spec: DataSpec, wanted: Wanted, row: dict[str, Any]) -> tuple
         may_clear_up = usable[1:] or set(_WORDS) & set(names)
         raise (UnclearColumnsError if may_clear_up else InvalidError)(
             f"name the column of {spec.file.name} that holds the inputs with {flag}; its first row "
-            f"names: {', '.join(names)[:200]}; if that is no header, give the columns' numbers",
+            f"names: {', '.join(names)[:200]}; if that is no header, "
+            "give the columns' numbers, as in --text 1",
             "data",
         )
     return usable[0]

@@ -15,6 +15,7 @@ from harness.results.metrics import METRICS
 
 _URL = "http://127.0.0.1:8000"
 _FILES = {"image": "picture.jpg", "audio": "sound.wav", "arrays": "sample.npz"}
+_WITH_PREPROCESSOR = ("torchvision", "timm", "huggingface")
 _TEXTS = ["The first text", "The second text"]
 
 
@@ -27,6 +28,8 @@ def write_guide(out: Path, results: Results, cell: Cell, deployment: Deployment)
         command = with_uv if cpu_torch else f"pip install {pip_flags}"
         return " ".join([*command.split(), "-r requirements.txt"])
 
+    workload = results.workload_of(cell)
+    assert workload
     compiles = deployment.cell.target.runtime_spec.needs_compiler(deployment.cell.settings)
     facts = {
         "title": escaped(f"{cell.model} on {cell.target}"),
@@ -36,8 +39,10 @@ def write_guide(out: Path, results: Results, cell: Cell, deployment: Deployment)
         "install": install,
         "system_packages": ["build-essential"] if compiles else [],
         "has_wheels": (out / "wheels").exists(),
-        "cautions": (cautions := _cautions(cell, deployment)),
+        "cautions": (cautions := _cautions(cell, deployment, workload.source)),
         "sample_is": deployment.sample_in_words,
+        "arrays": _arrays(deployment),
+        "cpu_torch": cpu_torch,
         "example": _example(deployment),
         "openai_route": _openai_example(deployment),
         "package": PACKAGE,
@@ -68,6 +73,7 @@ def _facts(results: Results, cell: Cell, deployment: Deployment) -> list[tuple[s
     return [
         ("Runtime:", f"{runtime} on {cell.spec.device}, in {cell.spec.precision}."),
         ("Weights:", f"{workload.weights}."),
+        ("Task:", f"{deployment.task.name if deployment.task else 'unknown'}."),
         (
             "Machine:",
             f"{wording.system_in(results, results.machine_of(cell))}; on {run.started[:10]}.",
@@ -79,12 +85,16 @@ def _facts(results: Results, cell: Cell, deployment: Deployment) -> list[tuple[s
     ]
 
 
-def _cautions(cell: Cell, deployment: Deployment) -> list[str]:
+def _cautions(cell: Cell, deployment: Deployment, source: str) -> list[str]:
     plan, recipe = deployment.column.answering.preprocessing, deployment.cell.artifact.recipe
     differences = {
         f"the script is Python, and the cell ran from {cell.spec.host}": cell.spec.host != "python",
         "the script's time includes the I/O that `inference_only` left out": (
             deployment.column.settings.mode == "inference_only"
+        ),
+        "it takes arrays, since it was measured without `data`; measure it with --data and a few "
+        "real samples, and its deployment takes such samples and names its answers": (
+            deployment.takes == "arrays" and not plan and source in _WITH_PREPROCESSOR
         ),
         "add whatever the preprocessor imports to requirements.txt": plan
         and plan.kind == "function",
@@ -93,6 +103,12 @@ def _cautions(cell: Cell, deployment: Deployment) -> list[str]:
         ),
     }
     return [text for text, applies in differences.items() if applies]
+
+
+def _arrays(deployment: Deployment) -> str:
+    """Describe the arrays that the model was timed on, if that is what a sample is."""
+    timed = deployment.column.groups[0].inputs if deployment.takes == "arrays" else []
+    return escaped("; ".join(f"{t.name}, {t.dtype}, {t.shape}" for t in timed))
 
 
 def _example(deployment: Deployment) -> dict[str, str]:

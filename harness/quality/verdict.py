@@ -59,7 +59,7 @@ def _judge_scores(
             f"finds {worst.reference_recall:.0%}, in {worst.samples:,.0f} samples",
         )
     if exact and least <= _ROUNDING:
-        return Verdict("kept", f"its outputs match those of {baseline}, and no loss is proven")
+        return Verdict("kept", f"its outputs match those of {baseline}, and it shows no loss")
     if loss.interval is None:
         return Verdict("unproven", "these results hold too little to judge it; measure it again")
     others = quality.unscored_error

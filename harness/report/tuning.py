@@ -97,7 +97,8 @@ def lines(
     if search.untried and not search.finished:
         tried += f", and none yet on {', '.join(search.untried)}"
     if search.finished:
-        return [*items, ("Searched:", f"{tried}; none of the others is likely to win.")]
+        others = "; none of the others is likely to win" * (len(search.candidates) < search.space)
+        return [*items, ("Searched:", f"{tried}{others}.")]
     return [*items, ("Searched:", f"{tried}; a better one may be left."), *_rest(search, command)]
 
 

@@ -27,7 +27,7 @@ class Answerer(ABC):
         """Run a batch, and sketch its outputs as the measured cell did."""
 
     def from_arguments(self, arguments: list[str]) -> Sample:
-        return self.counted(tuple(arguments), "; put quotes around a text with spaces")
+        return self.counted(tuple(arguments), "; quote a text with spaces, or use --file")
 
     def from_request(self, given: Any) -> Sample:
         return self.counted(self.medium.from_request(given))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -113,5 +114,7 @@ def _sample_in(line: str, is_json: bool, answerer: Answerer) -> Sample:
 def _reported(where: str = "") -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # its reader has had enough
+        os._exit(0)
     except Exception as error:  # each runtime has its own kinds
         sys.exit(f"error: {where}{str(error) or type(error).__name__}")

@@ -103,7 +103,7 @@ class Routes(LitSpec):  # type: ignore[misc]
         with suppress(ValueError, RecursionError):
             if isinstance(body := json.loads(data), dict):
                 return body
-        raise HTTPException(400, "the request's body is not a JSON object")
+        raise HTTPException(400, "the request's body is not a JSON object; a file goes in base64")
 
 
 class Worker(LitAPI):  # type: ignore[misc]
@@ -155,6 +155,7 @@ def serve(worker_class: Callable[[Path, Settings], Worker], folder: Path, usual:
         disable_openapi_url=True,
     )
     server.app.add_exception_handler(HTTPException, _error_response)
+    server.app.add_exception_handler(404, _unknown_route)
     # The children inherit this, so a signal to the whole group lets them finish their requests.
     _on_stop_signals(signal.SIG_IGN)
     with wrap_litserve_start(server):
@@ -214,6 +215,10 @@ def _bound(settings: Settings) -> socket.socket:
 
 async def _error_response(request: Request, error: Any) -> JSONResponse:
     return JSONResponse(error_body(error.detail), error.status_code, error.headers)
+
+
+async def _unknown_route(request: Request, error: Any) -> JSONResponse:
+    return JSONResponse(error_body("there is no such route; POST /predict answers a sample"), 404)
 
 
 def _on_stop_signals(handler: Any) -> None:

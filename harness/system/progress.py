@@ -68,7 +68,15 @@ def _stderr_progress() -> Progress:
     console = Console(stderr=True)
     if sys.stderr.isatty() and console.is_interactive and not console.legacy_windows:
         return _TerminalProgress(lambda: console.size)
-    return Progress(lambda line, lasting: _write(f"{_printable(line)}\n" if line else ""))
+    last = ""
+
+    def write_once(line: str, lasting: bool) -> None:
+        nonlocal last
+        if line and (lasting or line != last):
+            _write(f"{_printable(line)}\n")
+        last = line
+
+    return Progress(write_once)
 
 
 def _printable(line: str) -> str:

@@ -67,7 +67,7 @@ class Classification(Task):
             scores = np.array([1 - positive, positive])
         elif not are_probabilities(scores):
             scores = softmax(scores)
-        return {"scores": {self.class_name(at): float(p) for at, p in enumerate(scores)}}
+        return {"scores": self.by_class(scores)}
 
     @property
     def metric(self) -> str:

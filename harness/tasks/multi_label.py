@@ -39,7 +39,7 @@ class MultiLabel(Task):
 
     def details(self, outputs: list[Array]) -> dict[str, Any]:
         scores = np.ravel(outputs[0] if self.threshold else sigmoid(outputs[0]))
-        return {"scores": {self.class_name(at): float(p) for at, p in enumerate(scores)}}
+        return {"scores": self.by_class(scores)}
 
     @property
     def metric(self) -> str:

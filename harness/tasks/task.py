@@ -74,6 +74,13 @@ class Task:
         """Return what `--json` prints beside the answer."""
         return {}
 
+    def by_class(self, scores: Array) -> dict[str, float]:
+        """Name scores, the highest first. Of classes that share a name, the higher one counts."""
+        named: dict[str, float] = {}
+        for number in np.argsort(-scores, kind="stable").tolist():
+            named.setdefault(self.class_name(number), float(scores[number]))
+        return named
+
     # Scoring.
 
     @property

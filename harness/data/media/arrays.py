@@ -25,7 +25,9 @@ def decode(sample: Any) -> tuple[Any]:
         loaded = np.load(sample)
         return (dict(loaded) if hasattr(loaded, "keys") else loaded,)
     except (ValueError, EOFError, zipfile.BadZipFile):
-        raise ValueError("it is no .npy or .npz file of numbers or texts") from None
+        raise ValueError(
+            "this model takes arrays, and that is no .npy or .npz file of them"
+        ) from None
 
 
 def as_request(arrays: dict[str, Any]) -> str:

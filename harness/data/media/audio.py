@@ -25,6 +25,8 @@ def decode(file: Any) -> tuple[Any, int]:
         with soundfile.SoundFile(file) as sound:
             if sound.frames * sound.channels > _MOST_VALUES:
                 raise ValueError(f"the sound has more than {_MOST_VALUES:,} samples")
+            if not sound.frames:
+                raise ValueError("the sound is empty")
             return sound.read(dtype="float32", always_2d=True).mean(axis=1), sound.samplerate
     except soundfile.LibsndfileError as error:
         raise ValueError(f"it cannot be read as a sound: {error.error_string}") from None

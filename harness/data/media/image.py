@@ -43,7 +43,7 @@ def decode(file: Any) -> tuple[Any]:
     try:
         return (decode_image(file),)
     except UnidentifiedImageError:
-        raise ValueError(f"it is no picture in {', '.join(IMAGE_FORMATS)}") from None
+        raise ValueError(f"the file is not a picture in {', '.join(IMAGE_FORMATS)}") from None
 
 
 def decode_image(file: Any) -> Any:

@@ -127,7 +127,9 @@ class Generating(Workload):
             f"the reference ends its text at token {usual:.0f}, so the agreement says little, "
             "and so may the time for each further token"
         )
-        remedy = "give `data` with prompts like those that it will get, and check `chat`"
+        remedy = (
+            "give `data` with longer answers, as it will really get; for a chat model, check `chat`"
+        )
         return [CellWarning(code="short_text", message=message, remedy=remedy)]
 
     def trial_fields(
