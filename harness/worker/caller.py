@@ -49,7 +49,7 @@ class Calls:
     calls: list[Call] = field(default_factory=list)
     cpu_ns: int = 0
     wall_ns: int = 0
-    gave_up: bool = False  # the backlog was hopeless, so the last requests were never sent
+    gave_up: bool = False  # it was hopeless, so the last requests were never sent
     requests_per_s: float = 0  # of a closed loop, without those that failed
 
     @property
@@ -194,19 +194,24 @@ class Caller(ABC):
         made.requests_per_s = sum(task.result() for task in tasks)
         return made
 
-    async def paced(self, due: Sequence[int], seed: str) -> Calls:
-        """Send each request when it is due, whatever became of the earlier ones."""
+    async def paced(self, due: Sequence[int], seed: str, p99_ms: float | None = None) -> Calls:
+        """Send each request when it is due, whatever became of the earlier ones.
+
+        Give up once the backlog is hopeless, or too many were late for `p99_ms` to be met.
+        """
         draw = random.Random(f"{seed} shapes").choices
         groups = draw(range(len(self.requests)), self.job.scenario["weights"], k=len(due))
         made, tasks, oldest = Calls(), list[asyncio.Task[Call]](), 0
+        may_be_late = len(due) // 100 + 1
         async with _timed(made):
             start = perf_counter_ns()
             for offset, group in zip(due, groups, strict=True):
                 await asyncio.sleep((start + offset - perf_counter_ns()) / 1e9)
                 while oldest < len(tasks) and tasks[oldest].done():
-                    oldest += 1
+                    call, oldest = tasks[oldest].result(), oldest + 1
+                    may_be_late -= bool(p99_ms and call.ended - call.started > p99_ms * 1e6)
                 is_long = len(tasks) - oldest > _HOPELESS_BACKLOG
-                if is_long and offset - due[oldest] > _HOPELESS_WAIT_NS:
+                if may_be_late < 0 or (is_long and offset - due[oldest] > _HOPELESS_WAIT_NS):
                     made.gave_up = True
                     break
                 tasks.append(asyncio.create_task(self.call(group, start + offset)))

@@ -81,12 +81,18 @@ class Tuner:
         for candidate in given:
             if any(cell.status == "ok" for cell in self.confirming.results().cells):
                 return
-            if candidate.target.rate == "max":  # the slower it is, the longer its requests take
-                self._screen([candidate] * (candidate not in self._standings.cells))
-                is_usable = candidate in self._standings.eligible
-                if not is_usable or self._seconds_of_trial(candidate) > self.seconds / 3:
-                    continue
+            if candidate.target.rate == "max":
+                self._confirm_if_quick(candidate)
+                return
             self._confirm([candidate], briefly=True)
+
+    def _confirm_if_quick(self, candidate: Candidate) -> None:
+        """The lower a capacity is, the longer its requests take to arrive."""
+        self._screen([candidate] * (candidate not in self._standings.cells))
+        limit = self.seconds / 3
+        if candidate in self._standings.eligible and self._seconds_of_trial(candidate) < limit:
+            with suppress(deadline.OutOfTimeError), deadline.within(limit):
+                self._confirm([candidate], briefly=True)
 
     def _search(self) -> bool:
         """Screen candidates, and say whether all were tried with time left to confirm."""
@@ -205,30 +211,35 @@ class Tuner:
     def _time_to_confirm(self, chosen: list[Candidate] | None = None) -> float:
         """Estimate the seconds to confirm. The baseline's speed stands in for the reference's."""
         costs, best, total = self._standings.costs, finalists(self._standings), 0.0
-        for candidate in chosen or (self._with_baseline(best) if best else []):
+        for candidate in chosen or (self._must_confirm(best) if best else []):
             if candidate not in costs:
                 continue
             is_close = costs[candidate] < OBVIOUS * costs[best[0]]
             is_quick = not candidate.target.load.has_queue
             rounds = MIN_ROUNDS if is_close and is_quick else FEWEST_ROUNDS
+            rounds = 1 if candidate.target.rate == "max" else rounds  # which confirms itself
             total += rounds * self._seconds_of_trial(candidate)
             scored = candidate.family.is_lossy or _REFERENCE_COST * (candidate is self._baseline())
             items_per_s = self._standings.cells[candidate].items_per_s
             total += scored * self.evidence.confirming / (items_per_s or math.inf)
         return total
 
-    def _with_baseline(self, best: list[Candidate]) -> list[Candidate]:
-        baseline = self._baseline()
-        is_done = best[0].target.load.has_queue and baseline in self.confirmed
-        return best if is_done or not baseline or baseline in best else [*best, baseline]
+    def _must_confirm(self, best: list[Candidate]) -> list[Candidate]:
+        """List those to keep time for. Where trials are long, the others get what is left."""
+        if best[0].target.load.has_queue:
+            return best[:1]
+        return list(dict.fromkeys(filter(None, [*best, self._baseline()])))
 
     def _seconds_of_trial(self, candidate: Candidate) -> float:
         settings = self.confirming.model.spec.workload.method(self.confirming.session.settings)
         load = (cell := self._standings.cells[candidate]).spec.load
         cycle = (cell.mean_ms or 0) * max(1, len(cell.shapes)) / 1000
         runs = load.seconds(settings) or load.runs(settings) * cycle + 2
-        if cell.capacity_per_s:  # a trial makes about two attempts
-            runs = min(runs, 2 * max(settings.duration, SAMPLES_FOR["p99"] / cell.capacity_per_s))
+        if cell.capacity_per_s:  # a trial makes about two attempts, and more with a server
+            attempts = 4 if candidate.target.is_called else 2
+            runs = min(
+                runs, attempts * max(settings.duration, SAMPLES_FOR["p99"] / cell.capacity_per_s)
+            )
         elif load.fixed_rate:
             runs = settings.duration + 2
         return (cell.cold_start_ms or 0) / 1000 + runs

@@ -16,7 +16,7 @@ from harness.worker.caller import Caller, Calls
 
 _PILOT_NS = 1_000_000_000
 _MOST_CLIENTS = 1024
-_FEWEST_IN_ATTEMPT = 20
+_FEWEST_IN_ATTEMPT, _ENOUGH, _ENOUGH_SECONDS = 20, 100, 2
 _STILL_GAINING = 1.15  # with twice the clients
 
 
@@ -25,10 +25,12 @@ def take_turn(caller: Caller, amount: int, warmup_ns: int) -> dict[str, Any]:
 
     def attempt(rate: float, share: float = 1) -> Calls:
         seed, count = f"{keys['seed']} {next(seeds)}", attempt_length(keys, rate, share)
-        count = max(count, _FEWEST_IN_ATTEMPT) if keys["rate"] == "max" else count
+        if keys["rate"] == "max":  # a short attempt rarely meets a queue, and so flatters the rate
+            count = max(count, _FEWEST_IN_ATTEMPT, min(_ENOUGH, round(_ENOUGH_SECONDS * rate)))
         before = _server_seconds(caller)
-        made: Calls = caller.run(caller.paced(arrivals(rate, count, seed), seed))
-        server_cpu[0] = before and 1e3 * ((_server_seconds(caller) or before) - before) / count
+        made: Calls = caller.run(caller.paced(arrivals(rate, count, seed), seed, keys["max_p99"]))
+        spent = before and (_server_seconds(caller) or before) - before
+        server_cpu[0] = spent and 1e3 * spent / len(made.calls)
         return made
 
     def holds(rate: float, made: Calls) -> bool:
