@@ -169,7 +169,8 @@ class Worker:
             | self.script.get("actual", {}),
         )
         self.misbehave("after")
-        sys.stdin.readline()
+        while sys.stdin.readline().strip() == "sketch":
+            self.send("error", status="unsupported", reason="it has no outputs of its own")
 
     def profile(self):
         """Each run that counts spends 1 ms in one operator, and 1 ms around it."""
