@@ -107,12 +107,11 @@ def test_the_python_api(tmp_path, capfd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["someone/net", "timm/resnet18.a1_in1k"])
+@pytest.mark.parametrize("name", ["someone/net", "timm/resnet18.absent"])
 def test_export_takes_a_hub_name_as_run_does(tmp_path, name):
-    offline = {"HF_HUB_OFFLINE": "1"}
-    ran, exported = (
-        harness(command, name, "--out", tmp_path / command, env=offline)
-        for command in ("run", "export")
-    )
-    assert "torchvision" not in exported.stderr
-    assert exported.code == ran.code
+    def failure(command):
+        done = harness(command, name, "--out", tmp_path / command, env={"HF_HUB_OFFLINE": "1"})
+        assert "torchvision" not in done.stderr
+        return done.code
+
+    assert failure("export") == failure("run") != 0

@@ -61,11 +61,21 @@ def print_blocks(blocks: Iterable[Block], console: Console) -> None:
             _print_wrapped(_text(block.text, console, "bold underline"), console)
         elif isinstance(block, Items):
             for label, content in block.items:
-                item = Text.assemble(_text(label, console, "bold"), " ", _text(content, console))
-                _print_wrapped(item, console)
+                _print_item(label, content, console)
         else:
             _print_wrapped(_text(block.caption, console, "italic"), console)
             _print_table(block, console)
+
+
+def _print_item(label: str, content: str, console: Console) -> None:
+    """A command that ends the advice on what is next stays on one line, so it can be pasted."""
+    words, marker, command = (
+        content.partition(": harness ") if label == "Next:" else (content, "", "")
+    )
+    bold = _text(label, console, "bold")
+    _print_wrapped(Text.assemble(bold, " ", _text(words + marker[:1], console)), console)
+    if command:
+        console.print(_text(f"{' ' * _INDENT}harness {command}", console), soft_wrap=True)
 
 
 def _text(content: str, console: Console, style: str = "") -> Text:
