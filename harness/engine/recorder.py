@@ -14,7 +14,7 @@ from typing import Any, Self
 from harness.errors import BadInputError, option
 from harness.matrix.matrix import Matrix
 from harness.matrix.saving import as_data
-from harness.results.journal import NAME, Journal, file_stem, read
+from harness.results.journal import NAME, Journal, file_stem, is_results_folder, read
 from harness.results.records import (
     CellRecord,
     Header,
@@ -188,7 +188,7 @@ def check_usable(folder: Path, resume: bool = False) -> None:
     try:
         if folder.exists() and not folder.is_dir():
             raise BadInputError(f"{folder}: is a file; {option('out')} takes a new or empty folder")
-        has_journal = (folder / NAME).exists()
+        has_journal = is_results_folder(folder)
         if folder.exists() and any(folder.iterdir()) and not (resume and has_journal):
             hint = f", or pass {option('resume')} to finish that run" if has_journal else ""
             raise BadInputError(f"{folder}: is not empty; give {option('out')} a new folder{hint}")

@@ -8,7 +8,8 @@ import torch
 
 def place(module: Any, device: Any, floats: Any) -> Any:
     """Do as `module.to`, but leave in fp32 what transformers would, had it loaded `floats`."""
-    names = _kept_in_fp32(module, floats) if floats else set()
+    if not (floats and (names := _kept_in_fp32(module, floats))):
+        return module.to(device, dtype=floats)
     kept = {name: tensor.data for name, tensor in _tensors(module) if name in names}
     module.to(device, dtype=floats)
     for name, tensor in _tensors(module):

@@ -18,7 +18,7 @@ from harness.protocol.failures import UnavailableError, UnsupportedError
 from harness.protocol.runtime import Calibration, Conversion, Converted
 from harness.protocol.tensors import Inputs
 from harness.runtimes.ort.fp16 import to_fp16
-from harness.runtimes.ort.histograms import fixed_bins
+from harness.runtimes.ort.histograms import fixed_bins, tensor_ranges
 from harness.runtimes.ort.sensitivity import Sensitivity
 
 _PER_CHANNEL_OPSET = 13  # where DequantizeLinear gained its axis
@@ -132,8 +132,10 @@ def _static_quantiser(task: Conversion, path: Path, to: Path, has_attention: boo
     def reader() -> _CalibrationReader:
         return _CalibrationReader(task.calibration)
 
+    ranges = None if method == "MinMax" else tensor_ranges(path, reader(), settings)
+
     def quantise(excluded: list[str]) -> None:
-        with nullcontext() if method == "MinMax" else fixed_bins(path, reader(), settings):
+        with nullcontext() if ranges is None else fixed_bins(ranges):
             quantization.quantize_static(path, to, reader(), nodes_to_exclude=excluded, **settings)
 
     return quantise

@@ -15,16 +15,8 @@ from harness.protocol.runtime import Conversion, Converted
 
 _LONGEST_NORM = 8  # operators, from the square to the scaling
 _IN_A_NORM = {
-    "ReduceMean",
-    "ReduceSum",
-    "Add",
-    "Clip",
-    "Max",
-    "Sqrt",
-    "Reciprocal",
-    "Pow",
-    "Expand",
-}
+    "Add", "Clip", "Div", "Expand", "Max", "Pow", "Reciprocal", "ReduceMean", "ReduceSum", "Sqrt",
+}  # fmt: skip
 _MAKES_ANGLES = {
     "Cast", "Concat", "Constant", "Div", "Einsum", "Expand", "MatMul", "Mul", "Range", "Reshape",
     "Transpose", "Unsqueeze",
@@ -82,7 +74,7 @@ class _Graph:
             chain += readers
             if chain[-1].op_type in ("Mul", "Div") and square.input[0] in chain[-1].input:
                 break
-            if chain[-1].op_type not in {*_IN_A_NORM, "Div"}:
+            if chain[-1].op_type not in _IN_A_NORM:
                 chain.pop()
                 break
         if not (chain[1:] and chain[1].op_type.startswith("Reduce")):

@@ -17,9 +17,9 @@ _FEWEST_BINS = 512
 
 
 @contextmanager
-def fixed_bins(path: Path, reader: Any, settings: dict[str, Any]) -> Iterator[None]:
-    """Find each tensor's range first, and have the quantiser's histograms start with that."""
-    ranges, collector_class = _ranges(path, reader, settings), calibrate.HistogramCollector
+def fixed_bins(ranges: dict[str, Any]) -> Iterator[None]:
+    """Have the quantiser's histograms start with each tensor's whole range."""
+    collector_class = calibrate.HistogramCollector
 
     def spanning_collector(**options: Any) -> Any:
         collector = collector_class(
@@ -41,7 +41,7 @@ def fixed_bins(path: Path, reader: Any, settings: dict[str, Any]) -> Iterator[No
         yield
 
 
-def _ranges(path: Path, reader: Any, settings: dict[str, Any]) -> dict[str, Any]:
+def tensor_ranges(path: Path, reader: Any, settings: dict[str, Any]) -> dict[str, Any]:
     calibrator = calibrate.create_calibrator(
         path,
         None,
